@@ -1,0 +1,72 @@
+/* Creating, querying and destroying communicators. */
+#ifndef HCCL4PY_HCCL_COMM_H
+#define HCCL4PY_HCCL_COMM_H
+
+#include <string.h>
+
+#include "../acl/acl.h"
+#include "hccl_types.h"
+
+/* One root info serves one communicator. Its maker must stay alive until the ranks have met. */
+HCCL4PY_API HcclResult HcclGetRootInfo(HcclRootInfo* rootInfo);
+HCCL4PY_API HcclResult HcclCommInitRootInfo(uint32_t nRanks, const HcclRootInfo* rootInfo,
+                                            uint32_t rank, HcclComm* comm);
+HCCL4PY_API HcclResult HcclCommInitRootInfoConfig(uint32_t nRanks, const HcclRootInfo* rootInfo,
+                                                  uint32_t rank, const HcclCommConfig* config,
+                                                  HcclComm* comm);
+/* clusterInfo is the path of a rank table. */
+HCCL4PY_API HcclResult HcclCommInitClusterInfo(const char* clusterInfo, uint32_t rank,
+                                               HcclComm* comm);
+HCCL4PY_API HcclResult HcclCommInitClusterInfoConfig(const char* clusterInfo, uint32_t rank,
+                                                     HcclCommConfig* config, HcclComm* comm);
+/* The position in rankIds is the new rank. Exchanges no messages. */
+HCCL4PY_API HcclResult HcclCreateSubCommConfig(HcclComm* comm, uint32_t rankNum, uint32_t* rankIds,
+                                               uint64_t subCommId, uint32_t subCommRankId,
+                                               HcclCommConfig* config, HcclComm* subComm);
+HCCL4PY_API HcclResult HcclCommInitAll(uint32_t ndev, int32_t* devices, HcclComm* comms);
+HCCL4PY_API HcclResult HcclCommDestroy(HcclComm comm);
+
+HCCL4PY_API HcclResult HcclGetRankSize(HcclComm comm, uint32_t* rankSize);
+HCCL4PY_API HcclResult HcclGetRankId(HcclComm comm, uint32_t* rank);
+/* commName has room for COMM_NAME_MAX_LENGTH bytes. */
+HCCL4PY_API HcclResult HcclGetCommName(HcclComm comm, char* commName);
+HCCL4PY_API HcclResult HcclGetCommAsyncError(HcclComm comm, HcclResult* asyncError);
+HCCL4PY_API const char* HcclGetErrorString(HcclResult code);
+HCCL4PY_API uint32_t HcclGetCommConfigCapability(void);
+HCCL4PY_API HcclResult HcclSetConfig(HcclConfig config, HcclConfigValue configValue);
+HCCL4PY_API HcclResult HcclGetConfig(HcclConfig config, HcclConfigValue* configValue);
+HCCL4PY_API HcclResult HcclBarrier(HcclComm comm, aclrtStream stream);
+
+/* The host engine exports these so that programs link; each returns HCCL_E_NOT_SUPPORT. */
+HCCL4PY_API HcclResult HcclGroupStart(void);
+HCCL4PY_API HcclResult HcclGroupEnd(void);
+HCCL4PY_API HcclResult HcclCommSetMemoryRange(HcclComm comm, void* base, size_t size,
+                                              size_t alignment, uint64_t flags);
+HCCL4PY_API HcclResult HcclCommUnsetMemoryRange(HcclComm comm, void* base);
+HCCL4PY_API HcclResult HcclCommActivateCommMemory(HcclComm comm, void* address, size_t size,
+                                                  size_t offset, aclrtDrvMemHandle handle,
+                                                  uint64_t flags);
+HCCL4PY_API HcclResult HcclCommDeactivateCommMemory(HcclComm comm, void* address);
+HCCL4PY_API HcclResult HcclCommSymWinRegister(HcclComm comm, void* address, uint64_t size,
+                                              HcclCommSymWindow* window, uint32_t flag);
+HCCL4PY_API HcclResult HcclCommSymWinDeregister(HcclCommSymWindow window);
+
+/* Inline in Huawei's header too: no library exports it. */
+static inline void HcclCommConfigInit(HcclCommConfig* config) {
+  const size_t size = sizeof(HcclCommConfig);
+  const uint32_t identity[2] = {HCCL_COMM_CONFIG_MAGIC_WORD, HCCL_COMM_CONFIG_VERSION};
+  if (!config) return;
+  memset(config, 0, size);
+  memcpy(config->reserved, &size, sizeof size);
+  memcpy(config->reserved + sizeof size, identity, sizeof identity);
+  config->hcclBufferSize = UINT32_MAX;
+  config->hcclDeterministic = UINT32_MAX;
+  config->hcclRdmaTrafficClass = UINT32_MAX;
+  config->hcclRdmaServiceLevel = UINT32_MAX;
+  config->hcclExecTimeOut = -1;
+  config->hcclQos = UINT32_MAX;
+  config->hcclSymWinMaxMemSizePerRank = 16;
+  config->hcclChannelSqDepth = UINT32_MAX;
+}
+
+#endif
