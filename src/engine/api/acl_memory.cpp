@@ -1,0 +1,114 @@
+// ACL's entry points for memory.
+#include <acl/acl.h>
+#include <unistd.h>
+
+#include "api/acl_streams.h"
+#include "api/boundary.h"
+#include "runtime/chip.h"
+#include "runtime/copies.h"
+#include "runtime/devices.h"
+#include "runtime/heap.h"
+
+using namespace hccl4py;
+
+namespace {
+
+void allocate(void** address, size_t bytes, MemoryKind kind) {
+  required(address, "the result pointer");
+  if (bytes == 0) fail(ACL_ERROR_INVALID_PARAM, "size is 0; allocate at least one byte");
+  *address = Heap::instance().allocate(bytes, kind, current_device());
+}
+
+void release(const char* call, void* address, MemoryKind kind) {
+  const auto allocation = Heap::instance().find(required(address, "address"));
+  if (!allocation || allocation->address != reinterpret_cast<uintptr_t>(address) ||
+      allocation->kind != kind) {
+    fail(ACL_ERROR_RT_PARAM_INVALID, "address ", address, " did not come from ",
+         kind == MemoryKind::kDevice ? "aclrtMalloc" : "aclrtMallocHost",
+         " in this process, or has been freed");
+  }
+  Hazards::instance().check({allocation->address, allocation->address + allocation->bytes,
+                             Access::kWrite, call, "the address"});
+  Heap::instance().release(*allocation);
+}
+
+void check_fits(size_t count, size_t room) {
+  if (count > room)
+    fail(ACL_ERROR_RT_PARAM_INVALID, "count is ", count, " bytes, but the destination has ", room);
+}
+
+void check_copy(size_t count, size_t room, aclrtMemcpyKind kind) {
+  if (kind > ACL_MEMCPY_INTER_DEVICE_TO_DEVICE)
+    fail(ACL_ERROR_INVALID_PARAM, "kind is not an aclrtMemcpyKind");
+  check_fits(count, room);
+}
+
+}  // namespace
+
+aclError aclrtMalloc(void** devPtr, size_t size, aclrtMemMallocPolicy /*policy*/) {
+  return acl_call([&] { allocate(devPtr, size, MemoryKind::kDevice); });
+}
+
+aclError aclrtFree(void* devPtr) {
+  return acl_call([&] { release("aclrtFree", devPtr, MemoryKind::kDevice); });
+}
+
+aclError aclrtMallocHost(void** hostPtr, size_t size) {
+  return acl_call([&] { allocate(hostPtr, size, MemoryKind::kPinned); });
+}
+
+aclError aclrtFreeHost(void* hostPtr) {
+  return acl_call([&] { release("aclrtFreeHost", hostPtr, MemoryKind::kPinned); });
+}
+
+aclError aclrtMemcpy(void* dst, size_t destMax, const void* src, size_t count,
+                     aclrtMemcpyKind kind) {
+  return acl_call([&] {
+    check_copy(count, destMax, kind);
+    copy_memory("aclrtMemcpy", dst, src, count, nullptr);
+  });
+}
+
+aclError aclrtMemcpyAsync(void* dst, size_t destMax, const void* src, size_t count,
+                          aclrtMemcpyKind kind, aclrtStream stream) {
+  return acl_call([&] {
+    check_copy(count, destMax, kind);
+    if (kind == ACL_MEMCPY_HOST_TO_HOST && rehearsing())
+      fail(HCCL_E_NOT_SUPPORT, "a chip cannot queue a copy from host to host");
+    copy_memory("aclrtMemcpyAsync", dst, src, count, &*own_stream_at(stream));
+  });
+}
+
+aclError aclrtMemset(void* devPtr, size_t maxCount, int32_t value, size_t count) {
+  return acl_call([&] {
+    check_fits(count, maxCount);
+    fill_memory("aclrtMemset", devPtr, value, count, nullptr);
+  });
+}
+
+aclError aclrtMemsetAsync(void* devPtr, size_t maxCount, int32_t value, size_t count,
+                          aclrtStream stream) {
+  return acl_call([&] {
+    check_fits(count, maxCount);
+    fill_memory("aclrtMemsetAsync", devPtr, value, count, &*own_stream_at(stream));
+  });
+}
+
+aclError aclrtPointerGetAttributes(const void* ptr, aclrtPtrAttributes* attributes) {
+  return acl_call([&] {
+    aclrtMemLocation location{0, ACL_MEM_LOCATION_TYPE_UNREGISTERED};
+    if (const auto allocation = Heap::instance().find(required(ptr, "ptr"))) {
+      location.type = ACL_MEM_LOCATION_TYPE_HOST;
+      if (allocation->kind == MemoryKind::kDevice)
+        location = {static_cast<uint32_t>(allocation->device), ACL_MEM_LOCATION_TYPE_DEVICE};
+    }
+    *required(attributes, "attributes") = {location, static_cast<uint32_t>(page_bytes()), {}};
+  });
+}
+
+aclError aclrtGetMemInfo(aclrtMemAttr /*attr*/, size_t* freeBytes, size_t* totalBytes) {
+  return acl_call([&] {
+    *required(totalBytes, "total") = static_cast<size_t>(sysconf(_SC_PHYS_PAGES)) * page_bytes();
+    *required(freeBytes, "free") = std::min(*totalBytes, available_memory_bytes());
+  });
+}

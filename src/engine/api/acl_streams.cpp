@@ -1,0 +1,152 @@
+// ACL's entry points for streams and events.
+#include "api/acl_streams.h"
+
+#include <acl/acl.h>
+
+#include "api/boundary.h"
+#include "runtime/chip.h"
+#include "runtime/devices.h"
+#include "runtime/event.h"
+
+using namespace hccl4py;
+
+namespace {
+
+Ref<Stream> stream_at(aclrtStream stream) {
+  if (rehearsing()) require_device();
+  return stream != nullptr ? HandleTable<Stream>::instance().at(stream) : default_stream();
+}
+
+Ref<Event> event_at(aclrtEvent event) {
+  if (rehearsing()) require_device();
+  return HandleTable<Event>::instance().at(required(event, "event"));
+}
+
+void create_event(aclrtEvent* event, bool latching) {
+  current_device();
+  required(event, "event");
+  *event = HandleTable<Event>::instance().insert(std::make_unique<Event>(latching)).handle();
+}
+
+// An expiry is routine for a caller that waits in slices, so it is no exception and has no text.
+template <class Wait>
+aclError wait_at_most(int32_t timeout_ms, aclError expired, const Wait& wait) {
+  bool finished = false;
+  const aclError result = acl_call([&] {
+    if (timeout_ms == 0 || timeout_ms < -1)
+      fail(ACL_ERROR_RT_PARAM_INVALID, "timeout is ", timeout_ms,
+           ", but must be positive, or -1 for none");
+    finished = wait(timeout_ms < 0 ? Timeout() : std::chrono::milliseconds(timeout_ms));
+  });
+  return result == ACL_SUCCESS && !finished ? expired : result;
+}
+
+}  // namespace
+
+Ref<Stream> hccl4py::own_stream_at(aclrtStream stream) {
+  Ref<Stream> found = stream_at(stream);
+  check_stream_device(*found);
+  return found;
+}
+
+aclError aclrtCreateStream(aclrtStream* stream) {
+  return acl_call([&] {
+    required(stream, "stream");
+    *stream = create_stream(current_device()).handle();
+  });
+}
+
+aclError aclrtDestroyStream(aclrtStream stream) {
+  return acl_call([&] {
+    const Ref<Stream> found = own_stream_at(required(stream, "stream"));
+    found->wait(found->queued(), std::nullopt);
+    destroy_stream(found);
+  });
+}
+
+aclError aclrtDestroyStreamForce(aclrtStream stream) {
+  return acl_call([&] { destroy_stream(own_stream_at(required(stream, "stream"))); });
+}
+
+aclError aclrtCtxGetCurrentDefaultStream(aclrtStream* stream) {
+  return acl_call([&] { *required(stream, "stream") = default_stream().handle(); });
+}
+
+aclError aclrtSynchronizeStream(aclrtStream stream) {
+  return aclrtSynchronizeStreamWithTimeout(stream, -1);
+}
+
+aclError aclrtSynchronizeStreamWithTimeout(aclrtStream stream, int32_t timeout) {
+  return wait_at_most(timeout, ACL_ERROR_RT_STREAM_SYNC_TIMEOUT,
+                      [&](Timeout limit) { return stream_at(stream)->synchronize(limit); });
+}
+
+aclError aclrtStreamQuery(aclrtStream stream, aclrtStreamStatus* status) {
+  return acl_call([&] {
+    *required(status, "status") =
+        stream_at(stream)->query() ? ACL_STREAM_STATUS_COMPLETE : ACL_STREAM_STATUS_NOT_READY;
+  });
+}
+
+aclError aclrtStreamAbort(aclrtStream stream) {
+  return acl_call([&] { own_stream_at(stream)->abort(); });
+}
+
+aclError aclrtSetStreamFailureMode(aclrtStream stream, uint64_t mode) {
+  return acl_call([&] {
+    if (mode > ACL_STOP_ON_FAILURE)
+      fail(ACL_ERROR_RT_PARAM_INVALID, "mode is ", mode, ", but must be 0 or 1");
+    own_stream_at(stream)->stop_on_failure(mode == ACL_STOP_ON_FAILURE);
+  });
+}
+
+aclError aclrtCreateEvent(aclrtEvent* event) {
+  return acl_call([&] { create_event(event, false); });
+}
+
+aclError aclrtCreateEventWithFlag(aclrtEvent* event, uint32_t flag) {
+  return acl_call([&] { create_event(event, (flag & ACL_EVENT_SYNC) != 0); });
+}
+
+aclError aclrtCreateEventExWithFlag(aclrtEvent* event, uint32_t /*flag*/) {
+  return aclrtCreateEvent(event);
+}
+
+aclError aclrtDestroyEvent(aclrtEvent event) {
+  return acl_call([&] { event_at(event).retire(); });
+}
+
+aclError aclrtRecordEvent(aclrtEvent event, aclrtStream stream) {
+  return acl_call([&] { event_at(event)->record(own_stream_at(stream)); });
+}
+
+aclError aclrtResetEvent(aclrtEvent event, aclrtStream stream) {
+  return acl_call([&] { event_at(event)->reset(*own_stream_at(stream)); });
+}
+
+aclError aclrtStreamWaitEvent(aclrtStream stream, aclrtEvent event) {
+  return acl_call([&] { event_at(event)->hold_back(*own_stream_at(stream)); });
+}
+
+aclError aclrtQueryEventStatus(aclrtEvent event, aclrtEventRecordedStatus* status) {
+  return acl_call([&] {
+    *required(status, "status") = event_at(event)->query() ? ACL_EVENT_RECORDED_STATUS_COMPLETE
+                                                           : ACL_EVENT_RECORDED_STATUS_NOT_READY;
+  });
+}
+
+aclError aclrtSynchronizeEvent(aclrtEvent event) {
+  return aclrtSynchronizeEventWithTimeout(event, -1);
+}
+
+aclError aclrtSynchronizeEventWithTimeout(aclrtEvent event, int32_t timeout) {
+  return wait_at_most(timeout, ACL_ERROR_RT_EVENT_SYNC_TIMEOUT,
+                      [&](Timeout limit) { return event_at(event)->synchronize(limit); });
+}
+
+aclError aclrtEventElapsedTime(float* ms, aclrtEvent start, aclrtEvent end) {
+  return acl_call([&] {
+    *required(ms, "ms") =
+        std::chrono::duration<float, std::milli>(event_at(end)->since(*event_at(start))).count();
+  });
+}

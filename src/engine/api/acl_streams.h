@@ -1,0 +1,12 @@
+#pragma once
+
+#include <acl/acl_base.h>
+
+#include "runtime/stream.h"
+
+namespace hccl4py {
+
+// The stream to queue on: null means the default one. In rehearsal it must be this device's.
+Ref<Stream> own_stream_at(aclrtStream stream);
+
+}  // namespace hccl4py

@@ -1,0 +1,44 @@
+// The edge of the C ABI, where exceptions become a code and this thread's explanation.
+#pragma once
+
+#include <acl/acl_base.h>
+
+#include <exception>
+
+#include "support/error.h"
+
+namespace hccl4py {
+
+// Stores the text of the exception being handled for aclGetRecentErrMsg.
+[[gnu::cold]] HcclResult report_to_hccl() noexcept;
+[[gnu::cold]] aclError report_to_acl() noexcept;
+void report(const Error& error);
+
+template <class Body>
+HcclResult hccl_call(const Body& body) noexcept {
+  try {
+    body();
+    return HCCL_SUCCESS;
+  } catch (const std::exception&) {
+    return report_to_hccl();
+  }
+}
+
+template <class Body>
+aclError acl_call(const Body& body) noexcept {
+  try {
+    body();
+    return ACL_SUCCESS;
+  } catch (const std::exception&) {
+    return report_to_acl();
+  }
+}
+
+// PTR, or ACL's 100000, if it is null.
+template <class T>
+T* required(T* pointer, const char* name) {
+  if (pointer == nullptr) fail(HCCL_E_PTR, name, " is null");
+  return pointer;
+}
+
+}  // namespace hccl4py

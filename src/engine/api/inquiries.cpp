@@ -1,0 +1,50 @@
+// The host engine's own calls that concern no communicator.
+#include <hccl4py/host.h>
+
+#include <algorithm>
+
+#include "api/boundary.h"
+#include "api/support_matrix.h"
+#include "bootstrap/interface.h"
+#include "bootstrap/rank_table.h"
+
+using namespace hccl4py;
+
+const char* Hccl4pyGetChip() {
+  const char* setting = nullptr;
+  hccl_call([&] { setting = names_of(rehearsed_chip()).setting; });
+  return setting;
+}
+
+HcclResult Hccl4pyCheckSupport(const char* chip, const char* operatorName, HcclDataType dataType,
+                               HcclReduceOp op) {
+  return hccl_call([&] {
+    const auto kind = operator_named(required(operatorName, "operatorName"));
+    if (!kind) fail(HCCL_E_PARA, "there is no operator ", in_quotes(operatorName));
+    check_support(chip_named(required(chip, "chip")), *kind, dataType, op);
+  });
+}
+
+HcclResult Hccl4pyReadRankTable(const char* path, const char* chip, uint32_t rank,
+                                Hccl4pyTableFacts* facts) {
+  return hccl_call([&] {
+    const auto table = read_rank_table(required(path, "path"), chip_named(required(chip, "chip")));
+    if (!table) {
+      fail(HCCL_E_AGAIN, "rank table ", in_quotes(path),
+           ": $.status says that it is initialising; an init would wait for \"completed\"");
+    }
+    const auto size = static_cast<uint32_t>(table->ranks.size());
+    if (rank >= size)
+      fail(HCCL_E_PARA, "rank table ", in_quotes(path), " has ranks 0 to ", size - 1,
+           ", but the rank (RANK_ID) is ", rank);
+    const RankTable::Entry& own = table->ranks[rank];
+    const auto before = std::ranges::count(std::span(table->ranks).first(rank), own.server,
+                                           &RankTable::Entry::server);
+    *required(facts, "facts") = {size, static_cast<uint32_t>(table->server_count()), own.device,
+                                 static_cast<uint32_t>(before)};
+  });
+}
+
+HcclResult Hccl4pySetDefaultAddress(const char* ip) {
+  return hccl_call([&] { set_default_address(required(ip, "ip")); });
+}

@@ -1,0 +1,130 @@
+// The entry points of send, receive, and batches of them.
+#include <hccl/hccl.h>
+
+#include "api/submission.h"
+
+using namespace hccl4py;
+
+namespace {
+
+struct Names {
+  const char* buffer;
+  const char* count;
+  const char* type;
+  const char* peer;
+};
+
+Transfer make_transfer(Submission& submission, Operator kind, const Names& names, void* buffer,
+                       uint64_t count, HcclDataType type, Rank peer) {
+  Transfer transfer{make_signature(kind, count, type, HCCL_REDUCE_SUM, peer)};
+  if (count != 0) {
+    required(buffer, names.buffer);
+    Submission::check_count(names.count, count);
+    transfer.bytes = count * submission.check_type(type, HCCL_REDUCE_SUM, names.type);
+  }
+  submission.check_rank(names.peer, peer);
+  if (kind == Operator::kSend) {
+    transfer.send = submission.input(names.buffer, buffer, transfer.bytes, 1);
+  } else {
+    transfer.recv = submission.output(names.buffer, buffer, transfer.bytes, 1);
+  }
+  return transfer;
+}
+
+void queue_single(Operator kind, const Names& names, void* buffer, uint64_t count,
+                  HcclDataType type, Rank peer, HcclComm comm, aclrtStream stream) {
+  // Huawei's library accepts any empty transfer. Here one that can be matched must be.
+  if (count == 0 && (comm == nullptr || stream == nullptr)) return;
+  Submission submission(kind, comm, stream);
+  if (count == 0 && (peer >= submission.size() || peer == submission.rank())) return;
+  const Transfer transfer = make_transfer(submission, kind, names, buffer, count, type, peer);
+  if (peer == submission.rank()) {
+    fail(submission.chip() == Chip::k950 ? HCCL_E_NOT_SUPPORT : HCCL_E_PARA, names.peer, " is ",
+         peer, ", this rank itself; only batch_send_recv can send to oneself");
+  }
+  submission.queue({&transfer, 1});
+}
+
+// Each send to oneself becomes a copy into the receive that has the same place in the order.
+void pair_own_transfers(std::vector<Transfer>& transfers, Rank self) {
+  std::vector<Transfer*> sends;
+  std::vector<const Transfer*> receives;
+  for (Transfer& transfer : transfers) {
+    if (transfer.peer() != self) continue;
+    if (transfer.is_send()) {
+      sends.push_back(&transfer);
+    } else {
+      receives.push_back(&transfer);
+    }
+  }
+  if (sends.size() != receives.size()) {
+    fail(HCCL_E_PARA, "items has ", sends.size(), " sends to this rank itself, but ",
+         receives.size(), " receives from it");
+  }
+  for (size_t i = 0; i < sends.size(); ++i) {
+    sends[i]->check_against(self, receives[i]->signature.label());
+    sends[i]->recv = receives[i]->recv;
+  }
+  std::erase_if(transfers, [&](const Transfer& transfer) {
+    return transfer.peer() == self && !transfer.is_send();
+  });
+}
+
+// Ascend 950 sorts a peer's items by size, so only the documented form is sure to pair up.
+void check_one_item_per_line(const std::vector<Transfer>& transfers, Rank size) {
+  std::vector<bool> seen(size_t{2} * size);
+  for (const Transfer& transfer : transfers) {
+    const size_t line = size_t{2} * transfer.peer() + (transfer.is_send() ? 1 : 0);
+    if (seen[line]) {
+      fail(HCCL_E_PARA, "items has two ", name_of(transfer.signature.kind), "s for rank ",
+           transfer.peer(),
+           ", which Ascend 950 may silently reorder; use one item per peer and direction");
+    }
+    seen[line] = true;
+  }
+}
+
+}  // namespace
+
+HcclResult HcclSend(void* sendBuf, uint64_t count, HcclDataType dataType, uint32_t destRank,
+                    HcclComm comm, aclrtStream stream) {
+  return hccl_call([&] {
+    queue_single(Operator::kSend, {"send_data", "count", "data_type", "dest_rank"}, sendBuf, count,
+                 dataType, destRank, comm, stream);
+  });
+}
+
+HcclResult HcclRecv(void* recvBuf, uint64_t count, HcclDataType dataType, uint32_t srcRank,
+                    HcclComm comm, aclrtStream stream) {
+  return hccl_call([&] {
+    queue_single(Operator::kRecv, {"recv_data", "count", "data_type", "src_rank"}, recvBuf, count,
+                 dataType, srcRank, comm, stream);
+  });
+}
+
+HcclResult HcclBatchSendRecv(HcclSendRecvItem* sendRecvInfo, uint32_t itemNum, HcclComm comm,
+                             aclrtStream stream) {
+  return hccl_call([&] {
+    if (itemNum == 0 && rehearsed_chip() == Chip::k950) return;
+    Submission submission(Operator::kBatchSendRecv, comm, stream);
+    std::vector<Transfer> transfers;
+    for (const HcclSendRecvItem& item : std::span(required(sendRecvInfo, "items"), itemNum)) {
+      try {
+        if (item.count != 0 || submission.chip() != Chip::k950) required(item.buf, "buf");
+        if (item.sendRecvType > HCCL_RECV) {
+          fail(HCCL_E_PARA, "send_recv_type is ", static_cast<int>(item.sendRecvType),
+               ", but must be HCCL_SEND or HCCL_RECV");
+        }
+        transfers.push_back(make_transfer(
+            submission, item.sendRecvType == HCCL_SEND ? Operator::kSend : Operator::kRecv,
+            {"buf", "count", "data_type", "remote_rank"}, item.buf, item.count, item.dataType,
+            item.remoteRank));
+      } catch (const Error& error) {
+        fail(error.result(), "items[", transfers.size(), "].", error.what());
+      }
+    }
+    if (submission.chip() == Chip::k950) check_one_item_per_line(transfers, submission.size());
+    pair_own_transfers(transfers, submission.rank());
+    if (!transfers.empty()) submission.queue(transfers);
+  });
+}

@@ -1,0 +1,98 @@
+// The checks that the operators share, and the queuing of a call that has passed them.
+// The order and the codes are those of Huawei's library on Atlas A2 and A3.
+#pragma once
+
+#include <span>
+
+#include "api/boundary.h"
+#include "api/support_matrix.h"
+#include "communicator/operation.h"
+#include "runtime/devices.h"
+#include "runtime/operands.h"
+
+namespace hccl4py {
+
+inline constexpr uint64_t kMostElements = 0x7FFFFFFFF;
+
+class Submission {
+ public:
+  Submission(Operator kind, HcclComm comm, aclrtStream stream)
+      : kind_(kind),
+        chip_(rehearsed_chip()),
+        communicator_(HandleTable<Communicator>::instance().at(required(comm, "hccl_comm"))),
+        stream_(HandleTable<Stream>::instance().at(required(stream, "stream"))),
+        operands_(name_of(kind), Operands::Rule::kDeviceMemory) {
+    communicator_->check_usable();
+    if (chip_ != Chip::kNone) [[unlikely]]
+      check_placement();
+  }
+
+  Chip chip() const { return chip_; }
+  Rank rank() const { return communicator_->rank(); }
+  Rank size() const { return communicator_->size(); }
+
+  static void check_count(const char* name, uint64_t count) {
+    if (count > kMostElements)
+      fail(HCCL_E_PARA, name, " is ", count, "; the limit is ", kMostElements, " elements");
+  }
+  // Returns the size of an element.
+  size_t check_type(HcclDataType type, HcclReduceOp op = HCCL_REDUCE_SUM,
+                    const char* name = "data_type") const {
+    check_support(chip_, kind_, type, op, name);
+    return element_bytes(type);
+  }
+  void check_rank(const char* name, Rank rank) const {
+    if (rank >= size())
+      fail(HCCL_E_PARA, name, " is ", rank, ", but the communicator has ranks 0 to ", size() - 1);
+  }
+
+  // Blocks from arrays with an entry per rank; with no displacements, packed. Returns their extent.
+  size_t read_blocks(std::vector<Block>& blocks, const char* name, const void* counts,
+                     const void* displacements, size_t element_bytes, size_t stride = 1) const;
+
+  const std::byte* input(const char* name, const void* address, size_t bytes,
+                         size_t element_bytes) {
+    return operands_.resolve(name, address, bytes, Access::kRead,
+                             reduces(kind_) ? element_bytes : 1);
+  }
+  std::byte* output(const char* name, const void* address, size_t bytes, size_t element_bytes) {
+    return operands_.resolve(name, address, bytes, Access::kWrite,
+                             reduces(kind_) ? element_bytes : 1);
+  }
+
+  // Either may be called once, and last.
+  void queue(Collective&& call) {
+    stream_->enqueue(
+        std::make_unique<CollectiveOperation>(std::move(communicator_), std::move(call)),
+        operands_.uses());
+  }
+  void queue(std::span<const Transfer> transfers) {
+    stream_->enqueue(std::make_unique<TransferOperation>(std::move(communicator_), transfers),
+                     operands_.uses());
+  }
+
+ private:
+  void check_placement() const;
+
+  Operator kind_;
+  Chip chip_;
+  Ref<Communicator> communicator_;
+  Ref<Stream> stream_;
+  Operands operands_;
+};
+
+inline Signature make_signature(Operator kind, uint64_t count, HcclDataType type,
+                                HcclReduceOp op = HCCL_REDUCE_SUM, uint32_t detail = 0) {
+  const auto narrow_type = static_cast<uint8_t>(type);
+  return {.count = count,
+          .detail = detail,
+          .kind = kind,
+          .type = narrow_type,
+          .op = static_cast<uint8_t>(op),
+          .recv_type = narrow_type};
+}
+
+// Entry `index` of a caller's uint64_t array, which need not be aligned.
+uint64_t entry_of(const void* array, size_t index);
+
+}  // namespace hccl4py

@@ -1,0 +1,69 @@
+// Calls that exist only so that programs written for HCCL link. None ever reports success.
+#include <acl/acl_prof.h>
+#include <hccl/hccl.h>
+
+#include "api/boundary.h"
+
+// NOLINTBEGIN(readability-named-parameter)
+
+namespace {
+
+void refuse(const char* call) {
+  hccl4py::fail(HCCL_E_NOT_SUPPORT, call, " is not supported by the host engine");
+}
+
+HcclResult hccl_refusal(const char* call) {
+  return hccl4py::hccl_call([&] { refuse(call); });
+}
+
+aclError acl_refusal(const char* call) {
+  return hccl4py::acl_call([&] { refuse(call); });
+}
+
+}  // namespace
+
+HcclResult HcclGroupStart() { return hccl_refusal(__func__); }
+HcclResult HcclGroupEnd() { return hccl_refusal(__func__); }
+HcclResult HcclCommSetMemoryRange(HcclComm, void*, size_t, size_t, uint64_t) {
+  return hccl_refusal(__func__);
+}
+HcclResult HcclCommUnsetMemoryRange(HcclComm, void*) { return hccl_refusal(__func__); }
+HcclResult HcclCommActivateCommMemory(HcclComm, void*, size_t, size_t, aclrtDrvMemHandle,
+                                      uint64_t) {
+  return hccl_refusal(__func__);
+}
+HcclResult HcclCommDeactivateCommMemory(HcclComm, void*) { return hccl_refusal(__func__); }
+HcclResult HcclCommSymWinRegister(HcclComm, void*, uint64_t, HcclCommSymWindow*, uint32_t) {
+  return hccl_refusal(__func__);
+}
+HcclResult HcclCommSymWinDeregister(HcclCommSymWindow) { return hccl_refusal(__func__); }
+
+aclError aclrtMemGetAllocationGranularity(aclrtPhysicalMemProp*, aclrtMemGranularityOptions,
+                                          size_t*) {
+  return acl_refusal(__func__);
+}
+aclError aclrtReserveMemAddress(void**, size_t, size_t, void*, uint64_t) {
+  return acl_refusal(__func__);
+}
+aclError aclrtReleaseMemAddress(void*) { return acl_refusal(__func__); }
+aclError aclrtMallocPhysical(aclrtDrvMemHandle*, size_t, const aclrtPhysicalMemProp*, uint64_t) {
+  return acl_refusal(__func__);
+}
+aclError aclrtFreePhysical(aclrtDrvMemHandle) { return acl_refusal(__func__); }
+aclError aclrtMapMem(void*, size_t, size_t, aclrtDrvMemHandle, uint64_t) {
+  return acl_refusal(__func__);
+}
+aclError aclrtUnmapMem(void*) { return acl_refusal(__func__); }
+
+aclError aclprofInit(const char*, size_t) { return acl_refusal(__func__); }
+aclError aclprofFinalize() { return acl_refusal(__func__); }
+aclError aclprofStart(const aclprofConfig*) { return acl_refusal(__func__); }
+aclError aclprofStop(const aclprofConfig*) { return acl_refusal(__func__); }
+
+aclprofConfig* aclprofCreateConfig(uint32_t*, uint32_t, aclprofAicoreMetrics,
+                                   const aclprofAicoreEvents*, uint64_t) {
+  acl_refusal(__func__);
+  return nullptr;
+}
+
+// NOLINTEND(readability-named-parameter)

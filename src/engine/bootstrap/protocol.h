@@ -1,0 +1,64 @@
+// What is said at a meeting, where ranks find one another.
+//
+// A guest opens with a Hello. A host that admits it answers kWelcome. Then, round after round, each
+// guest sends one kShare and gets back everyone's in a kGathered, until the last. Either side may
+// end it with kFailure. Over a local socket the first kGathered also carries a fresh memory file.
+#pragma once
+
+#include <cstring>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "support/digest.h"
+#include "support/error.h"
+
+namespace hccl4py {
+
+// Changes with any format that two ranks must share, the segment's included.
+inline constexpr uint64_t kProtocol = 0x0179'7034'6C63'6368;
+
+struct Hello {
+  uint64_t protocol;
+  Digest token;
+  uint32_t size;
+  uint32_t rank;
+};
+
+struct Frame {
+  enum Kind : uint32_t { kWelcome = 1, kShare, kLastShare, kGathered, kFailure, kGiveUp };
+
+  Kind kind;
+  uint32_t code;     // Of kFailure.
+  std::string body;  // Of kGiveUp: the limit that the guest has reached.
+
+  std::string encode() const;
+  // Removes a frame from the front of `buffer`, if a whole one is there. Fails on one whose body
+  // would exceed `most_bytes`.
+  static std::optional<Frame> take(std::string& buffer, size_t most_bytes);
+};
+
+inline constexpr size_t kMostShareBytes = size_t{16} * 1024;
+
+std::string join_shares(std::span<const std::string> shares);
+std::vector<std::string> split_shares(std::string_view body, size_t count);
+
+[[noreturn]] void fail_protocol();
+
+template <class T>
+std::string to_bytes(const T& value) {
+  static_assert(std::has_unique_object_representations_v<T>);
+  return {reinterpret_cast<const char*>(&value), sizeof value};
+}
+
+template <class T>
+T from_bytes(std::string_view bytes) {
+  if (bytes.size() != sizeof(T)) fail_protocol();
+  T value;
+  std::memcpy(static_cast<void*>(&value), bytes.data(), sizeof value);
+  return value;
+}
+
+}  // namespace hccl4py

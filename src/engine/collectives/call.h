@@ -1,0 +1,131 @@
+// One call of an operator, and the signature by which ranks compare theirs.
+#pragma once
+
+#include <hccl/hccl_types.h>
+
+#include <bit>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "kernels/data_types.h"
+#include "transport/transport.h"
+
+namespace hccl4py {
+
+enum class Operator : uint8_t {
+  kNone,
+  kAllReduce,
+  kReduce,
+  kReduceScatter,
+  kReduceScatterV,
+  kBroadcast,
+  kScatter,
+  kAllGather,
+  kAllGatherV,
+  kAllToAll,
+  kAllToAllV,
+  kAllToAllVC,
+  kBarrier,
+  kSend,
+  kRecv,
+  kBatchSendRecv,
+};
+
+constexpr bool reduces(Operator kind) {
+  return kind >= Operator::kAllReduce && kind <= Operator::kReduceScatterV;
+}
+constexpr bool is_point_to_point(Operator kind) { return kind >= Operator::kSend; }
+
+// As in Python, such as "all_reduce".
+const char* name_of(Operator kind);
+std::optional<Operator> operator_named(std::string_view name);
+
+struct Signature {
+  uint64_t count = 0;   // In the V forms, what goes to this one peer.
+  uint32_t number = 0;  // From 1, among the collectives, or among the sends of one pair.
+  // The root; the peer of a send or receive; a digest of counts that every rank knows; or, for
+  // all_to_all_v, the low bits of the count expected from this peer.
+  uint32_t detail = 0;
+  Operator kind = Operator::kNone;
+  uint8_t type = 0;
+  uint8_t op = 0;
+  uint8_t recv_type = 0;
+  uint32_t unused = 0;
+
+  static Signature from(const Label& label) { return std::bit_cast<Signature>(label); }
+  Label label() const { return std::bit_cast<Label>(*this); }
+
+  // Such as "all_reduce(count=8, type=FP32, op=SUM)".
+  std::string describe() const;
+  // The same after its number, such as "collective #3, all_reduce(...)".
+  std::string describe_numbered() const;
+};
+
+struct Block {
+  size_t offset;
+  size_t bytes;
+};
+
+struct Collective {
+  Signature signature;
+
+  const std::byte* send = nullptr;
+  std::byte* recv = nullptr;
+  size_t send_bytes = 0;  // The whole of each buffer.
+  size_t recv_bytes = 0;
+
+  // What goes to, and comes from, each rank: packed blocks of one size, unless listed.
+  size_t block_bytes = 0;
+  std::vector<Block> send_blocks;
+  std::vector<Block> recv_blocks;
+
+  Operator kind() const { return signature.kind; }
+  HcclDataType type() const { return static_cast<HcclDataType>(signature.type); }
+  HcclReduceOp op() const { return static_cast<HcclReduceOp>(signature.op); }
+  Rank root() const { return signature.detail; }
+
+  Block send_block(Rank peer) const {
+    return send_blocks.empty() ? packed_block(peer) : send_blocks[peer];
+  }
+  Block recv_block(Rank peer) const {
+    return recv_blocks.empty() ? packed_block(peer) : recv_blocks[peer];
+  }
+
+  Signature signature_for(Rank peer) const {
+    return send_blocks.empty() ? signature : uneven_signature_for(peer);
+  }
+
+  // Fails with PARA unless the peer made the matching call.
+  void check_against(Rank self, Rank peer, const Label& theirs) const {
+    if (!send_blocks.empty() || !recv_blocks.empty() || !same(theirs, signature.label()))
+        [[unlikely]] {
+      check_closely(self, peer, Signature::from(theirs));
+    }
+  }
+
+ private:
+  static bool same(const Label& a, const Label& b) {
+    return ((a[0] ^ b[0]) | (a[1] ^ b[1]) | (a[2] ^ b[2])) == 0;
+  }
+  Block packed_block(Rank peer) const { return {peer * block_bytes, block_bytes}; }
+  Signature uneven_signature_for(Rank peer) const;
+  bool agrees(Rank self, Rank peer, const Signature& theirs) const;
+  void check_closely(Rank self, Rank peer, const Signature& theirs) const;
+};
+
+// One send, receive, or copy to oneself.
+struct Transfer {
+  Signature signature;  // Its detail is the peer.
+  const std::byte* send = nullptr;
+  std::byte* recv = nullptr;
+  size_t bytes = 0;
+
+  Rank peer() const { return signature.detail; }
+  bool is_send() const { return signature.kind == Operator::kSend; }
+
+  void check_against(Rank self, const Label& theirs) const;
+};
+
+}  // namespace hccl4py

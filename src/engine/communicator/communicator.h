@@ -1,0 +1,102 @@
+// One rank's communicator: its connections, the order of its calls, and its first failure.
+#pragma once
+
+#include <atomic>
+#include <map>
+#include <mutex>
+
+#include "bootstrap/connect.h"
+#include "collectives/schedule.h"
+#include "collectives/transfers.h"
+#include "communicator/config.h"
+#include "support/handle_table.h"
+#include "support/spin_lock.h"
+
+namespace hccl4py {
+
+class Operation;
+
+class Communicator {
+ public:
+  static constexpr HandleKind kHandleKind = HandleKind::kCommunicator;
+  static constexpr const char* kNoun = "communicator";
+
+  enum class Origin : uint8_t { kRootInfo, kRankTable, kParent };
+
+  struct Identity {
+    Rank rank;
+    Rank size;
+    int32_t device;
+    Origin origin;
+    Config config;
+  };
+
+  // With no mesh, it connects in the background when it is first used.
+  Communicator(Identity identity, Connection connection);
+  Communicator(const Communicator&) = delete;
+  Communicator& operator=(const Communicator&) = delete;
+  ~Communicator();
+
+  const Identity& identity() const { return identity_; }
+  Rank rank() const { return identity_.rank; }
+  Rank size() const { return identity_.size; }
+  const Topology& layout() const { return layout_; }
+
+  // The connection-less beginning of a sub-communicator.
+  Lineage part(std::span<const Rank> ranks, uint64_t id);
+
+  // A failure surfaces at a synchronise. Only after that do calls refuse to be queued.
+  void check_usable() {
+    if (has_failed_.load(std::memory_order_acquire)) [[unlikely]]
+      throw_if_reported();
+  }
+  // Includes what peers have announced.
+  std::optional<Error> failure();
+
+  // Fails with TIMEOUT, at a limit that the caller keeps.
+  void expire(const std::string& setting);
+  // Local and quick. Queued work fails, and touches no buffer afterwards.
+  void close();
+
+ private:
+  friend class Operation;
+  friend class CollectiveOperation;
+  friend class TransferOperation;
+
+  void throw_if_reported();
+  // The rest need lock_.
+  // Throws the failure, if there is one. False until the mesh is there.
+  bool is_ready() {
+    if (has_failed_.load(std::memory_order_relaxed)) [[unlikely]]
+      throw_failure();
+    return mesh_ || connect_lazily();
+  }
+  [[noreturn]] void throw_failure() const;
+  bool connect_lazily();
+  // Makes the first failure stick, tells the peers, and returns it.
+  const Error& record_failure(const Error& error);
+
+  const Identity identity_;
+  const Topology layout_;
+  const Doorbell
+      doorbell_;  // Its absence tells a sub-communicator's peers that this process has gone.
+
+  std::atomic<uint32_t> collectives_queued_{0};  // Any queuing thread; relaxed.
+  TransferOrder transfer_order_;
+  std::atomic<bool> has_failed_{false};  // Written under lock_.
+
+  SpinLock lock_;  // Held while an operation runs; guards all that follows.
+  std::optional<Error> failure_;
+  std::optional<Lineage> lineage_;  // Until closed.
+  std::unique_ptr<Mesh> mesh_;
+  std::unique_ptr<Schedule> schedule_;
+  uint32_t collectives_finished_ = 0;
+  uint64_t moves_ = 0;
+  Operation* running_ = nullptr;  // The unfinished operation that ran last.
+  std::map<Digest, uint64_t> parts_made_;
+
+  class Connector;
+  std::unique_ptr<Connector> connector_;
+};
+
+}  // namespace hccl4py

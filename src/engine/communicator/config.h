@@ -1,0 +1,26 @@
+#pragma once
+
+#include <hccl/hccl_types.h>
+
+#include <string>
+
+#include "support/settings.h"
+
+namespace hccl4py {
+
+// What the engine takes from an HcclCommConfig and the environment.
+struct Config {
+  std::string name;
+  uint64_t job = 0;
+  uint64_t buffer_ceiling_bytes = 0;
+  Limit exec_limit;
+  StallWarning warning;
+
+  // `given` may be null, or of any release's size. Fails with PARA, naming a bad field or variable.
+  static Config read(const HcclCommConfig* given);
+};
+
+// HCCL_DETERMINISTIC as 0, 1 or 2, if it is set.
+std::optional<int32_t> deterministic_variable();
+
+}  // namespace hccl4py

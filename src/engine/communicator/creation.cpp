@@ -1,0 +1,183 @@
+#include "communicator/creation.h"
+
+#include <set>
+#include <thread>
+
+#include "bootstrap/rank_table.h"
+#include "runtime/devices.h"
+
+namespace hccl4py {
+namespace {
+
+using Identity = Communicator::Identity;
+using Origin = Communicator::Origin;
+
+// A chip keeps its communicators in a table per device, by name.
+void check_device_has_room(const Identity& wanted) {
+  if (!rehearsing()) return;
+  HandleTable<Communicator>::instance().for_each([&](const Ref<Communicator>& communicator) {
+    const Identity& other = communicator->identity();
+    if (other.device != wanted.device) return;
+    if (other.origin == Origin::kRankTable && wanted.origin == Origin::kRankTable &&
+        rehearsed_chip() != Chip::k950) {
+      fail(HCCL_E_UNAVAIL, "device ", wanted.device,
+           " has a communicator from a rank table already, and ",
+           names_of(rehearsed_chip()).product,
+           " allows one at a time; destroy it, or use a root info");
+    }
+    if (other.config.name == wanted.config.name) {
+      fail(HCCL_E_PARA, "device ", wanted.device, " has a communicator named ",
+           in_quotes(other.config.name), " already; on a chip, names (hcclCommName) must differ");
+    }
+  });
+}
+
+Ref<Communicator> publish(Identity identity, Connection connection) {
+  return HandleTable<Communicator>::instance().insert(
+      std::make_unique<Communicator>(std::move(identity), std::move(connection)));
+}
+
+Ref<Communicator> join(const Invitation& invitation, Identity identity, const Patience& patience) {
+  check_device_has_room(identity);
+  const Member self = Member::describe_self(identity.device, identity.config.buffer_ceiling_bytes);
+  Connection connection = connect(invitation, identity.size, identity.rank, self, patience);
+  return publish(std::move(identity), std::move(connection));
+}
+
+RankTable await_table(const std::string& path, const Patience& patience) {
+  for (bool was_initialising = false;; was_initialising = true) {
+    try {
+      if (auto table = read_rank_table(path, rehearsed_chip())) return *table;
+    } catch (const Error& error) {
+      // Its writer may be half-way through; a lasting fault shows when it is read again.
+      if (!was_initialising || error.result() != HCCL_E_INTERNAL) throw;
+      for (int i = 0; i < 10; ++i) patience.pause();
+      if (auto table = read_rank_table(path, rehearsed_chip())) return *table;
+    }
+    try {
+      patience.pause();
+    } catch (const Error& reason) {
+      if (reason.result() != HCCL_E_TIMEOUT) throw;
+      fail(HCCL_E_TIMEOUT, "rank table ", in_quotes(path),
+           ": $.status still says that it is initialising (", reason.what(),
+           "); whatever writes the table must set it to \"completed\"");
+    }
+  }
+}
+
+}  // namespace
+
+void check_rank_count(Rank size, Rank rank) {
+  if (size == 0) fail(HCCL_E_PARA, "nranks is 0; a communicator has at least one rank");
+  if (rank >= size)
+    fail(HCCL_E_PARA, "rank is ", rank, ", but there are ", size, " ranks, numbered from 0");
+  if (size > kMaxRanks)
+    fail(HCCL_E_NOT_SUPPORT, "nranks is ", size, "; the host engine takes at most ", kMaxRanks);
+}
+
+Ref<Communicator> create_from_root_info(const HcclRootInfo& info, Rank size, Rank rank,
+                                        Config config, const InitWatch& watch) {
+  const int32_t device = current_device();
+  const Invitation invitation = read_root_info(info);
+  if (config.name.empty()) config.name = "hccl4py_" + invitation.place.hex();
+  return join(invitation, {rank, size, device, Origin::kRootInfo, std::move(config)},
+              {.watch = watch});
+}
+
+Ref<Communicator> create_from_table(const std::string& path, Rank rank, Config config,
+                                    const InitWatch& watch) {
+  const int32_t device = current_device();
+  const Patience patience{.watch = watch};
+  const RankTable table = await_table(path, patience);
+  const auto size = static_cast<Rank>(table.ranks.size());
+  check_rank_count(size, rank);
+  if (rehearsing() && static_cast<int32_t>(table.ranks[rank].device) != device) {
+    fail(HCCL_E_UNAVAIL, "rank table ", in_quotes(path), " gives rank ", rank, " the device_id ",
+         table.ranks[rank].device, ", but this thread's device is ", device);
+  }
+  if (config.name.empty()) config.name = "hccl_world_group";
+  const Invitation invitation = table.invitation(config.name, job_identity(config.job));
+  return join(invitation, {rank, size, device, Origin::kRankTable, std::move(config)}, patience);
+}
+
+Ref<Communicator> create_part(Communicator& parent, std::span<const Rank> ranks, uint64_t id,
+                              Rank rank, Config config) {
+  const int32_t device = rehearsing() ? require_device() : parent.identity().device;
+  if (rehearsing() && parent.identity().origin == Origin::kParent) {
+    fail(rehearsed_chip() == Chip::k950 ? HCCL_E_INTERNAL : HCCL_E_NOT_SUPPORT,
+         "a chip cannot divide a sub-communicator again; divide its parent, or use "
+         "Communicator.split");
+  }
+  if (rank >= ranks.size())
+    fail(HCCL_E_PARA, "sub_comm_rank_id is ", rank, ", but rank_ids has ", ranks.size(),
+         " entries");
+  std::set<Rank> seen;
+  for (const Rank member : ranks) {
+    if (member >= parent.size())
+      fail(HCCL_E_PARA, "rank_ids has ", member, ", but the parent has ranks 0 to ",
+           parent.size() - 1);
+    if (!seen.insert(member).second) fail(HCCL_E_PARA, "rank_ids has ", member, " twice");
+  }
+  if (ranks[rank] != parent.rank()) {
+    fail(HCCL_E_PARA, "sub_comm_rank_id is ", rank, ", but rank_ids[", rank, "] is ", ranks[rank],
+         " and the caller is rank ", parent.rank());
+  }
+  if (config.name.empty()) config.name = concat(parent.identity().config.name, "_sub_", id);
+  Identity identity{rank, static_cast<Rank>(ranks.size()), device, Origin::kParent,
+                    std::move(config)};
+  check_device_has_room(identity);
+  return publish(std::move(identity), {nullptr, parent.part(ranks, id)});
+}
+
+std::vector<Ref<Communicator>> create_all(std::span<const int32_t> devices) {
+  const auto size = static_cast<Rank>(devices.size());
+  check_rank_count(size, 0);
+  std::set<int32_t> seen;
+  for (const int32_t device : devices) {
+    if (device < 0 || device >= device_count())
+      fail(HCCL_E_PARA, "devices has ", device, ", but there are ", device_count(), " devices");
+    if (!seen.insert(device).second) fail(HCCL_E_PARA, "devices has ", device, " twice");
+  }
+  const Config config = Config::read(nullptr);
+  const HcclRootInfo info = make_root_info();
+  std::vector<Ref<Communicator>> communicators(size);
+  std::mutex mutex;
+  std::optional<Error> failure;
+  const auto keep_failure = [&] {
+    const std::lock_guard lock(mutex);
+    if (!failure) failure = current_error();
+  };
+  const auto throw_failure = [&] {
+    const std::lock_guard lock(mutex);
+    if (failure) throw Error(*failure);
+  };
+  const auto init = [&](Rank rank) {
+    try {
+      bind_device(devices[rank]);
+      communicators[rank] = create_from_root_info(info, size, rank, config, throw_failure);
+    } catch (const std::exception&) {
+      keep_failure();
+    }
+  };
+  std::vector<std::thread> threads;
+  try {
+    threads.reserve(size);
+    for (Rank rank = 0; rank < size; ++rank)
+      threads.push_back(start_thread("hccl4py-init", [&init, rank] { init(rank); }));
+  } catch (const std::exception&) {
+    keep_failure();
+  }
+  for (std::thread& thread : threads) thread.join();
+  for (const Ref<Communicator>& communicator : communicators) {
+    if (failure && communicator) destroy(communicator);
+  }
+  throw_failure();
+  return communicators;
+}
+
+void destroy(const Ref<Communicator>& communicator) {
+  if (!communicator.retire()) fail(HCCL_E_PARA, "the communicator has been destroyed already");
+  communicator->close();
+}
+
+}  // namespace hccl4py

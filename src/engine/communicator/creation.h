@@ -1,0 +1,27 @@
+// The ways in which a communicator comes to be.
+#pragma once
+
+#include <functional>
+#include <span>
+
+#include "communicator/communicator.h"
+
+namespace hccl4py {
+
+// Polled while an init waits; see Patience.
+using InitWatch = std::function<void()>;
+
+void check_rank_count(Rank size, Rank rank);
+
+Ref<Communicator> create_from_root_info(const HcclRootInfo& info, Rank size, Rank rank,
+                                        Config config, const InitWatch& watch);
+Ref<Communicator> create_from_table(const std::string& path, Rank rank, Config config,
+                                    const InitWatch& watch);
+Ref<Communicator> create_part(Communicator& parent, std::span<const Rank> ranks, uint64_t id,
+                              Rank rank, Config config);
+// One for each device, in this process.
+std::vector<Ref<Communicator>> create_all(std::span<const int32_t> devices);
+
+void destroy(const Ref<Communicator>& communicator);
+
+}  // namespace hccl4py

@@ -1,0 +1,145 @@
+#include "communicator/operation.h"
+
+#include <algorithm>
+
+#include "communicator/diagnosis.h"
+
+namespace hccl4py {
+
+template <class Action>
+Progress Operation::guarded(const Action& action) {
+  Communicator& communicator = *communicator_;
+  const std::lock_guard lock(communicator.lock_);
+  try {
+    return communicator.is_ready() ? action(*communicator.mesh_) : Progress::kStalled;
+  } catch (const std::exception&) {
+    retire();
+    throw Error(communicator.record_failure(current_error()));
+  }
+}
+
+void Operation::retire() {
+  if (communicator_->running_ == this) communicator_->running_ = nullptr;
+}
+
+Progress Operation::advance(size_t& budget_bytes) {
+  return guarded([&](Mesh& mesh) {
+    if (!std::exchange(has_begun_, true)) {
+      mesh.throw_announcement();
+      mesh.publish({signature().label(), kNoRank});
+    } else {
+      mesh.poll();
+    }
+    const Progress progress = run(mesh, budget_bytes);
+    mesh.flush();
+    communicator_->running_ = progress == Progress::kDone ? nullptr : this;
+    if (progress == Progress::kStalled) {
+      // A call that has all it needs may finish; one that has to wait shares the first failure.
+      mesh.throw_announcement();
+      if (!departed_.empty()) [[unlikely]]
+        confirm_departure(mesh);
+      return progress;
+    }
+    has_moved_ = true;
+    ++communicator_->moves_;
+    if (std::exchange(is_known_to_wait_, false)) mesh.publish({signature().label(), kNoRank});
+    return progress;
+  });
+}
+
+void Operation::patrol(Instant now) {
+  guarded([&](Mesh& mesh) {
+    watch(mesh, now);
+    return Progress::kStalled;
+  });
+}
+
+void Operation::watch(Mesh& mesh, Instant now) {
+  if (!has_begun_) return;
+  const Config& config = communicator_->identity().config;
+  const Stall stall = inspect(mesh);
+  // A peer may have finished its part just before it left. So its leaving counts only if the call
+  // is still stalled in a pass that began afterwards.
+  departed_.clear();
+  for (const Rank peer : stall.needed) {
+    if (mesh.presence(peer) != Presence::kPresent) departed_.push_back(peer);
+  }
+  // While an earlier call on another stream has the turn, that call's progress counts.
+  const bool turn_came_nearer = stall.awaited == kNoRank && moves_seen_ != communicator_->moves_;
+  moves_seen_ = communicator_->moves_;
+  if (std::exchange(has_moved_, false) || turn_came_nearer) {
+    stalled_since_ = now;
+    warning_ = config.warning;
+  }
+  mesh.publish({stall.call.label(), stall.awaited});
+  is_known_to_wait_ = true;
+
+  const Duration waited = now - stalled_since_;
+  if (config.exec_limit.duration && waited >= *config.exec_limit.duration) {
+    fail(HCCL_E_TIMEOUT, "rank ", communicator_->rank(), " timed out (", config.exec_limit.setting,
+         ") ", explain(mesh, stall));
+  }
+  if (warning_ && warning_->is_due(waited) && is_first_waiter(mesh)) {
+    StallWarning::print(concat("rank ", communicator_->rank(), " has waited ",
+                               whole_seconds(waited), " s ", explain(mesh, stall)));
+  }
+}
+
+void Operation::confirm_departure(Mesh& mesh) {
+  const Stall stall = inspect(mesh);
+  for (const Rank peer : std::exchange(departed_, {})) {
+    if (std::ranges::count(stall.needed, peer) != 0) fail_departed(mesh, peer, stall);
+  }
+}
+
+void Operation::before_nap(Nap& nap) {
+  guarded([&](Mesh& mesh) {
+    mesh.before_nap(nap);
+    return Progress::kStalled;
+  });
+}
+
+// The call has its number, so without it the ranks are out of step for good.
+void Operation::cancel(const Error& reason) {
+  const std::lock_guard lock(communicator_->lock_);
+  retire();
+  const Error error(HCCL_E_UNAVAIL,
+                    concat(signature().describe(), " was cancelled: ", reason.what()));
+  error.mark_reported();
+  communicator_->record_failure(error);
+}
+
+void CollectiveOperation::on_queued(uint64_t /*position*/) noexcept {
+  call_.signature.number =
+      communicator_->collectives_queued_.fetch_add(1, std::memory_order_relaxed) + 1;
+}
+
+Progress CollectiveOperation::run(Mesh& /*mesh*/, size_t& budget_bytes) {
+  Communicator& communicator = *communicator_;
+  if (!has_turn_) {
+    if (communicator.collectives_finished_ + 1 != call_.signature.number) return Progress::kStalled;
+    has_turn_ = true;
+    communicator.schedule_->start(call_);
+  }
+  const Progress progress = communicator.schedule_->advance(budget_bytes);
+  if (progress == Progress::kDone) ++communicator.collectives_finished_;
+  return progress;
+}
+
+Stall CollectiveOperation::inspect(Mesh& /*mesh*/) {
+  return has_turn_ ? communicator_->schedule_->inspect() : Stall{call_.signature, kNoRank, {}, {}};
+}
+
+void TransferOperation::on_queued(uint64_t /*position*/) noexcept {
+  transfers_.number(communicator_->transfer_order_);
+}
+
+Progress TransferOperation::run(Mesh& mesh, size_t& budget_bytes) {
+  return transfers_.advance(mesh, communicator_->transfer_order_, budget_bytes);
+}
+
+Stall TransferOperation::inspect(Mesh& mesh) {
+  return transfers_.inspect(mesh, communicator_->transfer_order_);
+}
+
+}  // namespace hccl4py

@@ -1,0 +1,76 @@
+// A call on a communicator, as a task on a stream.
+#pragma once
+
+#include "communicator/communicator.h"
+#include "runtime/task.h"
+
+namespace hccl4py {
+
+// What all calls share: the communicator's lock, its sticky failure, and the watch on a stall.
+class Operation : public Task {
+ public:
+  explicit Operation(Ref<Communicator> communicator) : communicator_(std::move(communicator)) {}
+
+  Progress advance(size_t& budget_bytes) final;
+  void patrol(Instant now) final;
+  void before_nap(Nap& nap) final;
+  void cancel(const Error& reason) final;
+  bool is_crowded() const final { return communicator_->layout().is_crowded(); }
+
+  virtual Stall inspect(Mesh& mesh) = 0;
+
+ protected:
+  virtual const Signature& signature() const = 0;
+  virtual Progress run(Mesh& mesh, size_t& budget_bytes) = 0;
+
+  const Ref<Communicator> communicator_;
+
+ private:
+  // Runs `action` under the lock, once the communicator is connected.
+  template <class Action>
+  Progress guarded(const Action& action);
+  void watch(Mesh& mesh, Instant now);
+  void confirm_departure(Mesh& mesh);
+  void retire();
+
+  bool has_begun_ = false;
+  bool is_known_to_wait_ = false;  // The peers have been told whom it waits for.
+  bool has_moved_ = true;          // Since the last patrol.
+  uint64_t moves_seen_ = 0;        // The communicator's, at the last patrol.
+  std::vector<Rank> departed_;     // Needed peers that the last patrol found gone.
+  Instant stalled_since_;
+  std::optional<StallWarning> warning_;
+};
+
+class CollectiveOperation final : public Operation {
+ public:
+  CollectiveOperation(Ref<Communicator> communicator, Collective&& call)
+      : Operation(std::move(communicator)), call_(std::move(call)) {}
+
+  void on_queued(uint64_t position) noexcept override;
+  Stall inspect(Mesh& mesh) override;
+
+ private:
+  const Signature& signature() const override { return call_.signature; }
+  Progress run(Mesh& mesh, size_t& budget_bytes) override;
+
+  Collective call_;
+  bool has_turn_ = false;
+};
+
+class TransferOperation final : public Operation {
+ public:
+  TransferOperation(Ref<Communicator> communicator, std::span<const Transfer> transfers)
+      : Operation(std::move(communicator)), transfers_(transfers) {}
+
+  void on_queued(uint64_t position) noexcept override;
+  Stall inspect(Mesh& mesh) override;
+
+ private:
+  const Signature& signature() const override { return transfers_.first(); }
+  Progress run(Mesh& mesh, size_t& budget_bytes) override;
+
+  Transfers transfers_;
+};
+
+}  // namespace hccl4py

@@ -1,0 +1,52 @@
+// The arithmetic. Every kernel set gives the same bits:
+//   - inputs are combined left to right, FP16 and BFP16 in FP32 with one rounding at the end;
+//   - integers wrap;
+//   - NaN propagates through max and min, and any NaN result is the canonical quiet one;
+//   - -0 is less than +0.
+#pragma once
+
+#include <hccl/hccl_types.h>
+
+#include <cstddef>
+
+namespace hccl4py {
+
+// No pointer need be aligned. `output` and `mirror` may each equal an input.
+struct Reduction {
+  const std::byte* const* inputs;
+  size_t input_count;
+  std::byte* output;
+  std::byte* mirror;  // Receives the result too, unless null.
+  bool streaming;     // Write `output` past the cache.
+};
+
+// Reduces the bytes [begin, end) of each input.
+using ReduceKernel = void (*)(const Reduction& job, size_t begin, size_t end);
+
+struct KernelSet {
+  const char* name;
+  bool (*runs_here)();
+  // Null where the type only moves.
+  ReduceKernel (*reducer)(HcclDataType type, HcclReduceOp op);
+  // A memcpy whose destination bypasses the cache.
+  void (*stream_copy)(std::byte* to, const std::byte* from, size_t bytes);
+  // For a running sum of 16-bit floats that travels between machines as FP32.
+  void (*widen)(HcclDataType type, std::byte* to, const std::byte* from, size_t count);
+  void (*narrow)(HcclDataType type, std::byte* to, const std::byte* from, size_t count);
+};
+
+extern const KernelSet kScalarKernels;
+#if defined(__x86_64__)
+extern const KernelSet kAvx2Kernels;
+extern const KernelSet kAvx512Kernels;
+#elif defined(__aarch64__)
+extern const KernelSet kNeonKernels;
+#endif
+
+// The widest set that this processor runs.
+const KernelSet& best_kernels();
+
+bool has_avx2();
+bool has_avx512();
+
+}  // namespace hccl4py

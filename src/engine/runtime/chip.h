@@ -1,0 +1,27 @@
+// Rehearsal: with HCCL4PY_CHIP set, the engine is as strict as that chip.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+namespace hccl4py {
+
+enum class Chip : uint8_t { kNone, kA2, kA3, k950 };
+
+struct ChipNames {
+  const char* setting;  // The value of HCCL4PY_CHIP.
+  const char* product;
+  const char* soc;
+};
+
+const ChipNames& names_of(Chip chip);
+
+// Fails with PARA for an unknown name.
+Chip chip_named(std::string_view setting);
+
+// Read from the environment once.
+Chip rehearsed_chip();
+
+inline bool rehearsing() { return rehearsed_chip() != Chip::kNone; }
+
+}  // namespace hccl4py

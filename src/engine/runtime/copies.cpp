@@ -1,0 +1,90 @@
+#include "runtime/copies.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "runtime/heap.h"
+#include "runtime/operands.h"
+
+namespace hccl4py {
+namespace {
+
+// A copy, or with no source a fill.
+struct Write {
+  std::byte* to;
+  const std::byte* from;
+  int value;
+  size_t bytes;
+
+  // In the direction that is right for overlapping ranges.
+  void perform(size_t part_bytes) {
+    bytes -= part_bytes;
+    if (from == nullptr) {
+      std::memset(to + bytes, value, part_bytes);
+    } else if (std::greater()(static_cast<const std::byte*>(to), from)) {
+      std::memmove(to + bytes, from + bytes, part_bytes);
+    } else {
+      std::memmove(to, from, part_bytes);
+      to += part_bytes;
+      from += part_bytes;
+    }
+  }
+};
+
+class WriteTask : public Task {
+ public:
+  WriteTask(Stream& stream, Write write, std::span<const Use> uses)
+      : stream_(stream), write_(write) {
+    for (const Use& use : uses) {
+      for (const auto& earlier : Hazards::instance().conflicts(use))
+        conflicts_.emplace_back(earlier, use);
+    }
+  }
+
+  Progress advance(size_t& budget_bytes) override {
+    // Only now is it known which events the stream has waited for.
+    for (const auto& [earlier, use] : std::exchange(conflicts_, {})) {
+      if (!earlier.is_covered_by(stream_.knowledge_at(UINT64_MAX))) earlier.refuse(use);
+    }
+    const size_t part_bytes = std::min(write_.bytes, budget_bytes);
+    write_.perform(part_bytes);
+    budget_bytes -= part_bytes;
+    return write_.bytes == 0 ? Progress::kDone : Progress::kMoved;
+  }
+
+ private:
+  Stream& stream_;
+  Write write_;
+  std::vector<std::pair<Hazards::Entry, Use>> conflicts_;
+};
+
+void submit(Write write, const Operands& operands, Stream* stream) {
+  if (write.bytes == 0) return;
+  if (stream != nullptr) {
+    return stream->enqueue(std::make_unique<WriteTask>(*stream, write, operands.uses()),
+                           operands.uses());
+  }
+  for (const Use& use : operands.uses()) Hazards::instance().check(use);
+  write.perform(write.bytes);
+}
+
+}  // namespace
+
+void copy_memory(const char* call, void* to, const void* from, size_t bytes, Stream* stream) {
+  Operands operands(call, Operands::Rule::kAnyMemory);
+  const Write write{operands.resolve("dst", to, bytes, Access::kWrite),
+                    operands.resolve("src", from, bytes, Access::kRead), 0, bytes};
+  submit(write, operands, stream);
+  // As on a chip, a copy that involves ordinary memory is over when the call returns.
+  const auto is_ordinary = [](const void* address) { return !Heap::instance().find(address); };
+  if (stream != nullptr && (is_ordinary(to) || is_ordinary(from)))
+    stream->synchronize(std::nullopt);
+}
+
+void fill_memory(const char* call, void* to, int value, size_t bytes, Stream* stream) {
+  Operands operands(call, Operands::Rule::kAnyMemory);
+  submit({operands.resolve("devPtr", to, bytes, Access::kWrite), nullptr, value, bytes}, operands,
+         stream);
+}
+
+}  // namespace hccl4py

@@ -1,0 +1,108 @@
+#include "runtime/devices.h"
+
+#include <array>
+#include <mutex>
+#include <vector>
+
+#include "runtime/chip.h"
+#include "support/environment.h"
+
+namespace hccl4py {
+namespace {
+
+struct Devices {
+  struct Device {
+    uint64_t uses = 0;
+    Ref<Stream> default_stream;
+  };
+  std::mutex mutex;
+  std::array<Device, kMaxDevices> all;
+};
+
+thread_local std::optional<int32_t> thread_device;
+
+void check_device(int32_t device) {
+  if (device < 0 || device >= device_count()) {
+    fail(ACL_ERROR_RT_INVALID_DEVICEID, "device ", device, " does not exist: there are ",
+         device_count(), " (HCCL4PY_HOST_DEVICES)");
+  }
+}
+
+Devices::Device& state_of(int32_t device) {
+  return per_process<Devices>().all[static_cast<size_t>(device)];
+}
+
+std::vector<Ref<Stream>> streams_of(int32_t device) {
+  std::vector<Ref<Stream>> streams;
+  HandleTable<Stream>::instance().for_each([&](const Ref<Stream>& stream) {
+    if (stream->device() == device) streams.push_back(stream);
+  });
+  return streams;
+}
+
+}  // namespace
+
+int32_t device_count() {
+  return static_cast<int32_t>(
+      environment_number("HCCL4PY_HOST_DEVICES", 1, kMaxDevices).value_or(8));
+}
+
+void set_device(int32_t device) {
+  check_device(device);
+  rehearsed_chip();  // A misspelt chip should be reported by a program's first call.
+  const std::lock_guard lock(per_process<Devices>().mutex);
+  ++state_of(device).uses;
+  bind_device(device);
+}
+
+void reset_device(int32_t device) {
+  check_device(device);
+  {
+    const std::lock_guard lock(per_process<Devices>().mutex);
+    if (state_of(device).uses == 0) {
+      fail(ACL_ERROR_RT_CONTEXT_RELEASE_ERROR, "device ", device, " is reset more often than set");
+    }
+    if (--state_of(device).uses != 0) return;
+    state_of(device).default_stream = {};
+  }
+  for (const Ref<Stream>& stream : streams_of(device)) {
+    stream->wait(stream->queued(), std::nullopt);
+    destroy_stream(stream);
+  }
+  if (thread_device == device) thread_device.reset();
+}
+
+void bind_device(int32_t device) { thread_device = device; }
+
+std::optional<int32_t> bound_device() { return thread_device; }
+
+int32_t require_device() {
+  if (thread_device) return *thread_device;
+  fail(ACL_ERROR_RT_CONTEXT_NULL,
+       "this thread has no device; call aclrtSetDevice (hccl4py.acl.set_device) in it first");
+}
+
+int32_t current_device() { return rehearsing() ? require_device() : thread_device.value_or(0); }
+
+Ref<Stream> default_stream() {
+  const int32_t device = current_device();
+  const std::lock_guard lock(per_process<Devices>().mutex);
+  Ref<Stream>& stream = state_of(device).default_stream;
+  if (!stream) stream = create_stream(device);
+  return stream;
+}
+
+void synchronize_device(int32_t device) {
+  const std::vector<Ref<Stream>> streams = streams_of(device);
+  for (const Ref<Stream>& stream : streams) stream->wait(stream->queued(), std::nullopt);
+  for (const Ref<Stream>& stream : streams) stream->synchronize(std::nullopt);
+}
+
+void check_stream_device(const Stream& stream) {
+  if (rehearsing() && stream.device() != require_device()) {
+    fail(ACL_ERROR_RT_STREAM_CONTEXT, "the stream belongs to device ", stream.device(),
+         ", but this thread's device is ", require_device());
+  }
+}
+
+}  // namespace hccl4py

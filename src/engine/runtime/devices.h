@@ -1,0 +1,34 @@
+// Devices are labels: they all share this machine's memory and cores. The plain engine works with
+// none set; rehearsal applies the per-device rules of a chip.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "runtime/stream.h"
+
+namespace hccl4py {
+
+inline constexpr int32_t kMaxDevices = 1024;
+
+int32_t device_count();
+
+// Binds this thread, and counts as a use of the device until reset_device.
+void set_device(int32_t device);
+void reset_device(int32_t device);
+// Binds this thread without counting.
+void bind_device(int32_t device);
+
+std::optional<int32_t> bound_device();
+// Fails if this thread is bound to none.
+int32_t require_device();
+// As above in rehearsal; device 0 otherwise.
+int32_t current_device();
+
+Ref<Stream> default_stream();
+void synchronize_device(int32_t device);
+
+// In rehearsal, fails unless the stream belongs to this thread's device.
+void check_stream_device(const Stream& stream);
+
+}  // namespace hccl4py

@@ -1,0 +1,134 @@
+#include "runtime/event.h"
+
+#include "runtime/chip.h"
+
+namespace hccl4py {
+
+struct Mark {
+  Ref<Stream> stream;
+  uint64_t position = 0;
+  // Written by the record task; to be read once the stream has reached `position`.
+  Instant time;
+  std::optional<Error> failure;
+  Knowledge known;
+
+  bool is_reached() const { return stream->has_reached(position); }
+};
+
+class Event::RecordTask : public Task {
+ public:
+  RecordTask(std::shared_ptr<State> state, std::shared_ptr<Mark> mark)
+      : state_(std::move(state)), mark_(std::move(mark)) {}
+
+  void on_queued(uint64_t position) noexcept override { mark_->position = position; }
+
+  Progress advance(size_t& /*budget_bytes*/) override {
+    complete(mark_->stream->failure_for_event());
+    return Progress::kDone;
+  }
+
+  void cancel(const Error& reason) override { complete(reason); }
+
+ private:
+  void complete(std::optional<Error> failure) {
+    mark_->time = Clock::now();
+    mark_->failure = std::move(failure);
+    if (rehearsing()) mark_->known = mark_->stream->knowledge_at(mark_->position);
+    const std::lock_guard lock(state_->mutex);
+    state_->latched = mark_;
+  }
+
+  std::shared_ptr<State> state_;
+  std::shared_ptr<Mark> mark_;
+};
+
+class Event::WaitTask : public Task {
+ public:
+  WaitTask(Stream& stream, std::shared_ptr<Mark> mark, std::shared_ptr<State> latch)
+      : stream_(stream), mark_(std::move(mark)), latch_(std::move(latch)) {}
+
+  Progress advance(size_t& /*budget_bytes*/) override {
+    if (mark_ && !mark_->is_reached()) return Progress::kStalled;
+    if (latch_) {
+      const std::lock_guard lock(latch_->mutex);
+      if (!latch_->latched) return Progress::kStalled;
+      mark_ = latch_->latched;
+    }
+    if (mark_ && !mark_->known.empty()) stream_.inherit(mark_->known);
+    return Progress::kDone;
+  }
+
+ private:
+  Stream& stream_;
+  std::shared_ptr<Mark> mark_;
+  std::shared_ptr<State> latch_;
+};
+
+class Event::ResetTask : public Task {
+ public:
+  explicit ResetTask(std::shared_ptr<State> state) : state_(std::move(state)) {}
+
+  Progress advance(size_t& /*budget_bytes*/) override {
+    const std::lock_guard lock(state_->mutex);
+    state_->latched.reset();
+    return Progress::kDone;
+  }
+
+ private:
+  std::shared_ptr<State> state_;
+};
+
+std::shared_ptr<Mark> Event::latest() {
+  const std::lock_guard lock(state_->mutex);
+  return state_->latest;
+}
+
+void Event::record(const Ref<Stream>& stream) {
+  auto mark = std::make_shared<Mark>();
+  mark->stream = stream;
+  stream->enqueue(std::make_unique<RecordTask>(state_, mark));
+  const std::lock_guard lock(state_->mutex);
+  state_->latest = std::move(mark);
+}
+
+void Event::hold_back(Stream& stream) {
+  stream.enqueue(std::make_unique<WaitTask>(stream, latest(), latching_ ? state_ : nullptr));
+}
+
+void Event::reset(Stream& stream) {
+  if (!latching_) {
+    fail(ACL_ERROR_RT_PARAM_INVALID,
+         "only an event from aclrtCreateEventWithFlag(ACL_EVENT_SYNC) can be reset");
+  }
+  stream.enqueue(std::make_unique<ResetTask>(state_));
+}
+
+bool Event::query() {
+  const auto mark = latest();
+  if (!mark) return true;
+  if (!mark->is_reached()) mark->stream->poke();
+  if (!mark->is_reached()) return false;
+  if (rehearsing()) Hazards::instance().learn(mark->known);
+  return true;
+}
+
+bool Event::synchronize(Timeout timeout) {
+  const auto mark = latest();
+  if (!mark) return true;
+  if (!mark->stream->wait(mark->position, timeout)) return false;
+  if (rehearsing()) Hazards::instance().learn(mark->known);
+  if (const std::optional<Error>& failure = mark->failure) throw Error(*failure);
+  return true;
+}
+
+Duration Event::since(Event& start) {
+  const auto first = start.latest();
+  const auto last = latest();
+  if (!first || !last) fail(ACL_ERROR_RT_INTERNAL_ERROR, "an event has never been recorded");
+  if (!first->is_reached() || !last->is_reached()) {
+    fail(ACL_ERROR_RT_EVENT_TIMESTAMP_INVALID, "an event has no time yet; synchronise first");
+  }
+  return last->time - first->time;
+}
+
+}  // namespace hccl4py

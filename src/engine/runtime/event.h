@@ -1,0 +1,51 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+
+#include "runtime/stream.h"
+
+namespace hccl4py {
+
+// One recording of an event.
+struct Mark;
+
+class Event {
+ public:
+  static constexpr HandleKind kHandleKind = HandleKind::kEvent;
+  static constexpr const char* kNoun = "event";
+
+  // A stream that waits for a latching event also waits until it has been recorded since its last
+  // reset, so the wait may be queued before the record.
+  explicit Event(bool latching) : latching_(latching) {}
+
+  void record(const Ref<Stream>& stream);
+  void hold_back(Stream& stream);
+  void reset(Stream& stream);
+
+  // An event that was never recorded is complete.
+  bool query();
+  // False if the time ran out. Throws the failure of the work that the event follows.
+  bool synchronize(Timeout timeout);
+
+  Duration since(Event& start);
+
+ private:
+  // Shared with queued tasks, which may outlive the event.
+  struct State {
+    std::mutex mutex;
+    std::shared_ptr<Mark> latest;
+    std::shared_ptr<Mark> latched;  // The last record to have run, until a reset runs.
+  };
+  class RecordTask;
+  class WaitTask;
+  class ResetTask;
+
+  std::shared_ptr<Mark> latest();
+
+  const bool latching_;
+  const std::shared_ptr<State> state_ = std::make_shared<State>();
+};
+
+}  // namespace hccl4py

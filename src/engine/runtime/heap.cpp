@@ -1,0 +1,116 @@
+#include "runtime/heap.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+
+#include "runtime/chip.h"
+#include "support/error.h"
+
+namespace hccl4py {
+namespace {
+
+constexpr size_t kGranule = 512;
+
+}  // namespace
+
+void* Heap::allocate(size_t bytes, MemoryKind kind, int32_t device) {
+  if (bytes > arena_bytes(kArenas - 1)) {
+    fail(HCCL_E_MEMORY, "cannot allocate ", bytes, " bytes: the limit is ",
+         arena_bytes(kArenas - 1));
+  }
+  const size_t padded = round_up(bytes, kGranule);
+  const std::lock_guard lock(mutex_);
+  const uint64_t offset = take(padded);
+  try {
+    reserve_pages(file_, offset, padded);
+  } catch (const Error&) {
+    give_back(offset, padded);
+    throw;
+  }
+  const Arena& arena = arenas_[arena_at(offset)];
+  const uint64_t inside = offset - arena_offset(arena_at(offset));
+  const Mapping& visible =
+      kind == MemoryKind::kDevice && rehearsing() ? arena.shadow : arena.memory;
+  const auto address = reinterpret_cast<uintptr_t>(visible.data() + inside);
+  allocations_[address] = {address, arena.memory.data() + inside, offset, bytes, kind, device};
+  return visible.data() + inside;
+}
+
+void Heap::release(const Allocation& allocation) {
+  const std::lock_guard lock(mutex_);
+  if (allocations_.erase(allocation.address) != 0) {
+    give_back(allocation.offset, round_up(allocation.bytes, kGranule));
+  }
+}
+
+std::optional<Heap::Allocation> Heap::find(const void* address) {
+  const auto wanted = reinterpret_cast<uintptr_t>(address);
+  const std::lock_guard lock(mutex_);
+  const auto after = allocations_.upper_bound(wanted);
+  if (after == allocations_.begin()) return std::nullopt;
+  const Allocation& allocation = std::prev(after)->second;
+  return wanted - allocation.address < allocation.bytes ? std::optional(allocation) : std::nullopt;
+}
+
+bool Heap::is_shadow(const void* address) {
+  const std::lock_guard lock(mutex_);
+  return std::ranges::any_of(arenas_, [&](const Arena& arena) {
+    const auto base = reinterpret_cast<uintptr_t>(arena.shadow.data());
+    return reinterpret_cast<uintptr_t>(address) - base < arena.shadow.size();
+  });
+}
+
+void Heap::add_arena(size_t least_bytes) {
+  if (!file_) file_ = create_memory_file("hccl4py-heap");
+  for (size_t arena = 0; arena < kArenas; ++arena) {
+    if (arenas_[arena].memory.data() != nullptr || arena_bytes(arena) < least_bytes) continue;
+    const auto map = [&](int protection) {
+      return Mapping(file_, arena_offset(arena), arena_bytes(arena), protection);
+    };
+    arenas_[arena] = {map(PROT_READ | PROT_WRITE), rehearsing() ? map(PROT_NONE) : Mapping()};
+    mapped_.fetch_or(1U << arena, std::memory_order_release);
+    give_back(arena_offset(arena), arena_bytes(arena));
+    return;
+  }
+  fail(HCCL_E_MEMORY, "cannot allocate ", least_bytes, " bytes: every arena is full");
+}
+
+// Best fit.
+uint64_t Heap::take(size_t bytes) {
+  if (gaps_by_size_.lower_bound({bytes, 0}) == gaps_by_size_.end()) add_arena(bytes);
+  const auto [gap_bytes, offset] = *gaps_by_size_.lower_bound({bytes, 0});
+  gaps_by_size_.erase({gap_bytes, offset});
+  gaps_.erase(offset);
+  if (gap_bytes > bytes) {
+    gaps_[offset + bytes] = gap_bytes - bytes;
+    gaps_by_size_.emplace(gap_bytes - bytes, offset + bytes);
+  }
+  return offset;
+}
+
+// Merges the range with its neighbours in the arena, and returns whole free pages to the system.
+void Heap::give_back(uint64_t offset, uint64_t bytes) {
+  uint64_t begin = offset;
+  uint64_t end = offset + bytes;
+  const auto absorb = [&](auto gap) {
+    const auto [gap_offset, gap_bytes] = *gap;
+    if (arena_at(gap_offset) != arena_at(offset)) return;
+    if (gap_offset != end && gap_offset + gap_bytes != begin) return;
+    begin = std::min(begin, gap_offset);
+    end = std::max(end, gap_offset + gap_bytes);
+    gaps_by_size_.erase({gap_bytes, gap_offset});
+    gaps_.erase(gap);
+  };
+  if (const auto next = gaps_.lower_bound(offset); next != gaps_.end()) absorb(next);
+  if (const auto next = gaps_.lower_bound(offset); next != gaps_.begin()) absorb(std::prev(next));
+  gaps_[begin] = end - begin;
+  gaps_by_size_.emplace(end - begin, begin);
+
+  const size_t page = page_bytes();
+  const uint64_t first = std::max(round_up(begin, page), round_down(offset, page));
+  const uint64_t last = std::min(round_down(end, page), round_up(offset + bytes, page));
+  if (first < last) release_pages(file_, first, last - first);
+}
+
+}  // namespace hccl4py

@@ -1,0 +1,42 @@
+#include "runtime/operands.h"
+
+#include "runtime/devices.h"
+#include "runtime/heap.h"
+
+namespace hccl4py {
+
+std::byte* Operands::resolve_strictly(const char* argument, const void* address, size_t bytes,
+                                      Access access, size_t alignment) {
+  const auto begin = reinterpret_cast<uintptr_t>(address);
+  const auto allocation = Heap::instance().find(address);
+  if (rule_ == Rule::kDeviceMemory) {
+    if (!allocation || allocation->kind != MemoryKind::kDevice) {
+      fail(HCCL_E_PARA, argument, " (", address,
+           ") is not device memory, and a chip takes no other; "
+           "allocate it with aclrtMalloc (hccl4py.acl.malloc)");
+    }
+    if (allocation->device != require_device()) {
+      fail(HCCL_E_PARA, argument, " is memory of device ", allocation->device,
+           ", but this thread's device is ", require_device());
+    }
+  }
+  if (!allocation) {
+    if (Heap::instance().is_shadow(address)) {
+      fail(HCCL_E_PARA, argument, " (", address, ") is device memory that is not allocated");
+    }
+    return static_cast<std::byte*>(const_cast<void*>(address));
+  }
+  const size_t inside = begin - allocation->address;
+  if (bytes > allocation->bytes - inside) {
+    fail(HCCL_E_PARA, argument, " runs past its allocation: the call needs ", bytes,
+         " bytes, and only ", allocation->bytes - inside, " follow the address");
+  }
+  if (begin % alignment != 0) {
+    fail(HCCL_E_PARA, argument, " (", address, ") is not aligned to its ", alignment,
+         "-byte elements, which a chip needs in order to reduce");
+  }
+  uses_.push_back({begin, begin + bytes, access, call_, argument});
+  return allocation->data + inside;
+}
+
+}  // namespace hccl4py

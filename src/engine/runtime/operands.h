@@ -1,0 +1,44 @@
+// The one door through which a program's pointers enter the engine.
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <vector>
+
+#include "runtime/chip.h"
+#include "runtime/hazards.h"
+#include "support/error.h"
+
+namespace hccl4py {
+
+// The buffers of one call.
+class Operands {
+ public:
+  enum class Rule : uint8_t { kAnyMemory, kDeviceMemory };
+
+  Operands(const char* call, Rule rule) : call_(call), rule_(rule) {}
+
+  // The memory behind `address`. An empty range may be anywhere, and resolves to null.
+  std::byte* resolve(const char* argument, const void* address, size_t bytes, Access access,
+                     size_t alignment = 1) {
+    if (bytes == 0) return nullptr;
+    if (address == nullptr) fail(HCCL_E_PTR, argument, " is null");
+    if (rehearsing_) [[unlikely]]
+      return resolve_strictly(argument, address, bytes, access, alignment);
+    return static_cast<std::byte*>(const_cast<void*>(address));
+  }
+
+  // What has been resolved; empty outside rehearsal.
+  std::span<const Use> uses() const { return uses_; }
+
+ private:
+  std::byte* resolve_strictly(const char* argument, const void* address, size_t bytes,
+                              Access access, size_t alignment);
+
+  const char* call_;
+  Rule rule_;
+  bool rehearsing_ = rehearsing();
+  std::vector<Use> uses_;
+};
+
+}  // namespace hccl4py

@@ -1,0 +1,120 @@
+// A stream runs its tasks in order, and has no thread of its own: whoever waits does the work.
+// Queuing makes a little progress inline, a waiter drives the rest, and the background thread
+// picks up what nobody attends to.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <span>
+
+#include "runtime/hazards.h"
+#include "runtime/task.h"
+#include "support/handle_table.h"
+#include "support/spin_lock.h"
+
+namespace hccl4py {
+
+// No value means no limit.
+using Timeout = std::optional<Duration>;
+
+class Stream {
+ public:
+  static constexpr HandleKind kHandleKind = HandleKind::kStream;
+  static constexpr const char* kNoun = "stream";
+
+  explicit Stream(int32_t device);
+  Stream(const Stream&) = delete;
+  Stream& operator=(const Stream&) = delete;
+  ~Stream();
+
+  int32_t device() const { return device_; }
+
+  // Positions count tasks from 1.
+  uint64_t queued() const { return queued_.load(); }
+  bool has_reached(uint64_t position) const {
+    return finished_.load(std::memory_order_acquire) >= position;
+  }
+  bool is_idle() const { return has_reached(queued()); }
+  bool is_attended() const { return attendants_.load(std::memory_order_relaxed) != 0; }
+
+  void enqueue(std::unique_ptr<Task> task, std::span<const Use> uses = {});
+
+  // Each of these does nothing if another thread is driving the stream.
+  Progress advance();
+  void poke();  // Advances a little, for programs that poll.
+  void patrol(Instant now);
+  void before_nap(Nap& nap);
+
+  // Drives or sleeps until the stream reaches `position`. False if the time ran out.
+  bool wait(uint64_t position, Timeout timeout);
+  // Waits for all that is queued, then throws the failure, if any, that this thread has to learn.
+  bool synchronize(Timeout timeout);
+  // Whether all that is queued has finished.
+  bool query();
+
+  // Drops all queued work. Once it returns, that work touches no buffer.
+  void abort();
+  void stop_on_failure(bool stop) { stop_on_failure_.store(stop, std::memory_order_relaxed); }
+
+  // For event tasks, while they run: the failure that an event recorded here should report.
+  std::optional<Error> failure_for_event();
+
+  // Rehearsal: what is known to have finished once `position` has.
+  Knowledge knowledge_at(uint64_t position);
+  void inherit(const Knowledge& known);
+
+ private:
+  class Deadline;
+  struct Failure {
+    uint64_t queuing_thread;
+    Error error;
+  };
+
+  Progress advance(size_t budget_bytes);
+  template <class Action>
+  void drive_head(const Action& action);
+  void finish_head();
+  void fail_head(const Error& error);
+  void drop_all(const Error& reason);
+  void note_failure(uint64_t queuing_thread, const Error& error);
+  void throw_failure();
+  void wake_sleepers();
+  void attend(uint64_t position, Deadline& deadline);
+  void sleep(uint64_t position, Deadline& deadline);
+
+  const int32_t device_;
+  const uint64_t identity_;
+
+  SpinLock queue_lock_;  // Guards the list, which owns its tasks, and writes to the next three.
+  Task* tail_ = nullptr;
+  std::atomic<Task*> head_{nullptr};   // Release/acquire.
+  std::atomic<uint64_t> queued_{0};    // Sequentially consistent; see Background::nudge.
+  std::atomic<uint64_t> finished_{0};  // Release/acquire: publishes the tasks' results.
+
+  SpinLock driver_lock_;  // Held while a task runs, and to remove one.
+
+  // Hints, written by any thread; relaxed.
+  std::atomic<int> attendants_{0};    // Threads that are driving or spinning.
+  std::atomic<bool> dormant_{false};  // A waiter gave up spinning, and nothing has moved since.
+  std::atomic<bool> crowded_{false};
+  std::atomic<bool> stop_on_failure_{false};
+
+  std::atomic<int> sleepers_{0};           // Raised under queue_lock_, so no finish can be missed.
+  std::atomic<uint64_t> aborts_{0};        // Raised before the dropped tasks count as finished.
+  std::atomic<bool> has_failures_{false};  // Written under mutex_, before finished_.
+
+  std::mutex mutex_;  // Guards the rest.
+  std::condition_variable moved_;
+  std::vector<Failure> failures_;  // The first for each queuing thread.
+  std::optional<Error> failure_since_event_;
+  Knowledge inherited_;
+};
+
+Ref<Stream> create_stream(int32_t device);
+// Drops whatever is still queued.
+void destroy_stream(const Ref<Stream>& stream);
+
+}  // namespace hccl4py

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "support/clock.h"
+#include "support/error.h"
+
+namespace hccl4py {
+
+enum class Progress : uint8_t { kStalled, kMoved, kDone };
+
+// What the background thread sleeps on, besides its doorbell.
+struct Nap {
+  std::vector<int> descriptors;
+  bool forbidden = false;  // Something is ready already.
+};
+
+// One piece of work on a stream: a state machine that never blocks. Any thread may drive it, one
+// at a time. A method that throws ends the task, and the next synchronise reports why.
+class Task {
+ public:
+  Task() = default;
+  Task(const Task&) = delete;
+  Task& operator=(const Task&) = delete;
+  virtual ~Task() = default;
+
+  // Called once, in the order of the stream, before the task can run.
+  virtual void on_queued(uint64_t /*position*/) noexcept {}
+
+  // Does what can be done now, moving no more than about `budget_bytes`, and deducts that.
+  virtual Progress advance(size_t& budget_bytes) = 0;
+
+  // The checks too slow for advance: deadlines and dead peers. Called a few times a second.
+  virtual void patrol(Instant /*now*/) {}
+
+  // Arranges that whatever the task waits for will end the nap.
+  virtual void before_nap(Nap& /*nap*/) {}
+
+  // The task is being dropped unfinished.
+  virtual void cancel(const Error& /*reason*/) {}
+
+  // True if whoever this waits for may need the very core it would spin on.
+  virtual bool is_crowded() const { return false; }
+
+ private:
+  friend class Stream;
+  Task* next_ = nullptr;
+  uint64_t queuing_thread_ = 0;
+};
+
+}  // namespace hccl4py

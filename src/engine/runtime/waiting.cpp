@@ -1,0 +1,116 @@
+// How a thread waits for a stream: it spins, then yields, then leaves the stream to the
+// background thread and sleeps until something moves.
+#include "runtime/background.h"
+#include "runtime/stream.h"
+
+namespace hccl4py {
+namespace {
+
+// Some microseconds: several cache line round trips, but less than a context switch is worth.
+constexpr int kSpins = 256;
+// Long enough that the 100 us which a sleep and a wake-up cost are a small part of the wait.
+constexpr Duration kPatience = 2ms;
+
+// One thread may drive several ranks, so the stream it waits for may depend on its others.
+bool help_unattended_streams() {
+  bool moved = false;
+  HandleTable<Stream>::instance().for_each([&](const Ref<Stream>& stream) {
+    if (!stream->is_attended() && !stream->is_idle())
+      moved |= stream->advance() != Progress::kStalled;
+  });
+  return moved;
+}
+
+class Presence {
+ public:
+  explicit Presence(std::atomic<int>& count) : count_(count) {
+    count_.fetch_add(1, std::memory_order_relaxed);
+  }
+  Presence(const Presence&) = delete;
+  Presence& operator=(const Presence&) = delete;
+  ~Presence() { count_.fetch_sub(1, std::memory_order_relaxed); }
+
+ private:
+  std::atomic<int>& count_;
+};
+
+}  // namespace
+
+// Starts at its first reading, so a short wait never looks at the clock.
+class Stream::Deadline {
+ public:
+  explicit Deadline(Timeout timeout) : timeout_(timeout) {}
+
+  Instant instant() {
+    if (instant_ == Instant()) instant_ = timeout_ ? Clock::now() + *timeout_ : Instant::max();
+    return instant_;
+  }
+  bool has_passed() { return timeout_ && Clock::now() >= instant(); }
+
+ private:
+  Timeout timeout_;
+  Instant instant_;
+};
+
+bool Stream::wait(uint64_t position, Timeout timeout) {
+  Deadline deadline(timeout);
+  while (!has_reached(position)) {
+    // A caller that waits in slices does not start spinning again with each one.
+    if (dormant_.load(std::memory_order_relaxed)) {
+      sleep(position, deadline);
+    } else {
+      attend(position, deadline);
+    }
+    if (!has_reached(position) && deadline.has_passed()) return false;
+  }
+  return true;
+}
+
+void Stream::attend(uint64_t position, Deadline& deadline) {
+  {
+    const Presence attending(attendants_);
+    const int allowed_spins = crowded_.load(std::memory_order_relaxed) ? 0 : kSpins;
+    int spins = 0;
+    unsigned moves = 0;
+    Instant patience_ends = Instant::max();
+    for (;;) {
+      const Progress progress = advance();
+      if (has_reached(position)) return;
+      if (progress != Progress::kStalled) {
+        if (++moves % 4 == 0 && deadline.has_passed()) return;
+        spins = 0;
+        patience_ends = Instant::max();
+      } else if (spins < allowed_spins) {
+        ++spins;
+        relax_cpu();
+      } else {
+        const Instant now = Clock::now();
+        patience_ends = std::min(patience_ends, now + kPatience);
+        if (now >= deadline.instant()) return;
+        if (now >= patience_ends) break;
+        if (!help_unattended_streams()) sched_yield();
+      }
+    }
+  }
+  dormant_.store(true, std::memory_order_relaxed);
+  Background::instance().wake();
+}
+
+void Stream::sleep(uint64_t position, Deadline& deadline) {
+  std::unique_lock queue(queue_lock_);
+  const Presence sleeping(sleepers_);
+  queue.unlock();
+  std::unique_lock lock(mutex_);
+  moved_.wait_until(lock, deadline.instant(), [&] {
+    return has_reached(position) || !dormant_.load(std::memory_order_relaxed);
+  });
+}
+
+void Stream::wake_sleepers() {
+  dormant_.store(false, std::memory_order_relaxed);
+  if (sleepers_.load(std::memory_order_relaxed) == 0) return;
+  const std::lock_guard lock(mutex_);
+  moved_.notify_all();
+}
+
+}  // namespace hccl4py

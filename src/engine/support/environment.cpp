@@ -1,0 +1,48 @@
+#include "support/environment.h"
+
+#include <charconv>
+#include <cstdlib>
+#include <locale>
+
+#include "support/error.h"
+
+namespace hccl4py {
+
+std::string_view trimmed(std::string_view text) {
+  const size_t first = text.find_first_not_of(" \t\r\n");
+  if (first == std::string_view::npos) return {};
+  return text.substr(first, text.find_last_not_of(" \t\r\n") + 1 - first);
+}
+
+std::string lowered(std::string_view text) {
+  std::string lower(text);
+  for (char& c : lower) c = std::tolower(c, std::locale::classic());
+  return lower;
+}
+
+std::optional<uint64_t> parse_number(std::string_view text) {
+  text = trimmed(text);
+  uint64_t number = 0;
+  const char* const last = text.data() + text.size();
+  const auto [end, error] = std::from_chars(text.data(), last, number);
+  return error == std::errc() && end == last ? std::optional(number) : std::nullopt;
+}
+
+std::optional<std::string> environment_text(const char* name) {
+  const char* value = std::getenv(name);
+  if (value == nullptr || trimmed(value).empty()) return std::nullopt;
+  return std::string(trimmed(value));
+}
+
+std::optional<uint64_t> environment_number(const char* name, uint64_t least, uint64_t most) {
+  const auto text = environment_text(name);
+  if (!text) return std::nullopt;
+  const auto number = parse_number(*text);
+  if (!number || *number < least || *number > most) {
+    fail(HCCL_E_PARA, name, " is ", in_quotes(*text), ", but must be a whole number from ", least,
+         " to ", most);
+  }
+  return number;
+}
+
+}  // namespace hccl4py

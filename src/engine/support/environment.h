@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace hccl4py {
+
+std::string_view trimmed(std::string_view text);
+std::string lowered(std::string_view text);
+
+// Decimal digits and nothing else, apart from space around them.
+std::optional<uint64_t> parse_number(std::string_view text);
+
+// A variable that is empty counts as not set.
+std::optional<std::string> environment_text(const char* name);
+
+// Fails with PARA, naming the variable, unless it is a whole number in [least, most].
+std::optional<uint64_t> environment_number(const char* name, uint64_t least, uint64_t most);
+
+}  // namespace hccl4py

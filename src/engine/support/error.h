@@ -1,0 +1,65 @@
+// Inside the engine a failure is an exception. The API layer turns it into a code and a text.
+#pragma once
+
+#include <acl/acl_base.h>
+#include <hccl/hccl_types.h>
+
+#include <atomic>
+#include <cerrno>
+#include <memory>
+#include <span>
+#include <sstream>
+#include <stdexcept>
+#include <string>
+
+namespace hccl4py {
+
+// Either ABI may end up reporting a failure, so it carries a code for each.
+class Error : public std::runtime_error {
+ public:
+  Error(HcclResult result, const std::string& text);
+  Error(aclError acl_code, const std::string& text);
+
+  HcclResult result() const { return result_; }
+  aclError acl_code() const { return acl_code_; }
+
+  // Whether this error, or a copy of it, has reached the caller yet.
+  bool reported() const { return reported_->load(std::memory_order_relaxed); }
+  void mark_reported() const { reported_->store(true, std::memory_order_relaxed); }
+
+ private:
+  HcclResult result_;
+  aclError acl_code_;
+  std::shared_ptr<std::atomic<bool>> reported_ = std::make_shared<std::atomic<bool>>(false);
+};
+
+// The exception being handled, as an Error.
+Error current_error();
+
+// A disagreement, a time-out and a lost peer are the same for every rank. Any other failure is the
+// rank's own, and is REMOTE to its peers.
+Error as_seen_by_peers(const Error& error, uint32_t rank);
+
+template <class... Parts>
+std::string concat(const Parts&... parts) {
+  std::ostringstream text;
+  text.imbue(std::locale::classic());
+  (text << ... << parts);
+  return text.str();
+}
+
+template <class Code, class... Parts>
+[[noreturn, gnu::cold, gnu::noinline]] void fail(Code code, const Parts&... parts) {
+  throw Error(code, concat(parts...));
+}
+
+// Fails for a system call, naming the limit behind an exhausted resource.
+[[noreturn]] void fail_system(int error_number, const std::string& action);
+
+// "rank 3", or "ranks 1, 2, 5"; a long list is cut short.
+std::string name_ranks(std::span<const uint32_t> ranks);
+
+// Text from a user or a peer, made safe for one line of a message.
+std::string in_quotes(std::string_view text);
+
+}  // namespace hccl4py

@@ -1,0 +1,105 @@
+#include "support/memory_file.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <fstream>
+#include <optional>
+
+#include "support/error.h"
+
+namespace hccl4py {
+namespace {
+
+// The number that follows the word `key` in a kernel file; the first word if `key` is empty.
+std::optional<uint64_t> read_figure(const char* path, std::string_view key = {}) {
+  std::ifstream file(path);
+  std::string word;
+  while (word != key && file >> word) {
+  }
+  uint64_t figure = 0;
+  return file >> figure ? std::optional(figure) : std::nullopt;
+}
+
+}  // namespace
+
+size_t page_bytes() { return static_cast<size_t>(sysconf(_SC_PAGESIZE)); }
+
+uint64_t available_memory_bytes() {
+  uint64_t bytes = UINT64_MAX;
+  if (const auto kib = read_figure("/proc/meminfo", "MemAvailable:")) bytes = *kib * kKiB;
+  const auto limit_by = [&](std::optional<uint64_t> limit, const char* stat, const char* anonymous,
+                            const char* shared) {
+    if (!limit) return;
+    const uint64_t used =
+        read_figure(stat, anonymous).value_or(0) + read_figure(stat, shared).value_or(0);
+    bytes = std::min(bytes, *limit - std::min(*limit, used));
+  };
+  limit_by(read_figure("/sys/fs/cgroup/memory.max"), "/sys/fs/cgroup/memory.stat", "anon", "shmem");
+  limit_by(read_figure("/sys/fs/cgroup/memory/memory.limit_in_bytes"),
+           "/sys/fs/cgroup/memory/memory.stat", "total_rss", "total_shmem");
+  return bytes;
+}
+
+Descriptor create_memory_file(const char* label) {
+  return Descriptor::open("create shared memory", [&] { return memfd_create(label, MFD_CLOEXEC); });
+}
+
+FileStatus status_of(const Descriptor& file) {
+  struct stat status{};
+  if (fstat(file.get(), &status) != 0) fail_system(errno, "examine shared memory");
+  return {status.st_ino, static_cast<uint64_t>(status.st_size)};
+}
+
+void reserve_pages(const Descriptor& file, uint64_t offset, uint64_t bytes) {
+  const auto action = [&] { return concat("reserve ", bytes, " bytes of shared memory"); };
+  // The kernel answers both of these shortages with a signal, not an error.
+  rlimit file_limit{};
+  getrlimit(RLIMIT_FSIZE, &file_limit);
+  if (offset + bytes > file_limit.rlim_cur) fail_system(EFBIG, action());
+  if (bytes >= 16 * kMiB) {
+    if (const uint64_t available = available_memory_bytes(); bytes > available) {
+      fail(HCCL_E_MEMORY, "cannot ", action(), ": only ", available, " bytes are available");
+    }
+  }
+  // A signal undoes the whole of one fallocate, so a fast timer would starve a long one.
+  constexpr uint64_t kStride = 2 * kMiB;
+  for (uint64_t done = 0; done < bytes;) {
+    const uint64_t stride = std::min(kStride, bytes - done);
+    if (fallocate(file.get(), 0, static_cast<off_t>(offset + done), static_cast<off_t>(stride)) ==
+        0) {
+      done += stride;
+    } else if (const int error_number = errno; error_number != EINTR) {
+      release_pages(file, offset, done);
+      fail_system(error_number, action());
+    }
+  }
+}
+
+void release_pages(const Descriptor& file, uint64_t offset, uint64_t bytes) {
+  fallocate(file.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(offset),
+            static_cast<off_t>(bytes));
+}
+
+Mapping::Mapping(const Descriptor& file, uint64_t offset, size_t bytes, int protection)
+    : bytes_(bytes) {
+  void* address =
+      mmap(nullptr, bytes, protection, MAP_SHARED, file.get(), static_cast<off_t>(offset));
+  if (address == MAP_FAILED) {
+    const int error_number = errno;
+    fail_system(error_number, concat("map ", bytes, " bytes of shared memory"));
+  }
+  data_ = static_cast<std::byte*>(address);
+  // A core dump would otherwise allocate every untouched page in order to write it.
+  madvise(address, bytes, MADV_DONTDUMP);
+}
+
+Mapping::~Mapping() {
+  if (data_ != nullptr) munmap(data_, bytes_);
+}
+
+}  // namespace hccl4py

@@ -1,0 +1,67 @@
+// One rank's connections to all the others, whichever transport each needs.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "transport/outbox.h"
+#include "transport/shared_memory.h"
+
+namespace hccl4py {
+
+class Mesh {
+ public:
+  // `remote` is null when all ranks are on this machine.
+  Mesh(std::shared_ptr<const Topology> topology, const std::shared_ptr<const Segment>& segment,
+       std::span<const Probe> probes, std::unique_ptr<Transport> remote);
+
+  const Topology& topology() const { return *topology_; }
+  Link& link(Rank peer, Lane lane) { return *links_[static_cast<size_t>(lane)][peer]; }
+  Outbox& outbox(Lane lane) {
+    return lane == Lane::kCollective ? collective_outbox_ : transfer_outbox_;
+  }
+
+  // These are Transport's calls, for all peers at once.
+  void poll() {
+    each([](auto& transport) { transport.poll(); });
+  }
+  void flush() {
+    each([](auto& transport) { transport.flush(); });
+  }
+  void before_nap(Nap& nap) {
+    each([&](auto& transport) { transport.before_nap(nap); });
+  }
+  void announce(const Error& error) {
+    each([&](auto& transport) { transport.announce(error); });
+  }
+  void publish(const Status& status) {
+    each([&](auto& transport) { transport.publish(status); });
+  }
+  void throw_announcement() {
+    each([](auto& transport) {
+      if (const auto failure = transport.announcement()) [[unlikely]]
+        throw Error(*failure);
+    });
+  }
+  Presence presence(Rank peer) { return route(peer).presence(peer); }
+  Status status(Rank peer) { return route(peer).status(peer); }
+
+ private:
+  template <class Action>
+  void each(const Action& action) {
+    action(local_);
+    if (remote_) [[unlikely]]
+      action(*remote_);
+  }
+
+  Transport& route(Rank peer) { return topology_->is_local(peer) ? local_ : *remote_; }
+
+  std::shared_ptr<const Topology> topology_;
+  SharedMemoryTransport local_;
+  std::unique_ptr<Transport> remote_;
+  std::array<std::vector<Link*>, kLanes> links_;
+  Outbox collective_outbox_;
+  Outbox transfer_outbox_;
+};
+
+}  // namespace hccl4py

@@ -1,0 +1,100 @@
+#include "transport/topology.h"
+
+#include <sched.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <bit>
+#include <fstream>
+#include <map>
+
+#include "support/environment.h"
+#include "support/memory_file.h"
+
+namespace hccl4py {
+
+static_assert(std::has_unique_object_representations_v<Member>);
+
+// Ranks can share memory exactly when one can reach the other's abstract sockets: on one kernel,
+// and in one network namespace.
+const Digest& machine_identity() {
+  struct Identity {
+    Identity() {
+      std::string boot;
+      std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
+      struct stat space{};
+      stat("/proc/self/ns/net", &space);
+      digest.add(boot).add(space.st_ino);
+    }
+    Digest digest;
+  };
+  return per_process<Identity>().digest;
+}
+
+Member Member::describe_self(int32_t device, uint64_t buffer_ceiling_bytes) {
+  Member self{machine_identity(),   process_identity(), {},    cache_sizes(),
+              buffer_ceiling_bytes, getpid(),           device};
+  if (sched_getaffinity(0, sizeof self.cpus, reinterpret_cast<cpu_set_t*>(self.cpus.data())) != 0) {
+    self.cpus.fill(UINT64_MAX);  // The machine has more processors than the mask has bits.
+  }
+  return self;
+}
+
+Topology::Topology(std::vector<Member> roster, Rank rank)
+    : roster_(std::move(roster)), rank_(rank), size_(static_cast<Rank>(roster_.size())) {
+  std::map<Digest, size_t> numbers;
+  for (Rank r = 0; r < size_; ++r) {
+    everyone_.push_back(r);
+    if (r != 0) others_.push_back((rank + r) % size_);
+    const auto [entry, is_new] = numbers.emplace(roster_[r].machine, machines_.size());
+    if (is_new) machines_.emplace_back();
+    machine_of_.push_back(entry->second);
+    seat_of_.push_back(machines_[entry->second].size());
+    machines_[entry->second].push_back(r);
+  }
+  size_t cores = 0;
+  for (size_t word = 0; word < roster_[0].cpus.size(); ++word) {
+    uint64_t used = 0;
+    for (const Rank r : local_ranks()) used |= roster_[r].cpus[word];
+    cores += static_cast<size_t>(std::popcount(used));
+  }
+  crowded_ = local_ranks().size() > cores;
+  choose_sizes();
+}
+
+void Topology::choose_sizes() {
+  caches_ = roster_[0].caches;
+  uint64_t ceiling = UINT64_MAX;
+  for (const Member& member : roster_) {
+    caches_.core_bytes = std::min(caches_.core_bytes, member.caches.core_bytes);
+    caches_.shared_bytes = std::min(caches_.shared_bytes, member.caches.shared_bytes);
+    ceiling = std::min(ceiling, std::max<uint64_t>(member.buffer_ceiling_bytes, kMiB));
+  }
+  // A chunk, its source and its destination should fit in the core's cache together. On a network
+  // the cost of a message matters more.
+  chunk_bytes_ = machine_count() > 1 ? 256 * kKiB
+                                     : std::clamp<size_t>(std::bit_floor(caches_.core_bytes / 4),
+                                                          32 * kKiB, 256 * kKiB);
+  chunk_bytes_ = environment_number("X_CHUNK", 1, 1 << 30).value_or(chunk_bytes_);
+  transfer_outbox_bytes_ = std::min<size_t>(4 * chunk_bytes_, ceiling / 4);
+  chunk_bytes_ = std::min(chunk_bytes_, transfer_outbox_bytes_ / 2);
+  // Chunks shrink as ranks grow, so that the footprint does not.
+  const size_t most = environment_number("X_OUTBOX", 1, 1 << 30)
+                          .value_or((size_ <= 8 && machine_count() == 1 ? 2 : 8) * kMiB);
+  collective_outbox_bytes_ =
+      std::min<size_t>({3 * chunk_bytes_ * size_, most, ceiling - transfer_outbox_bytes_});
+  if (size_ == 1) collective_outbox_bytes_ = transfer_outbox_bytes_ = 0;
+}
+
+bool Topology::is_consecutive() const { return std::ranges::is_sorted(machine_of_); }
+
+// A schedule cannot deadlock if every queue holds three rounds of its parcels.
+size_t Topology::queue_depth() const {
+  size_t relayed = 0;
+  for (const auto& ranks : machines_)
+    relayed += (ranks.size() + local_ranks().size() - 1) / local_ranks().size();
+  return std::bit_ceil(std::max<size_t>(16, 3 * relayed));
+}
+
+}  // namespace hccl4py

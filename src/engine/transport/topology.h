@@ -1,0 +1,90 @@
+// Who the ranks are and where they run. Every rank derives the same sizes from the same roster.
+#pragma once
+
+#include <array>
+#include <span>
+#include <vector>
+
+#include "support/caches.h"
+#include "support/digest.h"
+#include "transport/transport.h"
+
+namespace hccl4py {
+
+inline constexpr Rank kMaxRanks = 1024;
+
+// Sent between ranks as it is, so it has no padding.
+struct Member {
+  Digest machine;  // Equal for ranks that can share memory.
+  Digest process;
+  std::array<uint64_t, 16> cpus;  // Its affinity mask.
+  CacheSizes caches;
+  uint64_t buffer_ceiling_bytes;
+  int32_t pid;
+  int32_t device;
+
+  static Member describe_self(int32_t device, uint64_t buffer_ceiling_bytes);
+};
+
+class Topology {
+ public:
+  Topology(std::vector<Member> roster, Rank rank);
+
+  Rank rank() const { return rank_; }
+  Rank size() const { return size_; }
+  const Member& member(Rank rank) const { return roster_[rank]; }
+  const std::vector<Member>& roster() const { return roster_; }
+
+  std::span<const Rank> everyone() const { return everyone_; }
+  // Starting after this rank, so that the ranks do not all turn to the same peer first.
+  std::span<const Rank> others() const { return others_; }
+  std::span<const Rank> only(Rank rank) const { return {&everyone_[rank], 1}; }
+
+  // Machines are numbered in the order of their lowest ranks.
+  size_t machine_count() const { return machines_.size(); }
+  size_t machine_of(Rank rank) const { return machine_of_[rank]; }
+  std::span<const Rank> ranks_on(size_t machine) const { return machines_[machine]; }
+  std::span<const Rank> local_ranks() const { return ranks_on(machine_of(rank_)); }
+  // A rank's position on its machine.
+  size_t seat_of(Rank rank) const { return seat_of_[rank]; }
+  bool is_local(Rank rank) const { return machine_of(rank) == machine_of(rank_); }
+  bool is_consecutive() const;
+  // The rank on `machine` that passes on what `source` sends there.
+  Rank relay_for(Rank source, size_t machine) const {
+    return machines_[machine][seat_of(source) % machines_[machine].size()];
+  }
+
+  // This machine has more ranks than cores for them.
+  bool is_crowded() const { return crowded_; }
+  // The smallest among the ranks.
+  const CacheSizes& caches() const { return caches_; }
+
+  size_t outbox_bytes(Lane lane) const {
+    return lane == Lane::kCollective ? collective_outbox_bytes_ : transfer_outbox_bytes_;
+  }
+  // Parcels per queue between the ranks of this machine; a power of two.
+  size_t queue_depth() const;
+  // The largest parcel.
+  size_t chunk_bytes() const { return chunk_bytes_; }
+
+ private:
+  void choose_sizes();
+
+  std::vector<Member> roster_;
+  Rank rank_;
+  Rank size_;
+  std::vector<Rank> everyone_;
+  std::vector<Rank> others_;
+  std::vector<std::vector<Rank>> machines_;
+  std::vector<size_t> machine_of_;
+  std::vector<size_t> seat_of_;
+  bool crowded_ = false;
+  CacheSizes caches_{};
+  size_t collective_outbox_bytes_ = 0;
+  size_t transfer_outbox_bytes_ = 0;
+  size_t chunk_bytes_ = 0;
+};
+
+const Digest& machine_identity();
+
+}  // namespace hccl4py

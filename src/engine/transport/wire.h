@@ -1,0 +1,52 @@
+// The seam between the engine and its optional UCX module. The module needs no symbol of the
+// engine, and is always built together with it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace hccl4py {
+
+// Reliable messages between numbered nodes. Not thread-safe. Failures are std::runtime_error.
+class Wire {
+ public:
+  // Called from inside send, progress and the destructor.
+  class Listener {
+   public:
+    virtual void on_message(std::span<const std::byte> header,
+                            std::span<const std::byte> payload) noexcept = 0;
+    // The message's memory is free again, whether or not it was delivered.
+    virtual void on_sent(void* cookie) noexcept = 0;
+    virtual void on_lost(uint32_t node) noexcept = 0;
+
+   protected:
+    ~Listener() = default;
+  };
+
+  struct Options {
+    const char* interface;
+    bool ipv6;
+    size_t largest_message_bytes;
+  };
+
+  Wire() = default;
+  Wire(const Wire&) = delete;
+  Wire& operator=(const Wire&) = delete;
+  virtual ~Wire() = default;
+
+  virtual std::string address() = 0;
+  virtual void connect(uint32_t node, std::string_view address) = 0;
+  virtual void send(uint32_t node, std::span<const std::byte> header,
+                    std::span<const std::byte> payload, void* cookie) = 0;
+  // Whether anything happened.
+  virtual bool progress() = 0;
+  // A descriptor that becomes readable when there is progress to make, or -1 if there is some now.
+  virtual int arm() = 0;
+};
+
+using OpenWire = Wire* (*)(const Wire::Options& options, Wire::Listener& listener);
+
+}  // namespace hccl4py
