@@ -1,0 +1,8 @@
+"""`python -m hccl4py` is the `hccl4py` command."""
+
+import sys
+
+from ._cli import main
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,159 @@
+"""Making arrays: those in device memory, and outputs of the same kind as an input."""
+
+from __future__ import annotations
+
+import sys
+
+from . import _core
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from typing import Any, SupportsIndex
+
+_BITS_BY_FAMILY = {
+    "int": (8, 16, 32, 64),
+    "uint": (8, 16, 32, 64),
+    "float": (16, 32, 64),
+    "bfloat": (16,),
+    "complex": (64, 128),
+}
+_ITEM_SIZES = {
+    **{
+        f"{family}{bits}": bits // 8
+        for family, widths in _BITS_BY_FAMILY.items()
+        for bits in widths
+    },
+    **dict.fromkeys(("bool", "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu"), 1),
+}
+
+
+class DeviceArray(_core.DeviceMemory):
+    """A C-contiguous array in device memory, from `Communicator.empty`.
+
+    Every Communicator method takes it without staging. On the host engine, outside rehearsal,
+    `numpy.asarray` gives a view of it; anywhere, `copy_from` and `to_numpy` copy.
+
+    Attributes:
+        shape: A tuple of ints.
+        dtype: The name of the element type, such as "float32".
+    """
+
+    __module__ = "hccl4py"
+
+    def __init__(
+        self,
+        comm: _core.Communicator,
+        shape: SupportsIndex | Sequence[SupportsIndex],
+        dtype: object,
+    ) -> None:
+        import math
+        import operator
+
+        lengths: Any = shape if hasattr(shape, "__iter__") else (shape,)
+        self.shape = tuple(map(operator.index, lengths))
+        if any(length < 0 for length in self.shape):
+            raise ValueError(f"shape is {self.shape}, but no length can be negative")
+        self.dtype = _name_of(dtype)
+        super().__init__(comm, math.prod(self.shape), self.dtype, _ITEM_SIZES[self.dtype])
+
+    def copy_from(self, source: object) -> None:
+        """Fill it from a host array of the same type and number of elements.
+
+        It does not wait for queued work. Raises TypeError or ValueError for any other array.
+        """
+        self._copy(source, to_device=True)
+
+    def to_numpy(self) -> Any:
+        """Return a copy as a NumPy array. It does not wait for queued work. Raises AclError."""
+        import numpy
+
+        copy = numpy.empty(self.shape, self._numpy_dtype())
+        self._copy(copy, to_device=False)
+        return copy
+
+    def __array__(self, dtype: object = None, copy: bool | None = None) -> Any:
+        import ctypes
+
+        import numpy
+
+        if _core.needs_device_memory():
+            raise TypeError("host code cannot read device memory; use to_numpy() and copy_from()")
+        memory: Any = (ctypes.c_char * self.nbytes).from_address(self.address)
+        memory.owner = self
+        view = numpy.ndarray(self.shape, self._numpy_dtype(), memory)
+        wanted: Any = dtype or view.dtype
+        return view.astype(wanted, copy=bool(copy))
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a DeviceArray with no dimensions has no length")
+        return self.shape[0]
+
+    def __repr__(self) -> str:
+        return f"<DeviceArray {self.dtype}{list(self.shape)} on device {self.device}>"
+
+    def _numpy_dtype(self) -> str:
+        if self.dtype.startswith(("bfloat", "float8")):
+            import ml_dtypes  # noqa: F401  (It teaches NumPy these names.)
+        return self.dtype
+
+
+def _name_of(dtype: Any) -> str:
+    name = {int: "int64", float: "float64", complex: "complex128", bool: "bool"}.get(dtype)
+    name = name or str(dtype).removeprefix("torch.")
+    if name not in _ITEM_SIZES and dtype is not None and (numpy := sys.modules.get("numpy")):
+        name = str(numpy.dtype(dtype))
+    if name not in _ITEM_SIZES:
+        raise TypeError(f"dtype is {dtype!r}, but must be one of {', '.join(_ITEM_SIZES)}")
+    return name
+
+
+def allocate_like(comm: _core.Communicator, x: Any, times: int, parts: int) -> object:
+    """Return a new array of x's kind, `times / parts` as long on its first axis, or else flat."""
+    if hasattr(x, "shape"):
+        shape = _scaled(tuple(x.shape), times, parts)
+        if isinstance(x, DeviceArray):
+            return DeviceArray(comm, shape, x.dtype)
+        if hasattr(x, "new_empty"):
+            return x.new_empty(shape)
+        if (numpy := sys.modules.get("numpy")) and isinstance(x, numpy.ndarray | numpy.generic):
+            return numpy.empty(shape, x.dtype)
+    if isinstance(x, bytes | bytearray):
+        return bytearray(len(x) * times // parts)
+    if isinstance(x, memoryview):
+        view: Any = memoryview(bytearray(x.nbytes * times // parts))
+        return view.cast(x.format)
+    if hasattr(x, "typecode"):
+        return type(x)(x.typecode, bytes(len(x) * x.itemsize * times // parts))
+    raise TypeError(f"out is needed, since a new {type(x).__name__} cannot be made for the result")
+
+
+def _scaled(shape: tuple[int, ...], times: int, parts: int) -> tuple[int, ...]:
+    if times == parts and (shape or times == 1):
+        return shape
+    first, *rest = shape or (1,)
+    if first * times % parts == 0:
+        return (first * times // parts, *rest)
+    for length in rest:
+        first *= length
+    return (first * times // parts,)
+
+
+def export_dlpack(array: Any, name: str) -> object:
+    """Return a DLPack capsule for the array's own memory."""
+    try:
+        try:
+            return array.__dlpack__(max_version=(1, 0), copy=False)
+        except TypeError:  # A producer from before DLPack 1.0.
+            return array.__dlpack__()
+    except BufferError as error:
+        raise ValueError(f"{name} cannot be shared through DLPack: {error}") from None
+
+
+def is_number(value: object) -> bool:
+    """Return whether it is a Python or NumPy scalar."""
+    numpy = sys.modules.get("numpy")
+    return isinstance(value, int | float | complex) or (
+        numpy is not None and isinstance(value, numpy.number | numpy.bool_)
+    )

@@ -1,0 +1,146 @@
+"""Choosing the back end and opening its libraries. The first call does it, once."""
+
+from __future__ import annotations
+
+import _thread
+import os
+
+from . import _core
+from ._enums import HcclResult
+from ._errors import HcclError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ctypes import CDLL
+    from typing import Literal
+
+# The compiled parts lie beside the extension module, which an editable install keeps elsewhere.
+_COMPILED = os.path.dirname(_core.__file__)
+ENGINE_PATH = os.path.join(_COMPILED, "libhccl4py_engine.so")
+SDK_PATH = os.path.join(_COMPILED, "sdk")
+
+_HCCL_NAMES = ("libhccl.so",)
+_ACL_NAMES = ("libascendcl.so", "libacl_rt.so")
+_REMEDIES = (
+    "To use the NPUs, source CANN's set_env.sh (for example /usr/local/Ascend/cann/set_env.sh), "
+    "and check that ASCEND_HOME_PATH is CANN's root and that the driver's libraries are on "
+    "LD_LIBRARY_PATH. To run on the CPU, set HCCL4PY_BACKEND=host"
+)
+
+
+class Loaded:
+    """The back end in use."""
+
+    def __init__(self, name: Literal["cann", "host"], reason: str, libraries: list[CDLL]) -> None:
+        self.name = name
+        self.reason = reason
+        self.libraries = libraries
+        self.missing_symbols = _core.attach_library([library._handle for library in libraries])
+        self.is_engine = hasattr(libraries[0], "Hccl4pyGetChip")
+
+
+_lock = _thread.RLock()
+_loaded: Loaded | None = None
+
+
+def backend() -> Literal["cann", "host"]:
+    """Return "cann" or "host", choosing and loading the back end if no call has yet.
+
+    Raises HcclError (UNAVAIL) if it does not load. It never falls back from CANN to the CPU.
+    """
+    return load().name
+
+
+def load() -> Loaded:
+    """Return the back end, loading it the first time."""
+    global _loaded
+    with _lock:
+        if _loaded is None:
+            name, reason = choose()
+            _loaded = Loaded(
+                name, reason, _open_cann(reason) if name == "cann" else [open_engine()]
+            )
+        return _loaded
+
+
+def choose() -> tuple[Literal["cann", "host"], str]:
+    """Return which back end applies, and why."""
+    forced = os.environ.get("HCCL4PY_BACKEND", "").strip()
+    if forced.lower() == "cann":
+        return "cann", "HCCL4PY_BACKEND=cann"
+    if forced.lower() == "host":
+        return "host", "HCCL4PY_BACKEND=host"
+    if forced:
+        raise _unavailable(f"HCCL4PY_BACKEND is {forced!r}, but must be cann or host")
+    if variable := _root_variable():
+        return "cann", f"{variable} is set"
+    if _is_on_loader_path():
+        return "cann", "libhccl.so is on the loader path"
+    if device := next((name for name in os.listdir("/dev") if name.startswith("davinci")), None):
+        return "cann", f"there is an NPU (/dev/{device})"
+    return "host", "neither CANN nor an NPU was found"
+
+
+def open_engine() -> CDLL:
+    """Return the host engine's library, whichever back end is in use."""
+    import ctypes
+
+    try:
+        return ctypes.CDLL(ENGINE_PATH)
+    except OSError as error:
+        raise _unavailable(f"the host engine did not load ({error}); reinstall hccl4py") from None
+
+
+def mapped_path(names: tuple[str, ...]) -> str | None:
+    """Return the path of a library that this process has loaded under one of these names."""
+    with open("/proc/self/maps", errors="surrogateescape") as maps:
+        paths = [line.split(maxsplit=5)[-1].rstrip("\n") for line in maps]
+    return next((path for name in names for path in paths if path.endswith(f"/{name}")), None)
+
+
+def _unavailable(explanation: str) -> HcclError:
+    return HcclError(HcclResult.HCCL_E_UNAVAIL, explanation=explanation)
+
+
+def _root_variable() -> str | None:
+    return next((v for v in ("ASCEND_HOME_PATH", "ASCEND_TOOLKIT_HOME") if os.environ.get(v)), None)
+
+
+def _is_on_loader_path() -> bool:
+    import ctypes
+
+    try:
+        ctypes.CDLL(_HCCL_NAMES[0])
+    except OSError as error:
+        # Any other complaint is about a library that is there, and broken.
+        return not str(error).startswith(f"{_HCCL_NAMES[0]}: cannot open shared object file")
+    return True
+
+
+def _open_cann(reason: str) -> list[CDLL]:
+    try:
+        # libhccl.so needs the runtime, and brings libhcomm.so with it where there is one.
+        runtime = _open_first(_ACL_NAMES)
+        return [_open_first(_HCCL_NAMES), runtime]
+    except OSError as error:
+        message = (
+            f"the back end is cann, because {reason}, but it did not load: {error}. {_REMEDIES}"
+        )
+        raise _unavailable(message) from None
+
+
+def _open_first(names: tuple[str, ...]) -> CDLL:
+    import ctypes
+
+    # A second copy beside torch_npu's or pyACL's would have devices and streams of its own.
+    if path := mapped_path(names):
+        return ctypes.CDLL(path)
+    variable = _root_variable()
+    directory = os.path.abspath(os.path.join(os.environ[variable], "lib64")) if variable else ""
+    complaints = []
+    for name in names:
+        try:
+            return ctypes.CDLL(os.path.join(directory, name))
+        except OSError as error:
+            complaints.append(str(error))
+    raise OSError("; ".join(complaints))

@@ -1,0 +1,324 @@
+"""Getting the root info from rank 0 to the other ranks.
+
+Each rank greets rank 0 with the job's key, the size and its rank. Once all have, rank 0 makes the
+root info and answers them all; if something is wrong, it answers with the error. One machine uses
+an abstract socket, and several use TCP at MASTER_ADDR.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import hashlib
+import ipaddress
+import os
+import selectors
+import socket
+import struct
+import time
+from collections.abc import Callable
+
+from . import _core, _placement
+from ._enums import HcclResult
+from ._errors import HcclError
+from ._placement import Placement
+
+_GREETING = struct.Struct("<32sII")  # The key, the size, the rank.
+_ANSWER = struct.Struct(
+    "<32sI46s"
+)  # The key, the code, rank 0's address; then the root info or a text.
+_MOST_ANSWER_BYTES = 16384
+_MOST_STRANGERS = 128
+
+
+class Limit:
+    """How long the ranks may take to meet."""
+
+    def __init__(self, timeout: float | None) -> None:
+        seconds = timeout or _placement.number("HCCL_CONNECT_TIMEOUT", 1, 7200) or 120
+        self._setting = f"{'timeout' if timeout else 'HCCL_CONNECT_TIMEOUT'}={seconds:g} s"
+        self._end = time.monotonic() + seconds
+
+    def remaining(self) -> float:
+        """Return the seconds left, at most an hour, which any system call accepts."""
+        return min(self._end - time.monotonic(), 3600)
+
+    def error(self, state: str) -> HcclError:
+        """Return the error for having waited in vain."""
+        return HcclError(
+            HcclResult.HCCL_E_TIMEOUT, explanation=f"init timed out ({self._setting}); {state}"
+        )
+
+
+def deliver(place: Placement, call: int, limit: Limit, use_address: Callable[[str], None]) -> bytes:
+    """Return the root info for the job's `call`th init.
+
+    Across machines, `use_address` is first given this rank's address on the way to the others.
+    """
+    if place.size == 1:
+        return bytes(_core.get_root_info())
+    key = hashlib.sha256(os.fsencode(f"hccl4py/{place.job}/{call}")).digest()
+    address: str | tuple[str, int]
+    if place.spans_machines:
+        address = _master_address()
+    else:
+        address = f"\0hccl4py-init-{os.geteuid()}-{key.hex()[:32]}"
+    try:
+        if place.rank == 0:
+            with _Desk(address, key, place.size) as desk:
+                return desk.serve(limit, use_address)
+        return _ask(address, key, place, limit, use_address)
+    except OSError as error:
+        explanation = f"the root info could not be delivered: {error}"
+        if error.errno == errno.EMFILE:
+            explanation += f"; the limit is {os.sysconf('SC_OPEN_MAX')} descriptors (ulimit -n)"
+        raise HcclError(
+            HcclResult.HCCL_E_SYSCALL, explanation=explanation, rank=place.rank
+        ) from None
+
+
+def _master_address() -> tuple[str, int]:
+    host = _placement.text("MASTER_ADDR")
+    if not host:
+        raise _placement.bad_environment(
+            "the job spans machines, so MASTER_ADDR must be the address of rank 0's"
+        )
+    port = _placement.number("HCCL4PY_PORT", 1, 65535)
+    if port is None and (master_port := _placement.number("MASTER_PORT", 1, 65534)):
+        port = master_port + 1  # torch's own store is on MASTER_PORT.
+    if port is None:
+        raise _placement.bad_environment(
+            "the job spans machines, so HCCL4PY_PORT or MASTER_PORT must be set"
+        )
+    return host, port
+
+
+def _is_trusted(link: socket.socket) -> bool:
+    if link.family != socket.AF_UNIX:
+        return True
+    _, uid, _ = struct.unpack("iII", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return bool(uid == os.geteuid())
+
+
+def _own_ip(link: socket.socket) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
+    ip = ipaddress.ip_address(link.getsockname()[0].partition("%")[0])
+    return getattr(ip, "ipv4_mapped", None) or ip
+
+
+class _Desk(contextlib.ExitStack):
+    """Rank 0's side."""
+
+    def __init__(self, address: str | tuple[str, int], key: bytes, size: int) -> None:
+        super().__init__()
+        self._address = address
+        self._key = key
+        self._size = size
+        self._strangers: dict[socket.socket, bytes] = {}
+        self._guests: list[socket.socket] = []
+        self._missing = set(range(1, size))
+        self._selector = self.enter_context(selectors.PollSelector())
+        self.callback(self._close_links)
+
+    def serve(self, limit: Limit, use_address: Callable[[str], None]) -> bytes:
+        try:
+            # Closed before anyone is answered, so that the next init finds the address free.
+            with self._listen() as listener:
+                self._collect(listener, limit)
+            ip = ""
+            if not isinstance(self._address, str):
+                # MASTER_ADDR may be a name that means loopback here; the guests know better.
+                own = min(map(_own_ip, self._guests), key=lambda each: each.is_loopback)
+                ip = "127.0.0.1" if own.is_loopback and own.version == 4 else str(own)
+                use_address(ip)
+            root_info = bytes(_core.get_root_info())
+        except HcclError as error:
+            is_shared = error.result in (HcclResult.HCCL_E_PARA, HcclResult.HCCL_E_TIMEOUT)
+            self._answer(
+                error.result if is_shared else HcclResult.HCCL_E_REMOTE,
+                "",
+                error.explanation.encode(),
+            )
+            raise
+        self._answer(0, ip, root_info)
+        return root_info
+
+    def _listen(self) -> socket.socket:
+        try:
+            if isinstance(self._address, str):
+                return socket.create_server(self._address, family=socket.AF_UNIX, backlog=4096)
+            both = socket.has_dualstack_ipv6()
+            family = socket.AF_INET6 if both else socket.AF_INET
+            return socket.create_server(
+                ("", self._address[1]), family=family, backlog=4096, dualstack_ipv6=both
+            )
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
+        if isinstance(self._address, str):
+            raise _placement.bad_environment(
+                "two processes are rank 0; if they are of two jobs, give each its own HCCL4PY_JOB_ID"
+            )
+        raise _placement.bad_environment(
+            f"port {self._address[1]} is taken on rank 0's machine; set HCCL4PY_PORT"
+        )
+
+    def _collect(self, listener: socket.socket, limit: Limit) -> None:
+        listener.setblocking(False)
+        self._selector.register(listener, selectors.EVENT_READ)
+        while self._missing:
+            if limit.remaining() <= 0:
+                raise limit.error(self._name_missing())
+            for ready, _ in self._selector.select(limit.remaining()):
+                link = ready.fileobj
+                assert isinstance(link, socket.socket)
+                if link is listener:
+                    self._accept(listener)
+                elif link in self._strangers:
+                    self._hear(link)
+                elif link in self._guests:
+                    raise self._departure(link, ready.data)
+
+    def _accept(self, listener: socket.socket) -> None:
+        with contextlib.suppress(BlockingIOError, ConnectionError):
+            link, _ = listener.accept()
+            if len(self._strangers) == _MOST_STRANGERS:
+                self._drop(next(iter(self._strangers)))
+            self._strangers[link] = b""
+            self._selector.register(link, selectors.EVENT_READ)
+            if not _is_trusted(link):
+                self._drop(link)
+
+    def _hear(self, link: socket.socket) -> None:
+        arrived = _receive(link, _GREETING.size - len(self._strangers[link]))
+        self._strangers[link] += arrived
+        if arrived and len(self._strangers[link]) < _GREETING.size:
+            return
+        if not arrived or not self._strangers[link].startswith(self._key):
+            self._drop(link)
+            return
+        _, size, rank = _GREETING.unpack(self._strangers.pop(link))
+        self._guests.append(link)
+        self._selector.modify(link, selectors.EVENT_READ, rank)
+        if size != self._size:
+            raise _placement.bad_environment(
+                f"the ranks disagree on their number: {self._size} on rank 0, but {size} on rank {rank}"
+            )
+        if rank not in self._missing:
+            raise _placement.bad_environment(
+                f"two processes are rank {rank}; if they are of two jobs, give each its own HCCL4PY_JOB_ID"
+            )
+        self._missing.remove(rank)
+
+    def _departure(self, link: socket.socket, rank: int) -> HcclError:
+        if reason := _receive(link, 256):
+            explanation = f"{reason.decode(errors='replace')}{self._name_missing()}"
+            return HcclError(HcclResult.HCCL_E_TIMEOUT, explanation=explanation)
+        return HcclError(
+            HcclResult.HCCL_E_REMOTE, explanation=f"rank {rank} died or gave up during init"
+        )
+
+    def _name_missing(self) -> str:
+        listed = ", ".join(map(str, sorted(self._missing)[:16]))
+        return f"missing: rank{'s' * (len(self._missing) > 1)} {listed} of {self._size}"
+
+    def _answer(self, code: int, ip: str, body: bytes) -> None:
+        for link in self._guests:
+            with contextlib.suppress(OSError):
+                link.sendall(_ANSWER.pack(self._key, code, ip.encode()) + body)
+
+    def _drop(self, link: socket.socket) -> None:
+        del self._strangers[link]
+        self._selector.unregister(link)
+        link.close()
+
+    def _close_links(self) -> None:
+        for link in (*self._strangers, *self._guests):
+            link.close()
+
+
+def _receive(link: socket.socket, most_bytes: int) -> bytes:
+    try:
+        return link.recv(most_bytes)
+    except ConnectionError:
+        return b""
+
+
+def _connect(address: str | tuple[str, int], seconds: float) -> socket.socket:
+    if not isinstance(address, str):
+        return socket.create_connection(address, seconds)
+    link = socket.socket(socket.AF_UNIX)
+    try:
+        link.connect(address)
+    except OSError:
+        link.close()
+        raise
+    return link
+
+
+def _ask(
+    address: str | tuple[str, int],
+    key: bytes,
+    place: Placement,
+    limit: Limit,
+    use_address: Callable[[str], None],
+) -> bytes:
+    """The other ranks' side. Rank 0 may not be there yet, or may still be in its last init."""
+    where = "" if isinstance(address, str) else f" at {address[0]} port {address[1]}"
+    state = f"missing: rank 0{where}"
+    pause = 0.0005
+    while limit.remaining() > 0:
+        try:
+            with _connect(address, max(limit.remaining(), 0.1)) as link:
+                answer = (
+                    _exchange(link, _GREETING.pack(key, place.size, place.rank), limit)
+                    if _is_trusted(link)
+                    else b""
+                )
+                if len(answer) > _ANSWER.size and answer.startswith(key):
+                    return _read_answer(answer, link, place.rank, use_address)
+            state = f"rank 0{where} does not answer, or is of another job (HCCL4PY_JOB_ID)"
+        except socket.gaierror as error:
+            if error.errno != socket.EAI_AGAIN:
+                raise _placement.bad_environment(
+                    f"MASTER_ADDR is {address[0]!r}, which does not resolve: {error}"
+                ) from None
+            state = f"MASTER_ADDR, {address[0]!r}, does not resolve: {error}"
+        except (ConnectionError, TimeoutError):
+            pass
+        time.sleep(pause)
+        pause = min(pause * 1.5, 0.1)
+    raise limit.error(state)
+
+
+def _exchange(link: socket.socket, greeting: bytes, limit: Limit) -> bytes:
+    link.sendall(greeting)
+    answer = b""
+    has_given_up = False
+    while len(answer) < _MOST_ANSWER_BYTES:
+        link.settimeout(1 if has_given_up else max(limit.remaining(), 0.001))
+        try:
+            arrived = _receive(link, _MOST_ANSWER_BYTES)
+        except TimeoutError:
+            if has_given_up:
+                raise
+            if has_given_up := limit.remaining() <= 0:
+                # Only rank 0 knows who is missing.
+                link.sendall(limit.error("").explanation.encode())
+            continue
+        if not arrived:
+            break
+        answer += arrived
+    return answer
+
+
+def _read_answer(
+    answer: bytes, link: socket.socket, rank: int, use_address: Callable[[str], None]
+) -> bytes:
+    _, code, their_ip = _ANSWER.unpack_from(answer)
+    body = answer[_ANSWER.size :]
+    if code:
+        raise HcclError(code, explanation=body.decode(errors="replace"), rank=rank)
+    if link.family != socket.AF_UNIX:
+        own = _own_ip(link)
+        use_address(their_ip.rstrip(b"\0").decode() if own.is_loopback else str(own))
+    return body

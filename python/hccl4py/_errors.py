@@ -1,0 +1,124 @@
+"""The two exceptions. Their text is put together only when it is asked for."""
+
+from __future__ import annotations
+
+from ._enums import HcclResult
+
+_CHECK_LOG = "see the CANN log (~/ascend/log)"
+_CHECK_NETWORK = "check the network between the machines, and HCCL_SOCKET_IFNAME"
+_CHECK_DEVICE_NETWORK = "check the NPUs' network links and addresses (hccn_tool)"
+_FREE_MEMORY = "free some memory, raise the limit, or lower HCCL_BUFFSIZE"
+
+_NEXT_STEPS: dict[int, str] = {
+    HcclResult.HCCL_E_PARA: "check the arguments, and that all ranks make the same calls",
+    HcclResult.HCCL_E_PTR: "pass a live communicator, a stream, and buffers that are not null",
+    HcclResult.HCCL_E_MEMORY: _FREE_MEMORY,
+    HcclResult.HCCL_E_INTERNAL: f"check the rank table if there is one; on an NPU, {_CHECK_LOG}",
+    HcclResult.HCCL_E_NOT_SUPPORT: "`hccl4py selftest` lists what this library supports",
+    HcclResult.HCCL_E_NOT_FOUND: "check the rank table with `hccl4py check-table`",
+    HcclResult.HCCL_E_UNAVAIL: "`hccl4py info` shows the state of the back end",
+    HcclResult.HCCL_E_SYSCALL: "check this process's limits (ulimit -a)",
+    HcclResult.HCCL_E_TIMEOUT: "find out why the missing ranks are late, or raise the limit",
+    HcclResult.HCCL_E_OPEN_FILE_FAILURE: "check the file's path and permissions",
+    HcclResult.HCCL_E_TCP_CONNECT: _CHECK_NETWORK,
+    HcclResult.HCCL_E_ROCE_CONNECT: _CHECK_DEVICE_NETWORK,
+    HcclResult.HCCL_E_TCP_TRANSFER: _CHECK_NETWORK,
+    HcclResult.HCCL_E_ROCE_TRANSFER: _CHECK_DEVICE_NETWORK,
+    HcclResult.HCCL_E_RUNTIME: "check that this thread has a device, and that the handles are live",
+    HcclResult.HCCL_E_DRV: "check the driver (npu-smi info)",
+    HcclResult.HCCL_E_PROFILING: "run without profiling",
+    HcclResult.HCCL_E_NETWORK: _CHECK_NETWORK,
+    HcclResult.HCCL_E_AGAIN: "try again",
+    HcclResult.HCCL_E_REMOTE: "look at that rank's own error; survivors need a new communicator",
+    HcclResult.HCCL_E_SUSPENDING: "resume the communicator, or make a new one",
+    HcclResult.HCCL_E_OPRETRY_FAIL: _CHECK_DEVICE_NETWORK,
+    HcclResult.HCCL_E_OOM: _FREE_MEMORY,
+}
+
+# ACL has hundreds of codes. These few say what went wrong better than RUNTIME does.
+_ACL_CAUSES: dict[int, HcclResult] = {
+    100000: HcclResult.HCCL_E_PARA,
+    107000: HcclResult.HCCL_E_PARA,
+    107020: HcclResult.HCCL_E_TIMEOUT,
+    207000: HcclResult.HCCL_E_NOT_SUPPORT,
+    207001: HcclResult.HCCL_E_MEMORY,
+    507048: HcclResult.HCCL_E_TIMEOUT,
+    507057: HcclResult.HCCL_E_REMOTE,
+}
+
+
+def named_result(code: int) -> int:
+    """Return the HcclResult for a code, or the plain int if the enum lacks it."""
+    try:
+        return HcclResult(code)
+    except ValueError:
+        return code
+
+
+class HcclError(Exception):
+    """A failed HCCL call.
+
+    Attributes:
+        result: The library's code as an int, untouched, even if HcclResult lacks it.
+        function: The C function that failed, or "".
+        explanation: The library's own words, or "".
+        rank: The rank that raised it, if known.
+    """
+
+    __module__ = "hccl4py"
+
+    def __init__(
+        self, result: int, function: str = "", explanation: str = "", rank: int | None = None
+    ) -> None:
+        super().__init__(int(result))
+        self.result = int(result)
+        self.function = function
+        self.explanation = explanation
+        self.rank = rank
+
+    def __str__(self) -> str:
+        named = named_result(self.result)
+        name = named.name if isinstance(named, HcclResult) else "unknown to HcclResult"
+        text = f"HCCL error, HcclResult={self.result} ({name}{self._detail()})"
+        if self.function:
+            text += f" in {self.function}"
+        if self.rank is not None:
+            text += f" on rank {self.rank}"
+        if self.explanation:
+            text += f": {self.explanation.strip().rstrip('.')}"
+        return f"{text}. Next: {_NEXT_STEPS.get(self._cause(), _CHECK_LOG)}."
+
+    def _detail(self) -> str:
+        return ""
+
+    def _cause(self) -> int:
+        return self.result
+
+
+class AclError(HcclError):
+    """A failed call of the ACL runtime: `result` is HCCL_E_RUNTIME, and `acl_code` is ACL's."""
+
+    __module__ = "hccl4py"
+
+    def __init__(
+        self, acl_code: int, function: str = "", explanation: str = "", rank: int | None = None
+    ) -> None:
+        super().__init__(HcclResult.HCCL_E_RUNTIME, function, explanation, rank)
+        self.acl_code = int(acl_code)
+        self.args = (self.acl_code,)
+
+    def _detail(self) -> str:
+        return f", ACL code {self.acl_code}"
+
+    def _cause(self) -> int:
+        return _ACL_CAUSES.get(self.acl_code, self.result)
+
+
+def make_error(
+    result: int, function: str, explanation: bytes, acl_code: int | None, rank: int | None
+) -> HcclError:
+    """Return the exception for a failure in the C++ binding."""
+    text = explanation.decode(errors="replace")
+    if acl_code is None:
+        return HcclError(result, function, text, rank)
+    return AclError(acl_code, function, text, rank)

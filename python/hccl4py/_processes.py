@@ -1,0 +1,61 @@
+"""What `hccl4py run` and spawn() share: the ranks' environment, and leaving no orphan."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+import signal
+import subprocess
+
+MOST_RANKS = 1024
+
+
+def rank_environments(size: int) -> list[dict[str, str]]:
+    """Return the variables to add for each rank of a new job on this machine."""
+    # A job id that is inherited from an outer job would make two inner ones clash.
+    chosen = None if "RANK" in os.environ else os.environ.get("HCCL4PY_JOB_ID")
+    threads = max(1, len(os.sched_getaffinity(0)) // size)
+    shared = {
+        "WORLD_SIZE": str(size),
+        "LOCAL_WORLD_SIZE": str(size),
+        "HCCL4PY_JOB_ID": chosen or secrets.token_hex(8),
+        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads)),
+    }
+    return [{**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(size)]
+
+
+def describe_exit(status: int) -> str:
+    """Put a Popen-style return code into words."""
+    if status >= 0:
+        return f"exited with status {status}"
+    with contextlib.suppress(ValueError):
+        return f"was killed by {signal.Signals(-status).name}"
+    return f"was killed by signal {-status}"
+
+
+class Group(contextlib.AbstractContextManager["Group"]):
+    """A process group that dies with this process, even if this one is killed outright.
+
+    Its leader is a shell that waits for a pipe from here to close, and then kills the group.
+    """
+
+    def __init__(self) -> None:
+        self._guardian = subprocess.Popen(
+            ["/bin/sh", "-c", "trap '' INT TERM HUP; echo; read _; kill -KILL 0"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            preexec_fn=os.setpgrp,
+        )
+        assert self._guardian.stdout is not None
+        self._guardian.stdout.readline()
+        self.id = self._guardian.pid
+
+    def send(self, number: signal.Signals) -> None:
+        """Signal every process in the group."""
+        os.killpg(self.id, number)
+
+    def __exit__(self, *exception: object) -> None:
+        self.send(signal.SIGKILL)
+        self._guardian.communicate()

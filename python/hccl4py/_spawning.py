@@ -1,0 +1,220 @@
+"""The machinery of spawn()."""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import operator
+import os
+import pickle
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+from . import _processes
+from ._communicator import init
+from ._enums import HcclResult
+from ._errors import HcclError
+
+# How long the real cause may take to arrive after a rank that only noticed it.
+_CAUSE_SECONDS = 2.0
+_EXIT_SECONDS = 5.0
+
+
+class RankTraceback(Exception):  # noqa: N818
+    """The traceback of a rank's exception, as text. It is the `__cause__` of what spawn raises."""
+
+
+class SpawnTimeoutError(HcclError, TimeoutError):
+    """spawn() ran out of time."""
+
+
+@dataclass
+class _Failure:
+    time: float
+    error: BaseException
+
+    @property
+    def only_noticed(self) -> bool:
+        return isinstance(self.error, HcclError) and self.error._cause() == HcclResult.HCCL_E_REMOTE
+
+
+class _Rank:
+    """The parent's view of one rank."""
+
+    def __init__(self, number: int, process: BaseProcess, pipe: Connection) -> None:
+        self.number = number
+        self.process = process
+        self.pipe = pipe
+        self.is_done = False
+        self.result: Any = None
+        self.failure: _Failure | None = None
+        self.has_died = False
+        self.stack = ""
+
+    def hear(self) -> None:
+        """Take its next message, or note its death."""
+        try:
+            if not self.pipe.poll():
+                raise EOFError
+            kind, when, payload, text = self.pipe.recv()
+        except (EOFError, ConnectionError):
+            self.process.join()
+            fate = _processes.describe_exit(self.process.exitcode or 0)
+            error = HcclError(
+                HcclResult.HCCL_E_REMOTE,
+                explanation=f"rank {self.number} {fate} before it had returned",
+            )
+            self.failure, self.has_died, self.is_done = (
+                _Failure(time.monotonic(), error),
+                True,
+                True,
+            )
+            return
+        if kind == "stack":
+            self.stack = text
+            return
+        self.is_done = True
+        if kind == "result":
+            self.result = pickle.loads(payload)
+            return
+        self.failure = _Failure(when, pickle.loads(payload))
+        self.failure.error.__cause__ = RankTraceback(f"on rank {self.number}:\n{text.rstrip()}")
+
+
+def run_ranks(
+    fn: Callable[..., Any], size: int, args: tuple[Any, ...], timeout: float | None
+) -> list[Any]:
+    """Do what spawn() says."""
+    if not 1 <= operator.index(size) <= _processes.MOST_RANKS:
+        raise ValueError(f"nranks is {size}, but must be from 1 to {_processes.MOST_RANKS}")
+    try:
+        call = pickle.dumps((fn, args))
+    except Exception as error:
+        raise TypeError(
+            f"fn and args must pickle, so define fn at the top level of a module: {error}"
+        ) from error
+    deadline = time.monotonic() + (timeout or float("inf"))
+    context = multiprocessing.get_context("spawn")
+    ranks: list[_Rank] = []
+    with _processes.Group() as group, contextlib.ExitStack() as cleanup:
+        for number, environment in enumerate(_processes.rank_environments(size)):
+            ours, theirs = context.Pipe()
+            cleanup.enter_context(ours)
+            with theirs:
+                process = context.Process(
+                    target=_be_rank, args=(group.id, environment, theirs), name=f"rank-{number}"
+                )
+                process.start()
+            cleanup.callback(_end, process)
+            ranks.append(_Rank(number, process, ours))
+        for rank in ranks:
+            with contextlib.suppress(ConnectionError):
+                rank.pipe.send_bytes(call)
+        _collect(ranks, deadline, timeout)
+        deadline = time.monotonic() + _EXIT_SECONDS
+        for rank in ranks:
+            rank.process.join(max(0, deadline - time.monotonic()))
+    return [rank.result for rank in ranks]
+
+
+def _end(process: BaseProcess) -> None:
+    process.kill()
+    process.join()
+    process.close()
+
+
+def _hear_any(ranks: list[_Rank], deadline: float) -> bool:
+    """Return False if the deadline came first."""
+    sources: dict[Any, _Rank] = {
+        source: r for r in ranks for source in (r.pipe, r.process.sentinel)
+    }
+    ready = wait(list(sources), min(max(deadline - time.monotonic(), 0), 3600))
+    for rank in {sources[source] for source in ready}:
+        rank.hear()
+    return bool(ready) or time.monotonic() < deadline
+
+
+def _collect(ranks: list[_Rank], deadline: float, timeout: float | None) -> None:
+    while running := [rank for rank in ranks if not rank.is_done]:
+        failures = [(rank, rank.failure) for rank in ranks if rank.failure]
+        if any(rank.has_died or not failure.only_noticed for rank, failure in failures):
+            break
+        deadline = min([deadline, *(failure.time + _CAUSE_SECONDS for _, failure in failures)])
+        if not _hear_any(running, deadline):
+            if failures:
+                break
+            raise _time_out(running, timeout)
+    failures = [(rank, rank.failure) for rank in ranks if rank.failure]
+    if failures:
+        _, first = min(
+            failures, key=lambda pair: (pair[1].only_noticed and not pair[0].has_died, pair[1].time)
+        )
+        raise first.error
+
+
+def _time_out(running: list[_Rank], timeout: float | None) -> HcclError:
+    for rank in running:
+        with contextlib.suppress(ConnectionError):
+            rank.pipe.send_bytes(b"where")
+    deadline = time.monotonic() + 0.5
+    while (silent := [r for r in running if not r.stack and not r.is_done]) and _hear_any(
+        silent, deadline
+    ):
+        pass
+    places = "; ".join(f"rank {rank.number} is {rank.stack or 'not answering'}" for rank in running)
+    return SpawnTimeoutError(
+        HcclResult.HCCL_E_TIMEOUT, explanation=f"spawn timed out (timeout={timeout:g} s): {places}"
+    )
+
+
+def _be_rank(group: int, environment: dict[str, str], pipe: Connection) -> None:
+    os.setpgid(0, group)
+    os.environ.update(environment)
+    lock = threading.Lock()
+
+    def tell(kind: str, payload: bytes = b"", text: str = "") -> None:
+        for stream in (sys.stdout, sys.stderr):
+            stream.flush()
+        with lock:
+            pipe.send((kind, time.monotonic(), payload, text))
+
+    comm = None
+    try:
+        call = pipe.recv_bytes()
+        threading.Thread(target=_answer_where, args=(pipe, tell), daemon=True).start()
+        fn, args = pickle.loads(call)
+        comm = init()
+        result = fn(comm, *args)
+        comm.close()
+        tell("result", pickle.dumps(result))
+    except BaseException as error:
+        # The parent hears of the cause before the other ranks can notice anything.
+        tell("error", _pickle_error(error), traceback.format_exc())
+        if comm is not None:
+            comm.abort()
+
+
+def _answer_where(pipe: Connection, tell: Callable[..., None]) -> None:
+    with contextlib.suppress(EOFError, OSError):
+        pipe.recv_bytes()
+        frame = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])[
+            -1
+        ]
+        tell("stack", text=f"at {frame.filename}:{frame.lineno} ({frame.line})")
+
+
+def _pickle_error(error: BaseException) -> bytes:
+    try:
+        payload = pickle.dumps(error)
+        pickle.loads(payload)
+    except Exception:
+        # pytest's own outcomes are among those that do not survive the trip.
+        return pickle.dumps(RuntimeError(f"{type(error).__name__}: {error}"))
+    return payload

@@ -1,0 +1,12 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
+target_link_libraries(_core PRIVATE hccl4py_common)
+set_source_files_properties(module.cpp PROPERTIES COMPILE_DEFINITIONS
+                            HCCL4PY_VERSION="${SKBUILD_PROJECT_VERSION_FULL}")
+if(HCCL4PY_IPO)
+  set_target_properties(_core PROPERTIES INTERPROCEDURAL_OPTIMIZATION ON)
+endif()
+install(TARGETS _core LIBRARY DESTINATION hccl4py)

@@ -1,0 +1,146 @@
+#include "arguments.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "buffer.h"
+
+namespace hccl4py {
+namespace {
+
+nb::object to_index(nb::handle object, const char* name) {
+  if (PyIndex_Check(object.ptr()) == 0)
+    raise(PyExc_TypeError, name, " must be an integer, not ", type_name_of(object));
+  return steal_or_raise(PyNumber_Index(object.ptr()));
+}
+
+bool is_void_pointer(nb::handle object) {
+  static const nb::handle type = immortal(nb::module_::import_("ctypes").attr("c_void_p"));
+  return PyType_IsSubtype(Py_TYPE(object.ptr()), reinterpret_cast<PyTypeObject*>(type.ptr())) != 0;
+}
+
+// A tensor of one integer has __index__ too, so that alone does not make a number.
+bool is_array_like(nb::handle object) {
+  return PySequence_Check(object.ptr()) != 0 || nb::hasattr(object, "__dlpack__") ||
+         nb::hasattr(object, "__len__") || nb::hasattr(object, "data_ptr");
+}
+
+// A list or a tuple.
+nb::object to_sequence(nb::handle object, const char* name) {
+  if (PyList_Check(object.ptr()) || PyTuple_Check(object.ptr())) return nb::borrow(object);
+  const nb::object plain =
+      nb::hasattr(object, "tolist") ? object.attr("tolist")() : nb::borrow(object);
+  if (PySequence_Check(plain.ptr()) == 0 || PyUnicode_Check(plain.ptr()) ||
+      PyBytes_Check(plain.ptr()) || PyByteArray_Check(plain.ptr())) {
+    raise(PyExc_TypeError, name, " must be a sequence of integers or an integer array, not ",
+          type_name_of(object));
+  }
+  return steal_or_raise(PySequence_Tuple(plain.ptr()));
+}
+
+size_t length_of(nb::handle sequence) {
+  return static_cast<size_t>(PySequence_Fast_GET_SIZE(sequence.ptr()));
+}
+
+void check_length(nb::handle sequence, const char* name, size_t expected) {
+  if (length_of(sequence) != expected) {
+    raise(PyExc_ValueError, name, " has ", length_of(sequence),
+          " entries where the communicator's size calls for ", expected);
+  }
+}
+
+// The length is checked each time, because an entry's __index__ can change a list.
+nb::object item_of(nb::handle sequence, const char* name, size_t length, size_t index) {
+  check_length(sequence, name, length);
+  return nb::borrow(PySequence_Fast_GET_ITEM(sequence.ptr(), index));
+}
+
+void read_sequence(nb::handle sequence, const char* name, size_t length, uint64_t* into) {
+  for (size_t i = 0; i < length; ++i) into[i] = to_count(item_of(sequence, name, length, i), name);
+}
+
+}  // namespace
+
+uint64_t to_unsigned_slowly(nb::handle object, const char* name, uint64_t most) {
+  const nb::object index = to_index(object, name);
+  if (index < nb::int_(0)) raise(PyExc_ValueError, name, " must not be negative");
+  if (index > nb::int_(most))
+    raise(PyExc_OverflowError, name, " is too large: its C type holds at most ", most);
+  return PyLong_AsUnsignedLongLong(index.ptr());
+}
+
+int32_t to_int32(nb::handle object, const char* name) {
+  const nb::object index = to_index(object, name);
+  if (index < nb::int_(INT32_MIN) || index > nb::int_(INT32_MAX))
+    raise(PyExc_OverflowError, name, " does not fit in 32 bits");
+  return nb::cast<int32_t>(index);
+}
+
+void* to_address_slowly(nb::handle object, const char* name) {
+  if (object.is_none()) return nullptr;
+  if (is_void_pointer(object)) return to_address(object.attr("value"), name);
+  if (is_array_like(object) && !PyUnicode_Check(object.ptr())) {
+    raise(PyExc_TypeError, name, " must be an address, not ", type_name_of(object),
+          ": the flat API keeps nothing alive. To pass arrays, use hccl4py.Communicator");
+  }
+  if (PyIndex_Check(object.ptr()) == 0 || PyBool_Check(object.ptr())) {
+    raise(PyExc_TypeError, name, " must be an int, a ctypes.c_void_p or None, not ",
+          type_name_of(object));
+  }
+  return reinterpret_cast<void*>(to_unsigned<uintptr_t>(object, name));
+}
+
+void throw_cleared(const char* function) {
+  throw Failure{HCCL_E_PTR, function,
+                "the communicator has been destroyed, and its handle is cleared"};
+}
+
+bool is_address(nb::handle object) {
+  if (PyList_Check(object.ptr()) || PyTuple_Check(object.ptr())) return false;
+  if (PyLong_Check(object.ptr()) || object.is_none()) return true;
+  return is_void_pointer(object) || (PyIndex_Check(object.ptr()) != 0 && !is_array_like(object));
+}
+
+Counts::Counts(size_t length) : data_(allocate(length)) { std::fill_n(data_, length, 0); }
+
+Counts::Counts(nb::handle object, const char* name, size_t ranks, Shape shape)
+    : data_(allocate(shape == Shape::kMatrix ? ranks * ranks : ranks)) {
+  const size_t length = shape == Shape::kMatrix ? ranks * ranks : ranks;
+  if (read_buffer(object, ranks, length)) return;
+  const nb::object sequence = to_sequence(object, name);
+  const bool is_nested = shape == Shape::kMatrix && length_of(sequence) != 0 &&
+                         PySequence_Check(PySequence_Fast_GET_ITEM(sequence.ptr(), 0)) != 0;
+  if (!is_nested) {
+    read_sequence(sequence, name, length, data_);
+    return;
+  }
+  for (size_t row = 0; row < ranks; ++row) {
+    read_sequence(to_sequence(item_of(sequence, name, ranks, row), name), name, ranks,
+                  data_ + row * ranks);
+  }
+}
+
+uint64_t* Counts::allocate(size_t length) {
+  if (length <= small_.size()) return small_.data();
+  large_.resize(length);
+  return large_.data();
+}
+
+// The usual array, of 64-bit integers. Any other, and any with a fault, is read entry by entry.
+bool Counts::read_buffer(nb::handle object, size_t ranks, size_t length) {
+  if (PyObject_CheckBuffer(object.ptr()) == 0) return false;
+  const Buffer buffer = Buffer::try_get(object, PyBUF_C_CONTIGUOUS | PyBUF_FORMAT);
+  if (!buffer || buffer->itemsize != sizeof(uint64_t) ||
+      buffer.bytes() != length * sizeof(uint64_t))
+    return false;
+  const std::string_view format = buffer.format();
+  const bool has_shape = buffer->ndim == 1 || (buffer->ndim == 2 && length != ranks &&
+                                               buffer->shape[0] == buffer->shape[1]);
+  if (!has_shape || format.size() != 1 ||
+      std::string_view("lLqQ").find(format[0]) == std::string_view::npos)
+    return false;
+  std::memcpy(data_, buffer->buf, buffer.bytes());
+  return std::all_of(data_, data_ + length, [](uint64_t count) { return count <= INT64_MAX; });
+}
+
+}  // namespace hccl4py

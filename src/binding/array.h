@@ -1,0 +1,52 @@
+// The one place that describes an array, whatever library it comes from.
+#pragma once
+
+#include <optional>
+
+#include "buffer.h"
+#include "element.h"
+#include "python.h"
+
+namespace hccl4py {
+
+enum class Role : uint8_t { kInput, kOutput };
+
+// C-contiguous memory, and whatever keeps it alive. Made and destroyed with the GIL held.
+struct Array {
+  // No array at all.
+  Array() = default;
+  // Raises TypeError or ValueError, naming the argument and the fix. It never copies.
+  Array(nb::handle source, const char* argument, Role role);
+
+  size_t bytes() const { return count * element->bytes; }
+  explicit operator bool() const { return element != nullptr; }
+
+  const char* name = nullptr;
+  nb::object object;
+  std::byte* data = nullptr;
+  size_t count = 0;
+  const Element* element = nullptr;
+  std::optional<int32_t> device;  // None for host memory.
+  bool is_tensor = false;         // It is torch's.
+
+  Buffer buffer;
+  nb::object keeper;
+};
+
+bool is_number(nb::handle object);
+
+// The base of Python's DeviceArray: it owns memory from aclrtMalloc.
+struct DeviceMemory {
+  DeviceMemory(size_t elements, const Element& type, int32_t on_device, aclrtContext in_context);
+  DeviceMemory(const DeviceMemory&) = delete;
+  DeviceMemory& operator=(const DeviceMemory&) = delete;
+  ~DeviceMemory();
+
+  void* address = nullptr;
+  size_t count;
+  const Element* element;
+  int32_t device;
+  aclrtContext context;
+};
+
+}  // namespace hccl4py

@@ -1,0 +1,444 @@
+#include "communicator.h"
+
+#include <algorithm>
+#include <set>
+#include <thread>
+
+#include "flat.h"
+
+namespace hccl4py {
+namespace {
+
+Failure cancellation(const char* explanation, uint32_t rank) {
+  return {HCCL_E_UNAVAIL, "", explanation, std::nullopt, rank};
+}
+
+// For memory that a device may yet write to.
+template <class T>
+void keep_for_ever(T&& value) {
+  static auto& kept = *new std::vector<std::remove_cvref_t<T>>;
+  kept.push_back(std::forward<T>(value));
+}
+
+}  // namespace
+
+// A thread's stay inside the communicator, with its context current.
+class Communicator::Visit {
+ public:
+  explicit Visit(Communicator& communicator)
+      : communicator_(communicator), context_(communicator.context_) {
+    ++communicator_.visitors_;
+  }
+  Visit(const Visit&) = delete;
+  Visit& operator=(const Visit&) = delete;
+  ~Visit() {
+    if (--communicator_.visitors_ == 0 && communicator_.is_closed_) communicator_.release();
+  }
+
+ private:
+  Communicator& communicator_;
+  ContextScope context_;
+};
+
+Communicator::Communicator(uint32_t size, nb::handle root_info, nb::handle table, uint32_t rank,
+                           int32_t device, Timeout timeout, nb::handle config)
+    : size_(size),
+      rank_(rank),
+      device_(device),
+      timeout_(timeout),
+      queuing_mutex_(queuing_mutex(device)) {
+  ConfigImage image(config);
+  if (timeout) image.allow_waits_of(*timeout);
+  {
+    const WithoutGil released;
+    start_runtime();
+    int32_t current = -1;
+    if (the_library.aclrtGetDevice(&current) != ACL_SUCCESS || current != device) {
+      recent_explanation();
+      call(the_library.aclrtSetDevice, device);
+    }
+    call(the_library.aclrtGetCurrentContext, &context_);
+    stream_ = create_stream();
+  }
+  handle_object_ = table.is_none() ? init_from_root_info(size, root_info, rank, image, timeout)
+                                   : init_from_table(table, rank, image, timeout);
+  handle_ = CommHandle::in(handle_object_);
+}
+
+Communicator::~Communicator() {
+  if (forks_ == fork_count()) {
+    const nb::error_scope pending_exception;
+    abort();
+  }
+}
+
+void Communicator::refuse_use() const {
+  if (forks_ != fork_count()) {
+    throw cancellation(
+        "the communicator belongs to the parent process and cannot be used after fork; make a new "
+        "one",
+        rank_);
+  }
+  is_failure_known_ = true;
+  if (failure_) throw Failure(*failure_);
+  throw Failure{HCCL_E_PTR, "", "the communicator is closed", std::nullopt, rank_};
+}
+
+nb::object Communicator::submit(std::span<Operand> operands, nb::handle result, Mode mode,
+                                Launch launch) {
+  check_usable();
+  const Visit visit(*this);
+  aclrtStream stream = choose_stream(operands, mode);
+  if (!jobs_.empty()) await_averages(operands);
+  const bool is_blocking = !mode.is_async && mode.stream.is_none();
+  if (is_blocking && stream == stream_.get() && jobs_.empty() && !the_library.needs_device_memory)
+      [[likely]] {
+    run_blocking(operands, launch);
+    return nb::borrow(result);
+  }
+  for (Operand& operand : operands) {
+    if (!is_blocking && operand.array.is_tensor)
+      operand.array.keeper = package_attribute("_tensors", "Pin")(operand.array.object);
+  }
+  const Work work{nb::find(*this), start_job(operands, stream, launch), nb::borrow(result)};
+  if (is_blocking) return work.wait();
+  if (!std::exchange(has_janitor_, true)) package_attribute("_janitor", "start")(work.communicator);
+  return nb::cast(work);
+}
+
+nb::object Work::wait() const {
+  auto& owner = nb::cast<Communicator&>(communicator);
+  if (!job->is_finished) owner.wait(job);
+  if (job->has_failed) owner.refuse_use();
+  return result;
+}
+
+// Also refuses the arrays that cannot go on that stream.
+aclrtStream Communicator::choose_stream(std::span<Operand> operands, Mode mode) {
+  const bool is_given = !mode.stream.is_none();
+  const Operand* npu_tensor = nullptr;
+  for (const Operand& operand : operands) {
+    const Array& array = operand.array;
+    if (array.device) {
+      if (*array.device != device_) {
+        raise(PyExc_ValueError, array.name, " is on device ", *array.device,
+              ", but this communicator is on device ", device_, "; move it there");
+      }
+      if (array.is_tensor) npu_tensor = &operand;
+    } else if (is_given && array && the_library.needs_device_memory) {
+      raise(PyExc_ValueError, array.name,
+            " is in host memory, and would need staging, which stream= does not allow; use "
+            "comm.empty or an NPU tensor");
+    }
+    if (is_given && operand.divisor != 1) {
+      raise(PyExc_ValueError,
+            "op='avg' cannot be used with stream=, since its division would not be on that stream; "
+            "sum, and divide there");
+    }
+  }
+  if (npu_tensor != nullptr && the_library.is_engine() && npu_tensor->array.bytes() != 0) {
+    aclrtPtrAttributes attributes{};
+    the_library.aclrtPointerGetAttributes(npu_tensor->array.data, &attributes);
+    if (attributes.location.type != ACL_MEM_LOCATION_TYPE_DEVICE) {
+      raise(PyExc_ValueError, npu_tensor->array.name,
+            " is on an NPU, but the back end is the host engine; unset HCCL4PY_BACKEND, or move it "
+            "to the CPU");
+    }
+  }
+  if (!is_given && npu_tensor == nullptr) return stream_.get();
+  static const nb::handle stream_address =
+      immortal(package_attribute("_tensors", "stream_address"));
+  void* const stream = to_address(stream_address(mode.stream, device_), "stream");
+  if (stream == nullptr) throw Failure{HCCL_E_PTR, "", "stream is null", std::nullopt, rank_};
+  return stream;
+}
+
+// An average is divided by the host, so a call that touches one has to wait for that.
+void Communicator::await_averages(std::span<const Operand> operands) {
+  reap();
+  std::shared_ptr<Job> latest;
+  for (const auto& job : jobs_) {
+    for (const Operand& earlier : job->operands) {
+      const auto overlaps = [&](const Operand& operand) { return earlier.overlaps(operand); };
+      if (earlier.divisor != 1 && std::ranges::any_of(operands, overlaps)) latest = job;
+    }
+  }
+  if (latest) wait(latest);
+  check_usable();
+}
+
+// Needs queuing_mutex_, and not the GIL. Returns the library's refusal, if it refuses the call: the
+// communicator is then still usable. Throws if the call was queued only in part.
+std::optional<Failure> Communicator::queue(aclrtStream stream, HcclComm comm,
+                                           const Staging& staging, Launch launch,
+                                           SharedEvent* event) {
+  try {
+    if (stream != last_stream_ && last_stream_ != nullptr) [[unlikely]] {
+      // A caller's stream may be gone by now, but a call on one always has its event.
+      if (!last_event_) last_event_ = record_event(last_stream_);
+      call(the_library.aclrtStreamWaitEvent, stream, last_event_.get());
+    }
+    staging.queue_uploads(stream);
+    launch(comm, stream);
+  } catch (const Failure& failure) {
+    // The uploads still use their buffers, so an event has to say when those are free.
+    if (!staging.buffers.empty() && event != nullptr) *event = record_event(stream);
+    return failure;
+  }
+  staging.queue_downloads(stream);
+  last_stream_ = stream;
+  if (event != nullptr) {
+    last_event_ = *event = record_event(stream);
+  } else if (last_event_) {
+    last_event_.reset();
+  }
+  return std::nullopt;
+}
+
+// The common case, with no allocation: the GIL is released once, for the call and its wait.
+void Communicator::run_blocking(std::span<Operand> operands, Launch launch) {
+  const WaitTarget target{stream_.get()};
+  HcclComm comm = handle_->pointer;
+  std::optional<Failure> refusal;
+  try {
+    bool is_over = false;
+    {
+      const WithoutGil released;
+      std::unique_lock lock(queuing_mutex_);
+      refusal = queue(target.stream, comm, Staging(), launch, nullptr);
+      lock.unlock();
+      is_over = refusal || target.wait_slice();
+    }
+    if (!is_over) keep_waiting(target, kSliceMs / 1000.0);
+  } catch (const Failure& failure) {
+    note_failure(failure);
+    refuse_use();
+  }
+  if (refusal) throw Failure(*refusal);
+  // An abort by another thread may have dropped the call.
+  if (is_cancelled_) refuse_use();
+  for (const Operand& operand : operands) {
+    if (operand.divisor != 1) deliver(operand);
+  }
+}
+
+std::shared_ptr<Job> Communicator::start_job(std::span<Operand> operands, aclrtStream stream,
+                                             Launch launch) {
+  const auto job = std::make_shared<Job>();
+  job->stream = stream;
+  std::optional<Failure> refusal;
+  {
+    // Holding the lock from here until the job is listed keeps the list in the order of the calls.
+    std::unique_lock lock(queuing_mutex_, std::defer_lock);
+    {
+      const WithoutGil released;
+      lock.lock();
+    }
+    Staging staging;
+    if (the_library.needs_device_memory) staging.prepare(operands, pool_, jobs_);
+    HcclComm comm = handle_->pointer;
+    try {
+      const WithoutGil released;
+      refusal = queue(stream, comm, staging, launch, &job->event);
+    } catch (const Failure& failure) {
+      lock.unlock();
+      cancel(failure, stream);
+      throw;
+    }
+    job->buffers = std::move(staging.buffers);
+    if (!refusal)
+      job->operands.assign(std::make_move_iterator(operands.begin()),
+                           std::make_move_iterator(operands.end()));
+    if (job->event) jobs_.push_back(job);
+  }
+  if (refusal) throw Failure(*refusal);
+  if (is_cancelled_) cancel(cancellation("the communicator was aborted", rank_));
+  // A tensor on an NPU divides itself, in order on the same stream.
+  for (Operand& operand : job->operands) {
+    if (operand.divisor != 1 && operand.array.device && operand.array.is_tensor) {
+      operand.array.object.attr("div_")(std::exchange(operand.divisor, 1));
+    }
+  }
+  return job;
+}
+
+bool Communicator::reap() {
+  if (jobs_.empty() || forks_ != fork_count()) return false;
+  const Visit visit(*this);
+  while (!jobs_.empty()) {
+    const std::shared_ptr<Job> job = jobs_.front();
+    bool has_failed = false;
+    try {
+      aclrtEventRecordedStatus status = ACL_EVENT_RECORDED_STATUS_NOT_READY;
+      call(the_library.aclrtQueryEventStatus, job->event.get(), &status);
+      // Only a synchronise reports a failure.
+      if (status != ACL_EVENT_RECORDED_STATUS_COMPLETE ||
+          !WaitTarget{job->stream, job->event.get()}.wait_slice(1))
+        break;
+      if (!the_library.is_engine()) check_chip_is_well(*job);
+      for (const Operand& operand : job->operands) deliver(operand);
+    } catch (const Failure& caught) {
+      note_failure(caught);
+      has_failed = true;
+    }
+    jobs_.pop_front();
+    finish(*job, has_failed);
+  }
+  return !jobs_.empty();
+}
+
+// Huawei does not promise that an event reports the failure of the work before it.
+void Communicator::check_chip_is_well(const Job& job) const {
+  if (job.stream == stream_.get() && jobs_.size() == 1) WaitTarget{job.stream}.wait_slice(1);
+  HcclResult code = HCCL_SUCCESS;
+  if (handle_->pointer != nullptr &&
+      the_library.HcclGetCommAsyncError(handle_->pointer, &code) == HCCL_SUCCESS) {
+    check(the_library.HcclGetCommAsyncError, code, handle_->pointer);
+  }
+}
+
+void Communicator::finish(Job& job, bool has_failed) {
+  job.has_failed = has_failed;
+  job.is_finished = true;
+  job.event.reset();
+  if (may_still_run_) keep_for_ever(std::pair(std::move(job.operands), std::move(job.buffers)));
+  job.buffers.clear();
+  // Last, since letting go of an array can run any Python code.
+  const std::vector<Operand> released = std::exchange(job.operands, {});
+}
+
+bool Communicator::wait_for_oldest() {
+  if (jobs_.empty()) return false;
+  wait(std::shared_ptr(jobs_.front()));
+  return true;
+}
+
+void Communicator::wait(const std::shared_ptr<Job>& job) {
+  if (forks_ != fork_count()) refuse_use();
+  const Visit visit(*this);
+  while (reap() && !job->is_finished) {
+    // One at a time, so that the time-out bounds each wait for peers.
+    const std::shared_ptr<Job> oldest = jobs_.front();
+    const SharedEvent event = oldest->event;
+    try {
+      keep_waiting({oldest->stream, event.get()}, 0);
+    } catch (const Failure& failure) {
+      note_failure(failure);
+      if (!jobs_.empty() && jobs_.front() == oldest) {
+        jobs_.pop_front();
+        finish(*oldest, true);
+      }
+    }
+  }
+  // Another thread has taken the job, and is still aborting its stream.
+  while (!job->is_finished) {
+    const WithoutGil released;
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+}
+
+void Communicator::keep_waiting(const WaitTarget& target, double elapsed_seconds) {
+  const Deadline deadline(timeout_, elapsed_seconds);
+  wait_in_slices(target, [&] {
+    try {
+      check_signals();
+    } catch (const nb::python_error&) {
+      cancel(cancellation("an earlier call was interrupted, which aborted the communicator", rank_),
+             target.stream);
+      is_failure_known_ = true;
+      throw;
+    }
+    if (!is_cancelled_ && !deadline.has_passed()) return;
+    cancel(is_cancelled_ ? cancellation("the communicator was aborted", rank_) : time_out(),
+           target.stream);
+    refuse_use();
+  });
+}
+
+Failure Communicator::time_out() const {
+  const std::string setting = text_of(nb::str("timeout={:g} s").format(timeout_.value_or(0)));
+  Failure failure{HCCL_E_TIMEOUT, "", "the other ranks did not all take part within " + setting,
+                  std::nullopt, rank_};
+  // The engine can say who is missing, and tells the other ranks.
+  HcclResult code = HCCL_SUCCESS;
+  if (the_library.Hccl4pyCommExpire(handle_->pointer, setting.c_str()) == HCCL_SUCCESS &&
+      the_library.HcclGetCommAsyncError(handle_->pointer, &code) == HCCL_SUCCESS &&
+      code != HCCL_SUCCESS) {
+    failure.result = code;
+    failure.explanation = recent_explanation();
+  }
+  return failure;
+}
+
+void Communicator::note_failure(const Failure& failure) {
+  if (!failure_) failure_ = refine(failure, handle_->pointer);
+}
+
+// Afterwards nothing that was queued touches a buffer.
+void Communicator::cancel(const Failure& reason, aclrtStream also) {
+  reap();
+  note_failure(reason);
+  is_cancelled_ = true;
+  std::set<aclrtStream> streams{stream_.get(), also};
+  // Taken first, so that no other thread mistakes a dropped job for a finished one.
+  const Jobs dropped = std::exchange(jobs_, {});
+  for (const auto& job : dropped) streams.insert(job->stream);
+  streams.erase(nullptr);
+  for (aclrtStream stream : streams) may_still_run_ |= !abort_stream(stream);
+  for (const auto& job : dropped) finish(*job, true);
+}
+
+bool Communicator::dismiss_janitor() {
+  has_janitor_ = !jobs_.empty();
+  return !has_janitor_;
+}
+
+void Communicator::give_scratch(Operand& operand, size_t bytes) {
+  check_usable();
+  const Visit visit(*this);
+  operand.staging = pool_.take(std::max<size_t>(bytes, 1));
+  operand.address = operand.staging->on_device();
+}
+
+void Communicator::close() {
+  if (is_closed_ || forks_ != fork_count()) return;
+  const Visit visit(*this);
+  try {
+    while (!failure_ && wait_for_oldest()) {
+    }
+    // Other threads' blocking calls, and work queued through the handle.
+    if (!failure_) keep_waiting({stream_.get()}, 0);
+  } catch (const Failure& failure) {
+    note_failure(failure);
+  } catch (const nb::python_error&) {
+    is_closed_ = true;
+    throw;
+  }
+  is_closed_ = true;
+  if (!failure_) return;
+  cancel(*failure_);
+  // Only a failure that nobody has been told of is raised here.
+  if (!is_failure_known_) refuse_use();
+}
+
+void Communicator::abort() {
+  if (is_closed_ || forks_ != fork_count()) return;
+  const Visit visit(*this);
+  is_closed_ = true;
+  if (visitors_ > 1 || reap()) cancel(cancellation("the communicator was aborted", rank_));
+}
+
+void Communicator::release() {
+  if (!stream_) return;
+  OwnedStream stream = std::move(stream_);
+  try {
+    if (handle_ != nullptr && handle_->pointer != nullptr) destroy_comm(handle_object_);
+  } catch (const Failure&) {  // NOLINT(bugprone-empty-catch): nothing more can be done for it.
+  }
+  last_event_.reset();
+  // Destroying a stream waits for its work.
+  if (may_still_run_) return keep_for_ever(std::pair(std::move(stream), std::move(pool_)));
+  pool_.clear();
+}
+
+}  // namespace hccl4py

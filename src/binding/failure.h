@@ -1,0 +1,65 @@
+// The one path from a C code to an HcclError. Nothing here needs the GIL.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "library.h"
+
+namespace hccl4py {
+
+// Becomes an HcclError, or with an acl_code an AclError, on its way to Python.
+struct Failure {
+  uint32_t result;
+  std::string function;
+  std::string explanation;
+  std::optional<aclError> acl_code{};
+  std::optional<uint32_t> rank{};
+};
+
+// Takes the library's own words for this thread's last failure.
+std::string recent_explanation();
+std::optional<uint32_t> rank_in(HcclComm comm);
+
+[[noreturn, gnu::cold]] void throw_code(const char* function, bool exists, HcclResult code,
+                                        HcclComm comm);
+[[noreturn, gnu::cold]] void throw_code(const char* function, bool exists, aclError code,
+                                        HcclComm comm);
+
+// `comm`, if given, must be alive: it is asked for the rank.
+template <class Signature, class Code>
+void check(const Function<Signature>& function, Code code, HcclComm comm = nullptr) {
+  if (code != 0) [[unlikely]]
+    throw_code(function.name, function.exists(), code, comm);
+}
+
+template <class Signature, class... Arguments>
+void call(const Function<Signature>& function, Arguments... arguments) {
+  check(function, function(arguments...));
+}
+
+// For an operator, whose last two parameters are the communicator and the stream.
+template <class Signature, class... Arguments>
+void launch(const Function<Signature>& function, HcclComm comm, aclrtStream stream,
+            Arguments... arguments) {
+  check(function, function(arguments..., comm, stream), comm);
+}
+
+template <class Signature>
+void require(const Function<Signature>& function) {
+  if (!function.exists()) throw_code(function.name, false, HCCL_E_NOT_SUPPORT, nullptr);
+}
+
+// After a synchronise has failed: the communicator's own code, if it has one.
+Failure refine(Failure failure, HcclComm comm);
+
+// Fails on a release that gives the 8-bit floats other numbers.
+[[gnu::cold]] void check_float8_numbering();
+
+inline HcclDataType checked(HcclDataType type) {
+  if (type >= HCCL_DATA_TYPE_HIF8 && type <= HCCL_DATA_TYPE_FP8E8M0) [[unlikely]]
+    check_float8_numbering();
+  return type;
+}
+
+}  // namespace hccl4py

@@ -1,0 +1,23 @@
+// The flat API: one function per C call.
+#pragma once
+
+#include "config.h"
+#include "python.h"
+#include "waiting.h"
+
+namespace hccl4py {
+
+void bind_operators(nb::module_& module);
+void bind_communicator_calls(nb::module_& module);
+void bind_acl(nb::module_& module);
+
+// HcclResult.HCCL_SUCCESS.
+inline nb::handle success;
+
+// These return an HcclComm.
+nb::object init_from_root_info(uint32_t size, nb::handle root_info, uint32_t rank,
+                               ConfigImage config, Timeout timeout);
+nb::object init_from_table(nb::handle path, uint32_t rank, ConfigImage config, Timeout timeout);
+void destroy_comm(nb::handle comm);
+
+}  // namespace hccl4py

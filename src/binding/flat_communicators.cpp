@@ -1,0 +1,273 @@
+#include <cstring>
+
+#include "arguments.h"
+#include "buffer.h"
+#include "flat.h"
+
+namespace hccl4py {
+namespace {
+
+using Object = nb::handle;
+using Comms = std::vector<HcclComm>;
+
+HcclRootInfo to_root_info(Object object, const char* name) {
+  if (nb::isinstance<HcclRootInfo>(object)) return nb::cast<HcclRootInfo>(object);
+  if (PyObject_CheckBuffer(object.ptr()) == 0)
+    raise(PyExc_TypeError, name, " must be an HcclRootInfo or bytes, not ", type_name_of(object));
+  const Buffer buffer = Buffer::get(object, PyBUF_C_CONTIGUOUS);
+  if (buffer.bytes() != sizeof(HcclRootInfo)) {
+    raise(PyExc_ValueError, name, " has ", buffer.bytes(), " bytes, but a root info has ",
+          sizeof(HcclRootInfo), ", zeros included");
+  }
+  HcclRootInfo info;
+  std::memcpy(&info, buffer->buf, sizeof info);
+  return info;
+}
+
+nb::bytes bytes_of(const HcclRootInfo& info) {
+  return nb::bytes(info.internal, sizeof info.internal);
+}
+
+nb::object wrap(HcclComm comm) { return nb::cast(CommHandle{comm}); }
+
+nb::object decode(const char* text) {
+  return steal_or_raise(
+      PyUnicode_DecodeUTF8(text, static_cast<Py_ssize_t>(std::strlen(text)), "replace"));
+}
+
+// Calls the plain init if no option is set, and else the one that takes a config.
+template <class Plain, class Configured, class... Arguments>
+HcclComm init_with(const Plain& plain, const Configured& configured, ConfigImage config,
+                   Arguments... arguments) {
+  HcclComm comm = nullptr;
+  if (config.is_default() && plain.exists()) {
+    call(plain, arguments..., &comm);
+  } else {
+    call(configured, arguments..., config.get(), &comm);
+  }
+  return comm;
+}
+
+HcclRootInfo get_root_info() {
+  const auto& function = library().HcclGetRootInfo;
+  HcclRootInfo info{};
+  const WithoutGil released;
+  call(function, &info);
+  return info;
+}
+
+nb::object create_sub_comm_config(Object comm, Object rank_ids, Object id, Object rank,
+                                  Object config) {
+  const auto& function = library().HcclCreateSubCommConfig;
+  std::vector<uint32_t> ranks;
+  if (!rank_ids.is_none()) {
+    for (const Object member : rank_ids) ranks.push_back(to_rank(member, "rank_ids"));
+    ranks.reserve(1);  // An empty list is not a null one.
+  }
+  const uint64_t sub_comm_id = to_count(id, "sub_comm_id");
+  const uint32_t sub_rank = to_rank(rank, "sub_comm_rank_id");
+  ConfigImage image(config);
+  HcclComm parent = to_comm(comm, function.name);
+  HcclComm created = nullptr;
+  {
+    const WithoutGil released;
+    call(function, &parent, static_cast<uint32_t>(ranks.size()), ranks.data(), sub_comm_id,
+         sub_rank, image.get(), &created);
+  }
+  return created != nullptr ? wrap(created) : nb::none();
+}
+
+nb::list init_all(Object device_ids) {
+  std::vector<int32_t> devices;
+  for (const Object device : device_ids) devices.push_back(to_int32(device, "devices"));
+  const auto init = [devices]() mutable {
+    start_runtime();
+    Comms comms(devices.size());
+    call(the_library.HcclCommInitAll, static_cast<uint32_t>(devices.size()), devices.data(),
+         comms.data());
+    return comms;
+  };
+  nb::list created;
+  for (HcclComm comm : run_init(init, std::nullopt)) created.append(wrap(comm));
+  return created;
+}
+
+template <class Value>
+Value ask(const Function<HcclResult(HcclComm, Value*)>& function, Object comm) {
+  HcclComm pointer = to_comm(comm, function.name);
+  Value value{};  // Ascend 950's HcclGetCommAsyncError returns without writing.
+  const WithoutGil released;
+  call(function, pointer, &value);
+  return value;
+}
+
+nb::object get_comm_name(Object comm) {
+  std::array<char, COMM_NAME_MAX_LENGTH + 1> name{};
+  const auto& function = library().HcclGetCommName;
+  call(function, to_comm(comm, function.name), name.data());
+  return decode(name.data());
+}
+
+nb::object get_error_string(Object result) {
+  const auto code = static_cast<HcclResult>(to_unsigned<uint32_t>(result, "result"));
+  require(library().HcclGetErrorString);
+  const char* const text = the_library.HcclGetErrorString(code);
+  return decode(text != nullptr ? text : "");
+}
+
+void bind_handles(nb::module_& module) {
+  nb::class_<HcclRootInfo>(
+      module, "HcclRootInfo",
+      "The 4108 bytes by which ranks find one another; zeros if no data is given.\n\n"
+      "It converts to bytes, and pickles. Raises ValueError for data of another length.")
+      .def(
+          "__init__",
+          [](HcclRootInfo* self, Object data) {
+            *self = data.is_none() ? HcclRootInfo{} : to_root_info(data, "data");
+          },
+          any("data") = nb::none())
+      .def("__bytes__", bytes_of)
+      .def("__reduce__",
+           [](const HcclRootInfo& self) {
+             return nb::make_tuple(nb::type<HcclRootInfo>(), nb::make_tuple(bytes_of(self)));
+           })
+      .def(
+          "__eq__",
+          [](const HcclRootInfo& self, const HcclRootInfo& other) {
+            return bytes_of(self).equal(bytes_of(other));
+          },
+          nb::is_operator())
+      .def("__hash__", [](const HcclRootInfo& self) { return nb::hash(bytes_of(self)); })
+      .def("__repr__", [](const HcclRootInfo& /*self*/) { return "<HcclRootInfo of 4108 bytes>"; });
+
+  const auto address = [](const CommHandle& self) {
+    return reinterpret_cast<uintptr_t>(self.pointer);
+  };
+  CommHandle::type =
+      nb::class_<CommHandle>(
+          module, "HcclComm", nb::is_final(),
+          "A communicator's handle. It owns nothing: call destroy_comm, which clears it.")
+          .def_prop_ro("value", address, "The pointer as an int; 0 once destroyed.")
+          .def_prop_ro("_as_parameter_",
+                       [address](const CommHandle& self) {
+                         return nb::module_::import_("ctypes").attr("c_void_p")(address(self));
+                       })
+          .def("__index__", address)
+          .def("__bool__", [](const CommHandle& self) { return self.pointer != nullptr; })
+          .def("__repr__", [address](const CommHandle& self) {
+            return nb::str("<HcclComm {:#x}>").format(address(self));
+          });
+}
+
+}  // namespace
+
+nb::object init_from_root_info(uint32_t size, Object root_info, uint32_t rank, ConfigImage config,
+                               Timeout timeout) {
+  const auto init = [size, info = to_root_info(root_info, "root_info"), rank, config] {
+    return Comms{init_with(the_library.HcclCommInitRootInfo, the_library.HcclCommInitRootInfoConfig,
+                           config, size, &info, rank)};
+  };
+  return wrap(run_init(init, timeout).front());
+}
+
+nb::object init_from_table(Object cluster_info, uint32_t rank, ConfigImage config,
+                           Timeout timeout) {
+  PyObject* encoded = nullptr;
+  if (PyUnicode_FSConverter(cluster_info.ptr(), static_cast<void*>(&encoded)) == 0)
+    throw nb::python_error();
+  const std::string path = nb::steal<nb::bytes>(encoded).c_str();
+  const auto init = [path, rank, config] {
+    return Comms{init_with(the_library.HcclCommInitClusterInfo,
+                           the_library.HcclCommInitClusterInfoConfig, config, path.c_str(), rank)};
+  };
+  return wrap(run_init(init, timeout).front());
+}
+
+void destroy_comm(Object comm) {
+  const auto& function = library().HcclCommDestroy;
+  HcclComm pointer = to_comm(comm, function.name);
+  // Cleared beforehand, so that two threads cannot both destroy it.
+  CommHandle* const handle = CommHandle::in(comm);
+  if (handle != nullptr) handle->pointer = nullptr;
+  try {
+    const WithoutGil released;
+    call(function, pointer);
+  } catch (const Failure&) {
+    if (handle != nullptr) handle->pointer = pointer;
+    throw;
+  }
+}
+
+void bind_communicator_calls(nb::module_& module) {
+  bind_handles(module);
+  module.def("get_root_info", get_root_info,
+             "Return a new HcclRootInfo, to be sent to every rank (HcclGetRootInfo).\n\n"
+             "It serves one communicator, and this process must live until the ranks have "
+             "met.\nRaises HcclError.");
+  module.def(
+      "init_rank_config",
+      [](Object size, Object root_info, Object rank, Object config) {
+        return init_from_root_info(to_rank(size, "nranks"), root_info, to_rank(rank, "rank"),
+                                   ConfigImage(config), std::nullopt);
+      },
+      any("nranks"), any("root_info"), any("rank"), any("config") = nb::none(),
+      "Wait for all `nranks` ranks, and return this one's HcclComm "
+      "(HcclCommInitRootInfoConfig).\n\n"
+      "`root_info` is an HcclRootInfo or its 4108 bytes. Raises HcclError.");
+  module.def(
+      "init_cluster_config",
+      [](Object path, Object rank, Object config) {
+        return init_from_table(path, to_rank(rank, "rank"), ConfigImage(config), std::nullopt);
+      },
+      any("cluster_info"), any("rank"), any("config") = nb::none(),
+      "Return an HcclComm from the rank table at the path `cluster_info` "
+      "(HcclCommInitClusterInfoConfig).\n\nRaises HcclError.");
+  module.def("create_sub_comm_config", create_sub_comm_config, any("hccl_comm"), any("rank_ids"),
+             any("sub_comm_id"), any("sub_comm_rank_id"), any("config") = nb::none(),
+             "Return an HcclComm for some of a communicator's ranks (HcclCreateSubCommConfig).\n\n"
+             "`sub_comm_rank_id` is the caller's position in `rank_ids`. A rank that is no member "
+             "need not\n"
+             "call; with rank_ids=None and sub_comm_id=0xFFFFFFFF it gets None. Raises HcclError.");
+  module.def("init_all", init_all, any("devices"),
+             "Return a list of HcclComm, one for each of `devices`, in this process "
+             "(HcclCommInitAll).\n\nRaises HcclError.");
+  module.def(
+      "destroy_comm",
+      [](Object comm) {
+        destroy_comm(comm);
+        return nb::borrow(success);
+      },
+      any("comm"),
+      "Destroy a communicator, clear its handle and return HCCL_SUCCESS "
+      "(HcclCommDestroy).\n\nRaises HcclError, also on a second call.");
+  module.def(
+      "get_rank_size", [](Object comm) { return ask(library().HcclGetRankSize, comm); },
+      any("hccl_comm"), "Return the number of ranks (HcclGetRankSize). Raises HcclError.");
+  module.def(
+      "get_rank_id", [](Object comm) { return ask(library().HcclGetRankId, comm); },
+      any("hccl_comm"), "Return the caller's rank (HcclGetRankId). Raises HcclError.");
+  module.def("get_comm_name", get_comm_name, any("hccl_comm"),
+             "Return the communicator's name (HcclGetCommName). Raises HcclError.");
+  module.def(
+      "get_comm_async_error",
+      [](Object comm) {
+        const uint32_t code = ask(library().HcclGetCommAsyncError, comm);
+        recent_explanation();
+        return package_attribute("_errors", "named_result")(code);
+      },
+      any("hccl_comm"),
+      "Return the code of the communicator's failure, or HCCL_SUCCESS "
+      "(HcclGetCommAsyncError).\n\nRaises HcclError if the query itself fails.");
+  module.def("get_error_string", get_error_string, any("result"),
+             "Return the library's phrase for a code (HcclGetErrorString).");
+  module.def(
+      "get_comm_config_capability",
+      [] {
+        require(library().HcclGetCommConfigCapability);
+        return the_library.HcclGetCommConfigCapability();
+      },
+      "Return how many config features the release has (HcclGetCommConfigCapability).\n\nRaises "
+      "HcclError on a release without the call.");
+}
+
+}  // namespace hccl4py

@@ -1,0 +1,67 @@
+#include "library.h"
+
+#include <dlfcn.h>
+
+#include <mutex>
+
+#include "failure.h"
+#include "python.h"
+
+namespace hccl4py {
+namespace {
+
+template <class Signature>
+bool resolve(Function<Signature>& function, const std::vector<uintptr_t>& handles) {
+  for (const uintptr_t handle : handles) {
+    if (void* const symbol = dlsym(reinterpret_cast<void*>(handle), function.name)) {
+      function.pointer = reinterpret_cast<Signature*>(symbol);
+      return true;
+    }
+  }
+  return false;
+}
+
+}  // namespace
+
+void load_library() { package_attribute("_backend", "load")(); }
+
+std::vector<std::string> attach_library(const std::vector<uintptr_t>& handles) {
+  Library found;
+  std::vector<std::string> missing;
+#define HCCL4PY_NEED(name) \
+  if (!resolve(found.name, handles)) missing.emplace_back(#name);
+#define HCCL4PY_WANT(name) resolve(found.name, handles);
+  HCCL4PY_STANDARD_CALLS(HCCL4PY_NEED)
+  HCCL4PY_HOST_CALLS(HCCL4PY_WANT)
+#undef HCCL4PY_NEED
+#undef HCCL4PY_WANT
+  the_library = found;
+  if (found.is_engine()) {
+    const char* const chip = found.Hccl4pyGetChip();
+    if (chip == nullptr) throw Failure{HCCL_E_UNAVAIL, "", recent_explanation()};
+    the_library.needs_device_memory = *chip != '\0';
+  }
+  is_loaded = true;
+  return missing;
+}
+
+std::optional<uint32_t> config_capability() {
+  const auto& query = library().HcclGetCommConfigCapability;
+  return query.exists() ? std::optional(query()) : std::nullopt;
+}
+
+void start_runtime() {
+  static std::mutex mutex;
+  static bool is_started = false;
+  const std::lock_guard lock(mutex);
+  if (is_started) return;
+  const aclError code = the_library.aclInit(nullptr);
+  if (code == ACL_ERROR_REPEAT_INITIALIZE) {
+    recent_explanation();
+  } else {
+    check(the_library.aclInit, code);
+  }
+  is_started = true;
+}
+
+}  // namespace hccl4py

@@ -1,0 +1,90 @@
+// The C ABI as one table of function pointers. It is the binding's only way to any library.
+#pragma once
+
+#include <hccl/hccl.h>
+#include <hccl4py/host.h>
+
+#include <optional>
+#include <string>
+#include <type_traits>
+#include <vector>
+
+// clang-format off
+#define HCCL4PY_STANDARD_CALLS(X) \
+  X(HcclGetRootInfo) X(HcclCommInitRootInfo) X(HcclCommInitRootInfoConfig) \
+  X(HcclCommInitClusterInfo) X(HcclCommInitClusterInfoConfig) X(HcclCreateSubCommConfig) \
+  X(HcclCommInitAll) X(HcclCommDestroy) X(HcclGetRankSize) X(HcclGetRankId) X(HcclGetCommName) \
+  X(HcclGetCommAsyncError) X(HcclGetErrorString) X(HcclGetCommConfigCapability) X(HcclBarrier) \
+  X(HcclAllReduce) X(HcclReduce) X(HcclBroadcast) X(HcclAllGather) X(HcclAllGatherV) \
+  X(HcclScatter) X(HcclReduceScatter) X(HcclReduceScatterV) X(HcclAlltoAll) X(HcclAlltoAllV) \
+  X(HcclAlltoAllVC) X(HcclSend) X(HcclRecv) X(HcclBatchSendRecv) \
+  X(aclInit) X(aclGetRecentErrMsg) X(aclrtGetSocName) X(aclrtGetDeviceCount) X(aclrtSetDevice) \
+  X(aclrtGetDevice) X(aclrtGetCurrentContext) X(aclrtSetCurrentContext) X(aclrtMalloc) \
+  X(aclrtFree) X(aclrtMallocHost) X(aclrtFreeHost) X(aclrtMemcpy) X(aclrtMemcpyAsync) \
+  X(aclrtCreateStream) X(aclrtDestroyStream) X(aclrtSynchronizeStreamWithTimeout) \
+  X(aclrtStreamAbort) X(aclrtCreateEvent) X(aclrtDestroyEvent) X(aclrtRecordEvent) \
+  X(aclrtStreamWaitEvent) X(aclrtQueryEventStatus) X(aclrtSynchronizeEventWithTimeout)
+
+// Used only where the library is the host engine.
+#define HCCL4PY_HOST_CALLS(X) \
+  X(Hccl4pyGetChip) X(Hccl4pySetInitWatch) X(Hccl4pyCommExpire) X(aclrtPointerGetAttributes)
+// clang-format on
+
+namespace hccl4py {
+
+template <class Signature>
+struct Function;
+
+// A missing function is a stand-in that fails, so calling one needs no check beforehand.
+template <class Result, class... Parameters>
+struct Function<Result(Parameters...)> {
+  static Result missing(Parameters... /*unused*/) {
+    if constexpr (std::is_enum_v<Result> || std::is_same_v<Result, aclError>) {
+      return static_cast<Result>(HCCL_E_NOT_SUPPORT);
+    } else {
+      return Result();
+    }
+  }
+
+  Result operator()(Parameters... arguments) const { return pointer(arguments...); }
+  bool exists() const { return pointer != missing; }
+
+  const char* name;
+  Result (*pointer)(Parameters...) = missing;
+};
+
+struct Library {
+#define HCCL4PY_DECLARE(name) Function<decltype(::name)> name{#name};
+  HCCL4PY_STANDARD_CALLS(HCCL4PY_DECLARE)
+  HCCL4PY_HOST_CALLS(HCCL4PY_DECLARE)
+#undef HCCL4PY_DECLARE
+
+  // Whether it is the host engine, by whatever name it was loaded.
+  bool is_engine() const { return Hccl4pyGetChip.exists(); }
+  // Whether operators take device memory only.
+  bool needs_device_memory = true;
+};
+
+// Filled once, with the GIL held, before is_loaded is set.
+inline Library the_library;
+inline bool is_loaded = false;
+
+void load_library();
+
+// Needs the GIL the first time, when it chooses the back end.
+inline const Library& library() {
+  if (!is_loaded) [[unlikely]]
+    load_library();
+  return the_library;
+}
+
+// Fills the table from dlopen handles, searched in order. Returns the names that are missing.
+std::vector<std::string> attach_library(const std::vector<uintptr_t>& handles);
+
+// None on a release that predates the call.
+std::optional<uint32_t> config_capability();
+
+// Calls aclInit unless that has been done. Nothing here ever finalises.
+void start_runtime();
+
+}  // namespace hccl4py

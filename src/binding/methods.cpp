@@ -1,0 +1,412 @@
+// Communicator's methods: each operator's size rule, and its call.
+
+#include "communicator.h"
+#include "rules.h"
+
+namespace hccl4py {
+namespace {
+
+using Object = nb::handle;
+
+// An input and an output. A missing one is an empty Operand.
+struct Pair {
+  Pair(Operand first, Operand second) : both{std::move(first), std::move(second)} {}
+  Operand& x() { return both[0]; }
+  Operand& out() { return both[1]; }
+  std::array<Operand, 2> both;
+};
+
+Operand input(Object x) { return {x, "x", Role::kInput}; }
+Operand output(Object out) { return {out, "out", Role::kOutput}; }
+
+Operand in_place(Object x) {
+  Operand operand(x, "x", Role::kOutput);
+  operand.is_read = true;
+  return operand;
+}
+
+// `out`, or a new array of x's kind with `times / parts` as many elements.
+Operand output_like(Communicator& self, Object out, Object x, uint32_t times, uint32_t parts) {
+  if (!out.is_none()) return output(out);
+  static const nb::handle allocate_like = immortal(package_attribute("_arrays", "allocate_like"));
+  return output(allocate_like(nb::find(self), x, times, parts));
+}
+
+// Describes `x`, and an output that is `times / parts` as large.
+Pair scaled_pair(Communicator& self, Object x, Object out, uint32_t times, uint32_t parts) {
+  Operand source = input(x);
+  check_divisible(source, parts);
+  Pair pair(std::move(source), output_like(self, out, x, times, parts));
+  check_output(pair.x(), pair.out(), pair.x().array.count / parts * times);
+  return pair;
+}
+
+// For the two reductions that may work in place. With one array, `out` is left empty.
+Pair reduction_pair(Object x, Object out) {
+  if (out.is_none() || out.is(x)) return {in_place(x), {}};
+  Pair pair(input(x), output(out));
+  check_output(pair.x(), pair.out(), pair.x().array.count);
+  check_apart(pair.x(), pair.out(), pair.x().array.data == pair.out().array.data);
+  return pair;
+}
+
+Object result_of(const Operand& operand) {
+  return operand.array ? Object(operand.array.object) : nb::none();
+}
+
+bool is_block_of(const Operand& part, const Operand& whole, uint32_t index) {
+  return part.array.data == whole.array.data + index * part.array.bytes();
+}
+
+nb::object all_reduce(Communicator& self, Object x, Object out, Object op, bool is_async,
+                      Object stream) {
+  if (is_number(x)) [[unlikely]] {
+    if (!out.is_none() || is_async || !stream.is_none())
+      raise(PyExc_TypeError, "x is a number, which takes no out, async_op or stream");
+    return nb::find(self).attr("_all_reduce_number")(x, operation_name(op));
+  }
+  Pair pair = reduction_pair(x, out);
+  Operand& target = pair.out().array ? pair.out() : pair.x();
+  const Reducing how(op, pair.x(), target, self.size());
+  return self.submit(pair.both, result_of(target), {is_async, stream},
+                     [&](HcclComm comm, aclrtStream on) {
+                       launch(the_library.HcclAllReduce, comm, on, pair.x().address, target.address,
+                              pair.x().array.count * how.units, how.type, how.op);
+                     });
+}
+
+nb::object reduce(Communicator& self, Object x, Object out, Object root_object, Object op,
+                  bool is_async, Object stream) {
+  const uint32_t root = to_member(root_object, "root", self.size());
+  const bool is_root = root == self.rank();
+  Pair pair = is_root ? reduction_pair(x, out) : Pair(input(x), {});
+  // HCCL wants a receive buffer on every rank, and a chip may write to it.
+  const bool needs_scratch = !is_root && pair.x().array.device && the_library.needs_device_memory;
+  if (needs_scratch) self.give_scratch(pair.out(), pair.x().array.bytes());
+  Operand& target = pair.out().array || needs_scratch ? pair.out() : pair.x();
+  const Reducing how(op, pair.x(), target, is_root ? self.size() : 1);
+  return self.submit(pair.both, is_root ? result_of(target) : nb::none(), {is_async, stream},
+                     [&](HcclComm comm, aclrtStream on) {
+                       launch(the_library.HcclReduce, comm, on, pair.x().address, target.address,
+                              pair.x().array.count * how.units, how.type, how.op, root);
+                     });
+}
+
+nb::object broadcast(Communicator& self, Object x, Object root_object, bool is_async,
+                     Object stream) {
+  const uint32_t root = to_member(root_object, "root", self.size());
+  Operand operand(x, "x", root == self.rank() ? Role::kInput : Role::kOutput);
+  const Moving how(operand);
+  return self.submit({&operand, 1}, x, {is_async, stream}, [&](HcclComm comm, aclrtStream on) {
+    launch(the_library.HcclBroadcast, comm, on, operand.address, how.count, how.type, root);
+  });
+}
+
+nb::object all_gather(Communicator& self, Object x, Object out, bool is_async, Object stream) {
+  Pair pair = scaled_pair(self, x, out, self.size(), 1);
+  check_apart(pair.x(), pair.out(), is_block_of(pair.x(), pair.out(), self.rank()));
+  const Moving how(pair.x());
+  return self.submit(pair.both, result_of(pair.out()), {is_async, stream},
+                     [&](HcclComm comm, aclrtStream on) {
+                       launch(the_library.HcclAllGather, comm, on, pair.x().address,
+                              pair.out().address, how.count, how.type);
+                     });
+}
+
+nb::object reduce_scatter(Communicator& self, Object x, Object out, Object op, bool is_async,
+                          Object stream) {
+  Pair pair = scaled_pair(self, x, out, 1, self.size());
+  check_apart(pair.x(), pair.out(), is_block_of(pair.out(), pair.x(), self.rank()));
+  const Reducing how(op, pair.x(), pair.out(), self.size());
+  return self.submit(
+      pair.both, result_of(pair.out()), {is_async, stream}, [&](HcclComm comm, aclrtStream on) {
+        launch(the_library.HcclReduceScatter, comm, on, pair.x().address, pair.out().address,
+               pair.out().array.count * how.units, how.type, how.op);
+      });
+}
+
+nb::object scatter(Communicator& self, Object x, Object out, Object root_object, bool is_async,
+                   Object stream) {
+  const uint32_t root = to_member(root_object, "root", self.size());
+  Pair pair =
+      root == self.rank() ? scaled_pair(self, x, out, 1, self.size()) : Pair({}, output(out));
+  if (root == self.rank()) {
+    check_apart(pair.x(), pair.out(),
+                is_block_of(pair.out(), pair.x(), root) || is_block_of(pair.out(), pair.x(), 0));
+  }
+  const Moving how(pair.out());
+  return self.submit(pair.both, result_of(pair.out()), {is_async, stream},
+                     [&](HcclComm comm, aclrtStream on) {
+                       launch(the_library.HcclScatter, comm, on, pair.x().address,
+                              pair.out().address, how.count, how.type, root);
+                     });
+}
+
+nb::object all_to_all(Communicator& self, Object x, Object out, bool is_async, Object stream) {
+  Pair pair = scaled_pair(self, x, out, self.size(), self.size());
+  check_apart(pair.x(), pair.out(), false);
+  const Moving how(pair.x());
+  const uint64_t count = how.count / self.size();
+  return self.submit(pair.both, result_of(pair.out()), {is_async, stream},
+                     [&](HcclComm comm, aclrtStream on) {
+                       launch(the_library.HcclAlltoAll, comm, on, pair.x().address, count, how.type,
+                              pair.out().address, count, how.type);
+                     });
+}
+
+// For the V forms, whose sizes come from their counts.
+Pair uneven_pair(Object x, Object out) {
+  Pair pair(input(x), output(out));
+  check_output(pair.x(), pair.out(), pair.out().array.count);
+  check_apart(pair.x(), pair.out(), false);
+  return pair;
+}
+
+nb::object all_gather_v(Communicator& self, Object x, Object out, Object counts, Object displs,
+                        bool is_async, Object stream) {
+  Pair pair = uneven_pair(x, out);
+  const Moving how(pair.x());
+  const Blocks blocks(pair.out(), {counts, "counts"}, {displs, "displs"}, self.size(), how.units);
+  blocks.check_own(pair.x(), self.rank());
+  return self.submit(pair.both, out, {is_async, stream}, [&](HcclComm comm, aclrtStream on) {
+    launch(the_library.HcclAllGatherV, comm, on, pair.x().address, how.count, pair.out().address,
+           blocks.counts(), blocks.displs(), how.type);
+  });
+}
+
+nb::object reduce_scatter_v(Communicator& self, Object x, Object out, Object counts, Object op,
+                            Object displs, bool is_async, Object stream) {
+  Pair pair = uneven_pair(x, out);
+  const Reducing how(op, pair.x(), pair.out(), self.size());
+  const Blocks blocks(pair.x(), {counts, "counts"}, {displs, "displs"}, self.size(), how.units);
+  blocks.check_own(pair.out(), self.rank());
+  return self.submit(pair.both, out, {is_async, stream}, [&](HcclComm comm, aclrtStream on) {
+    launch(the_library.HcclReduceScatterV, comm, on, pair.x().address, blocks.counts(),
+           blocks.displs(), pair.out().address, pair.out().array.count * how.units, how.type,
+           how.op);
+  });
+}
+
+// HCCL compares the two pointers even where nothing is sent.
+const void* unless_empty(const Operand& operand) {
+  return operand.array && operand.array.bytes() != 0 ? operand.address : nullptr;
+}
+
+nb::object all_to_all_v(Communicator& self, Object x, Object out, Object send_counts,
+                        Object recv_counts, Object send_displs, Object recv_displs, bool is_async,
+                        Object stream) {
+  Pair pair = uneven_pair(x, out);
+  const Moving how(pair.x());
+  const Blocks sent(pair.x(), {send_counts, "send_counts"}, {send_displs, "send_displs"},
+                    self.size(), how.units);
+  const Blocks received(pair.out(), {recv_counts, "recv_counts"}, {recv_displs, "recv_displs"},
+                        self.size(), how.units);
+  if (sent.counts()[self.rank()] != received.counts()[self.rank()]) {
+    raise(PyExc_ValueError, "send_counts[", self.rank(), "] and recv_counts[", self.rank(),
+          "] must be equal: both are what this rank sends itself");
+  }
+  return self.submit(pair.both, out, {is_async, stream}, [&](HcclComm comm, aclrtStream on) {
+    launch(the_library.HcclAlltoAllV, comm, on, unless_empty(pair.x()), sent.counts(),
+           sent.displs(), how.type, unless_empty(pair.out()), received.counts(), received.displs(),
+           how.type);
+  });
+}
+
+nb::object all_to_all_vc(Communicator& self, Object x, Object out, Object matrix, bool is_async,
+                         Object stream) {
+  Pair pair = uneven_pair(x, out);
+  const Moving how(pair.x());
+  const size_t size = self.size();
+  Counts counts(matrix, "matrix", size, Counts::Shape::kMatrix);
+  check_total(pair.x(), "this rank's row of matrix", counts.data() + self.rank() * size, size, 1);
+  check_total(pair.out(), "this rank's column of matrix", counts.data() + self.rank(), size, size);
+  for (size_t i = 0; i < size * size; ++i) counts[i] *= how.units;
+  return self.submit(pair.both, out, {is_async, stream}, [&](HcclComm comm, aclrtStream on) {
+    launch(the_library.HcclAlltoAllVC, comm, on, unless_empty(pair.x()), counts.data(), how.type,
+           unless_empty(pair.out()), how.type);
+  });
+}
+
+// HCCL has no gather. As an all-to-all, it is compared across the ranks like any collective.
+nb::object gather(Communicator& self, Object x, Object out, Object root_object, bool is_async,
+                  Object stream) {
+  const uint32_t root = to_member(root_object, "root", self.size());
+  const bool is_root = root == self.rank();
+  Pair pair = is_root ? scaled_pair(self, x, out, self.size(), 1) : Pair(input(x), {});
+  const Moving how(pair.x());
+  Counts sent(self.size());
+  Counts received(self.size());
+  Counts places(self.size());
+  const Counts zeros(self.size());
+  sent[root] = how.count;
+  for (uint32_t rank = 0; is_root && rank < self.size(); ++rank) {
+    received[rank] = how.count;
+    places[rank] = rank * how.count;
+  }
+  check_apart(pair.x(), pair.out(), is_root && is_block_of(pair.x(), pair.out(), root));
+  return self.submit(
+      pair.both, result_of(pair.out()), {is_async, stream}, [&](HcclComm comm, aclrtStream on) {
+        const bool is_in_place =
+            is_root && pair.x().address == pair.out().address + root * pair.x().array.bytes();
+        if (is_in_place) sent[root] = received[root] = 0;
+        launch(the_library.HcclAlltoAllV, comm, on, is_in_place ? nullptr : unless_empty(pair.x()),
+               sent.data(), zeros.data(), how.type, unless_empty(pair.out()), received.data(),
+               places.data(), how.type);
+      });
+}
+
+nb::object transfer(Communicator& self, const Function<decltype(HcclSend)>& function,
+                    Operand operand, Object peer_object, Mode mode) {
+  const uint32_t peer = to_member(peer_object, "peer", self.size());
+  if (peer == self.rank())
+    raise(PyExc_ValueError, "peer is ", peer,
+          ", this rank itself; only batch_send_recv can send to oneself");
+  const Moving how(operand);
+  return self.submit({&operand, 1}, operand.is_written ? result_of(operand) : nb::none(), mode,
+                     [&](HcclComm comm, aclrtStream on) {
+                       launch(function, comm, on, operand.address, how.count, how.type, peer);
+                     });
+}
+
+nb::object send(Communicator& self, Object x, Object peer, bool is_async, Object stream) {
+  return transfer(self, the_library.HcclSend, input(x), peer, {is_async, stream});
+}
+
+nb::object recv(Communicator& self, Object out, Object peer, bool is_async, Object stream) {
+  return transfer(self, the_library.HcclRecv, output(out), peer, {is_async, stream});
+}
+
+nb::object batch_send_recv(Communicator& self, Object sends, Object recvs, bool is_async,
+                           Object stream) {
+  std::vector<Operand> operands;
+  std::vector<HcclSendRecvItem> items;
+  nb::list outputs;
+  for (const HcclSendRecvType direction : {HCCL_SEND, HCCL_RECV}) {
+    const bool is_send = direction == HCCL_SEND;
+    for (const Object entry : is_send ? sends : recvs) {
+      if (!(nb::isinstance<nb::tuple>(entry) || nb::isinstance<nb::list>(entry)) ||
+          nb::len(entry) != 2) {
+        raise(PyExc_TypeError, "each entry of ", is_send ? "sends" : "recvs",
+              " must be a pair (array, peer)");
+      }
+      const nb::object array = entry[0];
+      const Moving how(operands.emplace_back(array,
+                                             is_send ? "an array in sends" : "an array in recvs",
+                                             is_send ? Role::kInput : Role::kOutput));
+      items.push_back(
+          {direction, nullptr, how.count, how.type, to_member(entry[1], "peer", self.size())});
+      if (!is_send) outputs.append(array);
+    }
+  }
+  check_all_apart(operands);
+  return self.submit(operands, outputs, {is_async, stream}, [&](HcclComm comm, aclrtStream on) {
+    // HCCL wants a pointer even for an empty item.
+    for (size_t i = 0; i < items.size(); ++i)
+      items[i].buf = items[i].count != 0 ? static_cast<void*>(operands[i].address) : &items;
+    if (!items.empty())
+      launch(the_library.HcclBatchSendRecv, comm, on, items.data(),
+             static_cast<uint32_t>(items.size()));
+  });
+}
+
+nb::object barrier(Communicator& self, bool is_async, Object stream) {
+  return self.submit({}, nb::none(), {is_async, stream}, [&](HcclComm comm, aclrtStream on) {
+    launch(the_library.HcclBarrier, comm, on);
+  });
+}
+
+template <class Method, class... Parameters>
+void bind_method(nb::class_<Communicator>& type, const char* name, Method method,
+                 const std::string& summary, Parameters... parameters) {
+  const std::string doc =
+      summary +
+      "\n\nWith async_op=True, or on the caller's `stream`, it returns a Work at once.\n"
+      "Raises TypeError or ValueError, before anything is sent, for an unsuitable argument,\n"
+      "and HcclError if the operation fails.";
+  type.def(name, method, parameters..., "async_op"_a = false, any("stream") = nb::none(),
+           doc.c_str());
+}
+
+}  // namespace
+
+void bind_methods(nb::class_<Communicator>& type) {
+  const auto x = any("x");
+  const auto out = any("out");
+  const auto optional_out = any("out") = nb::none();
+  const auto root = any("root") = 0;
+  const auto op = any("op") = default_operation();
+  const auto optional = [](const char* name) { return any(name) = nb::none(); };
+  const nb::kw_only keywords;
+
+  bind_method(type, "all_reduce", all_reduce,
+              "Reduce `x` across the ranks into `out`, or in place, and return that.\n\n"
+              "`out` has as many elements as `x`. A Python number gives a Python number.\n"
+              "`op` is 'sum', 'prod', 'max', 'min', an HcclReduceOp, or 'avg' for floats.",
+              x, optional_out, keywords, op);
+  bind_method(type, "reduce", reduce,
+              "Reduce `x` onto `root`, into `out` or in place, and return that; None on the other "
+              "ranks.\n\n"
+              "`out` has as many elements as `x`, and is used on the root only.",
+              x, optional_out, keywords, root, op);
+  bind_method(type, "broadcast", broadcast,
+              "Overwrite `x`, of the same size on every rank, with the root's, and return it.", x,
+              keywords, root);
+  bind_method(
+      type, "all_gather", all_gather,
+      "Return every rank's `x`, joined in rank order along the first axis.\n\n"
+      "`out` has `size` times as many elements as `x`, which may be this rank's block of it.",
+      x, optional_out, keywords);
+  bind_method(type, "reduce_scatter", reduce_scatter,
+              "Reduce `x` across the ranks, and return this rank's block of the result.\n\n"
+              "`out` has one `size`th of the elements of `x`, and may be this rank's block of it.",
+              x, optional_out, keywords, op);
+  bind_method(type, "scatter", scatter,
+              "Fill `out` with this rank's block of the root's `x`, and return it.\n\n"
+              "`out` has one `size`th of the elements of `x`, which may be None off the root.",
+              x, out, keywords, root);
+  bind_method(type, "all_to_all", all_to_all,
+              "Send block i of `x` to rank i, and return the blocks received, in rank order.\n\n"
+              "`x` has `size` equal blocks, and `out` as many elements as `x`.",
+              x, optional_out, keywords);
+  bind_method(type, "all_gather_v", all_gather_v,
+              "Fill `out` with counts[i] elements from each rank i, and return it.\n\n"
+              "`x` has counts[rank] elements. The blocks are packed, and fill `out`, unless "
+              "`displs` places them.",
+              x, out, any("counts"), keywords, optional("displs"));
+  bind_method(
+      type, "reduce_scatter_v", reduce_scatter_v,
+      "Reduce `x`, give rank i its block of counts[i] elements in `out`, and return that.\n\n"
+      "The blocks are packed, and fill `x`, unless `displs` places them.",
+      x, out, any("counts"), keywords, op, optional("displs"));
+  bind_method(
+      type, "all_to_all_v", all_to_all_v,
+      "Send send_counts[i] elements to each rank i, receive recv_counts[i], and return `out`.\n\n"
+      "The blocks are packed, and fill their array, unless displacements place them.",
+      x, out, any("send_counts"), any("recv_counts"), keywords, optional("send_displs"),
+      optional("recv_displs"));
+  bind_method(type, "all_to_all_vc", all_to_all_vc,
+              "Exchange packed blocks, rank i sending matrix[i][j] elements to rank j, and return "
+              "`out`.\n\n"
+              "`x` has the sum of this rank's row, and `out` the sum of its column.",
+              x, out, any("matrix"), keywords);
+  bind_method(
+      type, "gather", gather,
+      "Return on `root` every rank's `x`, joined along the first axis; None on the other ranks.\n\n"
+      "`out` has `size` times as many elements as `x`, and is used on the root only.",
+      x, optional_out, keywords, root);
+  bind_method(
+      type, "send", send,
+      "Send `x` to `peer`. It completes only once the peer's recv of the same size has begun.", x,
+      any("peer"), keywords);
+  bind_method(type, "recv", recv,
+              "Fill `out` from `peer`, who sends exactly that many elements, and return it.", out,
+              any("peer"), keywords);
+  bind_method(type, "batch_send_recv", batch_send_recv,
+              "Run sends and receives together, so that their order cannot deadlock.\n\n"
+              "Each entry is (array, peer), of the size of its partner. Returns the list of "
+              "received arrays.",
+              any("sends") = nb::tuple(), any("recvs") = nb::tuple(), keywords);
+  bind_method(type, "barrier", barrier, "Wait until every rank has called barrier.", keywords);
+}
+
+}  // namespace hccl4py
