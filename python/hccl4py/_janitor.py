@@ -23,9 +23,9 @@ class _Janitor(threading.Thread):
         super().__init__(name="hccl4py-janitor", daemon=True)
         self._comm = comm
         self._wake = threading.Event()
-        self._awaited: dict[_core.Work, list[Callable[[], None]]] = {}
+        self._awaited: dict[_core.Work[Any], list[Callable[[], None]]] = {}
 
-    def watch(self, work: _core.Work, notify: Callable[[], None]) -> None:
+    def watch(self, work: _core.Work[Any], notify: Callable[[], None]) -> None:
         self._awaited.setdefault(work, []).append(notify)
         self._wake.set()
 
@@ -61,7 +61,7 @@ def start(comm: _core.Communicator) -> _Janitor:
         return _janitors[comm]
 
 
-async def completion(comm: _core.Communicator, work: _core.Work) -> Any:
+async def completion(comm: _core.Communicator, work: _core.Work[Any]) -> Any:
     """Wait for the work without blocking the event loop. Cancelling this leaves the work queued."""
     import asyncio
 

@@ -15,8 +15,9 @@ nb::object to_index(nb::handle object, const char* name) {
 }
 
 bool is_void_pointer(nb::handle object) {
-  static const nb::handle type = immortal(nb::module_::import_("ctypes").attr("c_void_p"));
-  return PyType_IsSubtype(Py_TYPE(object.ptr()), reinterpret_cast<PyTypeObject*>(type.ptr())) != 0;
+  static constinit Imported type("ctypes", "c_void_p");
+  return PyType_IsSubtype(Py_TYPE(object.ptr()), reinterpret_cast<PyTypeObject*>((*type).ptr())) !=
+         0;
 }
 
 // A tensor of one integer has __index__ too, so that alone does not make a number.

@@ -73,6 +73,12 @@ struct NumpyArray {
   int flags;
 };
 
+[[gnu::cold, gnu::noinline]] const Element& look_up_dtype(const Array& array, nb::handle dtype) {
+  if (nb::cast<bool>(dtype.attr("hasobject"))) refuse_objects(array);
+  if (!nb::cast<bool>(dtype.attr("isnative"))) refuse_byte_order(array);
+  return Element::named(text_of(dtype), nb::cast<size_t>(dtype.attr("itemsize")));
+}
+
 const Element& element_of_dtype(const Array& array, nb::handle dtype) {
   struct Entry {
     PyObject* dtype;  // Owned, so that its address cannot come to mean another.
@@ -82,9 +88,7 @@ const Element& element_of_dtype(const Array& array, nb::handle dtype) {
   Entry& entry = cache[reinterpret_cast<uintptr_t>(dtype.ptr()) % cache.size()];
   if (entry.dtype == dtype.ptr()) [[likely]]
     return *entry.element;
-  if (nb::cast<bool>(dtype.attr("hasobject"))) refuse_objects(array);
-  if (!nb::cast<bool>(dtype.attr("isnative"))) refuse_byte_order(array);
-  const Element& element = Element::named(text_of(dtype), nb::cast<size_t>(dtype.attr("itemsize")));
+  const Element& element = look_up_dtype(array, dtype);
   Py_XDECREF(std::exchange(entry, {dtype.inc_ref().ptr(), &element}).dtype);
   return element;
 }
@@ -136,9 +140,9 @@ void read_dlpack(Array& array, const dlpack::Tensor& tensor) {
 }
 
 // Any tensor, an NPU's included, by its attributes.
-void describe_tensor_slowly(Array& array, Role role) {
-  static const nb::handle describe = immortal(package_attribute("_tensors", "describe"));
-  const nb::object found = describe(array.object, array.name, role == Role::kOutput);
+[[gnu::noinline]] void describe_tensor_slowly(Array& array, Role role) {
+  static constinit Imported describe("hccl4py._tensors", "describe");
+  const nb::object found = (*describe)(array.object, array.name, role == Role::kOutput);
   array.data = reinterpret_cast<std::byte*>(nb::cast<uintptr_t>(found[0]));
   array.count = nb::cast<size_t>(found[1]);
   array.element = &Element::named(text_of(found[2]), nb::cast<size_t>(found[3]));
@@ -146,22 +150,31 @@ void describe_tensor_slowly(Array& array, Role role) {
   array.is_tensor = true;
 }
 
-const dlpack::ExchangeApi* find_exchange_api() {
-  const nb::object capsule = nb::getattr(reinterpret_cast<PyObject*>(tensor_type.known()),
-                                         "__dlpack_c_exchange_api__", nb::none());
-  if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") == 0) return nullptr;
-  const auto* const api =
-      static_cast<dlpack::ExchangeApi*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
-  return api->major == 1 && api->view != nullptr ? api : nullptr;
+struct TorchInterface {
+  const dlpack::ExchangeApi* api = nullptr;
+  PyObject* is_neg = nullptr;
+  PyObject* requires_grad = nullptr;
+};
+
+TorchInterface find_torch_interface() {
+  const nb::handle type = reinterpret_cast<PyObject*>(tensor_type.known());
+  TorchInterface found{nullptr, immortal(type.attr("is_neg")).ptr(),
+                       PyUnicode_InternFromString("requires_grad")};
+  const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
+  if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") != 0) {
+    const auto* const api = static_cast<dlpack::ExchangeApi*>(
+        PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+    if (api->major == 1 && api->view != nullptr) found.api = api;
+  }
+  return found;
 }
 
 // A plain CPU tensor, through torch's C interface. Anything unusual takes the slow way, which has
 // the explanations.
-void describe_tensor(Array& array, Role role) {
-  static const dlpack::ExchangeApi* const api = find_exchange_api();
-  static const nb::handle is_neg =
-      immortal(nb::handle(reinterpret_cast<PyObject*>(tensor_type.known())).attr("is_neg"));
-  static const nb::handle requires_grad = PyUnicode_InternFromString("requires_grad");
+[[gnu::noinline]] void describe_tensor(Array& array, Role role) {
+  static constinit TorchInterface torch;
+  if (torch.is_neg == nullptr) torch = find_torch_interface();
+  const auto [api, is_neg, requires_grad] = torch;
   dlpack::Tensor tensor{};
   if (api == nullptr || api->view(array.object.ptr(), &tensor) != 0) {
     PyErr_Clear();
@@ -171,8 +184,8 @@ void describe_tensor(Array& array, Role role) {
     return describe_tensor_slowly(array, role);
   read_dlpack(array, tensor);
   array.is_tensor = true;
-  if (array.element->kind == Element::kComplex || is_neg(array.object).is(Py_True) ||
-      (role == Role::kOutput && nb::getattr(array.object, requires_grad).is(Py_True))) {
+  if (array.element->kind == Element::kComplex || nb::handle(is_neg)(array.object).is(Py_True) ||
+      (role == Role::kOutput && nb::getattr(array.object, nb::handle(requires_grad)).is(Py_True))) {
     describe_tensor_slowly(array, role);
   }
 }
@@ -182,8 +195,12 @@ void describe_buffer(Array& array, Role role) {
   const Buffer& buffer = array.buffer;
   const std::string_view format = buffer.format();
   const auto bytes = static_cast<size_t>(buffer->itemsize);
-  if (format == "O") refuse_objects(array);
-  if ((format.starts_with('>') || format.starts_with('!')) && bytes > 1) refuse_byte_order(array);
+  bool is_field_name = false;
+  for (const char code : format) {
+    is_field_name ^= code == ':';
+    if (!is_field_name && code == 'O') refuse_objects(array);
+    if (!is_field_name && (code == '>' || code == '!') && bytes > 1) refuse_byte_order(array);
+  }
   if (!buffer.is_c_contiguous()) refuse_strided(array);
   check_writable(array, role, buffer->readonly == 0);
 
@@ -227,7 +244,7 @@ void describe_dlpack(Array& array, Role role) {
   read_dlpack(array, *tensor);
 }
 
-void describe_otherwise(Array& array, Role role) {
+[[gnu::noinline]] void describe_otherwise(Array& array, Role role) {
   const nb::handle object = array.object;
   PyTypeObject* const type = Py_TYPE(object.ptr());
   if (nb::isinstance<DeviceMemory>(object)) {
@@ -276,8 +293,8 @@ bool is_number(nb::handle object) {
   if (type == ndarray_type.known() || type == tensor_type.known() ||
       PyNumber_Check(object.ptr()) == 0)
     return false;
-  static const nb::handle test = immortal(package_attribute("_arrays", "is_number"));
-  return test(object).is(Py_True);
+  static constinit Imported test("hccl4py._arrays", "is_number");
+  return (*test)(object).is(Py_True);
 }
 
 DeviceMemory::DeviceMemory(size_t elements, const Element& type, int32_t on_device,

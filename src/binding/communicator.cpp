@@ -88,14 +88,23 @@ nb::object Communicator::submit(std::span<Operand> operands, nb::handle result, 
                                 Launch launch) {
   check_usable();
   const Visit visit(*this);
-  aclrtStream stream = choose_stream(operands, mode);
-  if (!jobs_.empty()) await_averages(operands);
-  const bool is_blocking = !mode.is_async && mode.stream.is_none();
-  if (is_blocking && stream == stream_.get() && jobs_.empty() && !the_library.needs_device_memory)
-      [[likely]] {
-    run_blocking(operands, launch);
-    return nb::borrow(result);
+  const auto is_plain = [&](const Operand& operand) {
+    return operand.array.device.value_or(device_) == device_ &&
+           !(operand.array.device && operand.array.is_tensor) && operand.divisor == 1;
+  };
+  if (mode.is_async || !mode.stream.is_none() || !jobs_.empty() ||
+      the_library.needs_device_memory || !std::ranges::all_of(operands, is_plain)) {
+    return run_as_job(operands, result, mode, launch);
   }
+  run_directly(launch);
+  return nb::borrow(result);
+}
+
+[[gnu::noinline]] nb::object Communicator::run_as_job(std::span<Operand> operands,
+                                                      nb::handle result, Mode mode, Launch launch) {
+  aclrtStream stream = choose_stream(operands, mode);
+  await_averages(operands);
+  const bool is_blocking = !mode.is_async && mode.stream.is_none();
   for (Operand& operand : operands) {
     if (!is_blocking && operand.array.is_tensor)
       operand.array.keeper = package_attribute("_tensors", "Pin")(operand.array.object);
@@ -146,9 +155,8 @@ aclrtStream Communicator::choose_stream(std::span<Operand> operands, Mode mode) 
     }
   }
   if (!is_given && npu_tensor == nullptr) return stream_.get();
-  static const nb::handle stream_address =
-      immortal(package_attribute("_tensors", "stream_address"));
-  void* const stream = to_address(stream_address(mode.stream, device_), "stream");
+  static constinit Imported stream_address("hccl4py._tensors", "stream_address");
+  void* const stream = to_address((*stream_address)(mode.stream, device_), "stream");
   if (stream == nullptr) throw Failure{HCCL_E_PTR, "", "stream is null", std::nullopt, rank_};
   return stream;
 }
@@ -167,59 +175,62 @@ void Communicator::await_averages(std::span<const Operand> operands) {
   check_usable();
 }
 
-// Needs queuing_mutex_, and not the GIL. Returns the library's refusal, if it refuses the call: the
-// communicator is then still usable. Throws if the call was queued only in part.
-std::optional<Failure> Communicator::queue(aclrtStream stream, HcclComm comm,
-                                           const Staging& staging, Launch launch,
-                                           SharedEvent* event) {
+// Needs queuing_mutex_, and not the GIL.
+void Communicator::follow_last_call(aclrtStream stream) {
+  if (last_stream_ != nullptr && stream != last_stream_) {
+    // A caller's stream may be gone by now, but a call on one always has its event.
+    if (!last_event_) last_event_ = record_event(last_stream_);
+    call(the_library.aclrtStreamWaitEvent, stream, last_event_.get());
+  }
+}
+
+// Needs the same. Returns the library's refusal, if it refuses the call: the communicator is then
+// still usable. Throws if the call was queued only in part.
+std::optional<Failure> Communicator::queue(Job& job, HcclComm comm, const Staging& staging,
+                                           Launch launch) {
   try {
-    if (stream != last_stream_ && last_stream_ != nullptr) [[unlikely]] {
-      // A caller's stream may be gone by now, but a call on one always has its event.
-      if (!last_event_) last_event_ = record_event(last_stream_);
-      call(the_library.aclrtStreamWaitEvent, stream, last_event_.get());
-    }
-    staging.queue_uploads(stream);
-    launch(comm, stream);
+    follow_last_call(job.stream);
+    staging.queue_uploads(job.stream);
+    launch(comm, job.stream);
   } catch (const Failure& failure) {
     // The uploads still use their buffers, so an event has to say when those are free.
-    if (!staging.buffers.empty() && event != nullptr) *event = record_event(stream);
+    if (!staging.buffers.empty()) job.event = record_event(job.stream);
     return failure;
   }
-  staging.queue_downloads(stream);
-  last_stream_ = stream;
-  if (event != nullptr) {
-    last_event_ = *event = record_event(stream);
-  } else if (last_event_) {
-    last_event_.reset();
-  }
+  staging.queue_downloads(job.stream);
+  last_stream_ = job.stream;
+  last_event_ = job.event = record_event(job.stream);
   return std::nullopt;
 }
 
 // The common case, with no allocation: the GIL is released once, for the call and its wait.
-void Communicator::run_blocking(std::span<Operand> operands, Launch launch) {
+void Communicator::run_directly(Launch launch) {
   const WaitTarget target{stream_.get()};
   HcclComm comm = handle_->pointer;
-  std::optional<Failure> refusal;
+  bool is_queued = false;
   try {
     bool is_over = false;
     {
       const WithoutGil released;
-      std::unique_lock lock(queuing_mutex_);
-      refusal = queue(target.stream, comm, Staging(), launch, nullptr);
-      lock.unlock();
-      is_over = refusal || target.wait_slice();
+      {
+        const std::lock_guard lock(queuing_mutex_);
+        if (last_stream_ != target.stream) [[unlikely]]
+          follow_last_call(target.stream);
+        launch(comm, target.stream);
+        last_stream_ = target.stream;
+        last_event_.reset();
+      }
+      is_queued = true;
+      is_over = target.wait_slice();
     }
     if (!is_over) keep_waiting(target, kSliceMs / 1000.0);
   } catch (const Failure& failure) {
+    if (!is_queued) throw;
     note_failure(failure);
     refuse_use();
   }
-  if (refusal) throw Failure(*refusal);
   // An abort by another thread may have dropped the call.
   if (is_cancelled_) refuse_use();
-  for (const Operand& operand : operands) {
-    if (operand.divisor != 1) deliver(operand);
-  }
 }
 
 std::shared_ptr<Job> Communicator::start_job(std::span<Operand> operands, aclrtStream stream,
@@ -239,7 +250,7 @@ std::shared_ptr<Job> Communicator::start_job(std::span<Operand> operands, aclrtS
     HcclComm comm = handle_->pointer;
     try {
       const WithoutGil released;
-      refusal = queue(stream, comm, staging, launch, &job->event);
+      refusal = queue(*job, comm, staging, launch);
     } catch (const Failure& failure) {
       lock.unlock();
       cancel(failure, stream);

@@ -78,9 +78,10 @@ class Communicator {
 
   aclrtStream choose_stream(std::span<Operand> operands, Mode mode);
   void await_averages(std::span<const Operand> operands);
-  std::optional<Failure> queue(aclrtStream stream, HcclComm comm, const Staging& staging,
-                               Launch launch, SharedEvent* event);
-  void run_blocking(std::span<Operand> operands, Launch launch);
+  void follow_last_call(aclrtStream stream);
+  std::optional<Failure> queue(Job& job, HcclComm comm, const Staging& staging, Launch launch);
+  void run_directly(Launch launch);
+  nb::object run_as_job(std::span<Operand> operands, nb::handle result, Mode mode, Launch launch);
   std::shared_ptr<Job> start_job(std::span<Operand> operands, aclrtStream stream, Launch launch);
 
   void keep_waiting(const WaitTarget& target, double elapsed_seconds);

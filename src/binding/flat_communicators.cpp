@@ -259,7 +259,8 @@ void bind_communicator_calls(nb::module_& module) {
       "Return the code of the communicator's failure, or HCCL_SUCCESS "
       "(HcclGetCommAsyncError).\n\nRaises HcclError if the query itself fails.");
   module.def("get_error_string", get_error_string, any("result"),
-             "Return the library's phrase for a code (HcclGetErrorString).");
+             "Return the library's phrase for a code (HcclGetErrorString).\n\nRaises HcclError on "
+             "a release without the call.");
   module.def(
       "get_comm_config_capability",
       [] {

@@ -10,7 +10,6 @@ using Object = nb::handle;
 
 // An input and an output. A missing one is an empty Operand.
 struct Pair {
-  Pair(Operand first, Operand second) : both{std::move(first), std::move(second)} {}
   Operand& x() { return both[0]; }
   Operand& out() { return both[1]; }
   std::array<Operand, 2> both;
@@ -28,23 +27,24 @@ Operand in_place(Object x) {
 // `out`, or a new array of x's kind with `times / parts` as many elements.
 Operand output_like(Communicator& self, Object out, Object x, uint32_t times, uint32_t parts) {
   if (!out.is_none()) return output(out);
-  static const nb::handle allocate_like = immortal(package_attribute("_arrays", "allocate_like"));
-  return output(allocate_like(nb::find(self), x, times, parts));
+  static constinit Imported allocate_like("hccl4py._arrays", "allocate_like");
+  return output((*allocate_like)(nb::find(self), x, times, parts));
 }
 
 // Describes `x`, and an output that is `times / parts` as large.
 Pair scaled_pair(Communicator& self, Object x, Object out, uint32_t times, uint32_t parts) {
-  Operand source = input(x);
-  check_divisible(source, parts);
-  Pair pair(std::move(source), output_like(self, out, x, times, parts));
+  Pair pair{{input(x), output_like(self, out, x, times, parts)}};
+  check_divisible(pair.x(), parts);
+
   check_output(pair.x(), pair.out(), pair.x().array.count / parts * times);
   return pair;
 }
 
 // For the two reductions that may work in place. With one array, `out` is left empty.
 Pair reduction_pair(Object x, Object out) {
-  if (out.is_none() || out.is(x)) return {in_place(x), {}};
-  Pair pair(input(x), output(out));
+  const bool is_one_array = out.is_none() || out.is(x);
+  Pair pair{{is_one_array ? in_place(x) : input(x), is_one_array ? Operand() : output(out)}};
+  if (is_one_array) return pair;
   check_output(pair.x(), pair.out(), pair.x().array.count);
   check_apart(pair.x(), pair.out(), pair.x().array.data == pair.out().array.data);
   return pair;
@@ -79,7 +79,7 @@ nb::object reduce(Communicator& self, Object x, Object out, Object root_object, 
                   bool is_async, Object stream) {
   const uint32_t root = to_member(root_object, "root", self.size());
   const bool is_root = root == self.rank();
-  Pair pair = is_root ? reduction_pair(x, out) : Pair(input(x), {});
+  Pair pair = is_root ? reduction_pair(x, out) : Pair{{input(x), {}}};
   // HCCL wants a receive buffer on every rank, and a chip may write to it.
   const bool needs_scratch = !is_root && pair.x().array.device && the_library.needs_device_memory;
   if (needs_scratch) self.give_scratch(pair.out(), pair.x().array.bytes());
@@ -128,8 +128,8 @@ nb::object reduce_scatter(Communicator& self, Object x, Object out, Object op, b
 nb::object scatter(Communicator& self, Object x, Object out, Object root_object, bool is_async,
                    Object stream) {
   const uint32_t root = to_member(root_object, "root", self.size());
-  Pair pair =
-      root == self.rank() ? scaled_pair(self, x, out, 1, self.size()) : Pair({}, output(out));
+  Pair pair = root == self.rank() ? scaled_pair(self, x, out, 1, self.size())
+                                  : Pair{{Operand(), output(out)}};
   if (root == self.rank()) {
     check_apart(pair.x(), pair.out(),
                 is_block_of(pair.out(), pair.x(), root) || is_block_of(pair.out(), pair.x(), 0));
@@ -156,7 +156,7 @@ nb::object all_to_all(Communicator& self, Object x, Object out, bool is_async, O
 
 // For the V forms, whose sizes come from their counts.
 Pair uneven_pair(Object x, Object out) {
-  Pair pair(input(x), output(out));
+  Pair pair{{input(x), output(out)}};
   check_output(pair.x(), pair.out(), pair.out().array.count);
   check_apart(pair.x(), pair.out(), false);
   return pair;
@@ -232,7 +232,7 @@ nb::object gather(Communicator& self, Object x, Object out, Object root_object, 
                   Object stream) {
   const uint32_t root = to_member(root_object, "root", self.size());
   const bool is_root = root == self.rank();
-  Pair pair = is_root ? scaled_pair(self, x, out, self.size(), 1) : Pair(input(x), {});
+  Pair pair = is_root ? scaled_pair(self, x, out, self.size(), 1) : Pair{{input(x), {}}};
   const Moving how(pair.x());
   Counts sent(self.size());
   Counts received(self.size());

@@ -41,6 +41,23 @@ inline nb::object package_attribute(const char* module, const char* name) {
 // For objects kept until the process ends.
 inline nb::handle immortal(nb::object object) { return object.release(); }
 
+// An attribute of a module, fetched on first use. A static with a dynamic initialiser would
+// deadlock: an import lets go of the GIL, and the next thread would hold it while it waits.
+class Imported {
+ public:
+  constexpr Imported(const char* module, const char* name) : module_(module), name_(name) {}
+
+  nb::handle operator*() {
+    if (object_ == nullptr) object_ = immortal(nb::module_::import_(module_).attr(name_)).ptr();
+    return object_;
+  }
+
+ private:
+  const char* module_;
+  const char* name_;
+  PyObject* object_ = nullptr;
+};
+
 inline nb::object steal_or_raise(PyObject* object) {
   if (object == nullptr) throw nb::python_error();
   return nb::steal(object);

@@ -13,6 +13,13 @@ add_library(engine_objects OBJECT ${sources})
 target_include_directories(engine_objects PUBLIC .)
 target_link_libraries(engine_objects PUBLIC hccl4py_common nlohmann_json::nlohmann_json)
 
+# Most of the time goes on the standard headers. The files with flags of their own cannot share them.
+if(HCCL4PY_PRECOMPILE)
+  target_precompile_headers(engine_objects PRIVATE <algorithm> <atomic> <chrono> <condition_variable>
+    <deque> <functional> <map> <memory> <mutex> <optional> <set> <span> <sstream> <thread> <vector>)
+  set_source_files_properties(kernels/avx2.cpp kernels/avx512.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
+endif()
+
 add_library(hccl4py_engine SHARED)
 target_link_libraries(hccl4py_engine PRIVATE engine_objects)
 # Its calls to itself must never reach a real HCCL in the same process, and its threads may

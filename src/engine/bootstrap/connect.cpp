@@ -1,5 +1,6 @@
 #include "bootstrap/connect.h"
 
+#include <algorithm>
 #include <map>
 #include <set>
 
@@ -39,7 +40,7 @@ struct Meshed {
 };
 
 // `guest` is in a meeting of this machine's ranks, just after its first round.
-Meshed share_memory(Guest& guest, const std::shared_ptr<const Topology>& topology,
+Meshed share_memory(Guest& guest, const std::shared_ptr<Topology>& topology,
                     const Lineage& lineage) {
   Descriptor file = guest.take_file();
   if (!file) fail_protocol();
@@ -52,11 +53,12 @@ Meshed share_memory(Guest& guest, const std::shared_ptr<const Topology>& topolog
   }
   Meshed meshed{nullptr, remote.get()};
   meshed.mesh = std::make_unique<Mesh>(topology, segment, probes, std::move(remote));
-  guest.gather("", true);
+  const auto abilities = guest.gather(meshed.mesh->pulls_from_all() ? "pulls" : "", true);
+  if (std::ranges::count(abilities, "") == 0) topology->allow_pulling();
   return meshed;
 }
 
-Meshed meet_on_this_machine(const std::shared_ptr<const Topology>& topology, const Lineage& lineage,
+Meshed meet_on_this_machine(const std::shared_ptr<Topology>& topology, const Lineage& lineage,
                             const Patience& patience) {
   const auto ranks = topology->local_ranks();
   Guest guest(lineage.invitation.derive(Digest().add("machine"), {ranks.begin(), ranks.end()}),
@@ -129,7 +131,7 @@ Connection connect(const Invitation& invitation, Rank size, Rank rank, const Mem
       all_have_the_file &= each.is_remote == 0;
     }
     if (rehearsing()) check_devices_differ(lineage.roster);
-    const auto topology = std::make_shared<const Topology>(lineage.roster, rank);
+    const auto topology = std::make_shared<Topology>(lineage.roster, rank);
     if (all_have_the_file) return {share_memory(guest, topology, lineage).mesh, lineage};
 
     if (topology->machine_count() > 1) {
@@ -154,8 +156,7 @@ std::unique_ptr<Mesh> connect_part(const Lineage& lineage, Rank rank, const Memb
     return connect(lineage.invitation, static_cast<Rank>(lineage.roster.size()), rank, self,
                    patience)
         .mesh;
-  return meet_on_this_machine(std::make_shared<const Topology>(lineage.roster, rank), lineage,
-                              patience)
+  return meet_on_this_machine(std::make_shared<Topology>(lineage.roster, rank), lineage, patience)
       .mesh;
 }
 

@@ -80,7 +80,10 @@ class Host {
       Descriptor socket = accept_connection(listeners_[index]);
       if (!socket) {
         if (errno != EMFILE || !wait_for(listeners_[index], POLLIN, 0s)) return;
-        if (strangers_.empty()) fail_system(EMFILE, "accept a rank's connection");
+        if (strangers_.empty()) {
+          spare_ = {};
+          fail_system(EMFILE, "accept a rank's connection");
+        }
         strangers_.pop_front();
         continue;
       }
@@ -174,7 +177,7 @@ class Host {
   }
 
   void adjourn(const Error& error) {
-    if (verdict_ || error.result() != HCCL_E_PARA) listeners_.clear();
+    if (verdict_ || (error.result() != HCCL_E_PARA && spare_)) listeners_.clear();
     verdict_ = Frame{Frame::kFailure, error.result(), error.what()}.encode();
     closing_time_ = Clock::now() + kLinger;
     tell_all(*verdict_);
@@ -197,6 +200,8 @@ class Host {
   std::vector<Descriptor> listeners_;
   const Invitation invitation_;
   Instant closing_time_;
+  // Given up when descriptors run out, so that the guests can still be told so.
+  Descriptor spare_ = create_memory_file("hccl4py-spare");
   std::deque<Connection> strangers_;
   std::map<uint32_t, Connection> guests_;
   uint32_t size_ = 0;

@@ -63,6 +63,11 @@ struct Signature {
   std::string describe_numbered() const;
 };
 
+// Unlike ==, this never becomes a call of memcmp.
+inline bool same(const Label& a, const Label& b) {
+  return ((a[0] ^ b[0]) | (a[1] ^ b[1]) | (a[2] ^ b[2])) == 0;
+}
+
 struct Block {
   size_t offset;
   size_t bytes;
@@ -106,9 +111,6 @@ struct Collective {
   }
 
  private:
-  static bool same(const Label& a, const Label& b) {
-    return ((a[0] ^ b[0]) | (a[1] ^ b[1]) | (a[2] ^ b[2])) == 0;
-  }
   Block packed_block(Rank peer) const { return {peer * block_bytes, block_bytes}; }
   Signature uneven_signature_for(Rank peer) const;
   bool agrees(Rank self, Rank peer, const Signature& theirs) const;

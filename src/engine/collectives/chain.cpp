@@ -20,7 +20,7 @@ class Chain {
     if (works(lane)) return;
     plan_.send(start + machine_, topology_.only(worker(machine_, lane)),
                call_.send + slice.block.offset, slice.block.bytes,
-               policy::lending_to_reduce(slice.block.bytes));
+               policy::lending(slice.block.bytes));
   }
 
   void accumulate(const ChainedSlice& slice, size_t lane, size_t start) {

@@ -43,6 +43,22 @@ class Relays {
   std::span<const Rank> neighbours_;
 };
 
+// Sizes the chunks. True if the blocks are to be pulled, which every rank can tell only if they
+// are all of one size.
+bool size_chunks_to_copy(Plan& plan, const Collective& call, size_t staged) {
+  const bool pulls = policy::pulls(plan.topology(), call.block_bytes);
+  if (pulls) {
+    plan.size_chunks_to_pull();
+  } else {
+    plan.size_chunks(staged);
+  }
+  return pulls;
+}
+
+Lending lending_of(bool is_pulled, size_t bytes) {
+  return is_pulled ? Lending::kOrPulled : policy::lending(bytes);
+}
+
 }  // namespace
 
 void plan_broadcast(Plan& plan, const Collective& call) {
@@ -51,9 +67,8 @@ void plan_broadcast(Plan& plan, const Collective& call) {
   const bool is_relayed = policy::spares_network(topology, bytes);
   plan.size_chunks(1);
   if (topology.rank() == call.root()) {
-    // The root has nothing else to do, so its staging overlaps with the others' reading.
     plan.send(0, is_relayed ? Relays(plan).first_hop() : topology.others(), call.send, bytes,
-              policy::lending_to_reduce(bytes));
+              policy::lending(bytes));
   } else if (is_relayed) {
     Relays relays(plan);
     for (const size_t lag : {1U, 2U}) relays.receive(lag, call.root(), call.recv, bytes);
@@ -66,20 +81,19 @@ void plan_broadcast(Plan& plan, const Collective& call) {
 void plan_all_gather(Plan& plan, const Collective& call) {
   const Topology& topology = plan.topology();
   const Block own = call.recv_block(topology.rank());
-  const auto share = [&](std::span<const Rank> targets) {
+  const auto share = [&](std::span<const Rank> targets, bool is_pulled) {
     plan.add({.bytes = own.bytes,
               .sources = plan.self(),
               .input = call.send,
               .targets = targets,
               .output = call.recv + own.offset,
-              .lending = policy::lending_to_copy(topology, own.bytes)});
+              .lending = lending_of(is_pulled, own.bytes)});
   };
   size_t total_bytes = 0;
   for (const Rank source : topology.everyone()) total_bytes += call.recv_block(source).bytes;
 
   if (!policy::spares_network(topology, total_bytes)) {
-    plan.size_chunks(1);
-    share(topology.others());
+    share(topology.others(), size_chunks_to_copy(plan, call, 1));
     for (const Rank source : topology.others()) {
       const Block block = call.recv_block(source);
       plan.receive(1, source, call.recv + block.offset, block.bytes);
@@ -88,7 +102,7 @@ void plan_all_gather(Plan& plan, const Collective& call) {
   }
   plan.size_chunks(topology.size());
   Relays relays(plan);
-  share(relays.first_hop());
+  share(relays.first_hop(), false);
   for (const size_t lag : {1U, 2U}) {
     for (const Rank source : topology.everyone()) {
       const Block block = call.recv_block(source);
@@ -102,11 +116,11 @@ void plan_all_gather(Plan& plan, const Collective& call) {
 void plan_scatter(Plan& plan, const Collective& call) {
   const Topology& topology = plan.topology();
   const size_t bytes = call.block_bytes;
-  plan.size_chunks(topology.size());
+  const bool is_pulled = size_chunks_to_copy(plan, call, topology.size());
   if (topology.rank() == call.root()) {
     for (const Rank peer : topology.others()) {
       plan.send(0, topology.only(peer), call.send + peer * bytes, bytes,
-                policy::lending_to_copy(topology, bytes));
+                lending_of(is_pulled, bytes));
     }
     plan.copy(call.send + topology.rank() * bytes, call.recv, bytes);
   } else {
@@ -117,11 +131,11 @@ void plan_scatter(Plan& plan, const Collective& call) {
 
 void plan_all_to_all(Plan& plan, const Collective& call) {
   const Topology& topology = plan.topology();
-  plan.size_chunks(topology.size());
+  const bool is_pulled = size_chunks_to_copy(plan, call, topology.size());
   for (const Rank peer : topology.others()) {
     const Block block = call.send_block(peer);
     plan.send(0, topology.only(peer), call.send + block.offset, block.bytes,
-              policy::lending_to_copy(topology, block.bytes));
+              lending_of(is_pulled, block.bytes));
   }
   const Block own = call.send_block(topology.rank());
   plan.copy(call.send + own.offset, call.recv + call.recv_block(topology.rank()).offset, own.bytes);

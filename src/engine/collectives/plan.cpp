@@ -4,14 +4,25 @@
 
 namespace hccl4py {
 
-void Plan::make(const Collective& call, const Topology& topology) {
-  topology_ = &topology;
+void Plan::make(const Collective& call) {
+  Signature unnumbered = call.signature;
+  unnumbered.number = 0;
+  const Key key{unnumbered.label(), call.send, call.recv};
+  if (key_ && same(key_->signature, key.signature) && key_->send == key.send &&
+      key_->recv == key.recv)
+    return;
+  key_.reset();
+  make_afresh(call);
+  if (call.send_blocks.empty() && call.recv_blocks.empty()) key_ = key;
+}
+
+void Plan::make_afresh(const Collective& call) {
   steps_.clear();
   lists_.clear();
   rounds_ = 0;
   // In place, the output's lines are in the cache already, and streaming would only evict them.
   streaming_ =
-      call.send != call.recv && policy::streams(topology, call.send_bytes + call.recv_bytes);
+      call.send != call.recv && policy::streams(*topology_, call.send_bytes + call.recv_bytes);
   if (call.send_bytes + call.recv_bytes + call.block_bytes == 0 && call.send_blocks.empty() &&
       call.recv_blocks.empty()) {
     size_chunks(1);
@@ -37,14 +48,11 @@ void Plan::make(const Collective& call, const Topology& topology) {
   }
 }
 
-// The slowest rank has at most two rounds outstanding, and the ring may waste a chunk at its end.
 void Plan::size_chunks(size_t staged, bool widens) {
-  chunk_shift_ = static_cast<unsigned>(std::countr_zero(topology_->chunk_bytes()));
-  if (topology_->size() == 1) return;
-  while ((2 * staged + 1) * chunk_bytes() > topology_->outbox_bytes(Lane::kCollective))
-    --chunk_shift_;
-  if (widens) --chunk_shift_;
+  chunk_shift_ = std::countr_zero(topology_->chunk_bytes(staged) / (widens ? 2 : 1));
 }
+
+void Plan::size_chunks_to_pull() { chunk_shift_ = std::countr_zero(policy::kPulledChunkBytes); }
 
 void Plan::greet_the_rest() {
   constexpr uint8_t kSent = 1;

@@ -27,8 +27,7 @@ struct Step {
   std::span<const Rank> targets{};
   std::byte* output = nullptr;
   bool reduces = false;
-  // Of `input` in a step that copies, and of `output` in one that reduces.
-  Lending lending = Lending::kNever;
+  Lending lending = Lending::kNever;  // Of `input`, in a step that only copies it.
   // Whether the first source, and the result, are FP32 running sums of 16-bit floats.
   bool takes_wide = false;
   bool gives_wide = false;
@@ -36,8 +35,11 @@ struct Step {
 
 class Plan {
  public:
-  // Makes the plan for a call. The buffers may overlap only in the standard in-place forms.
-  void make(const Collective& call, const Topology& topology);
+  explicit Plan(const Topology& topology) : topology_(&topology) {}
+
+  // Makes the plan for a call, unless it is the last call again. The buffers may overlap only in
+  // the standard in-place forms.
+  void make(const Collective& call);
 
   std::span<const Step> steps() const { return steps_; }
   size_t rounds() const { return rounds_; }
@@ -53,6 +55,7 @@ class Plan {
   // Comes first. `staged` is the most chunks that any rank stages in a round; a chunk that `widens`
   // doubles on its way.
   void size_chunks(size_t staged, bool widens = false);
+  void size_chunks_to_pull();
   void add(const Step& step) {
     steps_.push_back(step);
     rounds_ = std::max(rounds_, step.lag + chunks_in(step.bytes));
@@ -86,7 +89,17 @@ class Plan {
   std::span<const Rank> self() const { return topology_->only(topology_->rank()); }
 
  private:
-  const Topology* topology_ = nullptr;
+  // All that a plan with no listed blocks depends on.
+  struct Key {
+    Label signature{};
+    const std::byte* send = nullptr;
+    const std::byte* recv = nullptr;
+  };
+
+  void make_afresh(const Collective& call);
+
+  std::optional<Key> key_;
+  const Topology* topology_;
   std::vector<Step> steps_;
   std::vector<std::vector<Rank>> lists_;
   std::vector<uint8_t> greeted_;

@@ -1,23 +1,22 @@
-// Every size at which the engine changes method. None of them changes a result.
+// Every size at which the collectives change method. None of them changes a result.
 #pragma once
 
-#include "support/environment.h"
+#include <algorithm>
+#include <bit>
+
 #include "support/memory_file.h"
 #include "transport/topology.h"
 
 namespace hccl4py::policy {
 
-inline size_t X(const char* n, size_t d) {
-  return environment_number(n, 0, UINT64_MAX).value_or(d);
-}
-
 // All ranks must choose alike.
 
 // Whether each rank reduces the whole vector after one exchange, in place of a slice after two.
-inline bool reduces_whole(const Topology& topology, size_t bytes) {
-  static const size_t x = X("X_WHOLE", topology.caches().core_bytes / 4);
-  if (topology.size() <= 2) return topology.size() == 1 || bytes <= x;
-  return bytes * topology.size() <= topology.caches().core_bytes / 16;
+// Two ranks move the same bytes either way, so for them only the doubled arithmetic counts.
+inline bool reduces_whole(const Topology& topology, size_t bytes, bool is_half) {
+  const size_t core_bytes = topology.caches().core_bytes;
+  if (topology.size() <= 2) return topology.size() == 1 || bytes <= core_bytes / (is_half ? 64 : 4);
+  return bytes * topology.size() <= core_bytes / 16;
 }
 
 // Whether data should cross to each machine once, at the price of one more hop.
@@ -26,30 +25,30 @@ inline bool spares_network(const Topology& topology, size_t bytes) {
          bytes >= 32 * kKiB;
 }
 
+// Whether blocks are copied straight out of their owners' memory. That halves the copying, but
+// leaves an input's cache lines with the peer, and its owner pays to rewrite them. So it is for
+// blocks that would not stay in the cache anyway.
+inline bool pulls(const Topology& topology, size_t block_bytes) {
+  return topology.can_pull() && block_bytes * topology.size() >= topology.caches().shared_bytes / 4;
+}
+inline constexpr size_t kPulledChunkBytes = kMiB;
+
 // A send is one pipeline, which fills sooner with small chunks.
 inline size_t transfer_chunk_bytes(const Topology& topology, size_t bytes) {
-  static const size_t x = X("X_P2P", 16 * kKiB);
-  return std::min(topology.chunk_bytes(), std::max(x, std::bit_floor(bytes / 16)));
+  if (topology.machine_count() > 1) return topology.chunk_bytes();
+  return std::min(topology.chunk_bytes(), std::max(16 * kKiB, std::bit_floor(bytes / 16)));
 }
 
 // Each rank chooses for itself.
 
 // A loan saves a copy, and costs waiting to hear that the peer has finished.
-inline Lending lending_to_reduce(size_t bytes) {
+inline Lending lending(size_t bytes) {
   return bytes >= 4 * kKiB ? Lending::kMapped : Lending::kNever;
 }
 
 // Whether a call's output would only push its input out of the shared cache.
 inline bool streams(const Topology& topology, size_t touched_bytes) {
-  static const size_t x = X("X_STREAM", topology.caches().shared_bytes);
-  return touched_bytes * topology.local_ranks().size() >= x;
-}
-
-// Pulling pays a system call and the pinning of pages, and cannot bypass the cache.
-inline Lending lending_to_copy(const Topology& topology, size_t bytes) {
-  static const size_t lo = X("X_PULL_LO", topology.caches().core_bytes / 8),
-                      hi = X("X_PULL_HI", topology.caches().shared_bytes / 8);
-  return bytes >= lo && bytes <= hi ? Lending::kOrPulled : lending_to_reduce(bytes);
+  return touched_bytes * topology.local_ranks().size() >= topology.caches().shared_bytes;
 }
 
 }  // namespace hccl4py::policy

@@ -26,18 +26,16 @@ void reduce_slices(Plan& plan, const Collective& call, const SliceOf& slice_of_r
   for (const Rank owner : topology.others()) {
     const Block slice = slice_of_rank(owner);
     plan.send(0, topology.only(owner), call.send + slice.offset, slice.bytes,
-              policy::lending_to_reduce(slice.bytes));
+              policy::lending(slice.bytes));
   }
   const Block own = slice_of_rank(topology.rank());
-  plan.add(
-      {.lag = 1,
-       .bytes = own.bytes,
-       .sources = topology.everyone(),
-       .input = call.send + own.offset,
-       .targets = targets,
-       .output = output,
-       .reduces = true,
-       .lending = plan.is_streaming() ? Lending::kNever : policy::lending_to_reduce(own.bytes)});
+  plan.add({.lag = 1,
+            .bytes = own.bytes,
+            .sources = topology.everyone(),
+            .input = call.send + own.offset,
+            .targets = targets,
+            .output = output,
+            .reduces = true});
 }
 
 // The result goes to the root, or with kNoRank to everyone.
@@ -57,10 +55,10 @@ void reduce_vector(Plan& plan, const Collective& call, Rank root) {
   std::span<const Rank> targets;
   if (root != topology.rank()) targets = root == kNoRank ? topology.others() : topology.only(root);
 
-  if (policy::reduces_whole(topology, bytes) || (root != kNoRank && topology.size() == 2)) {
+  if (policy::reduces_whole(topology, bytes, is_half(call.type())) ||
+      (root != kNoRank && topology.size() == 2)) {
     plan.size_chunks(1);
-    const Lending lending =
-        call.send == call.recv ? Lending::kNever : policy::lending_to_reduce(bytes);
+    const Lending lending = call.send == call.recv ? Lending::kNever : policy::lending(bytes);
     if (!targets.empty()) plan.send(0, targets, call.send, bytes, lending);
     if (needs_result) {
       plan.add({.lag = 1,

@@ -1,7 +1,6 @@
 #include "collectives/schedule.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "float_mode.h"
 #include "kernels/running_sum.h"
@@ -31,7 +30,11 @@ bool overlaps_oddly(const Collective& call, Rank self) {
 }  // namespace
 
 Schedule::Schedule(Mesh& mesh)
-    : mesh_(mesh), self_(mesh.topology().rank()), inputs_(mesh.topology().size()) {}
+    : mesh_(mesh),
+      outbox_(mesh.outbox(Lane::kCollective)),
+      self_(mesh.topology().rank()),
+      plan_(mesh.topology()),
+      inputs_(mesh.topology().size()) {}
 
 void Schedule::start(Collective& call) {
   if (overlaps_oddly(call, self_)) [[unlikely]] {
@@ -40,7 +43,7 @@ void Schedule::start(Collective& call) {
   }
   call_ = &call;
   if (reduces(call.kind())) reducer_ = kernels_.reducer(call.type(), call.op());
-  plan_.make(call, mesh_.topology());
+  plan_.make(call);
   round_ = step_ = gathered_ = settled_ = 0;
 }
 
@@ -76,40 +79,58 @@ bool Schedule::run(const Step& step, Chunk chunk) {
     }
   }
   if (!gather(step, chunk)) return false;
-
-  std::byte* const output = step.output == nullptr ? nullptr : step.output + chunk.offset;
   const size_t result_bytes = chunk.bytes * (step.gives_wide ? 2 : 1);
-  const std::byte* result = step.reduces ? output : inputs_[0];
-  std::array<std::byte, kInlineBytes> small;
-  std::byte* staged = nullptr;
-  if (step.targets.empty()) {
-  } else if (result_bytes <= kInlineBytes) {
-    staged = small.data();
-  } else if (!can_lend(step, result, result_bytes)) {
-    staged = mesh_.outbox(Lane::kCollective).reserve(result_bytes, awaited_);
-    if (staged == nullptr) return false;
-  }
+  const std::optional<Carrier> carrier = find_carrier(step, result_bytes);
+  if (!carrier) return false;
   gathered_ = 0;
 
-  if (chunk.bytes == 0) {
-  } else if (step.reduces) {
-    reduce(step, chunk.bytes, output, staged);
-  } else if (result == nullptr) {
-    link(step.sources[0]).pull(output);
+  std::byte* const output =
+      step.output == nullptr || chunk.bytes == 0 ? nullptr : step.output + chunk.offset;
+  const std::byte* const input = inputs_[0];
+  const bool is_own = step.sources[0] == self_;
+  if (step.reduces) {
+    if (chunk.bytes != 0) reduce(step, chunk.bytes, output, *carrier);
   } else {
-    if (staged != nullptr) std::memcpy(staged, result, chunk.bytes);
-    if (output != nullptr && step.sources[0] != self_) copy_out(output, result, chunk.bytes);
+    if (carrier->is_outbox) {
+      outbox_.stager().copy(carrier->memory, input, chunk.bytes);
+    } else if (carrier->memory != nullptr) {
+      copy_bytes(carrier->memory, input, chunk.bytes);
+    }
+    if (output != nullptr && !is_own) copy_out(output, input, chunk.bytes, step.sources[0]);
   }
-  // Releasing a loan proves that it was sound, so nothing is passed on before that.
-  release_sources(step);
-  post(step, staged != nullptr ? staged : result, result_bytes,
-       staged != nullptr && staged != small.data());
-  // A rank's copy to itself comes after the posts, so that its peers need not wait for it.
-  if (!step.reduces && step.sources[0] == self_ && output != nullptr && output != result &&
-      chunk.bytes != 0) {
-    copy_out(output, result, chunk.bytes);
+  // Nothing that came from a loan is passed on until the loan is known to have stood.
+  for (const Rank source : step.sources) {
+    if (source != self_) link(source).verify();
   }
+  for (const Rank target : step.targets) {
+    link(target).send(call_->signature_for(target).label(),
+                      carrier->memory != nullptr ? carrier->memory : input, result_bytes);
+    if (carrier->is_outbox) outbox_.hold_for(target, link(target));
+  }
+  for (const Rank source : step.sources) {
+    if (source != self_) link(source).pop();
+  }
+  // A rank's copy to itself comes last, so that its peers need not wait for it.
+  if (!step.reduces && is_own && output != nullptr && output != input)
+    copy_out(output, input, chunk.bytes, self_);
   return true;
+}
+
+// None if the outbox is needed, and full.
+std::optional<Schedule::Carrier> Schedule::find_carrier(const Step& step, size_t bytes) {
+  if (step.targets.empty()) return Carrier{};
+  if (bytes <= kInlineBytes) return step.reduces ? Carrier{small_.data()} : Carrier{};
+  const auto can_lend = [&](Rank target) {
+    return link(target).can_lend(inputs_[0], bytes, step.lending);
+  };
+  if (step.lending != Lending::kNever && std::ranges::all_of(step.targets, can_lend))
+    return Carrier{};
+  if (std::byte* const shuttle =
+          step.targets.size() == 1 ? link(step.targets[0]).spare_shuttle(bytes) : nullptr) {
+    return Carrier{shuttle};
+  }
+  if (std::byte* const staged = outbox_.reserve(bytes, awaited_)) return Carrier{staged, true};
+  return std::nullopt;
 }
 
 bool Schedule::gather(const Step& step, Chunk chunk) {
@@ -135,19 +156,14 @@ bool Schedule::gather(const Step& step, Chunk chunk) {
   return true;
 }
 
-bool Schedule::can_lend(const Step& step, const std::byte* data, size_t bytes) {
-  return step.lending != Lending::kNever && data != nullptr &&
-         std::ranges::all_of(step.targets, [&](Rank target) {
-           return link(target).can_lend(data, bytes, step.lending);
-         });
-}
-
-void Schedule::reduce(const Step& step, size_t bytes, std::byte* output, std::byte* staged) {
-  const Reduction job{.inputs = inputs_.data(),
-                      .input_count = step.sources.size(),
-                      .output = output != nullptr ? output : staged,
-                      .mirror = output != nullptr ? staged : nullptr,
-                      .streaming = output != nullptr && plan_.is_streaming()};
+void Schedule::reduce(const Step& step, size_t bytes, std::byte* output, Carrier carrier) {
+  Reduction job{inputs_.data(), step.sources.size(), output, carrier.memory, plan_.is_streaming()};
+  // Only one of the two destinations can bypass the cache.
+  const bool carrier_bypasses = carrier.is_outbox && outbox_.stager().bypasses_cache();
+  if (output == nullptr || (carrier_bypasses && !job.streaming)) {
+    std::swap(job.output, job.mirror);
+    job.streaming = carrier_bypasses;
+  }
   const IeeeFloatMode mode;
   if (step.takes_wide || step.gives_wide) [[unlikely]] {
     reduce_running_sum(job, call_->type(), call_->op(), bytes / 2, step.takes_wide,
@@ -157,24 +173,11 @@ void Schedule::reduce(const Step& step, size_t bytes, std::byte* output, std::by
   }
 }
 
-void Schedule::copy_out(std::byte* output, const std::byte* data, size_t bytes) const {
-  if (plan_.is_streaming()) {
-    kernels_.stream_copy(output, data, bytes);
+void Schedule::copy_out(std::byte* output, const std::byte* data, size_t bytes, Rank source) {
+  if (data == nullptr) {
+    link(source).pull(output);
   } else {
-    std::memcpy(output, data, bytes);
-  }
-}
-
-void Schedule::release_sources(const Step& step) {
-  for (const Rank source : step.sources) {
-    if (source != self_) link(source).pop();
-  }
-}
-
-void Schedule::post(const Step& step, const std::byte* data, size_t bytes, bool is_staged) {
-  for (const Rank target : step.targets) {
-    link(target).send(call_->signature_for(target).label(), data, bytes);
-    if (is_staged) mesh_.outbox(Lane::kCollective).hold_for(target, link(target));
+    copy_bytes(output, data, bytes, plan_.is_streaming());
   }
 }
 

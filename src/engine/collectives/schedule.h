@@ -26,17 +26,22 @@ class Schedule {
     size_t bytes;
   };
 
+  // Where a step puts its result for its targets; with no memory, they get the input as it is.
+  struct Carrier {
+    std::byte* memory = nullptr;
+    bool is_outbox = false;
+  };
+
   bool run(const Step& step, Chunk chunk);
   bool gather(const Step& step, Chunk chunk);
-  bool can_lend(const Step& step, const std::byte* data, size_t bytes);
-  void reduce(const Step& step, size_t bytes, std::byte* output, std::byte* staged);
-  void copy_out(std::byte* output, const std::byte* data, size_t bytes) const;
-  void release_sources(const Step& step);
-  void post(const Step& step, const std::byte* data, size_t bytes, bool is_staged);
+  std::optional<Carrier> find_carrier(const Step& step, size_t bytes);
+  void reduce(const Step& step, size_t bytes, std::byte* output, Carrier carrier);
+  void copy_out(std::byte* output, const std::byte* data, size_t bytes, Rank source);
   bool settle();
   Link& link(Rank peer) { return mesh_.link(peer, Lane::kCollective); }
 
   Mesh& mesh_;
+  Outbox& outbox_;
   const Rank self_;
   const KernelSet& kernels_ = best_kernels();
 
@@ -49,6 +54,7 @@ class Schedule {
   size_t settled_ = 0;   // Of the other ranks, once the rounds are over.
   Rank awaited_ = kNoRank;
   std::vector<const std::byte*> inputs_;
+  std::array<std::byte, kInlineBytes> small_{};
   std::vector<std::byte> snapshot_;
 };
 

@@ -85,15 +85,19 @@ class Transfers::Pass {
   bool post(Item& item, Link& data, size_t bytes) {
     const Transfer& transfer = item.transfer;
     const std::byte* const from = transfer.send + item.done_bytes;
-    if (bytes <= kInlineBytes ||
-        data.can_lend(from, bytes, policy::lending_to_reduce(transfer.bytes))) {
+    if (bytes <= kInlineBytes || data.can_lend(from, bytes, policy::lending(transfer.bytes))) {
       data.send(transfer.signature.label(), from, bytes);
+      return true;
+    }
+    if (std::byte* const shuttle = data.spare_shuttle(bytes)) {
+      copy_bytes(shuttle, from, bytes);
+      data.send(transfer.signature.label(), shuttle, bytes);
       return true;
     }
     Outbox& outbox = mesh_.outbox(Lane::kSendData);
     std::byte* const staged = outbox.reserve(bytes, item.awaited);
     if (staged == nullptr) return false;
-    std::memcpy(staged, from, bytes);
+    outbox.stager().copy(staged, from, bytes);
     data.send(transfer.signature.label(), staged, bytes);
     outbox.hold_for(transfer.peer(), data);
     return true;
@@ -115,11 +119,13 @@ class Transfers::Pass {
       const size_t bytes = next_bytes(item);
       if (parcel->bytes != bytes) fail_corrupt(transfer.peer());
       if (!affords(bytes)) return false;
-      if (parcel->data != nullptr && policy::streams(mesh_.topology(), transfer.bytes)) {
-        best_kernels().stream_copy(transfer.recv + item.done_bytes, parcel->data, bytes);
-      } else if (bytes != 0) {
+      if (parcel->data == nullptr) {
         data.pull(transfer.recv + item.done_bytes);
+      } else if (bytes != 0) {
+        copy_bytes(transfer.recv + item.done_bytes, parcel->data, bytes,
+                   policy::streams(mesh_.topology(), transfer.bytes));
       }
+      data.verify();
       data.pop();
       item.is_matched = true;
       count(item, bytes);

@@ -1,3 +1,5 @@
+#include <cstring>
+
 #include "kernels/kernels.h"
 
 namespace hccl4py {
@@ -16,10 +18,27 @@ const KernelSet& best_kernels() {
   return has_avx2() ? kAvx2Kernels : kScalarKernels;
 }
 
+// The string instruction that memcpy uses is several times slower on AMD when the destination lies
+// a few bytes further into its page than the source, as a NumPy array does beside a shared buffer.
+static bool memcpy_has_cliffs() { return __builtin_cpu_is("amd"); }
+
 #else
 
 const KernelSet& best_kernels() { return kNeonKernels; }
 
+static bool memcpy_has_cliffs() { return false; }
+
 #endif
+
+void copy_bytes(std::byte* to, const std::byte* from, size_t bytes, bool streaming) {
+  constexpr size_t kLeastStringBytes = 2048;
+  if (streaming) {
+    best_kernels().stream_copy(to, from, bytes);
+  } else if (bytes >= kLeastStringBytes && memcpy_has_cliffs()) {
+    best_kernels().copy(to, from, bytes);
+  } else {
+    std::memcpy(to, from, bytes);
+  }
+}
 
 }  // namespace hccl4py

@@ -28,7 +28,8 @@ struct KernelSet {
   bool (*runs_here)();
   // Null where the type only moves.
   ReduceKernel (*reducer)(HcclDataType type, HcclReduceOp op);
-  // A memcpy whose destination bypasses the cache.
+  void (*copy)(std::byte* to, const std::byte* from, size_t bytes);
+  // The same, but the destination bypasses the cache.
   void (*stream_copy)(std::byte* to, const std::byte* from, size_t bytes);
   // For a running sum of 16-bit floats that travels between machines as FP32.
   void (*widen)(HcclDataType type, std::byte* to, const std::byte* from, size_t count);
@@ -45,6 +46,9 @@ extern const KernelSet kNeonKernels;
 
 // The widest set that this processor runs.
 const KernelSet& best_kernels();
+
+// The fastest copy here, of any size.
+void copy_bytes(std::byte* to, const std::byte* from, size_t bytes, bool streaming = false);
 
 bool has_avx2();
 bool has_avx512();

@@ -82,14 +82,18 @@ void convert(std::byte* to, const std::byte* from, size_t count) {
   }
 }
 
+void plain_copy(std::byte* to, const std::byte* from, size_t bytes) {
+  std::memcpy(to, from, bytes);
+}
+
 }  // namespace
 
 const KernelSet kScalarKernels{
     .name = "scalar",
     .runs_here = [] { return true; },
     .reducer = select_kernel<ScalarKernel>,
-    .stream_copy = [](std::byte* to, const std::byte* from,
-                      size_t bytes) { std::memcpy(to, from, bytes); },
+    .copy = plain_copy,
+    .stream_copy = plain_copy,
     .widen =
         [](HcclDataType type, std::byte* to, const std::byte* from, size_t count) {
           (type == HCCL_DATA_TYPE_FP16 ? convert<Fp16, float> : convert<Bfp16, float>)(to, from,

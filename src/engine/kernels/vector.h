@@ -23,7 +23,7 @@ struct VectorOf {
 };
 
 template <class Isa>
-class VectorKernels {
+struct VectorKernels {
   static constexpr size_t kBytes = Isa::kBytes;
   static constexpr size_t kLineBytes = 64;
   // Two cache lines per input and iteration hide the latency of the loop over inputs.
@@ -125,7 +125,8 @@ class VectorKernels {
     static constexpr size_t kElementBytes = std::is_empty_v<T> ? 2 : sizeof(T);
 
     static void run(const Reduction& job, size_t begin, size_t end) {
-      const ReduceKernel scalar = kScalarKernels.reducer(Type, Op);
+      static const ReduceKernel scalar = kScalarKernels.reducer(Type, Op);
+      if (end - begin < kBytes) return scalar(job, begin, end);
       const size_t head = bytes_to_line(job.output + begin);
       if (job.streaming && head % kElementBytes == 0 && head <= end - begin) {
         scalar(job, begin, begin + head);
@@ -155,11 +156,7 @@ class VectorKernels {
 #pragma GCC unroll 4
         for (size_t u = 0; u < Unroll; ++u) {
           const Words result = encode<T>(values[u]);
-          if constexpr (Streaming) {
-            Isa::stream(job.output + at + u * kBytes, result);
-          } else {
-            store(job.output + at + u * kBytes, result);
-          }
+          put<Streaming>(job.output + at + u * kBytes, result);
           if (job.mirror != nullptr) store(job.mirror + at + u * kBytes, result);
         }
       }
@@ -167,16 +164,26 @@ class VectorKernels {
     }
   };
 
-  static void stream_copy(std::byte* to, const std::byte* from, size_t bytes) {
+  template <bool Streaming>
+  static void put(std::byte* at, Words words) {
+    if constexpr (Streaming) {
+      Isa::stream(at, words);
+    } else {
+      store(at, words);
+    }
+  }
+
+  template <bool Streaming>
+  static void copy(std::byte* to, const std::byte* from, size_t bytes) {
     size_t at = bytes < kLineBytes ? 0 : bytes_to_line(to);
     std::memcpy(to, from, at);
     for (; at + kLineBytes <= bytes; at += kLineBytes) {
 #pragma GCC unroll 4
       for (size_t part = 0; part < kLineBytes; part += kBytes) {
-        Isa::stream(to + at + part, load<Words>(from + at + part));
+        put<Streaming>(to + at + part, load<Words>(from + at + part));
       }
     }
-    Isa::fence();
+    if constexpr (Streaming) Isa::fence();
     std::memcpy(to + at, from + at, bytes - at);
   }
 
@@ -208,9 +215,8 @@ class VectorKernels {
     kScalarKernels.narrow(type, to, from, count);
   }
 
- public:
   static constexpr KernelSet make(const char* name, bool (*runs_here)()) {
-    return {name, runs_here, select_kernel<Kernel>, stream_copy, widen, narrow};
+    return {name, runs_here, select_kernel<Kernel>, copy<false>, copy<true>, widen, narrow};
   }
 };
 

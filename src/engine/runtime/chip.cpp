@@ -27,9 +27,6 @@ Chip chip_named(std::string_view setting) {
        ", but must be a2, a3 or 950");
 }
 
-Chip rehearsed_chip() {
-  static const Chip chip = chip_named(environment_text("HCCL4PY_CHIP").value_or(""));
-  return chip;
-}
+Chip chip_in_environment() { return chip_named(environment_text("HCCL4PY_CHIP").value_or("")); }
 
 }  // namespace hccl4py

@@ -19,8 +19,12 @@ const ChipNames& names_of(Chip chip);
 // Fails with PARA for an unknown name.
 Chip chip_named(std::string_view setting);
 
-// Read from the environment once.
-Chip rehearsed_chip();
+[[gnu::cold]] Chip chip_in_environment();
+
+inline Chip rehearsed_chip() {
+  static const Chip chip = chip_in_environment();
+  return chip;
+}
 
 inline bool rehearsing() { return rehearsed_chip() != Chip::kNone; }
 

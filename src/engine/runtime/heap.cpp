@@ -19,6 +19,7 @@ void* Heap::allocate(size_t bytes, MemoryKind kind, int32_t device) {
     fail(HCCL_E_MEMORY, "cannot allocate ", bytes, " bytes: the limit is ",
          arena_bytes(kArenas - 1));
   }
+  check_available(bytes);
   const size_t padded = round_up(bytes, kGranule);
   const std::lock_guard lock(mutex_);
   const uint64_t offset = take(padded);

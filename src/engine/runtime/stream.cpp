@@ -40,8 +40,9 @@ void Stream::enqueue(std::unique_ptr<Task> task, std::span<const Use> uses) {
   if (has_failures_.load(std::memory_order_relaxed) &&
       stop_on_failure_.load(std::memory_order_relaxed)) [[unlikely]] {
     const std::lock_guard lock(mutex_);
-    if (!failures_.empty() && failures_.front().error.reported())
+    if (!failures_.empty() && failures_.front().error.reported()) {
       throw Error(failures_.front().error);
+    }
   }
   task->queuing_thread_ = this_thread();
   crowded_.store(task->is_crowded(), std::memory_order_relaxed);
@@ -69,7 +70,7 @@ void Stream::enqueue(std::unique_ptr<Task> task, std::span<const Use> uses) {
 
 Progress Stream::advance() { return advance(kPassBytes); }
 
-void Stream::poke() { advance(kPassBytes / 8); }
+void Stream::poke() { advance(kPassBytes / 4); }
 
 Progress Stream::advance(size_t budget_bytes) {
   const std::unique_lock driver(driver_lock_, std::try_to_lock);
@@ -78,6 +79,8 @@ Progress Stream::advance(size_t budget_bytes) {
   while (Task* const task = head_.load(std::memory_order_acquire)) {
     Progress progress = Progress::kDone;
     try {
+      if (has_failures_.load(std::memory_order_relaxed)) [[unlikely]]
+        drop_if_stopped(*task);
       progress = task->advance(budget_bytes);
       if (progress == Progress::kDone) finish_head();
     } catch (const std::exception&) {
@@ -124,9 +127,17 @@ void Stream::finish_head() {
 }
 
 void Stream::fail_head(const Error& error) {
-  if (stop_on_failure_.load(std::memory_order_relaxed)) return drop_all(error);
   note_failure(head_.load(std::memory_order_relaxed)->queuing_thread_, error);
   finish_head();
+}
+
+void Stream::drop_if_stopped(Task& task) {
+  std::unique_lock lock(mutex_);
+  if (failures_.empty() || !stop_on_failure_.load(std::memory_order_relaxed)) return;
+  const Error first = failures_.front().error;
+  lock.unlock();
+  task.cancel(first);
+  throw Error(first);
 }
 
 void Stream::drop_all(const Error& reason) {

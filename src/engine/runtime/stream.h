@@ -78,6 +78,7 @@ class Stream {
   void drive_head(const Action& action);
   void finish_head();
   void fail_head(const Error& error);
+  void drop_if_stopped(Task& task);
   void drop_all(const Error& reason);
   void note_failure(uint64_t queuing_thread, const Error& error);
   void throw_failure();

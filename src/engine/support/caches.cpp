@@ -2,22 +2,24 @@
 
 #include <fstream>
 
+#include "support/environment.h"
 #include "support/error.h"
 #include "support/memory_file.h"
 
 namespace hccl4py {
+namespace {
 
 // From sysfs, because sysconf reports nothing on Arm and the whole socket's L3 on AMD.
-const CacheSizes& cache_sizes() {
-  static const CacheSizes sizes = [] {
-    const auto size_at = [](int index, uint64_t typical_bytes) {
-      uint64_t kib = 0;
-      std::ifstream(concat("/sys/devices/system/cpu/cpu0/cache/index", index, "/size")) >> kib;
-      return kib != 0 ? kib * kKiB : typical_bytes;
-    };
-    return CacheSizes{size_at(2, 512 * kKiB), size_at(3, 32 * kMiB)};
-  }();
-  return sizes;
+uint64_t cache_bytes(int level, uint64_t typical_kib) {
+  uint64_t kib = 0;
+  std::ifstream(concat("/sys/devices/system/cpu/cpu0/cache/index", level, "/size")) >> kib;
+  const auto chosen =
+      environment_number(concat("HCCL4PY_L", level, "_KIB").c_str(), 64, UINT32_MAX);
+  return chosen.value_or(kib != 0 ? kib : typical_kib) * kKiB;
 }
+
+}  // namespace
+
+CacheSizes cache_sizes() { return {cache_bytes(2, 512), cache_bytes(3, 32 * kKiB)}; }
 
 }  // namespace hccl4py

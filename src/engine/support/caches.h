@@ -9,6 +9,7 @@ struct CacheSizes {
   uint64_t shared_bytes;  // The last level.
 };
 
-const CacheSizes& cache_sizes();
+// This machine's, unless HCCL4PY_L2_KIB or HCCL4PY_L3_KIB says otherwise.
+CacheSizes cache_sizes();
 
 }  // namespace hccl4py

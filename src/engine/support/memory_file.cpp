@@ -45,6 +45,14 @@ uint64_t available_memory_bytes() {
   return bytes;
 }
 
+void check_available(uint64_t bytes) {
+  if (bytes < kMiB) return;  // Asking costs more than allocating this much.
+  if (const uint64_t available = available_memory_bytes(); bytes > available) {
+    fail(HCCL_E_MEMORY, "cannot reserve ", bytes, " bytes of shared memory: only ", available,
+         " bytes are available");
+  }
+}
+
 Descriptor create_memory_file(const char* label) {
   return Descriptor::open("create shared memory", [&] { return memfd_create(label, MFD_CLOEXEC); });
 }
@@ -57,15 +65,10 @@ FileStatus status_of(const Descriptor& file) {
 
 void reserve_pages(const Descriptor& file, uint64_t offset, uint64_t bytes) {
   const auto action = [&] { return concat("reserve ", bytes, " bytes of shared memory"); };
-  // The kernel answers both of these shortages with a signal, not an error.
+  // The kernel answers this with a signal, not an error.
   rlimit file_limit{};
   getrlimit(RLIMIT_FSIZE, &file_limit);
   if (offset + bytes > file_limit.rlim_cur) fail_system(EFBIG, action());
-  if (bytes >= 16 * kMiB) {
-    if (const uint64_t available = available_memory_bytes(); bytes > available) {
-      fail(HCCL_E_MEMORY, "cannot ", action(), ": only ", available, " bytes are available");
-    }
-  }
   // A signal undoes the whole of one fallocate, so a fast timer would starve a long one.
   constexpr uint64_t kStride = 2 * kMiB;
   for (uint64_t done = 0; done < bytes;) {

@@ -21,6 +21,9 @@ size_t page_bytes();
 // What can still be allocated on this machine and in this control group.
 uint64_t available_memory_bytes();
 
+// Fails with MEMORY. The kernel would not refuse, but kill some process later.
+void check_available(uint64_t bytes);
+
 Descriptor create_memory_file(const char* label);
 
 struct FileStatus {
@@ -29,7 +32,7 @@ struct FileStatus {
 };
 FileStatus status_of(const Descriptor& file);
 
-// Backs a range with pages, growing the file if need be. A shortage is an error here and now,
+// Backs a range with pages, growing the file if need be. A refusal is an error here and now,
 // where touching an unbacked page later would be a bus error.
 void reserve_pages(const Descriptor& file, uint64_t offset, uint64_t bytes);
 void release_pages(const Descriptor& file, uint64_t offset, uint64_t bytes);

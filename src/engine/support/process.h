@@ -21,15 +21,19 @@ unsigned fork_depth();
 // Stores `candidate` if `slot` is empty, until the next fork. Returns whether it did.
 bool install_until_fork(std::atomic<void*>& slot, void* candidate);
 
+template <class T>
+[[gnu::cold, gnu::noinline]] T& create_in(std::atomic<void*>& slot) {
+  auto candidate = std::make_unique<T>();
+  if (install_until_fork(slot, candidate.get())) return *candidate.release();
+  return *static_cast<T*>(slot.load(std::memory_order_acquire));
+}
+
 // The one T of this process. It is never destroyed: other threads may use it during exit.
 template <class T>
-T& per_process() {
+[[gnu::always_inline]] inline T& per_process() {
   static std::atomic<void*> slot{nullptr};  // Written under the fork lock; release/acquire.
-  if (slot.load(std::memory_order_acquire) == nullptr) [[unlikely]] {
-    auto candidate = std::make_unique<T>();
-    if (install_until_fork(slot, candidate.get())) return *candidate.release();
-  }
-  return *static_cast<T*>(slot.load(std::memory_order_acquire));
+  void* const found = slot.load(std::memory_order_acquire);
+  return found != nullptr ? *static_cast<T*>(found) : create_in<T>(slot);
 }
 
 // Random, so it tells processes apart across PID namespaces too.

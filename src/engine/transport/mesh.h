@@ -16,6 +16,7 @@ class Mesh {
        std::span<const Probe> probes, std::unique_ptr<Transport> remote);
 
   const Topology& topology() const { return *topology_; }
+  bool pulls_from_all() const { return local_.pulls_from_all(); }
   Link& link(Rank peer, Lane lane) { return *links_[static_cast<size_t>(lane)][peer]; }
   Outbox& outbox(Lane lane) {
     return lane == Lane::kCollective ? collective_outbox_ : transfer_outbox_;

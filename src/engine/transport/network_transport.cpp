@@ -41,6 +41,8 @@ class NetworkTransport::Queue final : public Link {
     if (bytes >= kConfirmedBytes) last_to_confirm_ = sent_;
   }
 
+  std::byte* spare_shuttle(size_t /*bytes*/) override { return nullptr; }
+
   // UCX cannot withdraw one send, so it never gets to read a program's buffer.
   bool can_lend(const std::byte* /*data*/, size_t /*bytes*/, Lending /*lending*/) override {
     return false;
@@ -67,6 +69,8 @@ class NetworkTransport::Queue final : public Link {
   }
 
   void pull(std::byte* to) override { std::copy_n(parcel_.data, parcel_.bytes, to); }
+
+  void verify() override {}
 
   void pop() override {
     const std::lock_guard lock(network_.mutex());

@@ -4,6 +4,7 @@
 #include <span>
 
 #include "support/memory_file.h"
+#include "transport/stager.h"
 #include "transport/transport.h"
 
 namespace hccl4py {
@@ -36,6 +37,8 @@ class Outbox {
     return reserved;
   }
 
+  Stager& stager() { return stager_; }
+
   // Keeps the latest reservation until the link has released the last parcel sent on it.
   void hold_for(Rank peer, Link& link) { holds_.push_back({latest_, &link, link.sent(), peer}); }
 
@@ -61,6 +64,7 @@ class Outbox {
   size_t offset_ = 0;      // The position, within the ring.
   uint64_t latest_ = 0;
   std::deque<Hold> holds_;
+  Stager stager_;
 };
 
 }  // namespace hccl4py

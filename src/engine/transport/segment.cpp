@@ -57,11 +57,15 @@ Segment::Segment(Descriptor file, const Topology& topology)
       outboxes_offset_(round_up(sizeof(Record) + kLanes * seats_ * queue_bytes_, page_bytes())),
       outbox_bytes_{topology.outbox_bytes(Lane::kCollective),
                     topology.outbox_bytes(Lane::kSendData)},
-      area_bytes_(round_up(outboxes_offset_ + outbox_bytes_[0] + outbox_bytes_[1], page_bytes())),
+      shuttle_bytes_(topology.shuttle_bytes()),
+      area_bytes_(round_up(outboxes_offset_ + outbox_bytes_[0] + outbox_bytes_[1] +
+                               (seats_ - 1) * kShuttles * shuttle_bytes_,
+                           page_bytes())),
       shared_(SharedFile::adopt(std::move(file), header_bytes_ + seats_ * area_bytes_)),
       base_(shared_->mapping.data()) {
   const size_t seat = topology.seat_of(topology.rank());
   const size_t begin = seat == 0 ? 0 : header_bytes_ + seat * area_bytes_;
+  check_available(area_bytes_);
   reserve_pages(shared_->file, begin, header_bytes_ + (seat + 1) * area_bytes_ - begin);
 }
 
@@ -82,6 +86,12 @@ std::span<std::byte> Segment::outbox(size_t seat, Lane lane) const {
   std::byte* const first = area(seat) + outboxes_offset_;
   if (lane == Lane::kCollective) return {first, outbox_bytes_[0]};
   return {first + outbox_bytes_[0], outbox_bytes_[1]};
+}
+
+std::byte* Segment::shuttles(size_t seat, size_t peer_seat) const {
+  const size_t index = peer_seat - (peer_seat > seat ? 1 : 0);
+  return area(seat) + outboxes_offset_ + outbox_bytes_[0] + outbox_bytes_[1] +
+         index * kShuttles * shuttle_bytes_;
 }
 
 const Descriptor& Segment::file() const { return shared_->file; }

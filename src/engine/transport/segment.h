@@ -1,8 +1,9 @@
-// The memory that the ranks of one machine share. After a header, each seat has an area that only
-// it writes:
+// The memory that the ranks of one machine share. After a header, each seat has an area:
 //
 //   record | a queue for each lane and peer | outbox for collectives | outbox for sends
+//          | shuttles for each peer
 //
+// Only the seat writes to its area, except that a shuttle is written by whoever holds it.
 // All of it starts as zeros.
 #pragma once
 
@@ -18,15 +19,16 @@ namespace hccl4py {
 // Processors fetch cache lines in pairs, so unrelated flags are kept two lines apart.
 inline constexpr size_t kApart = 2 * kCacheLine;
 
-enum class Carriage : uint8_t { kInline, kStaged, kMapped, kPulled };
+enum class Carriage : uint8_t { kInline, kStaged, kShuttled, kMapped, kPulled };
 
 // A parcel in a queue. The sender writes it; the release store of `number` publishes the rest.
 struct alignas(kCacheLine) Cell {
   std::atomic<uint32_t> number;  // Which parcel this is, counting from 1.
-  uint32_t bytes : 30;
-  uint32_t carriage : 2;
+  uint32_t bytes : 29;
+  uint32_t carriage : 3;
   Label label;
-  // The payload, or where to find it: an offset in the outbox or the heap, or an address.
+  // The payload, or where to find it: an offset in the outbox or the heap, a shuttle, or an
+  // address.
   std::array<std::byte, kInlineBytes> payload;
 };
 static_assert(sizeof(Cell) == kCacheLine);
@@ -36,7 +38,6 @@ struct alignas(kApart) Receipt {
   std::atomic<uint64_t> consumed;  // Release: the reads of these parcels are over.
   // Written before the ranks' last handshake.
   bool maps_heap;
-  bool pulls_memory;
 };
 
 struct Record {
@@ -74,6 +75,8 @@ class Segment {
   Receipt& receipt(size_t seat, size_t peer_seat, Lane lane) const;
   Cell* cells(size_t seat, size_t peer_seat, Lane lane) const;
   std::span<std::byte> outbox(size_t seat, Lane lane) const;
+  // kShuttles of them, one after another.
+  std::byte* shuttles(size_t seat, size_t peer_seat) const;
   size_t queue_depth() const { return queue_depth_; }
 
   const Descriptor& file() const;
@@ -95,6 +98,7 @@ class Segment {
   size_t header_bytes_;
   size_t outboxes_offset_;
   std::array<size_t, 2> outbox_bytes_;
+  size_t shuttle_bytes_;
   size_t area_bytes_;
   std::shared_ptr<SharedFile> shared_;
   std::byte* base_;

@@ -2,13 +2,27 @@
 
 #include <cstring>
 
+#include "transport/shuttles.h"
+
 namespace hccl4py {
+namespace {
+
+void prefetch_to_write(const void* address) {
+#if defined(__x86_64__)
+  asm volatile("prefetchw (%0)" : : "r"(address));  // Compilers emit it only under -mprfchw.
+#else
+  __builtin_prefetch(address, 1);
+#endif
+}
+
+}  // namespace
 
 struct SharedMemoryTransport::Peer {
   Rank rank;
   size_t seat;
   const Record& record;
   PeerMemory memory;
+  Shuttles shuttles;
   std::array<std::unique_ptr<Queue>, kLanes> queues{};
   uint32_t naps_rung = 0;
   bool is_touched = false;
@@ -34,6 +48,8 @@ class SharedMemoryTransport::Queue final : public Link {
 
   void send(const Label& label, const std::byte* data, size_t bytes) override {
     if (bytes > kInlineBytes) {
+      if (data == peer_.shuttles.spare(bytes))
+        return refer(label, bytes, Carriage::kShuttled, peer_.shuttles.give_away());
       const uint64_t offset =
           reinterpret_cast<uintptr_t>(data) - reinterpret_cast<uintptr_t>(own_outbox_.data());
       return offset < own_outbox_.size() ? refer(label, bytes, Carriage::kStaged, offset)
@@ -45,13 +61,14 @@ class SharedMemoryTransport::Queue final : public Link {
     post(label, bytes, Carriage::kInline, payload);
   }
 
+  std::byte* spare_shuttle(size_t bytes) override { return peer_.shuttles.spare(bytes); }
+
   bool can_lend(const std::byte* data, size_t bytes, Lending lending) override {
-    if (!abilities_known_) {
+    if (!is_mapping_known_) {
       peer_maps_ = peer_receipt_.maps_heap;
-      peer_pulls_ = peer_receipt_.pulls_memory;
-      abilities_known_ = true;
+      is_mapping_known_ = true;
     }
-    return (lending == Lending::kOrPulled && peer_pulls_) ||
+    return lending == Lending::kOrPulled ||
            (lending != Lending::kNever && peer_maps_ && Heap::instance().offset_of(data, bytes));
   }
 
@@ -85,13 +102,17 @@ class SharedMemoryTransport::Queue final : public Link {
     }
   }
 
-  void pop() override {
+  void verify() override {
     if (carriage_ == Carriage::kMapped || carriage_ == Carriage::kPulled) {
       // The owner changes its state before it returns to its caller. If it has not yet, then all
       // that was read above was read while the loan stood.
       std::atomic_thread_fence(std::memory_order_acquire);
       if (peer_.record.state.load() != Record::kWorking) transport_.fail_withdrawn(peer_);
     }
+  }
+
+  void pop() override {
+    if (carriage_ == Carriage::kShuttled) peer_.shuttles.keep(place_);
     is_open_ = false;
     own_receipt_.consumed.store(++consumed_, std::memory_order_release);
     transport_.touch(peer_);
@@ -128,11 +149,16 @@ class SharedMemoryTransport::Queue final : public Link {
   void post(const Label& label, size_t bytes, Carriage carriage,
             const std::array<std::byte, kInlineBytes>& payload) {
     Cell& cell = outgoing_[sent_ & (depth_ - 1)];
-    cell.bytes = bytes & 0x3FFFFFFF;
-    cell.carriage = static_cast<uint32_t>(carriage) & 3;
+    cell.bytes = bytes & 0x1FFFFFFF;
+    cell.carriage = static_cast<uint32_t>(carriage) & 7;
     cell.label = label;
     cell.payload = payload;
     cell.number.store(static_cast<uint32_t>(++sent_), std::memory_order_release);
+    // The peer read the next cell a lap ago. Taking it back now keeps that off the next call's
+    // path.
+    prefetch_to_write(&outgoing_[sent_ & (depth_ - 1)]);
+    // An answer usually follows, and with many peers the misses on their cells should overlap.
+    __builtin_prefetch(&incoming_[consumed_ & (depth_ - 1)]);
     transport_.touch(peer_);
   }
 
@@ -145,13 +171,16 @@ class SharedMemoryTransport::Queue final : public Link {
         if (place_ > peer_outbox_.size() || parcel_.bytes > peer_outbox_.size() - place_)
           fail_corrupt(peer_.rank);
         return peer_outbox_.data() + place_;
+      case Carriage::kShuttled:
+        if (const std::byte* data = peer_.shuttles.arriving(place_, parcel_.bytes)) return data;
+        break;
       case Carriage::kMapped:
         if (const std::byte* data = peer_.memory.map(place_, parcel_.bytes)) return data;
         transport_.fail_withdrawn(peer_);
       case Carriage::kPulled:
-        break;
+        return nullptr;
     }
-    return nullptr;
+    fail_corrupt(peer_.rank);
   }
 
   SharedMemoryTransport& transport_;
@@ -166,9 +195,8 @@ class SharedMemoryTransport::Queue final : public Link {
 
   // Copies of the peer's receipt, whose cache line is worth leaving with the peer.
   uint64_t released_ = 0;
-  bool abilities_known_ = false;
+  bool is_mapping_known_ = false;
   bool peer_maps_ = false;
-  bool peer_pulls_ = false;
 
   uint64_t last_lent_ = 0;
   uint64_t consumed_ = 0;
@@ -194,15 +222,17 @@ SharedMemoryTransport::SharedMemoryTransport(std::shared_ptr<const Segment> segm
     if (seat == seat_) continue;
     const Rank rank = topology.local_ranks()[seat];
     const Record& record = segment_->record(seat);
-    peers_[seat] =
-        std::make_unique<Peer>(Peer{rank, seat, record, {rank, topology.member(rank), record}});
+    peers_[seat] = std::make_unique<Peer>(Peer{rank,
+                                               seat,
+                                               record,
+                                               {rank, topology.member(rank), record},
+                                               {*segment_, seat_, seat, topology.shuttle_bytes()}});
     Peer& peer = *peers_[seat];
     const bool maps = peer.memory.can_map(probes[seat], *segment_);
-    const bool pulls = peer.memory.can_pull(probes[seat]);
+    pulls_from_all_ &= peer.memory.can_pull(probes[seat]);
     for (size_t lane = 0; lane < kLanes; ++lane) {
       peer.queues[lane] = std::make_unique<Queue>(*this, peer, static_cast<Lane>(lane));
       peer.queues[lane]->own_receipt().maps_heap = maps;
-      peer.queues[lane]->own_receipt().pulls_memory = pulls;
     }
   }
 }

@@ -18,6 +18,8 @@ class SharedMemoryTransport final : public Transport {
                         std::span<const Probe> probes);
   ~SharedMemoryTransport() override;
 
+  bool pulls_from_all() const { return pulls_from_all_; }
+
   Link& link(Rank peer, Lane lane) override;
   void poll() override {}
   void flush() override {
@@ -56,6 +58,7 @@ class SharedMemoryTransport final : public Transport {
   Header& header_;
   Record& record_;
   Doorbell doorbell_;
+  bool pulls_from_all_ = true;
   std::vector<std::unique_ptr<Peer>> peers_;  // By seat; null for this rank's own.
   std::vector<Peer*> touched_;                // Those with news since the last flush.
 };

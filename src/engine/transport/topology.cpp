@@ -9,7 +9,6 @@
 #include <fstream>
 #include <map>
 
-#include "support/environment.h"
 #include "support/memory_file.h"
 
 namespace hccl4py {
@@ -76,15 +75,27 @@ void Topology::choose_sizes() {
   chunk_bytes_ = machine_count() > 1 ? 256 * kKiB
                                      : std::clamp<size_t>(std::bit_floor(caches_.core_bytes / 4),
                                                           32 * kKiB, 256 * kKiB);
-  chunk_bytes_ = environment_number("X_CHUNK", 1, 1 << 30).value_or(chunk_bytes_);
   transfer_outbox_bytes_ = std::min<size_t>(4 * chunk_bytes_, ceiling / 4);
-  chunk_bytes_ = std::min(chunk_bytes_, transfer_outbox_bytes_ / 2);
+  chunk_bytes_ = std::min(chunk_bytes_, std::bit_floor(transfer_outbox_bytes_ / 2));
   // Chunks shrink as ranks grow, so that the footprint does not.
-  const size_t most = environment_number("X_OUTBOX", 1, 1 << 30)
-                          .value_or((size_ <= 8 && machine_count() == 1 ? 2 : 8) * kMiB);
+  const size_t most_bytes = size_ <= 8 && machine_count() == 1 ? 2 * kMiB : 8 * kMiB;
   collective_outbox_bytes_ =
-      std::min<size_t>({3 * chunk_bytes_ * size_, most, ceiling - transfer_outbox_bytes_});
-  if (size_ == 1) collective_outbox_bytes_ = transfer_outbox_bytes_ = 0;
+      std::min<size_t>({3 * chunk_bytes_ * size_, most_bytes, ceiling - transfer_outbox_bytes_});
+  // Shuttles hold a reduction's chunk. They gain nothing between ranks that share a core.
+  const size_t reduced_chunk_bytes = chunk_bytes(size_);
+  const size_t all_shuttles_bytes = kShuttles * reduced_chunk_bytes * (local_ranks().size() - 1);
+  if (!crowded_ &&
+      collective_outbox_bytes_ + transfer_outbox_bytes_ + all_shuttles_bytes <= ceiling &&
+      all_shuttles_bytes <= 2 * most_bytes) {
+    shuttle_bytes_ = reduced_chunk_bytes;
+  }
+}
+
+// The slowest rank has at most two rounds outstanding, and the ring may waste a chunk at its end.
+size_t Topology::chunk_bytes(size_t staged) const {
+  size_t bytes = chunk_bytes_;
+  while ((2 * staged + 1) * bytes > collective_outbox_bytes_) bytes /= 2;
+  return bytes;
 }
 
 bool Topology::is_consecutive() const { return std::ranges::is_sorted(machine_of_); }

@@ -12,6 +12,8 @@
 namespace hccl4py {
 
 inline constexpr Rank kMaxRanks = 1024;
+// How many each rank of a pair starts with: a reduction has up to this many parcels under way.
+inline constexpr size_t kShuttles = 4;
 
 // Sent between ranks as it is, so it has no padding.
 struct Member {
@@ -56,16 +58,24 @@ class Topology {
 
   // This machine has more ranks than cores for them.
   bool is_crowded() const { return crowded_; }
+  // Every rank can copy out of every other's memory. Known once the ranks have tried.
+  bool can_pull() const { return can_pull_; }
+  void allow_pulling() { can_pull_ = machine_count() == 1; }
   // The smallest among the ranks.
   const CacheSizes& caches() const { return caches_; }
 
   size_t outbox_bytes(Lane lane) const {
+    if (size_ == 1) return 0;
     return lane == Lane::kCollective ? collective_outbox_bytes_ : transfer_outbox_bytes_;
   }
   // Parcels per queue between the ranks of this machine; a power of two.
   size_t queue_depth() const;
-  // The largest parcel.
+  // Zero if there are to be none.
+  size_t shuttle_bytes() const { return shuttle_bytes_; }
+  // The largest parcel that is staged; a power of two.
   size_t chunk_bytes() const { return chunk_bytes_; }
+  // The same, in a collective where some rank stages this many in each round.
+  size_t chunk_bytes(size_t staged) const;
 
  private:
   void choose_sizes();
@@ -79,10 +89,12 @@ class Topology {
   std::vector<size_t> machine_of_;
   std::vector<size_t> seat_of_;
   bool crowded_ = false;
+  bool can_pull_ = false;
   CacheSizes caches_{};
   size_t collective_outbox_bytes_ = 0;
   size_t transfer_outbox_bytes_ = 0;
   size_t chunk_bytes_ = 0;
+  size_t shuttle_bytes_ = 0;
 };
 
 const Digest& machine_identity();

@@ -35,7 +35,7 @@ struct Parcel {
 enum class Lending : uint8_t {
   kNever,
   kMapped,    // If the peer can address it.
-  kOrPulled,  // Also if the peer can only copy it out.
+  kOrPulled,  // Always; needs Topology::can_pull.
 };
 
 class Link {
@@ -46,8 +46,11 @@ class Link {
   virtual ~Link() = default;
 
   virtual bool has_room() = 0;
-  // Up to kInlineBytes are copied. More must be lendable, or stay in the outbox until released.
+  // Up to kInlineBytes are copied. More must be lendable, fill the spare shuttle, or stay in the
+  // outbox until released.
   virtual void send(const Label& label, const std::byte* data, size_t bytes) = 0;
+  // Memory for the next payload that is better than the outbox, if the link has any.
+  virtual std::byte* spare_shuttle(size_t bytes) = 0;
   // Whether send can take the program's own memory, which must then stay unchanged until the link
   // is settled.
   virtual bool can_lend(const std::byte* data, size_t bytes, Lending lending) = 0;
@@ -63,6 +66,7 @@ class Link {
   // Copies that parcel's payload.
   virtual void pull(std::byte* to) = 0;
   // Throws if the parcel was lent and its owner has since given up: what was read may be torn.
+  virtual void verify() = 0;
   virtual void pop() = 0;
   // How many parcels are waiting.
   virtual size_t backlog() = 0;

@@ -1,0 +1,66 @@
+# `make demo` and `make test` set up all that they need. CONTRIBUTING.md describes the rest.
+PYTHON ?= python3
+VENV := .venv
+export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
+WERROR := $(if $(CI),ON,OFF)
+
+SOURCES := $(shell find include src python cmake tests/cpp -type f -not -name '*.pyc') CMakeLists.txt pyproject.toml
+C_FILES := $(shell find include src tests examples benchmarks -name '*.cpp' -o -name '*.c' -o -name '*.h')
+INSTALL := pip install --quiet --no-build-isolation --no-deps -Cbuild-dir=build/python \
+	-Ccmake.define.HCCL4PY_WERROR=$(WERROR)
+
+.PHONY: demo test lint format sanitize bench release-check clean
+
+demo: $(VENV)/.demo
+	hccl4py run -n 4 examples/hello.py
+
+test: $(VENV)/.tested
+	build/python/tests/cpp/engine_tests --gtest_brief=1
+	pytest -q
+
+lint: $(VENV)/.tested $(VENV)/.group-lint
+	clang-format --dry-run --Werror $(C_FILES)
+	ruff check .
+	ruff format --check .
+	mypy
+	tools/tidy build/python
+
+format: $(VENV)/.group-lint
+	clang-format -i $(C_FILES)
+	ruff format .
+
+sanitize: $(VENV)/.group-build $(VENV)/.debian
+	tools/engine-tests asan -DHCCL4PY_SANITIZE=address,undefined
+	tools/engine-tests tsan -DHCCL4PY_SANITIZE=thread
+
+bench: $(VENV)/.tested $(VENV)/.group-bench
+	python benchmarks/report.py
+
+release-check: $(VENV)/.tested
+	tools/release-check
+
+clean:
+	rm -rf build dist $(VENV)
+
+$(VENV)/.created:
+	$(PYTHON) -m venv $(VENV)
+	pip install --quiet 'pip>=25.1'
+	touch $@
+
+.PRECIOUS: $(VENV)/.group-%
+$(VENV)/.group-%: pyproject.toml $(VENV)/.created
+	pip install --quiet --group $*
+	touch $@
+
+$(VENV)/.debian: Makefile $(VENV)/.created
+	tools/debian-packages libgtest-dev libucx-dev openmpi-bin mpich iproute2
+	touch $@
+
+$(VENV)/.demo: $(SOURCES) $(VENV)/.group-build
+	@echo "Building hccl4py; the first time takes a few minutes"
+	$(INSTALL) . numpy
+	touch $@
+
+$(VENV)/.tested: $(SOURCES) $(VENV)/.group-build $(VENV)/.group-test $(VENV)/.debian
+	$(INSTALL) -Ccmake.define.HCCL4PY_TESTS=ON .
+	touch $@ $(VENV)/.demo

@@ -1,0 +1,186 @@
+"""One rank of a comparison. Every library gets the same buffers, pinning, loop and check.
+
+Usage: worker.py {hccl4py,mpi,Gloo} CASES_AS_JSON
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+Call = Callable[[], object]
+REPEATS = 3
+partial = functools.partial
+
+
+class Ours:
+    def __init__(self) -> None:
+        import hccl4py
+
+        self.comm = hccl4py.init()
+        self.rank, self.size, self.barrier = self.comm.rank, self.comm.size, self.comm.barrier
+
+    def device_array(self, like: np.ndarray) -> np.ndarray:
+        return np.asarray(self.comm.empty(like.shape, like.dtype))
+
+    def slowest(self, seconds: float) -> float:
+        return self.comm.all_reduce(seconds, op="max")
+
+    def bind(self, operation: str, x: np.ndarray, out: np.ndarray) -> Call | None:
+        if operation == "broadcast":
+            return partial(self.comm.broadcast, out)
+        if operation == "send":
+            return partial(self.comm.send, x, 1 - self.rank)
+        if operation == "recv":
+            return partial(self.comm.recv, out, 1 - self.rank)
+        return partial(getattr(self.comm, operation), x, out)
+
+
+class Mpi:
+    def __init__(self) -> None:
+        import mpi4py
+
+        mpi4py.rc.thread_level = "single"
+        from mpi4py import MPI
+
+        self.mpi, self.comm = MPI, MPI.COMM_WORLD
+        self.rank, self.size, self.barrier = self.comm.rank, self.comm.size, self.comm.Barrier
+
+    def slowest(self, seconds: float) -> float:
+        return self.comm.allreduce(seconds, op=self.mpi.MAX)
+
+    def bind(self, operation: str, x: np.ndarray, out: np.ndarray) -> Call | None:
+        if x.dtype != np.float32:
+            return None
+        return {
+            "all_reduce": partial(self.comm.Allreduce, self.mpi.IN_PLACE if x is out else x, out),
+            "reduce_scatter": partial(self.comm.Reduce_scatter_block, x, out),
+            "all_gather": partial(self.comm.Allgather, x, out),
+            "all_to_all": partial(self.comm.Alltoall, x, out),
+            "broadcast": partial(self.comm.Bcast, out),
+            "send": partial(self.comm.Send, x, 1 - self.rank),
+            "recv": partial(self.comm.Recv, out, 1 - self.rank),
+        }[operation]
+
+
+class Gloo:
+    def __init__(self) -> None:
+        import torch
+        import torch.distributed as dist
+
+        dist.init_process_group("gloo")
+        self.torch, self.dist = torch, dist
+        self.rank, self.size, self.barrier = dist.get_rank(), dist.get_world_size(), dist.barrier
+
+    def slowest(self, seconds: float) -> float:
+        value = self.torch.tensor([seconds])
+        self.dist.all_reduce(value, self.dist.ReduceOp.MAX)
+        return value.item()
+
+    def bind(self, operation: str, x: np.ndarray, out: np.ndarray) -> Call | None:
+        if operation != "all_reduce" or x.dtype != np.float32:
+            return None
+        source, target = self.torch.from_numpy(x), self.torch.from_numpy(out)
+        if x is out:
+            return partial(self.dist.all_reduce, target)
+        # torch reduces only in place.
+        return lambda: self.dist.all_reduce(target.copy_(source))
+
+
+def data_of(rank: int, count: int, dtype: Any) -> np.ndarray:
+    return np.resize(((np.arange(251) * (rank + 3)) % 17).astype(dtype), count)
+
+
+def expected(operation: str, rank: int, size: int, count: int, dtype: Any) -> np.ndarray:
+    """Return the output for inputs of `count` elements."""
+    inputs = (data_of(source, count, dtype) for source in range(size))
+    if operation in ("all_reduce", "reduce_scatter"):
+        total = functools.reduce(np.add, inputs)
+        return total if operation == "all_reduce" else total.reshape(size, -1)[rank]
+    if operation == "all_gather":
+        return np.concatenate(list(inputs))
+    if operation == "all_to_all":
+        return np.concatenate([each.reshape(size, -1)[rank] for each in inputs])
+    return data_of(0 if operation == "broadcast" else 1 - rank, count, dtype)
+
+
+def make_call(
+    library: Any, operation: str, variant: str, x: np.ndarray, out: np.ndarray
+) -> Call | None:
+    if operation == "ping_pong":
+        first, second = (
+            library.bind(name, x, out) for name in ("send", "recv")[:: 1 - 2 * library.rank]
+        )
+        return first and (lambda: (first(), second()))
+    call = library.bind(operation, x, out)
+    if call is None or variant != "fresh":
+        return call
+    original = x.copy()
+    return lambda: (np.copyto(x, original), call(), out.max())
+
+
+def time_call(library: Any, call: Call, calls: int) -> float:
+    library.barrier()
+    start = time.perf_counter()
+    for _ in range(calls):
+        call()
+    return library.slowest(time.perf_counter() - start) / calls
+
+
+def measure(library: Any, operation: str, size_bytes: int, variant: str) -> float | None:
+    dtype: Any = np.dtype(np.float32)
+    if variant in ("float16", "bfloat16"):
+        if not isinstance(library, Ours):
+            return None
+        import ml_dtypes  # noqa: F401  (It teaches NumPy the name bfloat16.)
+
+        dtype = np.dtype(variant)
+    count = size_bytes // dtype.itemsize // (library.size if operation == "all_gather" else 1)
+    x = data_of(library.rank, count, dtype)
+    wanted = expected(operation, library.rank, library.size, count, dtype)
+    out = x if variant == "in place" or operation == "broadcast" else np.zeros_like(wanted)
+    if variant == "device" and isinstance(library, Ours):
+        x, out = library.device_array(x), library.device_array(out)
+        x[:] = data_of(library.rank, count, dtype)
+    call = make_call(library, operation, variant, x, out)
+    if call is None:
+        return None
+
+    def check() -> None:
+        out[:] = 0
+        x[:] = data_of(library.rank, count, dtype)
+        call()
+        if not np.array_equal(out, wanted):
+            sys.exit(f"wrong result in {operation} of {size_bytes} bytes")
+
+    check()
+    if variant == "in place":
+        x[:] = 0  # Repeated sums would overflow.
+    calls = max(2, int(0.01 / time_call(library, call, 2)))
+    calls = max(3, int(0.03 / time_call(library, call, calls)))
+    seconds = statistics.median(time_call(library, call, calls) for _ in range(REPEATS))
+    check()
+    return seconds * 1e6 / (2 if operation == "ping_pong" else 1)
+
+
+def main() -> None:
+    cores = sorted(os.sched_getaffinity(0))
+    library = {"hccl4py": Ours, "mpi": Mpi, "Gloo": Gloo}[sys.argv[1]]()
+    if library.size <= len(cores):
+        os.sched_setaffinity(0, {cores[library.rank]})
+    times = [measure(library, **case) for case in json.loads(sys.argv[2])]
+    if library.rank == 0:
+        print("TIMES", json.dumps(times), flush=True)
+    library.barrier()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,661 @@
+from collections.abc import Generator, Iterable, Sequence
+from ctypes import c_void_p
+from os import PathLike
+from typing import (
+    Any,
+    Generic,
+    Literal,
+    Protocol,
+    SupportsIndex,
+    TypeAlias,
+    TypeVar,
+    final,
+    overload,
+)
+
+from typing_extensions import Buffer
+
+from ._enums import HcclReduceOp, HcclResult
+
+class _Tensor(Protocol):
+    def data_ptr(self) -> int: ...
+
+class _DLPack(Protocol):
+    def __dlpack__(self) -> Any: ...
+
+class _TorchStream(Protocol):
+    @property
+    def npu_stream(self) -> int: ...
+
+_Int: TypeAlias = SupportsIndex
+_Address: TypeAlias = SupportsIndex | c_void_p | None
+_Comm: TypeAlias = HcclComm | _Address
+_Array: TypeAlias = Buffer | _Tensor | _DLPack | DeviceMemory
+_List: TypeAlias = Sequence[SupportsIndex] | _Array
+_Matrix: TypeAlias = Sequence[_List] | _List
+_Op: TypeAlias = Literal["sum", "prod", "max", "min", "avg"] | HcclReduceOp
+_Stream: TypeAlias = SupportsIndex | c_void_p | _TorchStream
+_A = TypeVar("_A", bound=_Array)
+_N = TypeVar("_N", int, float, complex)
+_T_co = TypeVar("_T_co", covariant=True)
+
+__version__: str
+
+def attach_library(handles: Sequence[int]) -> list[str]: ...
+def current_device() -> int | None: ...
+def needs_device_memory() -> bool: ...
+
+class HcclRootInfo:
+    def __init__(self, data: Buffer | HcclRootInfo | None = None) -> None: ...
+    def __bytes__(self) -> bytes: ...
+
+@final
+class HcclComm:
+    @property
+    def value(self) -> int: ...
+    @property
+    def _as_parameter_(self) -> c_void_p: ...
+    def __index__(self) -> int: ...
+    def __bool__(self) -> bool: ...
+
+class HcclCommConfig:
+    hcclBufferSize: int
+    hcclDeterministic: int
+    hcclCommName: str
+    hcclUdi: str
+    hcclOpExpansionMode: int
+    hcclRdmaTrafficClass: int
+    hcclRdmaServiceLevel: int
+    hcclWorldRankID: int
+    hcclJobID: int
+    aclGraphZeroCopyEnable: int
+    hcclExecTimeOut: int
+    hcclAlgo: str
+    hcclRetryEnable: str
+    hcclRetryParams: str
+    hcclBufferName: str
+    hcclQos: int
+    hcclSymWinMaxMemSizePerRank: int
+    hcclChannelSqDepth: int
+    def __init__(self, **fields: _Int | str) -> None: ...
+
+@final
+class HcclSendRecvItem:
+    send_recv_type: int
+    buf: int
+    count: int
+    data_type: int
+    remote_rank: int
+    def __init__(
+        self, send_recv_type: _Int, buf: _Address, count: _Int, data_type: _Int, remote_rank: _Int
+    ) -> None: ...
+
+def config_init(**fields: _Int | str) -> HcclCommConfig: ...
+def get_root_info() -> HcclRootInfo: ...
+def init_rank_config(
+    nranks: _Int, root_info: HcclRootInfo | Buffer, rank: _Int, config: HcclCommConfig | None = None
+) -> HcclComm: ...
+def init_cluster_config(
+    cluster_info: str | bytes | PathLike[str] | PathLike[bytes],
+    rank: _Int,
+    config: HcclCommConfig | None = None,
+) -> HcclComm: ...
+def create_sub_comm_config(
+    hccl_comm: _Comm,
+    rank_ids: Iterable[_Int] | None,
+    sub_comm_id: _Int,
+    sub_comm_rank_id: _Int,
+    config: HcclCommConfig | None = None,
+) -> HcclComm | None: ...
+def init_all(devices: Iterable[_Int]) -> list[HcclComm]: ...
+def destroy_comm(comm: _Comm) -> HcclResult: ...
+def get_rank_size(hccl_comm: _Comm) -> int: ...
+def get_rank_id(hccl_comm: _Comm) -> int: ...
+def get_comm_name(hccl_comm: _Comm) -> str: ...
+def get_comm_async_error(hccl_comm: _Comm) -> int: ...
+def get_error_string(result: _Int) -> str: ...
+def get_comm_config_capability() -> int: ...
+def all_reduce(
+    hccl_comm: _Comm,
+    send_data: _Address,
+    recv_data: _Address,
+    count: _Int,
+    data_type: _Int,
+    reduce_op: _Int,
+    stream: _Address,
+) -> HcclResult: ...
+def reduce(
+    hccl_comm: _Comm,
+    send_data: _Address,
+    recv_data: _Address,
+    count: _Int,
+    data_type: _Int,
+    reduce_op: _Int,
+    root: _Int,
+    stream: _Address,
+) -> HcclResult: ...
+def broadcast(
+    hccl_comm: _Comm, buf: _Address, count: _Int, data_type: _Int, root: _Int, stream: _Address
+) -> HcclResult: ...
+def all_gather(
+    hccl_comm: _Comm,
+    send_data: _Address,
+    recv_data: _Address,
+    send_count: _Int,
+    data_type: _Int,
+    stream: _Address,
+) -> HcclResult: ...
+def all_gather_v(
+    hccl_comm: _Comm,
+    send_data: _Address,
+    send_count: _Int,
+    recv_data: _Address,
+    recv_counts: _List | _Address,
+    recv_displs: _List | _Address,
+    data_type: _Int,
+    stream: _Address,
+) -> HcclResult: ...
+def scatter(
+    hccl_comm: _Comm,
+    send_data: _Address,
+    recv_data: _Address,
+    recv_count: _Int,
+    data_type: _Int,
+    root: _Int,
+    stream: _Address,
+) -> HcclResult: ...
+def reduce_scatter(
+    hccl_comm: _Comm,
+    send_data: _Address,
+    recv_data: _Address,
+    recv_count: _Int,
+    data_type: _Int,
+    reduce_op: _Int,
+    stream: _Address,
+) -> HcclResult: ...
+def reduce_scatter_v(
+    hccl_comm: _Comm,
+    send_data: _Address,
+    send_counts: _List | _Address,
+    send_displs: _List | _Address,
+    recv_data: _Address,
+    recv_count: _Int,
+    data_type: _Int,
+    reduce_op: _Int,
+    stream: _Address,
+) -> HcclResult: ...
+def all_to_all(
+    hccl_comm: _Comm,
+    send_data: _Address,
+    send_count: _Int,
+    send_type: _Int,
+    recv_data: _Address,
+    recv_count: _Int,
+    recv_type: _Int,
+    stream: _Address,
+) -> HcclResult: ...
+def all_to_all_v(
+    hccl_comm: _Comm,
+    send_data: _Address,
+    send_counts: _List | _Address,
+    send_displs: _List | _Address,
+    send_type: _Int,
+    recv_data: _Address,
+    recv_counts: _List | _Address,
+    recv_displs: _List | _Address,
+    recv_type: _Int,
+    stream: _Address,
+) -> HcclResult: ...
+def all_to_all_vc(
+    hccl_comm: _Comm,
+    send_data: _Address,
+    send_count_matrix: _Matrix | _Address,
+    send_type: _Int,
+    recv_data: _Address,
+    recv_type: _Int,
+    stream: _Address,
+) -> HcclResult: ...
+def send(
+    hccl_comm: _Comm,
+    send_data: _Address,
+    count: _Int,
+    data_type: _Int,
+    dest_rank: _Int,
+    stream: _Address,
+) -> HcclResult: ...
+def recv(
+    hccl_comm: _Comm,
+    recv_data: _Address,
+    count: _Int,
+    data_type: _Int,
+    src_rank: _Int,
+    stream: _Address,
+) -> HcclResult: ...
+def batch_send_recv(
+    hccl_comm: _Comm, items: Sequence[HcclSendRecvItem], stream: _Address
+) -> HcclResult: ...
+def barrier(hccl_comm: _Comm, stream: _Address) -> HcclResult: ...
+def device_count() -> int: ...
+def set_device(i: _Int) -> None: ...
+def soc_name() -> str: ...
+def create_stream() -> int: ...
+def synchronize_stream(stream: _Address, comm: _Comm = None) -> None: ...
+def destroy_stream(stream: _Address) -> None: ...
+def malloc(nbytes: _Int) -> int: ...
+def free(address: _Address) -> None: ...
+def copy_to_device(address: _Address, source: _Array) -> None: ...
+def copy_to_host(destination: _Array, address: _Address) -> None: ...
+
+class DeviceMemory:
+    def __init__(self, comm: Communicator, count: _Int, type: str, itemsize: int) -> None: ...
+    def _copy(self, array: object, to_device: bool) -> None: ...
+    @property
+    def address(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def device(self) -> int: ...
+    @property
+    def nbytes(self) -> int: ...
+
+@final
+class Work(Generic[_T_co]):
+    def wait(self) -> _T_co: ...
+    def is_completed(self) -> bool: ...
+    def __await__(self) -> Generator[Any, None, _T_co]: ...
+    @property
+    def _is_finished(self) -> bool: ...
+
+class Communicator:
+    def __init__(
+        self,
+        size: _Int,
+        root_info: HcclRootInfo | Buffer | None,
+        table: str | None,
+        rank: _Int,
+        device: _Int,
+        timeout: float | None,
+        config: HcclCommConfig | None,
+    ) -> None: ...
+    @property
+    def rank(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def device(self) -> int: ...
+    @property
+    def timeout(self) -> float | None: ...
+    @property
+    def handle(self) -> HcclComm: ...
+    def close(self) -> None: ...
+    def abort(self) -> None: ...
+    def _reap(self) -> bool: ...
+    def _wait_for_oldest(self) -> bool: ...
+    def _dismiss_janitor(self) -> bool: ...
+    def _get_root_info(self) -> HcclRootInfo: ...
+    @overload
+    def all_reduce(
+        self,
+        x: _A,
+        out: _A | None = None,
+        *,
+        op: _Op = "sum",
+        async_op: Literal[False] = False,
+        stream: None = None,
+    ) -> _A: ...
+    @overload
+    def all_reduce(
+        self,
+        x: _A,
+        out: _A | None = None,
+        *,
+        op: _Op = "sum",
+        async_op: Literal[True],
+        stream: None = None,
+    ) -> Work[_A]: ...
+    @overload
+    def all_reduce(
+        self,
+        x: _A,
+        out: _A | None = None,
+        *,
+        op: _Op = "sum",
+        async_op: bool = False,
+        stream: _Stream,
+    ) -> Work[_A]: ...
+    @overload
+    def all_reduce(self, x: _N, *, op: _Op = "sum") -> _N: ...
+    @overload
+    def reduce(
+        self,
+        x: _A,
+        out: _A | None = None,
+        *,
+        root: _Int = 0,
+        op: _Op = "sum",
+        async_op: Literal[False] = False,
+        stream: None = None,
+    ) -> _A | None: ...
+    @overload
+    def reduce(
+        self,
+        x: _A,
+        out: _A | None = None,
+        *,
+        root: _Int = 0,
+        op: _Op = "sum",
+        async_op: Literal[True],
+        stream: None = None,
+    ) -> Work[_A | None]: ...
+    @overload
+    def reduce(
+        self,
+        x: _A,
+        out: _A | None = None,
+        *,
+        root: _Int = 0,
+        op: _Op = "sum",
+        async_op: bool = False,
+        stream: _Stream,
+    ) -> Work[_A | None]: ...
+    @overload
+    def broadcast(
+        self, x: _A, *, root: _Int = 0, async_op: Literal[False] = False, stream: None = None
+    ) -> _A: ...
+    @overload
+    def broadcast(
+        self, x: _A, *, root: _Int = 0, async_op: Literal[True], stream: None = None
+    ) -> Work[_A]: ...
+    @overload
+    def broadcast(
+        self, x: _A, *, root: _Int = 0, async_op: bool = False, stream: _Stream
+    ) -> Work[_A]: ...
+    @overload
+    def all_gather(
+        self, x: _A, out: _A | None = None, *, async_op: Literal[False] = False, stream: None = None
+    ) -> _A: ...
+    @overload
+    def all_gather(
+        self, x: _A, out: _A | None = None, *, async_op: Literal[True], stream: None = None
+    ) -> Work[_A]: ...
+    @overload
+    def all_gather(
+        self, x: _A, out: _A | None = None, *, async_op: bool = False, stream: _Stream
+    ) -> Work[_A]: ...
+    @overload
+    def reduce_scatter(
+        self,
+        x: _A,
+        out: _A | None = None,
+        *,
+        op: _Op = "sum",
+        async_op: Literal[False] = False,
+        stream: None = None,
+    ) -> _A: ...
+    @overload
+    def reduce_scatter(
+        self,
+        x: _A,
+        out: _A | None = None,
+        *,
+        op: _Op = "sum",
+        async_op: Literal[True],
+        stream: None = None,
+    ) -> Work[_A]: ...
+    @overload
+    def reduce_scatter(
+        self,
+        x: _A,
+        out: _A | None = None,
+        *,
+        op: _Op = "sum",
+        async_op: bool = False,
+        stream: _Stream,
+    ) -> Work[_A]: ...
+    @overload
+    def scatter(
+        self,
+        x: _Array | None,
+        out: _A,
+        *,
+        root: _Int = 0,
+        async_op: Literal[False] = False,
+        stream: None = None,
+    ) -> _A: ...
+    @overload
+    def scatter(
+        self,
+        x: _Array | None,
+        out: _A,
+        *,
+        root: _Int = 0,
+        async_op: Literal[True],
+        stream: None = None,
+    ) -> Work[_A]: ...
+    @overload
+    def scatter(
+        self, x: _Array | None, out: _A, *, root: _Int = 0, async_op: bool = False, stream: _Stream
+    ) -> Work[_A]: ...
+    @overload
+    def all_to_all(
+        self, x: _A, out: _A | None = None, *, async_op: Literal[False] = False, stream: None = None
+    ) -> _A: ...
+    @overload
+    def all_to_all(
+        self, x: _A, out: _A | None = None, *, async_op: Literal[True], stream: None = None
+    ) -> Work[_A]: ...
+    @overload
+    def all_to_all(
+        self, x: _A, out: _A | None = None, *, async_op: bool = False, stream: _Stream
+    ) -> Work[_A]: ...
+    @overload
+    def all_gather_v(
+        self,
+        x: _Array,
+        out: _A,
+        counts: _List,
+        *,
+        displs: _List | None = None,
+        async_op: Literal[False] = False,
+        stream: None = None,
+    ) -> _A: ...
+    @overload
+    def all_gather_v(
+        self,
+        x: _Array,
+        out: _A,
+        counts: _List,
+        *,
+        displs: _List | None = None,
+        async_op: Literal[True],
+        stream: None = None,
+    ) -> Work[_A]: ...
+    @overload
+    def all_gather_v(
+        self,
+        x: _Array,
+        out: _A,
+        counts: _List,
+        *,
+        displs: _List | None = None,
+        async_op: bool = False,
+        stream: _Stream,
+    ) -> Work[_A]: ...
+    @overload
+    def reduce_scatter_v(
+        self,
+        x: _Array,
+        out: _A,
+        counts: _List,
+        *,
+        op: _Op = "sum",
+        displs: _List | None = None,
+        async_op: Literal[False] = False,
+        stream: None = None,
+    ) -> _A: ...
+    @overload
+    def reduce_scatter_v(
+        self,
+        x: _Array,
+        out: _A,
+        counts: _List,
+        *,
+        op: _Op = "sum",
+        displs: _List | None = None,
+        async_op: Literal[True],
+        stream: None = None,
+    ) -> Work[_A]: ...
+    @overload
+    def reduce_scatter_v(
+        self,
+        x: _Array,
+        out: _A,
+        counts: _List,
+        *,
+        op: _Op = "sum",
+        displs: _List | None = None,
+        async_op: bool = False,
+        stream: _Stream,
+    ) -> Work[_A]: ...
+    @overload
+    def all_to_all_v(
+        self,
+        x: _Array,
+        out: _A,
+        send_counts: _List,
+        recv_counts: _List,
+        *,
+        send_displs: _List | None = None,
+        recv_displs: _List | None = None,
+        async_op: Literal[False] = False,
+        stream: None = None,
+    ) -> _A: ...
+    @overload
+    def all_to_all_v(
+        self,
+        x: _Array,
+        out: _A,
+        send_counts: _List,
+        recv_counts: _List,
+        *,
+        send_displs: _List | None = None,
+        recv_displs: _List | None = None,
+        async_op: Literal[True],
+        stream: None = None,
+    ) -> Work[_A]: ...
+    @overload
+    def all_to_all_v(
+        self,
+        x: _Array,
+        out: _A,
+        send_counts: _List,
+        recv_counts: _List,
+        *,
+        send_displs: _List | None = None,
+        recv_displs: _List | None = None,
+        async_op: bool = False,
+        stream: _Stream,
+    ) -> Work[_A]: ...
+    @overload
+    def all_to_all_vc(
+        self,
+        x: _Array,
+        out: _A,
+        matrix: _Matrix,
+        *,
+        async_op: Literal[False] = False,
+        stream: None = None,
+    ) -> _A: ...
+    @overload
+    def all_to_all_vc(
+        self, x: _Array, out: _A, matrix: _Matrix, *, async_op: Literal[True], stream: None = None
+    ) -> Work[_A]: ...
+    @overload
+    def all_to_all_vc(
+        self, x: _Array, out: _A, matrix: _Matrix, *, async_op: bool = False, stream: _Stream
+    ) -> Work[_A]: ...
+    @overload
+    def gather(
+        self,
+        x: _A,
+        out: _A | None = None,
+        *,
+        root: _Int = 0,
+        async_op: Literal[False] = False,
+        stream: None = None,
+    ) -> _A | None: ...
+    @overload
+    def gather(
+        self,
+        x: _A,
+        out: _A | None = None,
+        *,
+        root: _Int = 0,
+        async_op: Literal[True],
+        stream: None = None,
+    ) -> Work[_A | None]: ...
+    @overload
+    def gather(
+        self,
+        x: _A,
+        out: _A | None = None,
+        *,
+        root: _Int = 0,
+        async_op: bool = False,
+        stream: _Stream,
+    ) -> Work[_A | None]: ...
+    @overload
+    def send(
+        self, x: _Array, peer: _Int, *, async_op: Literal[False] = False, stream: None = None
+    ) -> None: ...
+    @overload
+    def send(
+        self, x: _Array, peer: _Int, *, async_op: Literal[True], stream: None = None
+    ) -> Work[None]: ...
+    @overload
+    def send(
+        self, x: _Array, peer: _Int, *, async_op: bool = False, stream: _Stream
+    ) -> Work[None]: ...
+    @overload
+    def recv(
+        self, out: _A, peer: _Int, *, async_op: Literal[False] = False, stream: None = None
+    ) -> _A: ...
+    @overload
+    def recv(
+        self, out: _A, peer: _Int, *, async_op: Literal[True], stream: None = None
+    ) -> Work[_A]: ...
+    @overload
+    def recv(self, out: _A, peer: _Int, *, async_op: bool = False, stream: _Stream) -> Work[_A]: ...
+    @overload
+    def batch_send_recv(
+        self,
+        sends: Iterable[tuple[_Array, _Int]] = (),
+        recvs: Iterable[tuple[_Array, _Int]] = (),
+        *,
+        async_op: Literal[False] = False,
+        stream: None = None,
+    ) -> list[Any]: ...
+    @overload
+    def batch_send_recv(
+        self,
+        sends: Iterable[tuple[_Array, _Int]] = (),
+        recvs: Iterable[tuple[_Array, _Int]] = (),
+        *,
+        async_op: Literal[True],
+        stream: None = None,
+    ) -> Work[list[Any]]: ...
+    @overload
+    def batch_send_recv(
+        self,
+        sends: Iterable[tuple[_Array, _Int]] = (),
+        recvs: Iterable[tuple[_Array, _Int]] = (),
+        *,
+        async_op: bool = False,
+        stream: _Stream,
+    ) -> Work[list[Any]]: ...
+    @overload
+    def barrier(self, *, async_op: Literal[False] = False, stream: None = None) -> None: ...
+    @overload
+    def barrier(self, *, async_op: Literal[True], stream: None = None) -> Work[None]: ...
+    @overload
+    def barrier(self, *, async_op: bool = False, stream: _Stream) -> Work[None]: ...

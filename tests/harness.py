@@ -1,0 +1,212 @@
+"""Ways to run ranks: as threads here, or as functions in fresh processes."""
+
+import contextlib
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import time
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+
+import hccl4py
+from hccl4py import HcclError, acl
+
+TESTS = Path(__file__).resolve().parent
+ROOT = TESTS.parent
+COMMAND = [sys.executable, "-m", "hccl4py"]
+PATIENCE = 120
+
+# Caches this small put every threshold of the engine within reach of a quick test.
+SMALL_CACHES = {"HCCL4PY_L2_KIB": "128", "HCCL4PY_L3_KIB": "1024"}
+
+
+def in_threads(size, body):
+    """Return [body(0), body(1), ...], run at once."""
+    with ThreadPoolExecutor(size) as pool:
+        return list(pool.map(body, range(size)))
+
+
+@contextlib.contextmanager
+def flat_rank(size, root_info, rank, config=None):
+    """Give a communicator and a stream."""
+    acl.set_device(rank % acl.device_count())
+    comm = hccl4py.init_rank_config(size, root_info, rank, config)
+    stream = acl.create_stream()
+    try:
+        yield comm, stream
+    finally:
+        if comm:
+            hccl4py.destroy_comm(comm)
+        with contextlib.suppress(HcclError):
+            acl.destroy_stream(stream)
+
+
+def flat_threads(size, body, config=None):
+    """Return each thread rank's body(comm, stream, rank)."""
+    acl.set_device(0)
+    root_info = hccl4py.get_root_info()
+
+    def run(rank):
+        with flat_rank(size, root_info, rank, config) as (comm, stream):
+            return body(comm, stream, rank)
+
+    return in_threads(size, run)
+
+
+def comm_threads(size, body, **options):
+    """Return each thread rank's body(communicator)."""
+    acl.set_device(0)
+    root_info = hccl4py.get_root_info()
+
+    def run(rank):
+        device = rank % acl.device_count()
+        with hccl4py.Communicator(size, root_info, rank, device=device, **options) as comm:
+            return body(comm)
+
+    return in_threads(size, run)
+
+
+def failure_of(call, *args, **kwargs):
+    """Return the HcclError that a call raises."""
+    try:
+        call(*args, **kwargs)
+    except HcclError as error:
+        return error
+    raise AssertionError(f"{call} raised nothing")
+
+
+def assert_error(error, result, *phrases):
+    assert error.result == result, str(error)
+    for phrase in phrases:
+        assert phrase in str(error), f"{phrase!r} is not in: {error}"
+
+
+def eventually(condition, seconds=10):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.01)
+
+
+def is_alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+def resources():
+    """Return this process's threads, descriptors and shared mappings."""
+    maps = Path("/proc/self/maps").read_text().count("hccl4py-segment")
+    return len(os.listdir("/proc/self/task")), len(os.listdir("/proc/self/fd")), maps
+
+
+def run(*command, timeout=PATIENCE, stdin=None, cwd=None, **variables):
+    """Run a program to its end, capturing its output."""
+    return subprocess.run(
+        list(map(str, command)),
+        env={**os.environ, **variables},
+        input=stdin or "",
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        cwd=cwd,
+    )
+
+
+def output_of(*command, **options):
+    """Run a program that must succeed, and return what it printed."""
+    done = run(*command, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+_parent = None
+
+
+def tell(value=None):
+    """In a Child: send the test a message."""
+    _parent.send(("message", value))
+
+
+def listen():
+    """In a Child: wait for the test's message."""
+    return _parent.recv()
+
+
+class Child(contextlib.AbstractContextManager):
+    """A function of a test module, running in a fresh interpreter."""
+
+    def __init__(self, function, *args, prefix=(), stderr=None, **variables):
+        call = pickle.dumps((function, args))
+        self._pipe, theirs = Pipe()
+        start = f"import sys; sys.path.insert(0, {str(TESTS)!r}); import harness; harness.serve({theirs.fileno()})"
+        with theirs:
+            self.process = subprocess.Popen(
+                [*prefix, sys.executable, "-c", start],
+                env={**os.environ, "OMP_NUM_THREADS": "1", **variables},
+                pass_fds=[theirs.fileno()],
+                stderr=stderr,
+            )
+        self._pipe.send_bytes(call)
+
+    def say(self, value=None):
+        self._pipe.send(value)
+
+    def hear(self, expected="message", seconds=PATIENCE):
+        assert self._pipe.poll(seconds), "the child hangs"
+        kind, value = self._pipe.recv()
+        assert kind == expected, value
+        return value
+
+    def result(self, seconds=PATIENCE):
+        value = self.hear("result", seconds)
+        assert self.process.wait(PATIENCE) == 0
+        return value
+
+    def signal(self, number):
+        self.process.send_signal(number)
+
+    def __exit__(self, *exception):
+        self.process.kill()
+        self.process.wait()
+        self._pipe.close()
+
+
+def serve(descriptor):
+    global _parent
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    _parent = Connection(descriptor)
+    function, args = pickle.loads(_parent.recv_bytes())
+    try:
+        _parent.send(("result", function(*args)))
+    except SystemExit:
+        raise
+    except BaseException:
+        _parent.send(("failure", traceback.format_exc()))
+
+
+def fresh(function, *args, **variables):
+    """Return function(*args) from a fresh interpreter with these environment variables."""
+    with Child(function, *args, **variables) as child:
+        return child.result()
+
+
+@contextlib.contextmanager
+def job(size, function, *args, **options):
+    """Give the Child of each rank. There is no launcher; hccl4py.init() finds the others."""
+    shared = {"WORLD_SIZE": str(size), "HCCL4PY_JOB_ID": os.urandom(8).hex(), **options}
+    with contextlib.ExitStack() as stack:
+        yield [
+            stack.enter_context(Child(function, *args, RANK=str(rank), **shared))
+            for rank in range(size)
+        ]
+
+
+def results(size, function, *args, **options):
+    with job(size, function, *args, **options) as ranks:
+        return [rank.result() for rank in ranks]

@@ -1,0 +1,59 @@
+"""Test hosts: network namespaces, each joined by a veth to a bridge in one more."""
+
+import contextlib
+import os
+import subprocess
+
+
+def ip(*arguments):
+    return subprocess.run(
+        ["ip", *map(str, arguments)], check=True, capture_output=True, text=True
+    ).stdout
+
+
+class Hosts(contextlib.ExitStack):
+    """Raises OSError or CalledProcessError where namespaces are not permitted."""
+
+    def __init__(self, count):
+        super().__init__()
+        self.names = [f"hccl4py-{os.getpid()}-{index}" for index in range(count + 1)]
+        self.addresses = [f"192.0.2.{index + 1}" for index in range(count)]
+        with contextlib.ExitStack() as made:
+            for name in self.names:
+                ip("netns", "add", name)
+                made.callback(ip, "netns", "delete", name)
+                ip("-n", name, "link", "set", "lo", "up")
+            switch = self.names[-1]
+            ip("-n", switch, "link", "add", "bridge0", "up", "type", "bridge")
+            for index, address in enumerate(self.addresses):
+                ip(
+                    "-n",
+                    switch,
+                    "link",
+                    "add",
+                    f"port{index}",
+                    "up",
+                    "master",
+                    "bridge0",
+                    "type",
+                    "veth",
+                    "peer",
+                    "name",
+                    "net0",
+                    "netns",
+                    self.names[index],
+                )
+                ip("-n", self.names[index], "address", "add", f"{address}/24", "dev", "net0")
+                ip("-n", self.names[index], "link", "set", "net0", "up")
+            self.enter_context(made.pop_all())
+
+    def prefix(self, host):
+        return ["ip", "netns", "exec", self.names[host]]
+
+    def set_link(self, host, state):
+        ip("-n", self.names[-1], "link", "set", f"port{host}", state)
+
+    def bytes_sent(self, host):
+        return int(
+            ip("netns", "exec", self.names[host], "cat", "/sys/class/net/net0/statistics/tx_bytes")
+        )

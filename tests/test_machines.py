@@ -1,0 +1,328 @@
+"""Jobs that span machines, on hosts made of network namespaces."""
+
+import contextlib
+import ctypes
+import itertools
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import operator_suite as suite
+import pytest
+import tables
+from harness import Child, assert_error, failure_of, fresh, in_threads, listen, output_of, tell
+from hosts import Hosts
+from operator_suite import Case
+from test_faults import NEVER, context_switches, interrupted, loop_until_one_leaves
+from test_launching import SUM_TWICE
+
+import hccl4py
+from hccl4py import _backend, acl
+
+PARA, NOT_SUPPORT, TIMEOUT, REMOTE = 1, 5, 9, 21
+MIB = 1 << 20
+
+
+@pytest.fixture(scope="module")
+def hosts():
+    try:
+        made = Hosts(3)
+    except (OSError, subprocess.CalledProcessError) as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(f"network namespaces are not permitted here: {error}")
+    with made:
+        yield made
+
+
+@contextlib.contextmanager
+def spread(hosts, placement, function, *args, **variables):
+    """Give the Child of each rank; `placement` is each one's host."""
+    shared = {
+        "WORLD_SIZE": str(len(placement)),
+        "MASTER_ADDR": hosts.addresses[placement[0]],
+        "MASTER_PORT": "29500",
+        **variables,
+    }
+    with contextlib.ExitStack() as stack:
+        yield [
+            stack.enter_context(
+                Child(function, *args, prefix=hosts.prefix(host), RANK=str(rank), **shared)
+            )
+            for rank, host in enumerate(placement)
+        ]
+
+
+def spread_results(hosts, placement, function, *args, **variables):
+    with spread(hosts, placement, function, *args, **variables) as ranks:
+        return [rank.result() for rank in ranks]
+
+
+def operator_suite():
+    with hccl4py.init() as comm:
+        stream = acl.create_stream()
+        cases = [
+            *suite.every_type(comm.size, (0, 7)),
+            *suite.around_thresholds(comm.size, (15, 20)),
+        ]
+        cases += [Case(operator, 300_007, kind, op, operator in suite.IN_PLACE and op == 1)
+                  for operator, (kind, op) in itertools.product(suite.REDUCTIONS, ((11, 0), (3, 1), (4, 0), (11, 2)))]  # fmt: skip
+        count = suite.run(comm.handle, stream, cases)
+        suite.run(
+            comm.handle,
+            stream,
+            [Case(operator, 400_000) for operator in suite.OPERATORS],
+            together=True,
+        )
+        for identity, members in enumerate(([0, 1], list(range(comm.size))[::-1][:3])):
+            if comm.rank in members:
+                part = hccl4py.create_sub_comm_config(
+                    comm.handle, members, identity, members.index(comm.rank)
+                )
+                suite.run(part, stream, [Case(operator, 50_000) for operator in suite.OPERATORS])
+                hccl4py.destroy_comm(part)
+        comm.barrier()
+        with comm.split(comm.rank % 2) as half:
+            assert half.all_gather_object(comm.rank) == list(range(comm.rank % 2, comm.size, 2))
+        return count
+
+
+@pytest.mark.parametrize("placement", [(0, 0, 1, 1), (0, 1, 1, 2, 2, 2), (0, 1, 0, 1, 1)], ids=str)
+def test_the_operator_suite(hosts, placement):
+    assert min(spread_results(hosts, placement, operator_suite)) > 900
+
+
+def one_large_call_each():
+    with hccl4py.init() as comm:
+        x = np.ones(2 * MIB, np.float32)
+        for method in (comm.broadcast, comm.all_gather, comm.all_reduce, None):
+            comm.barrier()
+            tell()
+            listen()
+            if method:
+                method(x)
+
+
+def test_large_data_crosses_to_each_machine_once(hosts):
+    sent = []
+    with spread(hosts, (0, 0, 1, 1), one_large_call_each) as ranks:
+        for _ in range(4):
+            [rank.hear() for rank in ranks]
+            sent.append(hosts.bytes_sent(0))
+            [rank.say() for rank in ranks]
+    assert [round((after - before) / (8 * MIB)) for before, after in itertools.pairwise(sent)] == [
+        1,
+        2,
+        1,
+    ]
+
+
+def from_a_table(path, rank):
+    comm = hccl4py.init_cluster_config(path, rank)
+    return suite.run(comm, acl.create_stream(), [Case("all_reduce", 100_000)])
+
+
+def test_ranks_meet_through_a_table(hosts, tmp_path):
+    table = tables.version_1([1, 2], host_ips=hosts.addresses)
+    table["server_list"][0]["device"][0]["host_port"] = "16667"
+    path = tables.save(tmp_path, table)
+    variables = [
+        {"HCCL_IF_IP": hosts.addresses[0]},
+        {"HCCL_SOCKET_IFNAME": "^docker,lo"},
+        {"HCCL_SOCKET_IFNAME": "ib,net"},
+    ]
+    assert (
+        in_threads(
+            3,
+            lambda rank: fresh(
+                from_a_table, path, rank, prefix=hosts.prefix(min(rank, 1)), **variables[rank]
+            ),
+        )
+        == [1] * 3
+    )
+
+
+def listening_ports():
+    rows = [
+        line.split()
+        for name in ("tcp", "tcp6")
+        for line in Path(f"/proc/net/{name}").read_text().splitlines()[1:]
+    ]
+    return [int(row[1].rpartition(":")[2], 16) for row in rows if row[3] == "0A"]
+
+
+def join_in_vain(root_info):
+    return failure_of(hccl4py.init_rank_config, 2, root_info, 1)
+
+
+def offer_a_root_info():
+    root_info = hccl4py.get_root_info()
+    tell((root_info, listening_ports()))
+    listen()
+    hccl4py.Communicator(1, root_info, 0).barrier()
+    return "libucp" in Path("/proc/self/maps").read_text()
+
+
+@pytest.mark.parametrize(
+    ("variables", "ports"),
+    [
+        ({}, []),
+        ({"HCCL_SOCKET_IFNAME": "=lo", "HCCL_IF_BASE_PORT": "50000"}, [50000]),
+        (
+            {
+                "HCCL_SOCKET_IFNAME": "net",
+                "HCCL_IF_BASE_PORT": "50000",
+                "HCCL_HOST_SOCKET_PORT_RANGE": "51000-51002,52000",
+            },
+            [51000],
+        ),
+    ],
+)
+def test_a_port_is_opened_only_when_asked_for(hosts, variables, ports):
+    with Child(offer_a_root_info, prefix=hosts.prefix(0), **variables) as maker:
+        root_info, found = maker.hear()
+        assert found == ports
+        if not ports:
+            error = fresh(join_in_vain, root_info, prefix=hosts.prefix(1))
+            assert_error(error, PARA, "another machine", "HCCL_IF_IP", "HCCL_SOCKET_IFNAME")
+        maker.say()
+        assert maker.result() is False
+
+
+def test_two_node_torchrun(hosts, tmp_path):
+    (tmp_path / "job.py").write_text(SUM_TWICE)
+
+    def node(index):
+        flags = [
+            "--nnodes",
+            2,
+            "--nproc-per-node",
+            2,
+            "--node-rank",
+            index,
+            "--master-addr",
+            hosts.addresses[0],
+            "--master-port",
+            29400,
+        ]
+        return sorted(
+            output_of(
+                *hosts.prefix(index),
+                sys.executable,
+                "-m",
+                "torch.distributed.run",
+                *flags,
+                tmp_path / "job.py",
+            ).splitlines()
+        )
+
+    assert in_threads(2, node) == [["0 4 0 6", "1 4 1 6"], ["2 4 0 6", "3 4 1 6"]]
+
+
+def handlers():
+    actions = [ctypes.create_string_buffer(256) for _ in range(1, 32)]
+    for number, action in enumerate(actions, 1):
+        ctypes.CDLL(None).sigaction(number, None, action)
+    return [action.raw[:8] for action in actions]
+
+
+def disagree():
+    signal.signal(signal.SIGHUP, print)
+    before = handlers()
+    comm = hccl4py.init()
+    assert handlers() == before
+    return failure_of(comm.all_reduce, np.ones(100_000 + (comm.rank == 2)))
+
+
+def test_a_mismatch_is_para_and_signal_handlers_are_left_alone(hosts):
+    for error in spread_results(hosts, (0, 0, 1), disagree):
+        assert_error(error, PARA, "count=100000", "count=100001")
+
+
+@pytest.mark.parametrize(("how", "count"), [("kill", 2), ("kill", MIB), ("destroy", 2)])
+def test_a_rank_that_leaves_is_remote(hosts, how, count):
+    with spread(hosts, (0, 1, 2), loop_until_one_leaves, how, count, **NEVER) as ranks:
+        for rank in (ranks[0], ranks[2]):
+            error, total = rank.result()
+            assert_error(error, REMOTE, "rank 1 ")
+            assert total == 2
+
+
+def send_and_exit(count):
+    comm = hccl4py.init()
+    if comm.rank == 0:
+        comm.broadcast(np.ones(count))
+        os._exit(0)
+    work = comm.broadcast(np.zeros(count), async_op=True)
+    time.sleep(0.5)
+    return work.wait().sum()
+
+
+@pytest.mark.parametrize("count", [1, MIB])
+def test_a_rank_that_finished_and_exited_is_no_error(hosts, count):
+    with spread(hosts, (0, 1, 1), send_and_exit, count) as ranks:
+        assert [rank.result() for rank in ranks[1:]] == [count] * 2
+
+
+def across_a_cut():
+    comm = hccl4py.init()
+    comm.barrier()
+    tell()
+    listen()
+    before = context_switches()
+    return failure_of(comm.all_reduce, np.ones(MIB)), context_switches() - before
+
+
+def test_a_cut_link_is_an_error_that_names_the_ranks_and_waiters_sleep(hosts):
+    with (
+        spread(hosts, (0, 2), across_a_cut, HCCL_EXEC_TIMEOUT="3") as ranks,
+        contextlib.ExitStack() as repair,
+    ):
+        [rank.hear() for rank in ranks]
+        hosts.set_link(2, "down")
+        repair.callback(hosts.set_link, 2, "up")
+        [rank.say() for rank in ranks]
+        for rank, child in enumerate(ranks):
+            error, switches = child.result()
+            assert_error(error, TIMEOUT, f"Missing: rank {1 - rank}", "cut off")
+            assert switches < 3000
+
+
+def send_first():
+    comm = hccl4py.init()
+    return failure_of(comm.send, np.ones(9), 1 - comm.rank)
+
+
+def test_a_deadlock_is_named_across_machines(hosts):
+    for error in spread_results(hosts, (0, 1), send_first, HCCL_EXEC_TIMEOUT="1"):
+        assert_error(error, TIMEOUT, "a cycle of 2 ranks")
+
+
+def test_ctrl_c(hosts):
+    with spread(hosts, (0, 1), interrupted, "collective", **NEVER) as (waiter, peer):
+        waiter.hear()
+        time.sleep(0.2)
+        waiter.signal(signal.SIGINT)
+        waiter.hear()
+        peer.say()
+        assert_error(peer.result(), REMOTE, "rank 0 gave up")
+        waiter.say()
+        assert waiter.result()
+
+
+def without_the_module(engine):
+    _backend.ENGINE_PATH = engine
+    return failure_of(hccl4py.init)
+
+
+def test_without_the_ucx_module_it_says_what_to_install(hosts, tmp_path):
+    errors = spread_results(
+        hosts, (0, 1), without_the_module, shutil.copy(_backend.ENGINE_PATH, tmp_path)
+    )
+    for error in errors:
+        assert_error(error, NOT_SUPPORT, "libucx-dev")

@@ -1,0 +1,91 @@
+"""The stubs, the docstrings and the exported symbols match what is really there."""
+
+import ast
+import inspect
+import re
+from pathlib import Path
+
+from harness import ROOT, output_of
+
+import hccl4py
+from hccl4py import _backend, _core
+
+STUB = ast.parse((Path(hccl4py.__file__).parent / "_core.pyi").read_text())
+
+
+def declared(node):
+    """Return each name in a module or class of the stub, with its first declaration."""
+    names = {}
+    for item in node.body:
+        if isinstance(item, ast.FunctionDef | ast.ClassDef):
+            names.setdefault(item.name, item)
+        elif isinstance(item, ast.AnnAssign):
+            names[item.target.id] = item
+    return names
+
+
+def shape(function):
+    arguments = function.args
+    defaults = [*arguments.defaults, *arguments.kw_defaults]
+    return (
+        [each.arg for each in (*arguments.posonlyargs, *arguments.args)],
+        [each.arg for each in arguments.kwonlyargs],
+        arguments.kwarg is not None,
+        [default and ast.literal_eval(default) for default in defaults],
+    )
+
+
+def compare(node, owner):
+    names = declared(node)
+    assert {name for name in names if not name.startswith("_")} == {
+        name for name in vars(owner) if not name.startswith("_")
+    }
+    count = 0
+    for name, item in names.items():
+        if name.startswith("_") and owner is _core:
+            continue
+        real = vars(owner)[name]
+        if isinstance(item, ast.ClassDef):
+            count += compare(item, real)
+        elif isinstance(item, ast.FunctionDef) and not isinstance(real, property):
+            assert shape(item) == shape(
+                ast.parse(f"def {real.__doc__.splitlines()[0]}: ...").body[0]
+            ), name
+            count += 1
+    return count
+
+
+def test_the_stub_has_every_name_parameter_and_default_of_the_module():
+    assert compare(STUB, _core) > 70
+
+
+def test_every_public_name_has_a_docstring():
+    things = [getattr(module, name) for module in (hccl4py, hccl4py.acl) for name in module.__all__]
+    for kind in (
+        hccl4py.Communicator,
+        hccl4py.Work,
+        hccl4py.DeviceArray,
+        hccl4py.HcclCommConfig,
+        hccl4py.HcclSendRecvItem,
+    ):
+        things += [getattr(kind, name) for name in dir(kind) if not name.startswith("_")]
+    for thing in things:
+        text = re.sub(r"^\w+\(.*\) -> .*\n*", "", inspect.getdoc(thing) or "")
+        assert text, thing
+        if callable(thing) and not isinstance(thing, type):
+            assert re.search(r"[Rr]aises?\b", text), thing
+
+
+def exported(path):
+    return {line.split()[-1] for line in output_of("nm", "-D", "--defined-only", path).splitlines()}
+
+
+def test_the_engine_exports_its_headers_calls_and_nothing_else():
+    text = "".join(path.read_text() for path in (ROOT / "include").rglob("*.h"))
+    calls = set(re.findall(r"^HCCL4PY_API [\w *]+?(\w+)\(", text, re.MULTILINE))
+    assert len(calls) == 99
+    assert exported(_backend.ENGINE_PATH) == calls
+    in_sdk = set().union(*(exported(path) for path in Path(_backend.SDK_PATH, "lib64").iterdir()))
+    assert {name for name in in_sdk if not name.startswith("_")} == calls
+    assert "libhccl4py_engine.so" in output_of("readelf", "-d", _backend.ENGINE_PATH)
+    assert "libhccl" not in output_of("readelf", "-d", _core.__file__)

@@ -1,0 +1,222 @@
+"""The C SDK, and the commands that report on a back end."""
+
+import ctypes
+import json
+import struct
+from pathlib import Path
+
+import pytest
+import tables
+from harness import COMMAND, ROOT, TESTS, in_threads, output_of, run
+
+import hccl4py
+from hccl4py import _cli, _exercise, _selftest, acl
+
+# As in Huawei's Makefiles, which give neither an rpath nor -pthread.
+FLAGS = ["-Wall", "-Wextra", "-Werror", "-fPIE", "-pie", "-Wl,-z,now"]
+
+
+@pytest.fixture(scope="module")
+def sdk():
+    return Path(output_of(*COMMAND, "sdk").strip())
+
+
+def build(sdk, source, program, standard, *libraries):
+    output_of(
+        "c++",
+        f"-std={standard}",
+        *FLAGS,
+        source,
+        "-o",
+        program,
+        f"-I{sdk}/include",
+        f"-L{sdk}/lib64",
+        *(f"-l{name}" for name in libraries),
+    )
+    return program
+
+
+def test_each_header_stands_alone_in_c99_and_cpp11(sdk):
+    headers = sorted(sdk.glob("include/*/*.h"))
+    assert len(headers) == 9
+    for compiler, language, standard in (("cc", "c", "c99"), ("c++", "c++", "c++11")):
+        output_of(
+            compiler,
+            "-x",
+            language,
+            f"-std={standard}",
+            "-Wall",
+            "-Werror",
+            "-Wno-unused-function",
+            "-fsyntax-only",
+            *headers,
+        )
+    output_of(
+        "cc", "-xc", "-std=c99", "-pedantic-errors", "-fsyntax-only", sdk / "include/hccl/hccl.h"
+    )
+    assert not any(path.is_symlink() for path in sdk.rglob("*"))
+
+
+def test_the_cpp_example(sdk, tmp_path):
+    program = build(
+        sdk,
+        ROOT / "examples/all_reduce.cpp",
+        tmp_path / "example",
+        "c++14",
+        "hccl",
+        "ascendcl",
+        "pthread",
+    )
+    for chip in ("", "a3"):
+        assert output_of(program, LD_LIBRARY_PATH=f"{sdk}/lib64", HCCL4PY_CHIP=chip) == "".join(
+            f"rank {rank}: 36\n" for rank in range(8)
+        )
+
+
+def test_the_habits_of_huaweis_programs(sdk, tmp_path):
+    program = build(
+        sdk,
+        TESTS / "doubles/vendor_habits.cpp",
+        tmp_path / "habits",
+        "c++11",
+        "hccl",
+        "acl_rt",
+        "msprofiler",
+    )
+    output_of(program, LD_LIBRARY_PATH=f"{sdk}/lib64")
+    for chip in ("", "a2", "950"):
+        table = tables.save(
+            tmp_path, tables.version_2(2) if chip == "950" else tables.version_1([2])
+        )
+        variables = {"LD_LIBRARY_PATH": f"{sdk}/lib64", "HCCL4PY_CHIP": chip}
+        assert (
+            in_threads(
+                2,
+                lambda rank, table=table, variables=variables: output_of(
+                    program, table, rank, **variables
+                ),
+            )
+            == ["4\n4\n"] * 2
+        )
+
+
+def test_a_ctypes_client_with_an_old_config_shares_the_engine(sdk):
+    library = ctypes.CDLL(f"{sdk}/lib64/libhccl.so")
+    library.HcclGetErrorString.restype = ctypes.c_char_p
+    assert library.HcclGetErrorString(9999)
+    info, comm, part = ctypes.create_string_buffer(4108), ctypes.c_void_p(), ctypes.c_void_p()
+    assert (
+        library.HcclGetRootInfo(info)
+        == library.HcclCommInitRootInfo(1, info, 0, ctypes.byref(comm))
+        == 0
+    )
+    # 328 bytes that declare 312, and are followed by fields that have since moved.
+    config = (
+        struct.pack("<QIIQII128s", 312, 0xF0F0F0F0, 6, 0, 200, 0, b"old").ljust(312, b"\0")
+        + b"\xff" * 12
+        + bytes(4)
+    )
+    ranks = (ctypes.c_uint32 * 1)(0)
+    assert (
+        library.HcclCreateSubCommConfig(
+            ctypes.byref(comm), 1, ranks, 1, 0, config, ctypes.byref(part)
+        )
+        == 0
+    )
+    assert hccl4py.get_comm_name(part) == "old"
+    assert (
+        library.HcclCreateSubCommConfig(
+            ctypes.byref(comm), 1, ranks, 1, 0, bytes(328), ctypes.byref(part)
+        )
+        == 1
+    )
+    assert library.HcclCommInitRootInfoConfig(1, info, 0, None, ctypes.byref(part)) == 1
+    value = ctypes.c_int()
+    assert [
+        library.HcclSetConfig(0, 3),
+        library.HcclSetConfig(0, 1),
+        library.HcclGetConfig(0, ctypes.byref(value)),
+        value.value,
+    ] == [1, 0, 0, 1]
+    hccl4py.destroy_comm(part)
+    hccl4py.destroy_comm(comm)
+    made_here = hccl4py.init_rank_config(1, hccl4py.get_root_info(), 0)
+    assert library.HcclCommDestroy(made_here) == 0
+
+
+@pytest.mark.parametrize("chip", ["a2", "a3", "950"])
+def test_selftest_passes_on_cann_pointed_at_the_sdk(sdk, chip):
+    variables = {"HCCL4PY_BACKEND": "cann", "ASCEND_HOME_PATH": str(sdk), "HCCL4PY_CHIP": chip}
+    text = output_of(*COMMAND, "selftest", **variables)
+    assert text.count("ok, ") == 28
+    assert text.endswith("ns per call\nPASSED\n")
+    for report in (text, output_of(*COMMAND, "info", **variables)):
+        assert "hccl4py's own SDK" in report
+        assert f"rehearsed on CPUs: HCCL4PY_CHIP={chip}" in report
+
+
+def test_selftest_notices_a_wrong_result(monkeypatch, capsys):
+    def in_this_process(function, _size, *arguments):
+        with hccl4py.init() as comm:
+            return [function(comm, *arguments)]
+
+    monkeypatch.setattr(_selftest, "spawn", in_this_process)
+    monkeypatch.setattr(_exercise._core, "all_gather", lambda *_: 0)
+    acl.set_device(0)
+    assert _cli.main(["selftest", "-n", "1"]) == 1
+    assert "all_gather (root info), fp32 x 3: wrong result on rank 0" in capsys.readouterr().out
+
+
+def test_bench():
+    flags = [
+        "-b",
+        "1K",
+        "-e",
+        "64K",
+        "-f",
+        "8",
+        "-n",
+        "3",
+        "-w",
+        "1",
+        "-d",
+        "bfp16",
+        "-o",
+        "max",
+        "-r",
+        "2",
+        "-p",
+        "3",
+    ]
+    report = json.loads(output_of(*COMMAND, "bench", "all_reduce", *flags, "--json"))
+    assert [(row["bytes"], row["correct"]) for row in report["results"]] == [
+        (1024, True),
+        (8192, True),
+        (65536, True),
+    ]
+    for row in report["results"]:
+        assert row["algorithm_gb_per_s"] == pytest.approx(row["bytes"] / row["time_us"] / 1e3)
+        assert row["bus_gb_per_s"] == pytest.approx(row["algorithm_gb_per_s"] * 4 / 3)
+    assert (
+        output_of(*COMMAND, "bench", "all_to_all_v", *flags, HCCL4PY_CHIP="a2").count(" ok\n") == 3
+    )
+    assert "FP64" in run(*COMMAND, "bench", "-d", "fp64", "-e", "8", HCCL4PY_CHIP="a2").stderr
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "bench -b 2M -e 1M",
+        "bench -f 1",
+        "bench -b 0",
+        "bench -r 2",
+        "bench gather",
+        "run -n 0 x.py",
+        "run -n 2",
+        "run -n 2 absent.py",
+    ],
+)
+def test_bad_flags(flags, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        _cli.main(flags.split())
+    assert "error: " in capsys.readouterr().err

@@ -1,0 +1,105 @@
+"""Random calls, with ranks killed and stopped at random moments."""
+
+import os
+import random
+import signal
+import time
+import traceback
+
+import operator_suite as suite
+import pytest
+from harness import SMALL_CACHES, Child, eventually, fresh, resources
+
+import hccl4py
+from hccl4py import acl
+
+REMOTE = 21
+
+
+def random_case(chance):
+    operator = chance.choice(suite.OPERATORS)
+    count = chance.randrange(1 << chance.randrange(1, 19))
+    in_place = operator in suite.IN_PLACE and chance.random() < 0.3
+    return suite.Case(
+        operator,
+        count,
+        chance.choice([2, 3, 4, 11]),
+        chance.randrange(4),
+        in_place,
+        chance.random() < 0.5,
+        chance.randrange(99),
+    )
+
+
+def be_rank(size, root_info, rank, seed, ready):
+    """Check every result until a peer goes. Return whether that was reported, and left nothing."""
+    acl.free(acl.malloc(1))
+    before = resources()
+    comm, stream, chance = (
+        hccl4py.init_rank_config(size, root_info, rank),
+        acl.create_stream(),
+        random.Random(seed),
+    )
+    os.write(ready, b".")
+    try:
+        for _ in range(100_000):
+            suite.run(comm, stream, [random_case(chance)])
+    except hccl4py.HcclError as error:
+        hccl4py.destroy_comm(comm)
+        acl.destroy_stream(stream)
+        assert error.result == REMOTE, error
+        assert f"rank {seed % size} " in error.explanation, error
+        return resources() == before
+    return False
+
+
+def one_job(seed):
+    """Return how many faults it had: some stops, then a kill."""
+    chance = random.Random(seed)
+    size, root_info, (heard, ready) = chance.randint(2, 5), hccl4py.get_root_info(), os.pipe()
+    pids = []
+    for rank in range(size):
+        if (pid := os.fork()) == 0:
+            signal.alarm(60)  # A hang becomes a failure.
+            try:
+                os._exit(0 if be_rank(size, root_info, rank, seed, ready) else 1)
+            except BaseException:
+                traceback.print_exc()
+                os._exit(2)
+        pids.append(pid)
+    os.close(ready)
+    assert [os.read(heard, 1) for _ in pids] == [b"."] * size
+    os.close(heard)
+    stops = chance.randrange(3)
+    for pid in chance.choices(pids, k=stops):
+        time.sleep(chance.random() * 0.02)
+        os.kill(pid, signal.SIGSTOP)
+        time.sleep(chance.random() ** 2 * 0.15)
+        os.kill(pid, signal.SIGCONT)
+    time.sleep(chance.random() * 0.03)
+    os.kill(pids[seed % size], signal.SIGKILL)
+    statuses = [os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) for pid in pids]
+    assert statuses == [-9 if rank == seed % size else 0 for rank in range(size)], f"seed {seed}"
+    return stops + 1
+
+
+def soak(least_faults):
+    before, faults, jobs = resources(), 0, 0
+    while faults < least_faults:
+        faults += one_job(jobs)
+        jobs += 1
+    eventually(lambda: resources() == before)
+    return faults, jobs
+
+
+def test_a_short_soak():
+    assert fresh(soak, 20, HCCL_EXEC_TIMEOUT="0")[0] >= 20
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_a_thousand_faults():
+    with Child(soak, 1000, HCCL_EXEC_TIMEOUT="0", **SMALL_CACHES) as child:
+        faults, jobs = child.result(1700)
+    print(f"{faults} faults in {jobs} jobs")
+    assert faults >= 1000

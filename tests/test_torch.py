@@ -1,0 +1,183 @@
+"""torch tensors: real ones on the CPU, and a stand-in for torch_npu's."""
+
+import gc
+import sys
+import types
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+from harness import comm_threads, eventually, fresh
+from test_communicator import two_ranks
+
+from hccl4py import acl
+
+
+@pytest.mark.parametrize(
+    "dtype",
+    [torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.uint8, torch.complex64],
+    ids=str,
+)
+def test_tensors_are_reduced_where_they_are(dtype):
+    def body(comm):
+        whole = (torch.arange(8) * (comm.rank + 1)).to(dtype)
+        comm.all_reduce(whole[2:6].view(2, 1, 2))
+        gathered = comm.all_gather(whole[:2], async_op=True).wait()
+        assert (type(gathered), gathered.dtype) == (torch.Tensor, dtype)
+        return whole.tolist(), gathered.tolist()
+
+    assert comm_threads(2, body)[0] == ([0, 1, 6, 9, 12, 15, 6, 7], [0, 1, 0, 2])
+
+
+def test_torch_and_numpy_agree_on_types():
+    def body(comm):
+        for ours, theirs in (
+            (torch.bfloat16, ml_dtypes.bfloat16),
+            (torch.float8_e4m3fn, ml_dtypes.float8_e4m3fn),
+            (torch.bool, bool),
+        ):
+            assert comm.all_gather(torch.ones(1).to(ours), np.zeros(2, theirs)).tolist() == [1, 1]
+        return comm.all_reduce(torch.empty(0, 3)).shape
+
+    assert comm_threads(2, body) == [(0, 3)] * 2
+
+
+def test_refusals():
+    z = torch.ones(2, dtype=torch.complex64)
+    with two_ranks() as (comm, peer):
+        for tensor, kind, phrase in [
+            (torch.ones(2, 3).T, ValueError, "not C-contiguous"),
+            (torch.ones(1).expand(3), ValueError, "not C-contiguous"),
+            (torch.ones(2, requires_grad=True), ValueError, "requires grad"),
+            (torch.nn.Parameter(torch.ones(2)), ValueError, "requires grad"),
+            (z.conj(), ValueError, "conjugated"),
+            (z[:1].conj().imag, ValueError, "negated"),
+            (torch.ones(2, device="meta"), ValueError, "another device"),
+            (torch.ones(2).to_sparse(), TypeError, "sparse"),
+        ]:
+            with pytest.raises(kind, match=f"x .*{phrase}"):
+                comm.all_reduce(tensor)
+        with pytest.raises(TypeError, match="Communicator"):
+            acl.free(torch.tensor([8]))
+        weight = torch.nn.Parameter(torch.ones(2))
+        work = peer.all_reduce(torch.ones(2, requires_grad=True), torch.empty(2), async_op=True)
+        with torch.no_grad():
+            comm.all_reduce(weight)
+        assert weight.tolist() == work.wait().tolist() == [2, 2]
+
+
+def test_a_queued_tensor_cannot_be_resized_until_the_work_is_over():
+    with two_ranks() as (comm, peer):
+        x = torch.ones(1000)
+        works = [comm.all_reduce(x, async_op=True), comm.all_reduce(x[:10], async_op=True)]
+        for count, work in zip((1000, 10), works, strict=True):
+            with pytest.raises(RuntimeError, match="not resizable"):
+                x.untyped_storage().resize_(0)
+            peer.all_reduce(torch.ones(count))
+            work.wait()
+        assert (x[0], x[10]) == (3, 2)
+        x.resize_(5000)
+
+        replaced = torch.ones(1 << 20)
+        comm.send(replaced, 1, async_op=True)
+        replaced.data = torch.zeros(1)
+        gc.collect()
+        assert peer.recv(torch.empty(1 << 20), 0).sum() == 1 << 20
+
+
+def test_subnormals_survive_torchs_flush_mode():
+    def body(comm):
+        x = np.full(100, 1, np.uint32).view(np.float32)
+        assert torch.set_flush_denormal(True)
+        comm.all_reduce(x)
+        torch.set_flush_denormal(False)
+        return set(x.view(np.uint32))
+
+    assert comm_threads(2, body) == [{2}] * 2
+
+
+class NpuStream:
+    """Like torch_npu's: work waits in a queue on the host until `npu_stream` is read."""
+
+    def __init__(self):
+        self.handle, self.unsubmitted = acl.create_stream(), []
+
+    @property
+    def npu_stream(self):
+        while self.unsubmitted:
+            self.unsubmitted.pop(0)()
+        return self.handle
+
+
+class NpuTensor:
+    dtype, requires_grad = torch.float32, False
+
+    def __init__(self, comm, values, storage_format=2):
+        self.device = types.SimpleNamespace(type="npu", index=comm.device)
+        self.memory, self.format, self.shape = (
+            comm.empty(len(values), "float32"),
+            storage_format,
+            (len(values),),
+        )
+        self.new_empty = lambda shape: NpuTensor(comm, [0] * shape[0])
+        self.stream = torch.npu.current_stream(comm.device)
+        self.stream.unsubmitted.append(lambda: self.memory.copy_from(np.array(values, np.float32)))
+
+    def tolist(self):
+        acl.synchronize_stream(self.stream.npu_stream)
+        return self.memory.to_numpy().tolist()
+
+    def div_(self, divisor):
+        self.stream.unsubmitted.append(
+            lambda: self.memory.copy_from(np.array(self.tolist(), np.float32) / np.float32(divisor))
+        )
+
+    def data_ptr(self):
+        return self.memory.address
+
+    def numel(self):
+        return self.memory.size
+
+    def element_size(self):
+        return 4
+
+    def is_contiguous(self):
+        return True
+
+    def is_conj(self):
+        return False
+
+    is_neg = is_conj
+
+
+def with_npu_tensors():
+    streams = {}
+    torch.npu = types.SimpleNamespace(current_stream=streams.__getitem__)
+    sys.modules["torch_npu"] = types.SimpleNamespace(get_npu_format=lambda tensor: tensor.format)
+
+    def body(comm):
+        streams[comm.device] = NpuStream()
+        x = NpuTensor(comm, [comm.rank + 1, 4])
+        assert comm.all_reduce(x).tolist() == [3, 8]
+        # No wait: rehearsal refuses the read unless the call went on torch's stream.
+        comm.all_reduce(x, async_op=True)
+        assert x.tolist() == [6, 16]
+        comm.all_reduce(np.ones(1, np.float32), async_op=True)
+        assert comm.all_gather(NpuTensor(comm, [comm.rank])).tolist() == [0, 1]
+        assert comm.all_reduce(NpuTensor(comm, [comm.rank]), op="avg").tolist() == [0.5]
+        assert comm.all_reduce(x, np.zeros(2, np.float32)).tolist() == [12, 32]
+        work = comm.broadcast(x, stream=streams[comm.device])
+        eventually(work.is_completed)
+        with pytest.raises(ValueError, match="x has a private NPU format"):
+            comm.all_reduce(NpuTensor(comm, [1], storage_format=29))
+        x.device.index += 1
+        with pytest.raises(ValueError, match="x is on device"):
+            comm.all_reduce(x)
+        return comm.all_reduce(torch.ones(1)).item()
+
+    return comm_threads(2, body)
+
+
+def test_npu_tensors_go_on_torchs_stream_in_order_with_its_work():
+    assert fresh(with_npu_tensors, HCCL4PY_CHIP="a2") == [2, 2]
