@@ -67,7 +67,8 @@ def by_open_mpi(hosts: Hosts, per_host: int) -> str:
             f'#!/bin/sh\nshift\nexec {enter} unshare --uts sh -c "hostname second; $*"\n'
         )
         agent.chmod(0o755)
-        flags = "--allow-run-as-root --bind-to none --mca pml ob1 --mca btl self,sm,tcp --mca btl_tcp_if_include net0"
+        flags = "--allow-run-as-root --bind-to none --mca pml ob1 --mca btl self,sm,tcp"
+        flags += " --mca btl_tcp_if_include net0"
         flags += " --mca mpi_yield_when_idle 1" * (2 * per_host > peers.CORES)
         where = [
             "--prtemca",

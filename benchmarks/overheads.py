@@ -21,9 +21,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from cases import MIB, name_size
 
 import hccl4py
+from cases import MIB, name_size
 from hccl4py import Communicator, acl, spawn, types
 
 FP32, SUM = types.HCCL_DATA_TYPE_FP32, types.HCCL_REDUCE_SUM
@@ -93,7 +93,8 @@ def call_costs() -> Rows:
             "Items": Item * 2,
         }
         exec(
-            f"def wrapper(comm, {parameters}, stream):\n if function({arguments}, comm, stream): raise OSError",
+            f"def wrapper(comm, {parameters}, stream):\n"
+            f" if function({arguments}, comm, stream): raise OSError",
             names,
         )
         names |= {f"a{i}": values.get(kind) for i, kind in enumerate(kinds)}
@@ -135,15 +136,29 @@ def added_by_communicator() -> list[float]:
     with hccl4py.init() as comm:
         x, out, stream = np.ones(2, np.float32), np.ones(2, np.float32), acl.create_stream()
         flat, *others = nanoseconds(
-            "flat(handle, a, b, 2, FP32, SUM, stream); synchronize(stream)", "comm.all_reduce(x, out)", "comm.all_reduce(t, u)",
-            flat=hccl4py.all_reduce, synchronize=acl.synchronize_stream, handle=comm.handle, a=x.ctypes.data, b=out.ctypes.data,
-            FP32=FP32, SUM=SUM, stream=stream, comm=comm, x=x, out=out, t=torch.ones(2), u=torch.ones(2),
-        )  # fmt: skip
+            "flat(handle, a, b, 2, FP32, SUM, stream); synchronize(stream)",
+            "comm.all_reduce(x, out)",
+            "comm.all_reduce(t, u)",
+            flat=hccl4py.all_reduce,
+            synchronize=acl.synchronize_stream,
+            handle=comm.handle,
+            a=x.ctypes.data,
+            b=out.ctypes.data,
+            FP32=FP32,
+            SUM=SUM,
+            stream=stream,
+            comm=comm,
+            x=x,
+            out=out,
+            t=torch.ones(2),
+            u=torch.ones(2),
+        )
     return [other - flat for other in others]
 
 
 def import_milliseconds() -> float:
-    code = "import time; start = time.perf_counter(); import hccl4py; print(time.perf_counter() - start)"
+    code = "import time; start = time.perf_counter(); import hccl4py; "
+    code += "print(time.perf_counter() - start)"
     return (
         statistics.median(
             float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(9)
@@ -191,7 +206,7 @@ def extra_mib(world: Communicator, size_bytes: int) -> float:
 
 
 def growth(comm: Communicator, sizes: list[int]) -> list[float]:
-    """Return processor microseconds per rank and MiB. With a core for each rank, that is the time."""
+    """Return processor microseconds per rank and MiB."""
     costs = []
     for size in sizes:
         x, out = np.ones(size // 4, np.float32), np.ones(size // 4, np.float32)
@@ -206,7 +221,7 @@ def growth(comm: Communicator, sizes: list[int]) -> list[float]:
 
 
 def overlap() -> list[float]:
-    """One rank, so that the second core is free. Returns seconds: queuing, alone, computing, both."""
+    """Return seconds: queuing, alone, computing, both. One rank, so that a core is free."""
     with hccl4py.init() as comm:
         x, out, stream = (
             np.ones(32 * MIB, np.float32),
@@ -238,7 +253,7 @@ def overlap() -> list[float]:
 
 
 def reactions(world: Communicator) -> list[float]:
-    """Returns rank 0's share of a core while it waits, and its seconds to see Ctrl-C and a death."""
+    """Return a waiter's share of a core, and its seconds to see Ctrl-C and a death."""
     comm = world.split(0)
     if world.rank == 1:
         world.barrier()

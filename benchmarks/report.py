@@ -13,6 +13,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import matplotlib.pyplot as plt
+
 import network
 import overheads
 import peers
@@ -140,7 +141,10 @@ def machine() -> str:
         )
     )
     versions = ", ".join(f"{name} {version}" for name, version in peers.versions().items())
-    return f"{facts.get('Model name')}, {peers.CORES} cores; L2 {facts.get('L2')}, L3 {facts.get('L3')}; Python {platform.python_version()}.\n{versions}.\n"
+    return (
+        f"{facts.get('Model name')}, {peers.CORES} cores; L2 {facts.get('L2')}, "
+        f"L3 {facts.get('L3')}; Python {platform.python_version()}.\n{versions}.\n"
+    )
 
 
 def write(page: Path, name: str, text: str) -> None:

@@ -2,8 +2,9 @@
 // hccl4py's SDK on a machine with no NPU:
 //
 //   export ASCEND_HOME_PATH=$(hccl4py sdk)
-//   c++ -pthread all_reduce.cpp -I$ASCEND_HOME_PATH/include -L$ASCEND_HOME_PATH/lib64 -lhccl
-//   -lascendcl LD_LIBRARY_PATH=$ASCEND_HOME_PATH/lib64 ./a.out
+//   export CPATH=$ASCEND_HOME_PATH/include LIBRARY_PATH=$ASCEND_HOME_PATH/lib64
+//   c++ -pthread all_reduce.cpp -lhccl -lascendcl
+//   LD_LIBRARY_PATH=$LIBRARY_PATH ./a.out
 #include <acl/acl.h>
 #include <hccl/hccl.h>
 

@@ -1,23 +1,17 @@
 import os
+import re
+import subprocess
 
+import pytest
 from hypothesis import HealthCheck, settings
+
+import hccl4py
+from hccl4py import acl
+from hosts import Hosts
 
 # The suite must mean the same on a machine with CANN, or inside somebody's job.
 for name in list(os.environ):
-    if name.startswith(
-        (
-            "HCCL",
-            "ASCEND_",
-            "SLURM_",
-            "OMPI_",
-            "PMI",
-            "MASTER_",
-            "TORCHELASTIC_",
-            "RANK",
-            "LOCAL_",
-            "WORLD_SIZE",
-        )
-    ):
+    if re.match("HCCL|ASCEND_|SLURM_|OMPI_|PMI|MASTER_|TORCHELASTIC_|RANK|LOCAL_|WORLD_SIZE", name):
         del os.environ[name]
 os.environ["HCCL4PY_BACKEND"] = "host"
 # A fault should fail a test, not hold it for half an hour.
@@ -32,3 +26,27 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture
+def pair():
+    """Two ranks, and a stream for each, all in this thread."""
+    comms = hccl4py.init_all([0, 1])
+    streams = [acl.create_stream() for _ in comms]
+    yield comms, streams
+    for comm, stream in zip(comms, streams, strict=True):
+        if comm:
+            hccl4py.destroy_comm(comm)
+        acl.destroy_stream(stream)
+
+
+@pytest.fixture(scope="session")
+def hosts():
+    try:
+        made = Hosts(3)
+    except (OSError, subprocess.CalledProcessError) as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(f"network namespaces are not permitted here: {error}")
+    with made:
+        yield made

@@ -4,9 +4,8 @@ import ctypes
 import os
 from typing import NamedTuple
 
-from harness import TESTS, output_of
-
 import hccl4py
+from harness import TESTS, output_of
 
 HANDLE = 0xFEDC000012345678
 
@@ -44,9 +43,20 @@ def build(root, release):
 
     def compile_library(name, parts, *needs):
         output_of(
-            "cc", "-shared", "-fPIC", "-Wall", "-Werror", *flags, *(f"-D{part}" for part in parts), TESTS / "doubles/fake_cann.c",
-            "-o", directory / f"lib{name}.so", f"-Wl,-soname,lib{name}.so,--no-as-needed,-rpath,$ORIGIN", f"-L{directory}", *(f"-l{need}" for need in needs),
-        )  # fmt: skip
+            "cc",
+            "-shared",
+            "-fPIC",
+            "-Wall",
+            "-Werror",
+            *flags,
+            *(f"-D{part}" for part in parts),
+            TESTS / "doubles/fake_cann.c",
+            "-o",
+            directory / f"lib{name}.so",
+            f"-Wl,-soname,lib{name}.so,--no-as-needed,-rpath,$ORIGIN",
+            f"-L{directory}",
+            *(f"-l{need}" for need in needs),
+        )
 
     compile_library(release.runtime, ["RUNTIME"])
     if release.has_hcomm:

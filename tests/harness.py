@@ -1,8 +1,10 @@
 """Ways to run ranks: as threads here, or as functions in fresh processes."""
 
 import contextlib
+import importlib
 import os
 import pickle
+import resource
 import signal
 import subprocess
 import sys
@@ -12,6 +14,8 @@ from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 
+import numpy as np
+
 import hccl4py
 from hccl4py import HcclError, acl
 
@@ -19,6 +23,8 @@ TESTS = Path(__file__).resolve().parent
 ROOT = TESTS.parent
 COMMAND = [sys.executable, "-m", "hccl4py"]
 PATIENCE = 120
+PARA, PTR, INTERNAL, NOT_SUPPORT, NOT_FOUND, UNAVAIL, TIMEOUT, REMOTE = 1, 2, 4, 5, 6, 7, 9, 21
+NEVER = {"HCCL_EXEC_TIMEOUT": "0", "HCCL_CONNECT_TIMEOUT": "7200"}
 
 # Caches this small put every threshold of the engine within reach of a quick test.
 SMALL_CACHES = {"HCCL4PY_L2_KIB": "128", "HCCL4PY_L3_KIB": "1024"}
@@ -144,7 +150,8 @@ class Child(contextlib.AbstractContextManager):
     def __init__(self, function, *args, prefix=(), stderr=None, **variables):
         call = pickle.dumps((function, args))
         self._pipe, theirs = Pipe()
-        start = f"import sys; sys.path.insert(0, {str(TESTS)!r}); import harness; harness.serve({theirs.fileno()})"
+        start = f"import sys; sys.path.insert(0, {str(TESTS)!r}); import harness; "
+        start += f"harness.serve({theirs.fileno()})"
         with theirs:
             self.process = subprocess.Popen(
                 [*prefix, sys.executable, "-c", start],
@@ -210,3 +217,44 @@ def job(size, function, *args, **options):
 def results(size, function, *args, **options):
     with job(size, function, *args, **options) as ranks:
         return [rank.result() for rank in ranks]
+
+
+def floats(count):
+    return np.ones(count, np.float32)
+
+
+def context_switches():
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    return usage.ru_nvcsw + usage.ru_nivcsw
+
+
+@contextlib.contextmanager
+def two_ranks(**options):
+    """Both in this thread."""
+    acl.set_device(0)
+    root_info = hccl4py.get_root_info()
+    comms = in_threads(2, lambda rank: hccl4py.Communicator(2, root_info, rank, **options))
+    try:
+        yield comms
+    finally:
+        for comm in comms:
+            comm.abort()
+
+
+def on_both_engines(function):
+    """Run a test here, and again in rehearsal, where host arrays are staged."""
+    import pytest
+
+    @pytest.mark.parametrize("chip", ["", "a3"])
+    def test(chip):
+        if chip:
+            fresh(run_named, function.__module__, function.__name__, HCCL4PY_CHIP=chip)
+        else:
+            function()
+
+    test.body = function
+    return test
+
+
+def run_named(module, name):
+    getattr(importlib.import_module(module), name).body()

@@ -26,23 +26,8 @@ class Hosts(contextlib.ExitStack):
             switch = self.names[-1]
             ip("-n", switch, "link", "add", "bridge0", "up", "type", "bridge")
             for index, address in enumerate(self.addresses):
-                ip(
-                    "-n",
-                    switch,
-                    "link",
-                    "add",
-                    f"port{index}",
-                    "up",
-                    "master",
-                    "bridge0",
-                    "type",
-                    "veth",
-                    "peer",
-                    "name",
-                    "net0",
-                    "netns",
-                    self.names[index],
-                )
+                veth = f"port{index} up master bridge0 type veth peer name net0"
+                ip("-n", switch, "link", "add", *veth.split(), "netns", self.names[index])
                 ip("-n", self.names[index], "address", "add", f"{address}/24", "dev", "net0")
                 ip("-n", self.names[index], "link", "set", "net0", "up")
             self.enter_context(made.pop_all())

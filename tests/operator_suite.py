@@ -5,16 +5,23 @@ import itertools
 from typing import NamedTuple
 
 import numpy as np
-import reference
 
 import hccl4py
+import reference
 from hccl4py import HcclSendRecvItem, acl, types
 
 REDUCTIONS = ("all_reduce", "reduce", "reduce_scatter", "reduce_scatter_v")
 MOVEMENTS = (
-    "broadcast", "scatter", "all_gather", "all_gather_v", "all_to_all", "all_to_all_v",
-    "all_to_all_vc", "send_recv", "batch_send_recv",
-)  # fmt: skip
+    "broadcast",
+    "scatter",
+    "all_gather",
+    "all_gather_v",
+    "all_to_all",
+    "all_to_all_v",
+    "all_to_all_vc",
+    "send_recv",
+    "batch_send_recv",
+)
 OPERATORS = REDUCTIONS + MOVEMENTS
 IN_PLACE = ("all_reduce", "reduce", "reduce_scatter", "scatter", "all_gather")
 GUARD = 64

@@ -7,9 +7,19 @@ import numpy as np
 
 # By HcclDataType's value. The types that only move are bytes here.
 NUMBERS = {
-    0: np.int8, 1: np.int16, 2: np.int32, 3: np.float16, 4: np.float32, 5: np.int64,
-    6: np.uint64, 7: np.uint8, 8: np.uint16, 9: np.uint32, 10: np.float64, 11: ml_dtypes.bfloat16,
-}  # fmt: skip
+    0: np.int8,
+    1: np.int16,
+    2: np.int32,
+    3: np.float16,
+    4: np.float32,
+    5: np.int64,
+    6: np.uint64,
+    7: np.uint8,
+    8: np.uint16,
+    9: np.uint32,
+    10: np.float64,
+    11: ml_dtypes.bfloat16,
+}
 DTYPES = {
     code: np.dtype(kind)
     for code, kind in {**NUMBERS, 12: "V16", **dict.fromkeys(range(14, 18), "V1")}.items()

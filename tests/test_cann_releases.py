@@ -1,16 +1,17 @@
 """The cann back end, against stand-ins for each release of Huawei's libraries."""
 
+import contextlib
 import ctypes
 import os
 import struct
 import sys
 
-import fake_cann
 import pytest
+
+import fake_cann
+import hccl4py
 from fake_cann import HANDLE, LATEST, OPERATOR_CALLS, RELEASES, STREAM, Controls, call_operator
 from harness import COMMAND, assert_error, failure_of, fresh, output_of, run
-
-import hccl4py
 from hccl4py import acl
 
 UNSET = 0xFFFFFFFF
@@ -80,9 +81,13 @@ def every_call(release):
     ) == (2, 1, "internal error")
     hccl4py.destroy_comm(comm)
     assert controls.take_calls() == [
-        ("HcclGetRootInfo", 0), ("HcclCommInitRootInfo", 0xFFFFFFF0, 4107 * 7 % 256, 0xFFFFFFEE),
-        ("HcclCommInitClusterInfo", 7, 0xFFFFFFEE), ("HcclCommInitAll", 2, 5, 3), ("HcclGetCommName", HANDLE), ("HcclCommDestroy", HANDLE),
-    ]  # fmt: skip
+        ("HcclGetRootInfo", 0),
+        ("HcclCommInitRootInfo", 0xFFFFFFF0, 4107 * 7 % 256, 0xFFFFFFEE),
+        ("HcclCommInitClusterInfo", 7, 0xFFFFFFEE),
+        ("HcclCommInitAll", 2, 5, 3),
+        ("HcclGetCommName", HANDLE),
+        ("HcclCommDestroy", HANDLE),
+    ]
 
     if release.capability is None:
         assert_error(
@@ -107,9 +112,13 @@ def every_call(release):
     acl.free(HANDLE)
     at = ctypes.addressof(host)
     assert controls.take_calls() == [
-        ("aclrtMalloc", 1 << 40, 0), ("aclrtCreateStream", 0), ("aclrtMemcpy", HANDLE, 9, at, 9, 1),
-        ("aclrtMemcpy", at, 9, HANDLE, 9, 2), ("aclrtSynchronizeStreamWithTimeout", STREAM, 1), ("aclrtFree", HANDLE),
-    ]  # fmt: skip
+        ("aclrtMalloc", 1 << 40, 0),
+        ("aclrtCreateStream", 0),
+        ("aclrtMemcpy", HANDLE, 9, at, 9, 1),
+        ("aclrtMemcpy", at, 9, HANDLE, 9, 2),
+        ("aclrtSynchronizeStreamWithTimeout", STREAM, 1),
+        ("aclrtFree", HANDLE),
+    ]
 
     for float8 in range(14, 18):
         if (release.capability or 0) >= 9:
@@ -212,13 +221,12 @@ def chosen(**variables):
 
 
 def try_backend():
-    try:
+    with contextlib.suppress(hccl4py.HcclError):
         return hccl4py.backend()
-    except hccl4py.HcclError as error:
-        assert failure_of(hccl4py.get_root_info).result == error.result, (
-            "it must not fall back later"
-        )
-        return error
+    # It must not fall back later.
+    error = failure_of(hccl4py.backend)
+    assert failure_of(hccl4py.get_root_info).result == error.result
+    return error
 
 
 def test_the_choice_of_back_end(tmp_path):

@@ -5,12 +5,12 @@ import multiprocessing
 import pickle
 import time
 
-import fake_cann
 import pytest
+
+import fake_cann
+import hccl4py
 from fake_cann import HANDLE, OPERATOR_CALLS, STREAM, Controls, call_operator
 from harness import assert_error, eventually, failure_of, fresh
-
-import hccl4py
 from hccl4py import AclError, HcclError, acl, types
 
 NAMES = """PARA PTR MEMORY INTERNAL NOT_SUPPORT NOT_FOUND UNAVAIL SYSCALL TIMEOUT OPEN_FILE_FAILURE
@@ -28,7 +28,8 @@ def cann(tmp_path_factory):
 def test_the_enums():
     assert {member.name: int(member) for member in types.HcclResult} == {"HCCL_SUCCESS": 0, **CODES}
     assert len(CODES) == 25
-    names = "INT8 INT16 INT32 FP16 FP32 INT64 UINT64 UINT8 UINT16 UINT32 FP64 BFP16 INT128 - HIF8 FP8E4M3 FP8E5M2 FP8E8M0"
+    names = "INT8 INT16 INT32 FP16 FP32 INT64 UINT64 UINT8 UINT16 UINT32 FP64"
+    names += " BFP16 INT128 - HIF8 FP8E4M3 FP8E5M2 FP8E8M0"
     expected = {
         f"HCCL_DATA_TYPE_{name}": value for value, name in enumerate(names.split()) if name != "-"
     }

@@ -6,27 +6,24 @@ import gc
 import os
 import pickle
 import sys
-import threading
-import time
 
 import numpy as np
-import operator_suite as suite
 import pytest
+
+import hccl4py
 from harness import (
+    NOT_SUPPORT,
+    PARA,
+    PTR,
     assert_error,
-    eventually,
     failure_of,
     flat_rank,
     flat_threads,
-    in_threads,
     output_of,
 )
-
-import hccl4py
-from hccl4py import AclError, HcclError, HcclRootInfo, HcclSendRecvItem, acl, types
+from hccl4py import HcclError, HcclRootInfo, HcclSendRecvItem, acl, types
 
 FP32, SUM = types.HCCL_DATA_TYPE_FP32, types.HCCL_REDUCE_SUM
-PARA, PTR, NOT_SUPPORT = 1, 2, 5
 X, OUT = np.ones(8, np.float32), np.ones(8, np.float32)
 A, B = X.ctypes.data, OUT.ctypes.data
 
@@ -35,18 +32,6 @@ A, B = X.ctypes.data, OUT.ctypes.data
 def alone():
     with flat_rank(1, hccl4py.get_root_info(), 0) as handles:
         yield handles
-
-
-@pytest.fixture
-def pair():
-    """Two ranks, and a stream for each, all in this thread."""
-    comms = hccl4py.init_all([0, 1])
-    streams = [acl.create_stream() for _ in comms]
-    yield comms, streams
-    for comm, stream in zip(comms, streams, strict=True):
-        if comm:
-            hccl4py.destroy_comm(comm)
-        acl.destroy_stream(stream)
 
 
 def test_importing_loads_no_library_and_starts_no_thread():
@@ -108,9 +93,14 @@ def test_keywords_and_ctypes_pointers(alone):
     comm, stream = alone
     x, out = np.arange(3, dtype=np.float32), np.zeros(3, np.float32)
     status = hccl4py.all_reduce(
-        stream=ctypes.c_void_p(stream), reduce_op=SUM, data_type=FP32, count=np.int8(3),
-        recv_data=np.uint64(out.ctypes.data), send_data=ctypes.c_void_p(x.ctypes.data), hccl_comm=comm,
-    )  # fmt: skip
+        stream=ctypes.c_void_p(stream),
+        reduce_op=SUM,
+        data_type=FP32,
+        count=np.int8(3),
+        recv_data=np.uint64(out.ctypes.data),
+        send_data=ctypes.c_void_p(x.ctypes.data),
+        hccl_comm=comm,
+    )
     acl.synchronize_stream(stream)
     assert status == 0
     assert out.tolist() == [0, 1, 2]
@@ -243,11 +233,20 @@ MATRIX = np.array([[1, 2], [3, 0]], np.uint64)
 @pytest.mark.parametrize(
     "matrix",
     [
-        MATRIX.tolist(), (1, 2, 3, 0), MATRIX, MATRIX.ravel(), MATRIX.astype(np.int16), np.asfortranarray(MATRIX),
-        MATRIX.astype(">i8"), list(MATRIX), MATRIX.ctypes.data, ctypes.c_void_p(MATRIX.ctypes.data), (ctypes.c_uint64 * 4)(1, 2, 3, 0),
+        MATRIX.tolist(),
+        (1, 2, 3, 0),
+        MATRIX,
+        MATRIX.ravel(),
+        MATRIX.astype(np.int16),
+        np.asfortranarray(MATRIX),
+        MATRIX.astype(">i8"),
+        list(MATRIX),
+        MATRIX.ctypes.data,
+        ctypes.c_void_p(MATRIX.ctypes.data),
+        (ctypes.c_uint64 * 4)(1, 2, 3, 0),
     ],
     ids=lambda matrix: type(matrix).__name__,
-)  # fmt: skip
+)
 def test_every_spelling_of_counts(matrix):
     def body(comm, stream, rank):
         x, out = np.arange(3, dtype=np.float32) + 10 * rank, np.full(4, -1, np.float32)
@@ -260,9 +259,18 @@ def test_every_spelling_of_counts(matrix):
 
 @pytest.mark.parametrize(
     ("counts", "kind"),
-    [([1], ValueError), ([1, 1, 1], ValueError), (np.array([1]), ValueError), (np.array([1, -1]), ValueError),
-     ([1, 1.0], TypeError), (np.ones(2), TypeError), ("11", TypeError), (b"11", TypeError), ({1, 2}, TypeError)],
-)  # fmt: skip
+    [
+        ([1], ValueError),
+        ([1, 1, 1], ValueError),
+        (np.array([1]), ValueError),
+        (np.array([1, -1]), ValueError),
+        ([1, 1.0], TypeError),
+        (np.ones(2), TypeError),
+        ("11", TypeError),
+        (b"11", TypeError),
+        ({1, 2}, TypeError),
+    ],
+)
 def test_bad_counts(pair, counts, kind):
     with pytest.raises(kind, match="recv_counts"):
         hccl4py.all_gather_v(pair[0][0], A, 1, B, counts, [0, 1], FP32, pair[1][0])
@@ -324,10 +332,16 @@ def test_config():
     assert pickle.loads(pickle.dumps(config)) == config != hccl4py.config_init()
     assert "hcclBufferSize=5" in repr(config)
     for field, value, kind in [
-        ("hcclCommName", "é" * 64, ValueError), ("hcclRetryEnable", "x" * 50, ValueError), ("hcclUdi", "a\0b", ValueError),
-        ("hcclUdi", 5, TypeError), ("hcclBufferSize", -1, ValueError), ("hcclBufferSize", 2**32, OverflowError),
-        ("aclGraphZeroCopyEnable", 256, OverflowError), ("hcclExecTimeOut", 2**31, OverflowError), ("bufferSize", 1, TypeError),
-    ]:  # fmt: skip
+        ("hcclCommName", "é" * 64, ValueError),
+        ("hcclRetryEnable", "x" * 50, ValueError),
+        ("hcclUdi", "a\0b", ValueError),
+        ("hcclUdi", 5, TypeError),
+        ("hcclBufferSize", -1, ValueError),
+        ("hcclBufferSize", 2**32, OverflowError),
+        ("aclGraphZeroCopyEnable", 256, OverflowError),
+        ("hcclExecTimeOut", 2**31, OverflowError),
+        ("bufferSize", 1, TypeError),
+    ]:
         with pytest.raises(kind, match=field):
             hccl4py.config_init(**{field: value})
     for field, value in (
@@ -343,9 +357,17 @@ def test_config():
 
 @pytest.mark.parametrize(
     ("variable", "value"),
-    [("HCCL_EXEC_TIMEOUT", "abc"), ("HCCL_EXEC_TIMEOUT", "-1"), ("HCCL_CONNECT_TIMEOUT", "0"), ("HCCL_CONNECT_TIMEOUT", "7201"),
-     ("HCCL_BUFFSIZE", "0"), ("HCCL_DETERMINISTIC", "1"), ("HCCL_IF_IP", "nonsense"), ("HCCL_SOCKET_IFNAME", "=nosuch")],
-)  # fmt: skip
+    [
+        ("HCCL_EXEC_TIMEOUT", "abc"),
+        ("HCCL_EXEC_TIMEOUT", "-1"),
+        ("HCCL_CONNECT_TIMEOUT", "0"),
+        ("HCCL_CONNECT_TIMEOUT", "7201"),
+        ("HCCL_BUFFSIZE", "0"),
+        ("HCCL_DETERMINISTIC", "1"),
+        ("HCCL_IF_IP", "nonsense"),
+        ("HCCL_SOCKET_IFNAME", "=nosuch"),
+    ],
+)
 def test_junk_in_a_variable_is_refused(monkeypatch, variable, value):
     monkeypatch.setenv(variable, value)
     assert_error(
@@ -354,136 +376,6 @@ def test_junk_in_a_variable_is_refused(monkeypatch, variable, value):
         variable,
         value,
     )
-
-
-@pytest.mark.parametrize("count", [4, 3_000_000])
-def test_one_thread_drives_two_ranks(pair, count):
-    arrays = [np.arange(count, dtype=np.float32) * (rank + 1) for rank in range(2)]
-    for comm, stream, x in zip(*pair, arrays, strict=True):
-        hccl4py.all_reduce(comm, x.ctypes.data, x.ctypes.data, count, FP32, SUM, stream)
-    for comm, stream in zip(*pair, strict=True):
-        acl.synchronize_stream(stream, comm)
-    assert all(np.array_equal(x, np.arange(count) * 3) for x in arrays)
-
-
-def test_queued_work_finishes_though_nobody_synchronises(pair):
-    time.sleep(0.2)  # The background thread parks.
-    arrays = [np.ones(2_000_000, np.float32) for _ in range(2)]
-    for comm, stream, x in zip(*pair, arrays, strict=True):
-        hccl4py.all_reduce(comm, x.ctypes.data, x.ctypes.data, x.size, FP32, SUM, stream)
-    eventually(lambda: all((x == 2).all() for x in arrays))
-
-
-@pytest.mark.parametrize("count", [0, 1, 100_000])
-def test_a_send_completes_only_once_matched(pair, count):
-    (sender, receiver), streams = pair
-    x, out = np.ones(count + 1, np.float32), np.zeros(count + 1, np.float32)
-    hccl4py.send(sender, x.ctypes.data, count, FP32, 1, streams[0])
-    waiter = threading.Thread(target=acl.synchronize_stream, args=(streams[0], sender))
-    waiter.start()
-    waiter.join(0.1)
-    assert waiter.is_alive()
-    hccl4py.recv(receiver, out.ctypes.data, count, FP32, 0, streams[1])
-    waiter.join()
-    acl.synchronize_stream(streams[1], receiver)
-    assert out.sum() == count
-
-
-def test_two_streams_of_one_communicator_send_and_receive_at_once():
-    def body(comm, stream, rank):
-        other = acl.create_stream()
-        x, out = np.full(1 << 20, rank, np.float32), np.empty(1 << 20, np.float32)
-        hccl4py.send(comm, x.ctypes.data, x.size, FP32, 1 - rank, stream)
-        hccl4py.recv(comm, out.ctypes.data, x.size, FP32, 1 - rank, other)
-        acl.synchronize_stream(stream, comm)
-        acl.destroy_stream(other)
-        return set(out.tolist())
-
-    assert flat_threads(2, body) == [{1}, {0}]
-
-
-def test_a_failure_surfaces_at_the_synchronise_and_then_sticks(pair):
-    comms, streams = pair
-    for count, comm, stream in zip((1, 2), comms, streams, strict=True):
-        assert hccl4py.all_reduce(comm, A, B, count, FP32, SUM, stream) == 0
-        assert hccl4py.barrier(comm, stream) == 0
-    assert_error(
-        failure_of(acl.synchronize_stream, streams[0], comms[0]), PARA, "count=1", "count=2"
-    )
-    without_comm = failure_of(acl.synchronize_stream, streams[1])
-    assert isinstance(without_comm, AclError)
-    assert_error(without_comm, 15, "count=1", "count=2")
-    for comm, stream in zip(comms, streams, strict=True):
-        assert hccl4py.get_comm_async_error(comm) is types.HCCL_E_PARA
-        assert_error(failure_of(hccl4py.barrier, comm, stream), PARA, "count=1")
-        acl.synchronize_stream(stream)
-
-
-def test_one_threads_synchronise_does_not_hide_a_failure_from_another(pair):
-    comms, streams = pair
-    for count, comm, stream in zip((1, 2), comms, streams, strict=True):
-        hccl4py.all_reduce(comm, A, B, count, FP32, SUM, stream)
-    assert in_threads(
-        1, lambda _: failure_of(acl.synchronize_stream, streams[0], comms[0]).result
-    ) == [PARA]
-    assert [
-        failure_of(acl.synchronize_stream, stream, comm).result
-        for comm, stream in zip(*pair, strict=True)
-    ] == [PARA] * 2
-
-
-def test_sub_communicators():
-    def body(comm, stream, rank):
-        members = [4, 2, 0] if rank % 2 == 0 else [1, 3]
-        for _ in range(2):
-            part = hccl4py.create_sub_comm_config(comm, members, 7, members.index(rank))
-            assert hccl4py.get_comm_name(part) == f"{hccl4py.get_comm_name(comm)}_sub_7"
-            assert (hccl4py.get_rank_id(part), hccl4py.get_rank_size(part)) == (
-                members.index(rank),
-                len(members),
-            )
-            suite.run(part, stream, [suite.Case(operator, 9000) for operator in suite.OPERATORS])
-            hccl4py.destroy_comm(part)
-        return suite.run(comm, stream, [suite.Case("all_reduce", 10)])
-
-    assert flat_threads(5, body) == [1] * 5
-
-
-def test_a_sub_communicator_waits_for_nobody_until_it_is_synchronised(pair):
-    comms, streams = pair
-    parts = [
-        hccl4py.create_sub_comm_config(comm, [1, 0], 1, 1 - rank) for rank, comm in enumerate(comms)
-    ]
-    for comm in comms:
-        hccl4py.destroy_comm(comm)
-    arrays = [np.full(2, rank, np.float32) for rank in range(2)]
-    for part, stream, x in zip(parts, streams, arrays, strict=True):
-        hccl4py.broadcast(part, x.ctypes.data, 2, FP32, 0, stream)
-    for part, stream in zip(parts, streams, strict=True):
-        acl.synchronize_stream(stream, part)
-    assert [hccl4py.destroy_comm(part) for part in parts] == [0, 0]
-    assert [x.tolist() for x in arrays] == [[1, 1]] * 2
-
-
-def test_bad_sub_communicators_and_device_lists(pair):
-    comm = pair[0][0]
-    assert hccl4py.create_sub_comm_config(comm, None, 0xFFFFFFFF, 0) is None
-    for ranks, identity, position in (
-        (None, 1, 0),
-        ([0], 0xFFFFFFFF, 0),
-        ([], 1, 0),
-        ([0], 1, 1),
-        ([0, 0], 1, 0),
-        ([0, 2], 1, 0),
-        ([1, 0], 1, 0),
-    ):
-        assert_error(
-            failure_of(hccl4py.create_sub_comm_config, comm, ranks, identity, position),
-            PARA,
-            "rank_ids",
-        )
-    for devices in ([], [1, 1], [0, 8]):
-        assert_error(failure_of(hccl4py.init_all, devices), PARA, "devices")
 
 
 def test_acl(monkeypatch):

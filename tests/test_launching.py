@@ -12,10 +12,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+
+import hccl4py
 import tables
 from harness import (
     COMMAND,
+    PARA,
+    REMOTE,
     ROOT,
+    TIMEOUT,
     Child,
     assert_error,
     eventually,
@@ -27,11 +32,8 @@ from harness import (
     output_of,
     run,
 )
-
-import hccl4py
 from hccl4py import _backend
 
-PARA, TIMEOUT, REMOTE = 1, 9, 21
 SUM_TWICE = """
 import os, hccl4py
 for _ in range(2):
@@ -57,34 +59,30 @@ def free_port():
 
 
 def test_run_sets_the_variables_and_passes_arguments_and_input(script, tmp_path):
-    path = script(
-        "import os, sys; print(*(os.environ[v] for v in ('RANK', 'WORLD_SIZE', 'LOCAL_RANK')), sys.argv[1:], repr(sys.stdin.read()), end='')"
-    )
+    path = script("""
+        import os, sys
+        values = (os.environ[name] for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
+        print(*values, sys.argv[1:], repr(sys.stdin.read()), end="")
+    """)
     arguments = ["-n", "$(x) y", "--tag", "-m"]
     expected = [f"[0] 0 2 0 {arguments} 'in'", f"[1] 1 2 1 {arguments} ''"]
-    assert (
-        sorted(
-            output_of(*COMMAND, "run", "-n", 2, "--tag", path, *arguments, stdin="in").splitlines()
-        )
-        == expected
-    )
-    assert (
-        sorted(
-            output_of(
-                *COMMAND,
-                "run",
-                "--tag",
-                "-n",
-                2,
-                "-m",
-                path.stem,
-                *arguments,
-                stdin="in",
-                cwd=tmp_path,
-            ).splitlines()
-        )
-        == expected
-    )
+    for flags in (["-n", 2, "--tag", path], ["--tag", "-n", 2, "-m", path.stem]):
+        text = output_of(*COMMAND, "run", *flags, *arguments, stdin="in", cwd=tmp_path)
+        assert sorted(text.splitlines()) == expected
+
+
+def test_rank_0_can_ask_a_question_on_a_terminal(script):
+    path = script("print(input('name? ').upper())")
+    ours, theirs = os.openpty()
+    command = ["setsid", "--wait", "--ctty", *COMMAND, "run", "-n", "1", path]
+    with (
+        open(ours, "wb", buffering=0) as keyboard,
+        open(theirs) as terminal,
+        subprocess.Popen(command, stdin=terminal, stdout=subprocess.PIPE) as launcher,
+    ):
+        assert launcher.stdout.readline() == b"name? \n"
+        keyboard.write(b"ada\n")
+        assert launcher.stdout.read() == b"ADA\n"
 
 
 def test_lines_stay_whole(script):
@@ -151,40 +149,18 @@ def test_no_orphan_outlives_the_launcher(script, number):
 
 
 LAUNCHERS = {
-    "hccl4py": lambda: [*COMMAND, "run", "-n", 3],
-    "torchrun": lambda: [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node",
-        3,
-        "--master-addr",
-        "127.0.0.1",
-        "--master-port",
-        free_port(),
-    ],
-    "open mpi": lambda: [
-        "mpirun.openmpi",
-        "--allow-run-as-root",
-        "--oversubscribe",
-        "--mca",
-        "oob_tcp_if_include",
-        "lo",
-        "-n",
-        3,
-        sys.executable,
-    ],
-    "mpich": lambda: [
-        "mpirun.mpich",
-        "-launcher",
-        "fork",
-        "-hosts",
-        "127.0.0.1",
-        "-n",
-        3,
-        sys.executable,
-    ],
+    "hccl4py": "{python} -m hccl4py run -n 3",
+    "torchrun": "{python} -m torch.distributed.run --nproc-per-node 3 --master-addr 127.0.0.1 "
+    "--master-port {port}",
+    "open mpi": "mpirun.openmpi --allow-run-as-root --oversubscribe --mca oob_tcp_if_include lo "
+    "-n 3 {python}",
+    "mpich": "mpirun.mpich -launcher fork -hosts 127.0.0.1 -n 3 {python}",
 }
+
+
+def command_of(launcher):
+    values = {"python": sys.executable, "port": free_port()}
+    return [word.format(**values) for word in LAUNCHERS[launcher].split()]
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)
@@ -193,7 +169,7 @@ def test_two_jobs_at_once_under_a_real_launcher(script, launcher, tmp_path_facto
     # Two Open MPI launchers can race for one session directory.
     directories = [str(tmp_path_factory.mktemp("job")) for _ in range(2)]
     for text in in_threads(
-        2, lambda index: output_of(*LAUNCHERS[launcher](), path, TMPDIR=directories[index])
+        2, lambda index: output_of(*command_of(launcher), path, TMPDIR=directories[index])
     ):
         assert sorted(text.splitlines()) == [f"{rank} 3 {rank} 3" for rank in range(3)]
 
@@ -232,6 +208,22 @@ def test_a_rank_table_in_the_environment(tmp_path, chip):
         (0, 2, 0),
         (1, 2, 5),
     ]
+
+
+def device_in_a_container(npus):
+    _backend.npus = lambda: npus
+    return describe()[2]
+
+
+@pytest.mark.parametrize(("visible", "device"), [("", 1), ("1,2", 0)])
+def test_a_tables_physical_device_is_renumbered(tmp_path, visible, device):
+    table = tables.version_1([1])
+    table["server_list"][0]["device"][0]["device_id"] = "2"
+    variables = {"RANK_TABLE_FILE": str(tables.save(tmp_path, table)), "RANK_ID": "0"}
+    assert (
+        fresh(device_in_a_container, [1, 2, 5], ASCEND_RT_VISIBLE_DEVICES=visible, **variables)
+        == device
+    )
 
 
 NODES = {

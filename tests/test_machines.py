@@ -6,38 +6,38 @@ import itertools
 import os
 import shutil
 import signal
-import subprocess
 import sys
 import time
 from pathlib import Path
 
 import numpy as np
-import operator_suite as suite
 import pytest
-import tables
-from harness import Child, assert_error, failure_of, fresh, in_threads, listen, output_of, tell
-from hosts import Hosts
-from operator_suite import Case
-from test_faults import NEVER, context_switches, interrupted, loop_until_one_leaves
-from test_launching import SUM_TWICE
 
 import hccl4py
+import operator_suite as suite
+import tables
+from harness import (
+    NEVER,
+    NOT_SUPPORT,
+    PARA,
+    REMOTE,
+    TIMEOUT,
+    Child,
+    assert_error,
+    context_switches,
+    failure_of,
+    fresh,
+    in_threads,
+    listen,
+    output_of,
+    tell,
+)
 from hccl4py import _backend, acl
+from operator_suite import Case
+from test_faults import interrupted, loop_until_one_leaves
+from test_launching import SUM_TWICE
 
-PARA, NOT_SUPPORT, TIMEOUT, REMOTE = 1, 5, 9, 21
 MIB = 1 << 20
-
-
-@pytest.fixture(scope="module")
-def hosts():
-    try:
-        made = Hosts(3)
-    except (OSError, subprocess.CalledProcessError) as error:
-        if os.environ.get("CI"):
-            raise
-        pytest.skip(f"network namespaces are not permitted here: {error}")
-    with made:
-        yield made
 
 
 @contextlib.contextmanager
@@ -70,8 +70,12 @@ def operator_suite():
             *suite.every_type(comm.size, (0, 7)),
             *suite.around_thresholds(comm.size, (15, 20)),
         ]
-        cases += [Case(operator, 300_007, kind, op, operator in suite.IN_PLACE and op == 1)
-                  for operator, (kind, op) in itertools.product(suite.REDUCTIONS, ((11, 0), (3, 1), (4, 0), (11, 2)))]  # fmt: skip
+        cases += [
+            Case(operator, 300_007, kind, op, operator in suite.IN_PLACE and op == 1)
+            for operator, (kind, op) in itertools.product(
+                suite.REDUCTIONS, ((11, 0), (3, 1), (4, 0), (11, 2))
+            )
+        ]
         count = suite.run(comm.handle, stream, cases)
         suite.run(
             comm.handle,
@@ -198,18 +202,8 @@ def test_two_node_torchrun(hosts, tmp_path):
     (tmp_path / "job.py").write_text(SUM_TWICE)
 
     def node(index):
-        flags = [
-            "--nnodes",
-            2,
-            "--nproc-per-node",
-            2,
-            "--node-rank",
-            index,
-            "--master-addr",
-            hosts.addresses[0],
-            "--master-port",
-            29400,
-        ]
+        flags = f"--nnodes 2 --nproc-per-node 2 --node-rank {index} --master-port 29400".split()
+        flags += ["--master-addr", hosts.addresses[0]]
         return sorted(
             output_of(
                 *hosts.prefix(index),
@@ -267,6 +261,45 @@ def send_and_exit(count):
 def test_a_rank_that_finished_and_exited_is_no_error(hosts, count):
     with spread(hosts, (0, 1, 1), send_and_exit, count) as ranks:
         assert [rank.result() for rank in ranks[1:]] == [count] * 2
+
+
+def die_leaving_a_child():
+    comm = hccl4py.init()
+    comm.barrier()
+    if comm.rank == 0:
+        comm.barrier()
+        return failure_of(comm.barrier)
+    if os.fork() == 0:
+        sys.exit(0)
+    os.wait()
+    comm.barrier()
+    if os.fork() == 0:
+        with contextlib.suppress(EOFError):
+            listen()
+    os._exit(0)
+
+
+def test_a_forked_child_neither_breaks_the_job_nor_hides_its_parents_death(hosts):
+    with spread(hosts, (0, 1), die_leaving_a_child, **NEVER) as ranks:
+        assert_error(ranks[0].result(), REMOTE, "rank 1 exited", "collective #3")
+
+
+def give_up_on_a_late_peer():
+    comm = hccl4py.init(config=hccl4py.config_init(hcclExecTimeOut=1 - int(os.environ["RANK"])))
+    if comm.rank == 1:
+        listen()
+    error = failure_of(comm.all_reduce, np.ones(4 * MIB))
+    if comm.rank == 0:
+        tell()
+        listen()
+    return error
+
+
+def test_the_cause_reaches_a_late_peer_behind_a_full_socket(hosts):
+    with spread(hosts, (0, 1), give_up_on_a_late_peer, **NEVER) as (first, late):
+        first.hear()
+        late.say()
+        assert_error(late.result(), TIMEOUT, "rank 0 timed out")
 
 
 def across_a_cut():

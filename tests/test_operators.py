@@ -7,16 +7,16 @@ import resource
 
 import ml_dtypes
 import numpy as np
-import operator_suite as suite
 import pytest
-import reference
-from harness import SMALL_CACHES, Child, flat_rank, flat_threads, fresh, in_threads, results
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from operator_suite import Case
 
 import hccl4py
+import operator_suite as suite
+import reference
+from harness import SMALL_CACHES, Child, flat_rank, flat_threads, fresh, in_threads, results
 from hccl4py import acl, types
+from operator_suite import Case
 
 FP32, SUM = types.HCCL_DATA_TYPE_FP32, types.HCCL_REDUCE_SUM
 SIZES = [1, 2, 3, 5, 8]
@@ -205,9 +205,17 @@ def test_all_to_all_v_counts_each_side_in_its_own_type():
     def body(comm, stream, rank):
         x, out = np.arange(4, dtype=np.int32) + 10 * rank, np.zeros(16, np.uint8)
         hccl4py.all_to_all_v(
-            comm, x.ctypes.data, [2, 2], [0, 2], types.HCCL_DATA_TYPE_INT32,
-            out.ctypes.data, [8, 8], [0, 8], types.HCCL_DATA_TYPE_UINT8, stream,
-        )  # fmt: skip
+            comm,
+            x.ctypes.data,
+            [2, 2],
+            [0, 2],
+            types.HCCL_DATA_TYPE_INT32,
+            out.ctypes.data,
+            [8, 8],
+            [0, 8],
+            types.HCCL_DATA_TYPE_UINT8,
+            stream,
+        )
         acl.synchronize_stream(stream, comm)
         return out.view(np.int32).tolist()
 

@@ -5,9 +5,8 @@ import inspect
 import re
 from pathlib import Path
 
-from harness import ROOT, output_of
-
 import hccl4py
+from harness import ROOT, output_of
 from hccl4py import _backend, _core
 
 STUB = ast.parse((Path(hccl4py.__file__).parent / "_core.pyi").read_text())

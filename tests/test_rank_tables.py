@@ -5,15 +5,26 @@ import os
 import re
 import threading
 
-import operator_suite as suite
 import pytest
-import tables
-from harness import COMMAND, Child, assert_error, failure_of, in_threads, run
 
 import hccl4py
+import operator_suite as suite
+import tables
+from harness import (
+    COMMAND,
+    INTERNAL,
+    NOT_FOUND,
+    NOT_SUPPORT,
+    PARA,
+    TIMEOUT,
+    Child,
+    assert_error,
+    failure_of,
+    in_threads,
+    run,
+)
 from hccl4py import _cli, acl
 
-PARA, INTERNAL, NOT_SUPPORT, NOT_FOUND, TIMEOUT = 1, 4, 5, 6, 9
 CLEAN = tables.version_1([1, 2])
 TEXT = json.dumps(CLEAN, indent=2)
 

@@ -7,8 +7,10 @@ import signal
 import sys
 
 import numpy as np
-import operator_suite as suite
 import pytest
+
+import hccl4py
+import operator_suite as suite
 import reference
 import tables
 from harness import (
@@ -22,8 +24,6 @@ from harness import (
     output_of,
     run,
 )
-
-import hccl4py
 from hccl4py import HcclError, acl, types
 
 CHIPS = ["a2", "a3", "950"]

@@ -2,14 +2,15 @@
 
 import ctypes
 import json
+import shlex
 import struct
 from pathlib import Path
 
 import pytest
-import tables
-from harness import COMMAND, ROOT, TESTS, in_threads, output_of, run
 
 import hccl4py
+import tables
+from harness import COMMAND, ROOT, TESTS, in_threads, output_of, run
 from hccl4py import _cli, _exercise, _selftest, acl
 
 # As in Huawei's Makefiles, which give neither an rpath nor -pthread.
@@ -168,26 +169,7 @@ def test_selftest_notices_a_wrong_result(monkeypatch, capsys):
 
 
 def test_bench():
-    flags = [
-        "-b",
-        "1K",
-        "-e",
-        "64K",
-        "-f",
-        "8",
-        "-n",
-        "3",
-        "-w",
-        "1",
-        "-d",
-        "bfp16",
-        "-o",
-        "max",
-        "-r",
-        "2",
-        "-p",
-        "3",
-    ]
+    flags = shlex.split("-b 1K -e 64K -f 8 -n 3 -w 1 -d bfp16 -o max -r 2 -p 3")
     report = json.loads(output_of(*COMMAND, "bench", "all_reduce", *flags, "--json"))
     assert [(row["bytes"], row["correct"]) for row in report["results"]] == [
         (1024, True),

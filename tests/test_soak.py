@@ -6,14 +6,21 @@ import signal
 import time
 import traceback
 
-import operator_suite as suite
 import pytest
-from harness import SMALL_CACHES, Child, eventually, fresh, resources
 
 import hccl4py
+import operator_suite as suite
+from harness import (
+    REMOTE,
+    SMALL_CACHES,
+    Child,
+    assert_error,
+    eventually,
+    failure_of,
+    fresh,
+    resources,
+)
 from hccl4py import acl
-
-REMOTE = 21
 
 
 def random_case(chance):
@@ -32,7 +39,7 @@ def random_case(chance):
 
 
 def be_rank(size, root_info, rank, seed, ready):
-    """Check every result until a peer goes. Return whether that was reported, and left nothing."""
+    """Check every result until a peer goes. Return whether that left nothing behind."""
     acl.free(acl.malloc(1))
     before = resources()
     comm, stream, chance = (
@@ -41,16 +48,13 @@ def be_rank(size, root_info, rank, seed, ready):
         random.Random(seed),
     )
     os.write(ready, b".")
-    try:
-        for _ in range(100_000):
-            suite.run(comm, stream, [random_case(chance)])
-    except hccl4py.HcclError as error:
-        hccl4py.destroy_comm(comm)
-        acl.destroy_stream(stream)
-        assert error.result == REMOTE, error
-        assert f"rank {seed % size} " in error.explanation, error
-        return resources() == before
-    return False
+    error = failure_of(
+        lambda: [suite.run(comm, stream, [random_case(chance)]) for _ in range(100_000)]
+    )
+    hccl4py.destroy_comm(comm)
+    acl.destroy_stream(stream)
+    assert_error(error, REMOTE, f"rank {seed % size} ")
+    return resources() == before
 
 
 def one_job(seed):

@@ -8,9 +8,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from harness import comm_threads, eventually, fresh
-from test_communicator import two_ranks
 
+from harness import comm_threads, eventually, fresh, two_ranks
 from hccl4py import acl
 
 
@@ -84,6 +83,15 @@ def test_a_queued_tensor_cannot_be_resized_until_the_work_is_over():
         replaced.data = torch.zeros(1)
         gc.collect()
         assert peer.recv(torch.empty(1 << 20), 0).sum() == 1 << 20
+
+
+def queue_under_another_default_type():
+    torch.set_default_dtype(torch.bfloat16)
+    return comm_threads(2, lambda comm: comm.all_reduce(torch.ones(1), async_op=True).wait().item())
+
+
+def test_torchs_default_type_does_not_matter():
+    assert fresh(queue_under_another_default_type) == [2, 2]
 
 
 def test_subnormals_survive_torchs_flush_mode():
@@ -165,7 +173,8 @@ def with_npu_tensors():
         assert x.tolist() == [6, 16]
         comm.all_reduce(np.ones(1, np.float32), async_op=True)
         assert comm.all_gather(NpuTensor(comm, [comm.rank])).tolist() == [0, 1]
-        assert comm.all_reduce(NpuTensor(comm, [comm.rank]), op="avg").tolist() == [0.5]
+        mean = comm.all_reduce(NpuTensor(comm, [comm.rank]), op="avg")
+        assert mean.memory.to_numpy().tolist() == [0.5]
         assert comm.all_reduce(x, np.zeros(2, np.float32)).tolist() == [12, 32]
         work = comm.broadcast(x, stream=streams[comm.device])
         eventually(work.is_completed)

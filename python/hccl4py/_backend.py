@@ -76,9 +76,15 @@ def choose() -> tuple[Literal["cann", "host"], str]:
         return "cann", f"{variable} is set"
     if _is_on_loader_path():
         return "cann", "libhccl.so is on the loader path"
-    if device := next((name for name in os.listdir("/dev") if name.startswith("davinci")), None):
-        return "cann", f"there is an NPU (/dev/{device})"
+    if found := npus():
+        return "cann", f"there is an NPU (/dev/davinci{found[0]})"
     return "host", "neither CANN nor an NPU was found"
+
+
+def npus() -> list[int]:
+    """Return the physical ids of the NPUs that this machine or container has."""
+    suffixes = [name[7:] for name in os.listdir("/dev") if name.startswith("davinci")]
+    return sorted(int(suffix) for suffix in suffixes if suffix.isdecimal())
 
 
 def open_engine() -> CDLL:

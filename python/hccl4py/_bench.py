@@ -66,7 +66,7 @@ def _measure(comm: Communicator, stream: int, options: Options, size: int) -> _R
         is_right = exercise.is_right()
     seconds = comm.all_reduce(seconds, op="max") / options.iterations
     rate = count * unit / seconds / 1e9
-    correct = comm.all_reduce(is_right, op="min")
+    correct = bool(comm.all_reduce(is_right, op="min"))
     return _Row(
         count * unit, seconds * 1e6, rate, rate * _bus_factor(options.operator, comm.size), correct
     )
@@ -89,8 +89,8 @@ def _be_rank(comm: Communicator, options: Options) -> list[_Row]:
             print("\x1b[K", end="", file=sys.stderr, flush=True)
         if comm.rank == 0 and not options.as_json:
             print(
-                f"{row.bytes:12} {row.time_us:12.2f} {row.algorithm_gb_per_s:12.3f} {row.bus_gb_per_s:12.3f}  "
-                f"{'ok' if row.correct else 'WRONG'}",
+                f"{row.bytes:12} {row.time_us:12.2f} {row.algorithm_gb_per_s:12.3f} "
+                f"{row.bus_gb_per_s:12.3f}  {'ok' if row.correct else 'WRONG'}",
                 flush=True,
             )
         rows.append(row)

@@ -74,9 +74,8 @@ def _bench_command(arguments: argparse.Namespace) -> int:
 def _check_table_command(arguments: argparse.Namespace) -> int:
     chip = arguments.chip or os.environ.get("HCCL4PY_CHIP", "").strip()
     facts = _engine.read_table(arguments.file, chip)
-    print(
-        f"valid{f' for chip {chip}' if chip else ''}: {facts.ranks} rank(s) on {facts.servers} server(s)"
-    )
+    verdict = f"valid for chip {chip}" if chip else "valid"
+    print(f"{verdict}: {facts.ranks} rank(s) on {facts.servers} server(s)")
     return 0
 
 

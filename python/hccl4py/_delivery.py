@@ -24,9 +24,8 @@ from ._errors import HcclError
 from ._placement import Placement
 
 _GREETING = struct.Struct("<32sII")  # The key, the size, the rank.
-_ANSWER = struct.Struct(
-    "<32sI46s"
-)  # The key, the code, rank 0's address; then the root info or a text.
+# The key, the code, rank 0's address; then the root info or a text.
+_ANSWER = struct.Struct("<32sI46s")
 _MOST_ANSWER_BYTES = 16384
 _MOST_STRANGERS = 128
 
@@ -93,6 +92,12 @@ def _master_address() -> tuple[str, int]:
     return host, port
 
 
+def _repeated(rank: int) -> HcclError:
+    return _placement.bad_environment(
+        f"two processes are rank {rank}; if they are of two jobs, give each its own HCCL4PY_JOB_ID"
+    )
+
+
 def _is_trusted(link: socket.socket) -> bool:
     if link.family != socket.AF_UNIX:
         return True
@@ -155,9 +160,7 @@ class _Desk(contextlib.ExitStack):
             if error.errno != errno.EADDRINUSE:
                 raise
         if isinstance(self._address, str):
-            raise _placement.bad_environment(
-                "two processes are rank 0; if they are of two jobs, give each its own HCCL4PY_JOB_ID"
-            )
+            raise _repeated(0)
         raise _placement.bad_environment(
             f"port {self._address[1]} is taken on rank 0's machine; set HCCL4PY_PORT"
         )
@@ -201,12 +204,11 @@ class _Desk(contextlib.ExitStack):
         self._selector.modify(link, selectors.EVENT_READ, rank)
         if size != self._size:
             raise _placement.bad_environment(
-                f"the ranks disagree on their number: {self._size} on rank 0, but {size} on rank {rank}"
+                f"the ranks disagree on their number: {self._size} on rank 0, "
+                f"but {size} on rank {rank}"
             )
         if rank not in self._missing:
-            raise _placement.bad_environment(
-                f"two processes are rank {rank}; if they are of two jobs, give each its own HCCL4PY_JOB_ID"
-            )
+            raise _repeated(rank)
         self._missing.remove(rank)
 
     def _departure(self, link: socket.socket, rank: int) -> HcclError:
@@ -277,14 +279,15 @@ def _ask(
                 if len(answer) > _ANSWER.size and answer.startswith(key):
                     return _read_answer(answer, link, place.rank, use_address)
             state = f"rank 0{where} does not answer, or is of another job (HCCL4PY_JOB_ID)"
-        except socket.gaierror as error:
-            if error.errno != socket.EAI_AGAIN:
-                raise _placement.bad_environment(
-                    f"MASTER_ADDR is {address[0]!r}, which does not resolve: {error}"
-                ) from None
+        except (socket.gaierror, UnicodeError) as error:
+            # On Kubernetes the name appears only with rank 0's pod.
             state = f"MASTER_ADDR, {address[0]!r}, does not resolve: {error}"
         except (ConnectionError, TimeoutError):
             pass
+        except OSError as error:
+            if error.errno not in (errno.EHOSTUNREACH, errno.ENETUNREACH, errno.EHOSTDOWN):
+                raise
+            state = f"rank 0{where} cannot be reached: {error.strerror}"
         time.sleep(pause)
         pause = min(pause * 1.5, 0.1)
     raise limit.error(state)

@@ -43,7 +43,7 @@ class _Janitor(threading.Thread):
                 if is_idle and self._comm._dismiss_janitor():
                     del _janitors[self._comm]
                     return
-            if not (self._awaited and self._comm._wait_for_oldest()):
+            if not self._comm._wait_for_oldest(self._awaited):
                 self._wake.wait(_POLL_SECONDS)
 
 
@@ -75,7 +75,9 @@ async def completion(comm: _core.Communicator, work: _core.Work[Any]) -> Any:
 
         with _lock:
             start(comm).watch(work, notify)
-        await finished.wait()
+        # If it ended before the watch began, the janitor may be waiting for later work.
+        if not work._is_finished:
+            await finished.wait()
     return work.wait()
 
 

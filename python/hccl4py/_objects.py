@@ -78,8 +78,8 @@ def all_reduce_number(comm: Communicator, number: Any, op: str) -> Any:
     if odd := [rank for rank, other in enumerate(ops) if other != ops[0]]:
         raise HcclError(
             HcclResult.HCCL_E_PARA,
-            explanation=f"the ranks disagree: rank 0 called all_reduce on a number with op={ops[0]}, "
-            f"but rank {odd[0]} with op={ops[odd[0]]}",
+            explanation="the ranks disagree: rank 0 called all_reduce on a number with "
+            f"op={ops[0]}, but rank {odd[0]} with op={ops[odd[0]]}",
             rank=comm.rank,
         )
     numbers = [_decode(kind, data) for kind, _, data in records]

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import socket
 from dataclasses import dataclass
 
-from . import _core
+from . import _backend, _core
 from ._enums import HcclResult
 from ._errors import HcclError
 
@@ -61,9 +62,8 @@ def detect() -> Placement | TablePlacement:
     """Read the variables of the first launcher that has set any."""
     if _both("RANK", "WORLD_SIZE"):
         spans = _fewer_here("LOCAL_WORLD_SIZE", "WORLD_SIZE")
-        job = [
-            text(v) for v in ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "MASTER_PORT")
-        ]
+        # Not torchrun's count of restarts, which differs between nodes.
+        job = [text("TORCHELASTIC_RUN_ID"), text("MASTER_PORT")]
         return _placed(
             "RANK", "WORLD_SIZE", "LOCAL_RANK", _master_is_remote() if spans is None else spans, job
         )
@@ -103,10 +103,14 @@ def device_for(local_rank: int, source: str) -> int:
     return local_rank
 
 
-def visible_devices() -> list[int] | None:
-    """Return the physical ids of devices 0, 1, ..., if a variable renumbers them."""
-    listed = text("ASCEND_RT_VISIBLE_DEVICES")
-    return [int(item) for item in listed.split(",") if item.strip().isdecimal()] if listed else None
+def physical_devices() -> list[int]:
+    """Return the physical ids of devices 0, 1, ..., which a container and a variable renumber."""
+    present = _backend.npus()
+    listed = [int(item) for item in re.findall(r"\d+", text("ASCEND_RT_VISIBLE_DEVICES"))]
+    if present and listed:
+        listed = [present[index] for index in listed if index < len(present)]
+    count = _core.device_count()
+    return (listed or present or list(range(count)))[:count]
 
 
 def _both(first: str, second: str) -> bool:
@@ -143,7 +147,9 @@ def _in_slurm_step() -> bool:
 
 def _hydra_proxy() -> str:
     """Hydra names no job, but a machine's ranks all have a socket to the same process."""
-    with contextlib.suppress(OSError, ValueError):
-        with socket.fromfd(int(text("PMI_FD")), socket.AF_UNIX, socket.SOCK_STREAM) as link:
-            return link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12).hex()
+    with (
+        contextlib.suppress(OSError, ValueError),
+        socket.fromfd(int(text("PMI_FD")), socket.AF_UNIX, socket.SOCK_STREAM) as link,
+    ):
+        return link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12).hex()
     return text("PMI_PORT")

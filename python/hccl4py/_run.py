@@ -21,6 +21,7 @@ _CAUSE_SECONDS = 3.0
 # How long the others get to end by themselves, and then to obey a signal.
 _NOTICE_SECONDS = 0.5
 _SIGNAL_SECONDS = 2.0
+_PROMPT_SECONDS = 0.5
 _LONGEST_LINE_BYTES = 16 << 20
 
 _EXCEPTION = re.compile(rb"[A-Za-z_][\w.]*(?:Error|Exception|Interrupt|Exit)\b")
@@ -35,17 +36,28 @@ class _Relay:
         self._target = target
         self._tag = tag
         self._partial = bytearray()
+        self._fed_at = 0.0
         self.last_words = b""
 
     def feed(self, data: bytes) -> None:
         """Take more output; none means its end."""
+        self._fed_at = time.monotonic()
         # A progress bar ends its lines with a carriage return alone.
         end = max(data.rfind(b"\n"), data.rfind(b"\r", 0, len(data) - 1)) + 1
         if end:
             self._write(bytes(self._partial + data[:end]))
             self._partial.clear()
         self._partial += data[end:]
-        if self._partial and (not data or len(self._partial) > _LONGEST_LINE_BYTES):
+        if not data or len(self._partial) > _LONGEST_LINE_BYTES:
+            self._end_line()
+
+    def show_prompt(self) -> None:
+        """Take a line that has long been unfinished for a question to the user."""
+        if time.monotonic() - self._fed_at > _PROMPT_SECONDS:
+            self._end_line()
+
+    def _end_line(self) -> None:
+        if self._partial:
             self._write(bytes(self._partial) + b"\n")
             self._partial.clear()
 
@@ -119,6 +131,9 @@ class _Job:
         deadline = time.monotonic() + seconds
         while self.running() and not condition() and time.monotonic() < deadline:
             self._relay(0.02)
+            if self.ranks[0].process.stdin is not None:
+                self.ranks[0].output.show_prompt()
+                self.ranks[0].errors.show_prompt()
             exited = [rank for rank in self.running() if rank.process.poll() is not None]
             if exited:
                 self.drain()
@@ -168,7 +183,8 @@ def _summarise(job: _Job) -> tuple[str, int]:
     status = first.process.returncode
     text = f"rank {first.number} failed first: it {_processes.describe_exit(status)}"
     if first.only_noticed and (departed := _DEPARTED.search(first.last_words)):
-        text = f"rank {departed[1]} left first, while the others needed it; rank {first.number} noticed"
+        text = f"rank {departed[1]} left first, while the others needed it"
+        text += f"; rank {first.number} noticed"
     if first.last_words and status > 0:
         text += f": {first.last_words}"
     return text, status if status > 0 else 128 - status

@@ -109,7 +109,7 @@ def _be_rank(world: Communicator, chip: str, table: str | None) -> _Report:
 
 def _make_table(size: int, chip: str) -> dict[str, object] | None:
     """Return a rank table for this machine, unless it would need the NPUs' real addresses."""
-    devices = (_placement.visible_devices() or []) if not _backend.load().is_engine else []
+    devices = _placement.physical_devices() if not _backend.load().is_engine else []
     devices = devices[:size] if len(devices) >= size else list(range(size))
     if chip != "950":
         listed = [
@@ -152,18 +152,15 @@ def _print_table(reports: list[_Report]) -> list[str]:
                 if failed
                 else outcomes[0].skipped or f"ok, {outcomes[0].passed} cases"
             )
-        print(
-            f"{operator:18}{len(reports[0].outcomes[ways[0], operator].types):5}  {cells[0]:22}{cells[1]}"
-        )
+        types = len(reports[0].outcomes[ways[0], operator].types)
+        print(f"{operator:18}{types:5}  {cells[0]:22}{cells[1]}")
     return failures
 
 
 def run(size: int, table: str | None) -> int:
     """Print the table, and return the status to exit with."""
-    print(
-        f"back end  {_info.describe_backend()}\nchip      {_info.describe_chip()}\nranks     {size}",
-        flush=True,
-    )
+    print(f"back end  {_info.describe_backend()}")
+    print(f"chip      {_info.describe_chip()}\nranks     {size}", flush=True)
     chip = _engine.chip_of(_core.soc_name())
     if chip is None:
         print("          (trying the types of Atlas A2)")

@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
@@ -71,11 +71,8 @@ class _Rank:
                 HcclResult.HCCL_E_REMOTE,
                 explanation=f"rank {self.number} {fate} before it had returned",
             )
-            self.failure, self.has_died, self.is_done = (
-                _Failure(time.monotonic(), error),
-                True,
-                True,
-            )
+            self.failure = _Failure(time.monotonic(), error)
+            self.has_died = self.is_done = True
             return
         if kind == "stack":
             self.stack = text
@@ -107,7 +104,7 @@ def run_ranks(
         for number, environment in enumerate(_processes.rank_environments(size)):
             ours, theirs = context.Pipe()
             cleanup.enter_context(ours)
-            with theirs:
+            with theirs, _inherited("OMP_NUM_THREADS", environment):
                 process = context.Process(
                     target=_be_rank, args=(group.id, environment, theirs), name=f"rank-{number}"
                 )
@@ -122,6 +119,18 @@ def run_ranks(
         for rank in ranks:
             rank.process.join(max(0, deadline - time.monotonic()))
     return [rank.result for rank in ranks]
+
+
+@contextlib.contextmanager
+def _inherited(variable: str, environment: dict[str, str]) -> Iterator[None]:
+    """Let a rank start with the variable: it imports the main script before it is told the rest."""
+    was_set = variable in os.environ
+    os.environ.setdefault(variable, environment[variable])
+    try:
+        yield
+    finally:
+        if not was_set:
+            os.environ.pop(variable, None)
 
 
 def _end(process: BaseProcess) -> None:
@@ -204,9 +213,8 @@ def _be_rank(group: int, environment: dict[str, str], pipe: Connection) -> None:
 def _answer_where(pipe: Connection, tell: Callable[..., None]) -> None:
     with contextlib.suppress(EOFError, OSError):
         pipe.recv_bytes()
-        frame = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])[
-            -1
-        ]
+        innermost = sys._current_frames()[threading.main_thread().ident or 0]
+        frame = traceback.extract_stack(innermost)[-1]
         tell("stack", text=f"at {frame.filename}:{frame.lineno} ({frame.line})")
 
 

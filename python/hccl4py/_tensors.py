@@ -103,7 +103,7 @@ class Pin:
 @functools.cache
 def _resizable_offset() -> int | None:
     """Find the flag in a storage: the one byte that `numpy()` turns from 1 to 0."""
-    probe = sys.modules["torch"].empty(1, device="cpu")
+    probe = sys.modules["torch"].empty(1, dtype=sys.modules["torch"].uint8, device="cpu")
     storage = probe.untyped_storage()
     smallest_storage_bytes = 80
     before = ctypes.string_at(storage._cdata, smallest_storage_bytes)

@@ -68,8 +68,7 @@ def _await_table(place: _placement.TablePlacement, limit: _delivery.Limit) -> _e
 
 
 def _device_in(facts: _engine.TableFacts) -> int:
-    """A table names physical devices, which a variable or a container may renumber."""
-    visible = _placement.visible_devices() or list(range(_core.device_count()))
-    if facts.device in visible and visible.index(facts.device) < _core.device_count():
-        return visible.index(facts.device)
+    """A table names physical devices."""
+    if facts.device in (physical := _placement.physical_devices()):
+        return physical.index(facts.device)
     return _placement.device_for(facts.local_rank, "this rank's place on its server")

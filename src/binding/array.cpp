@@ -98,6 +98,7 @@ void describe_numpy(Array& array, Role role) {
   array.element = &element_of_dtype(array, numpy.dtype);
   if ((numpy.flags & NumpyArray::kCContiguous) == 0) refuse_strided(array);
   check_writable(array, role, (numpy.flags & NumpyArray::kWritable) != 0);
+  array.kind = Array::Kind::kNumpy;
   array.data = numpy.data;
   array.count = 1;
   for (int i = 0; i < numpy.dimensions; ++i) array.count *= static_cast<size_t>(numpy.shape[i]);
@@ -147,7 +148,7 @@ void read_dlpack(Array& array, const dlpack::Tensor& tensor) {
   array.count = nb::cast<size_t>(found[1]);
   array.element = &Element::named(text_of(found[2]), nb::cast<size_t>(found[3]));
   if (!found[4].is_none()) array.device = nb::cast<int32_t>(found[4]);
-  array.is_tensor = true;
+  array.kind = Array::Kind::kTensor;
 }
 
 struct TorchInterface {
@@ -183,7 +184,7 @@ TorchInterface find_torch_interface() {
   if (tensor.device_type != dlpack::kCpu || tensor.data == nullptr)
     return describe_tensor_slowly(array, role);
   read_dlpack(array, tensor);
-  array.is_tensor = true;
+  array.kind = Array::Kind::kTensor;
   if (array.element->kind == Element::kComplex || nb::handle(is_neg)(array.object).is(Py_True) ||
       (role == Role::kOutput && nb::getattr(array.object, nb::handle(requires_grad)).is(Py_True))) {
     describe_tensor_slowly(array, role);
@@ -253,6 +254,7 @@ void describe_dlpack(Array& array, Role role) {
     array.count = memory.count;
     array.element = memory.element;
     array.device = memory.device;
+    array.kind = Array::Kind::kDeviceArray;
   } else if (ndarray_type.find() != nullptr && PyType_IsSubtype(type, ndarray_type.known()) != 0) {
     if (nb::hasattr(object, "_mask"))
       raise(PyExc_TypeError, array.name,
@@ -261,7 +263,7 @@ void describe_dlpack(Array& array, Role role) {
   } else if (tensor_type.find() != nullptr &&
              (type == tensor_type.known() || type == parameter_type.find())) {
     describe_tensor(array, role);
-  } else if (nb::hasattr(object, "data_ptr")) {
+  } else if (nb::hasattr(object, "data_ptr") && nb::hasattr(object, "is_conj")) {
     describe_tensor_slowly(array, role);
   } else if (PyObject_CheckBuffer(object.ptr()) != 0) {
     describe_buffer(array, role);
@@ -286,6 +288,24 @@ Array::Array(nb::handle source, const char* argument, Role role)
   } else {
     describe_otherwise(*this, role);
   }
+}
+
+void Array::pin() {
+  if (kind == Kind::kTensor) keeper = package_attribute("_tensors", "Pin")(object);
+  if (kind != Kind::kNumpy) return;
+  // NumPy will not resize an array that has a weak reference, even with refcheck=False.
+  PyObject* owner = object.ptr();
+  for (PyObject* base = owner; base != nullptr && PyObject_TypeCheck(base, ndarray_type.known());
+       base = reinterpret_cast<NumpyArray*>(base)->base) {
+    owner = base;
+  }
+  keeper = nb::weakref(nb::handle(owner));
+}
+
+Array host_array(nb::handle source, const char* argument, Role role) {
+  Array array(source, argument, role);
+  if (array.device) raise(PyExc_TypeError, argument, " must be in host memory");
+  return array;
 }
 
 bool is_number(nb::handle object) {

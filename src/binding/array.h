@@ -13,11 +13,17 @@ enum class Role : uint8_t { kInput, kOutput };
 
 // C-contiguous memory, and whatever keeps it alive. Made and destroyed with the GIL held.
 struct Array {
+  enum class Kind : uint8_t { kOther, kNumpy, kTensor, kDeviceArray };
+
   // No array at all.
   Array() = default;
   // Raises TypeError or ValueError, naming the argument and the fix. It never copies.
   Array(nb::handle source, const char* argument, Role role);
 
+  // Makes resizing it an error for as long as this lives, where a reference alone does not.
+  void pin();
+
+  bool is_npu_tensor() const { return device && kind == Kind::kTensor; }
   size_t bytes() const { return count * element->bytes; }
   explicit operator bool() const { return element != nullptr; }
 
@@ -27,11 +33,14 @@ struct Array {
   size_t count = 0;
   const Element* element = nullptr;
   std::optional<int32_t> device;  // None for host memory.
-  bool is_tensor = false;         // It is torch's.
+  Kind kind = Kind::kOther;
 
   Buffer buffer;
   nb::object keeper;
 };
+
+// The same, for an array that must be in host memory.
+Array host_array(nb::handle source, const char* argument, Role role);
 
 bool is_number(nb::handle object);
 

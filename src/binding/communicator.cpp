@@ -13,6 +13,17 @@ Failure cancellation(const char* explanation, uint32_t rank) {
   return {HCCL_E_UNAVAIL, "", explanation, std::nullopt, rank};
 }
 
+void check_reachable(const Array& on_device) {
+  if (!the_library.is_engine() || on_device.bytes() == 0) return;
+  aclrtPtrAttributes attributes{};
+  the_library.aclrtPointerGetAttributes(on_device.data, &attributes);
+  if (attributes.location.type != ACL_MEM_LOCATION_TYPE_DEVICE) {
+    raise(PyExc_ValueError, on_device.name,
+          " is on an NPU, but the back end is the host engine; unset HCCL4PY_BACKEND, or move it "
+          "to the CPU");
+  }
+}
+
 // For memory that a device may yet write to.
 template <class T>
 void keep_for_ever(T&& value) {
@@ -89,10 +100,11 @@ nb::object Communicator::submit(std::span<Operand> operands, nb::handle result, 
   check_usable();
   const Visit visit(*this);
   const auto is_plain = [&](const Operand& operand) {
-    return operand.array.device.value_or(device_) == device_ &&
-           !(operand.array.device && operand.array.is_tensor) && operand.divisor == 1;
+    const Array& array = operand.array;
+    return operand.divisor == 1 &&
+           (!array.device || (array.kind == Array::Kind::kDeviceArray && *array.device == device_));
   };
-  if (mode.is_async || !mode.stream.is_none() || !jobs_.empty() ||
+  if (mode.is_async || !mode.stream.is_none() || !jobs_.empty() || visitors_ > 1 ||
       the_library.needs_device_memory || !std::ranges::all_of(operands, is_plain)) {
     return run_as_job(operands, result, mode, launch);
   }
@@ -105,14 +117,35 @@ nb::object Communicator::submit(std::span<Operand> operands, nb::handle result, 
   aclrtStream stream = choose_stream(operands, mode);
   await_averages(operands);
   const bool is_blocking = !mode.is_async && mode.stream.is_none();
+  nb::object npu_average;
   for (Operand& operand : operands) {
-    if (!is_blocking && operand.array.is_tensor)
-      operand.array.keeper = package_attribute("_tensors", "Pin")(operand.array.object);
+    if (!is_blocking) operand.array.pin();
+    if (operand.array.is_npu_tensor() && std::exchange(operand.divisor, 1) != 1)
+      npu_average = operand.array.object;
   }
-  const Work work{nb::find(*this), start_job(operands, stream, launch), nb::borrow(result)};
+  // The result is held first: an operand may be its only owner, and an abort frees those.
+  Work work{nb::find(*this), nullptr, nb::borrow(result)};
+  work.job = start_job(operands, stream, launch);
+  work.job->is_stream_given = !mode.stream.is_none();
+  if (npu_average) {
+    // torch divides on the same stream, and an empty job marks the end of that.
+    npu_average.attr("div_")(size_);
+    work.job = start_job({}, stream_of(nb::none()), [](HcclComm /*comm*/, aclrtStream /*on*/) {});
+  }
   if (is_blocking) return work.wait();
-  if (!std::exchange(has_janitor_, true)) package_attribute("_janitor", "start")(work.communicator);
+  start_janitor();
   return nb::cast(work);
+}
+
+void Communicator::start_janitor() {
+  if (std::exchange(has_janitor_, true)) return;
+  try {
+    package_attribute("_janitor", "start")(nb::find(*this));
+  } catch (const nb::python_error& error) {
+    has_janitor_ = false;
+    // With no thread to be had, the work is still finished by a wait or by a later call.
+    if (!error.matches(PyExc_RuntimeError)) throw;
+  }
 }
 
 nb::object Work::wait() const {
@@ -125,7 +158,7 @@ nb::object Work::wait() const {
 // Also refuses the arrays that cannot go on that stream.
 aclrtStream Communicator::choose_stream(std::span<Operand> operands, Mode mode) {
   const bool is_given = !mode.stream.is_none();
-  const Operand* npu_tensor = nullptr;
+  bool has_npu_tensor = false;
   for (const Operand& operand : operands) {
     const Array& array = operand.array;
     if (array.device) {
@@ -133,7 +166,8 @@ aclrtStream Communicator::choose_stream(std::span<Operand> operands, Mode mode) 
         raise(PyExc_ValueError, array.name, " is on device ", *array.device,
               ", but this communicator is on device ", device_, "; move it there");
       }
-      if (array.is_tensor) npu_tensor = &operand;
+      if (array.kind != Array::Kind::kDeviceArray) check_reachable(array);
+      has_npu_tensor |= array.is_npu_tensor();
     } else if (is_given && array && the_library.needs_device_memory) {
       raise(PyExc_ValueError, array.name,
             " is in host memory, and would need staging, which stream= does not allow; use "
@@ -145,18 +179,13 @@ aclrtStream Communicator::choose_stream(std::span<Operand> operands, Mode mode) 
             "sum, and divide there");
     }
   }
-  if (npu_tensor != nullptr && the_library.is_engine() && npu_tensor->array.bytes() != 0) {
-    aclrtPtrAttributes attributes{};
-    the_library.aclrtPointerGetAttributes(npu_tensor->array.data, &attributes);
-    if (attributes.location.type != ACL_MEM_LOCATION_TYPE_DEVICE) {
-      raise(PyExc_ValueError, npu_tensor->array.name,
-            " is on an NPU, but the back end is the host engine; unset HCCL4PY_BACKEND, or move it "
-            "to the CPU");
-    }
-  }
-  if (!is_given && npu_tensor == nullptr) return stream_.get();
+  return is_given || has_npu_tensor ? stream_of(mode.stream) : stream_.get();
+}
+
+// None stands for torch's current stream.
+aclrtStream Communicator::stream_of(nb::handle given) const {
   static constinit Imported stream_address("hccl4py._tensors", "stream_address");
-  void* const stream = to_address((*stream_address)(mode.stream, device_), "stream");
+  void* const stream = to_address((*stream_address)(given, device_), "stream");
   if (stream == nullptr) throw Failure{HCCL_E_PTR, "", "stream is null", std::nullopt, rank_};
   return stream;
 }
@@ -177,11 +206,10 @@ void Communicator::await_averages(std::span<const Operand> operands) {
 
 // Needs queuing_mutex_, and not the GIL.
 void Communicator::follow_last_call(aclrtStream stream) {
-  if (last_stream_ != nullptr && stream != last_stream_) {
-    // A caller's stream may be gone by now, but a call on one always has its event.
-    if (!last_event_) last_event_ = record_event(last_stream_);
-    call(the_library.aclrtStreamWaitEvent, stream, last_event_.get());
-  }
+  if (last_stream_ == nullptr) return;
+  // A caller's stream may be gone by now, but only a direct call, on our own, lacks its event.
+  if (!last_event_) direct_event_ = last_event_ = record_event(last_stream_);
+  if (stream != last_stream_) call(the_library.aclrtStreamWaitEvent, stream, last_event_.get());
 }
 
 // Needs the same. Returns the library's refusal, if it refuses the call: the communicator is then
@@ -219,11 +247,13 @@ void Communicator::run_directly(Launch launch) {
         launch(comm, target.stream);
         last_stream_ = target.stream;
         last_event_.reset();
+        direct_event_.reset();
       }
       is_queued = true;
       is_over = target.wait_slice();
     }
-    if (!is_over) keep_waiting(target, kSliceMs / 1000.0);
+    if (!is_over)
+      keep_waiting(target.stream, [this] { return wait_for_direct_call(); }, kSliceMs / 1000.0);
   } catch (const Failure& failure) {
     if (!is_queued) throw;
     note_failure(failure);
@@ -231,6 +261,14 @@ void Communicator::run_directly(Launch launch) {
   }
   // An abort by another thread may have dropped the call.
   if (is_cancelled_) refuse_use();
+}
+
+// One slice. What other threads have queued since must not hold this call up.
+bool Communicator::wait_for_direct_call() {
+  std::unique_lock lock(queuing_mutex_);
+  const SharedEvent event = direct_event_;
+  lock.unlock();
+  return WaitTarget{stream_.get(), event.get()}.wait_slice();
 }
 
 std::shared_ptr<Job> Communicator::start_job(std::span<Operand> operands, aclrtStream stream,
@@ -245,6 +283,7 @@ std::shared_ptr<Job> Communicator::start_job(std::span<Operand> operands, aclrtS
       const WithoutGil released;
       lock.lock();
     }
+    check_usable();
     Staging staging;
     if (the_library.needs_device_memory) staging.prepare(operands, pool_, jobs_);
     HcclComm comm = handle_->pointer;
@@ -263,13 +302,7 @@ std::shared_ptr<Job> Communicator::start_job(std::span<Operand> operands, aclrtS
     if (job->event) jobs_.push_back(job);
   }
   if (refusal) throw Failure(*refusal);
-  if (is_cancelled_) cancel(cancellation("the communicator was aborted", rank_));
-  // A tensor on an NPU divides itself, in order on the same stream.
-  for (Operand& operand : job->operands) {
-    if (operand.divisor != 1 && operand.array.device && operand.array.is_tensor) {
-      operand.array.object.attr("div_")(std::exchange(operand.divisor, 1));
-    }
-  }
+  if (is_cancelled_ || is_closed_) cancel(cancellation("the communicator was aborted", rank_));
   return job;
 }
 
@@ -278,7 +311,6 @@ bool Communicator::reap() {
   const Visit visit(*this);
   while (!jobs_.empty()) {
     const std::shared_ptr<Job> job = jobs_.front();
-    bool has_failed = false;
     try {
       aclrtEventRecordedStatus status = ACL_EVENT_RECORDED_STATUS_NOT_READY;
       call(the_library.aclrtQueryEventStatus, job->event.get(), &status);
@@ -287,20 +319,21 @@ bool Communicator::reap() {
           !WaitTarget{job->stream, job->event.get()}.wait_slice(1))
         break;
       if (!the_library.is_engine()) check_chip_is_well(*job);
-      for (const Operand& operand : job->operands) deliver(operand);
+      for (const Operand& operand : job->operands) {
+        if (!failure_) deliver(operand);
+      }
     } catch (const Failure& caught) {
       note_failure(caught);
-      has_failed = true;
     }
     jobs_.pop_front();
-    finish(*job, has_failed);
+    finish(*job, failure_.has_value());
   }
   return !jobs_.empty();
 }
 
 // Huawei does not promise that an event reports the failure of the work before it.
 void Communicator::check_chip_is_well(const Job& job) const {
-  if (job.stream == stream_.get() && jobs_.size() == 1) WaitTarget{job.stream}.wait_slice(1);
+  if (!job.is_stream_given && jobs_.size() == 1) WaitTarget{job.stream}.wait_slice(1);
   HcclResult code = HCCL_SUCCESS;
   if (handle_->pointer != nullptr &&
       the_library.HcclGetCommAsyncError(handle_->pointer, &code) == HCCL_SUCCESS) {
@@ -332,7 +365,8 @@ void Communicator::wait(const std::shared_ptr<Job>& job) {
     const std::shared_ptr<Job> oldest = jobs_.front();
     const SharedEvent event = oldest->event;
     try {
-      keep_waiting({oldest->stream, event.get()}, 0);
+      keep_waiting(oldest->stream,
+                   [&] { return WaitTarget{oldest->stream, event.get()}.wait_slice(); });
     } catch (const Failure& failure) {
       note_failure(failure);
       if (!jobs_.empty() && jobs_.front() == oldest) {
@@ -348,21 +382,21 @@ void Communicator::wait(const std::shared_ptr<Job>& job) {
   }
 }
 
-void Communicator::keep_waiting(const WaitTarget& target, double elapsed_seconds) {
+void Communicator::keep_waiting(aclrtStream stream, const Slice& slice, double elapsed_seconds) {
   const Deadline deadline(timeout_, elapsed_seconds);
-  wait_in_slices(target, [&] {
+  wait_in_slices(slice, [&] {
     try {
       check_signals();
     } catch (const nb::python_error&) {
       cancel(cancellation("an earlier call was interrupted, which aborted the communicator", rank_),
-             target.stream);
+             stream);
       is_failure_known_ = true;
       throw;
     }
     if (!is_cancelled_ && !deadline.has_passed()) return;
     cancel(is_cancelled_ ? cancellation("the communicator was aborted", rank_) : time_out(),
-           target.stream);
-    refuse_use();
+           stream);
+    throw Failure(*failure_);
   });
 }
 
@@ -417,8 +451,9 @@ void Communicator::close() {
   try {
     while (!failure_ && wait_for_oldest()) {
     }
-    // Other threads' blocking calls, and work queued through the handle.
-    if (!failure_) keep_waiting({stream_.get()}, 0);
+    // Another thread's direct call.
+    if (!failure_)
+      keep_waiting(stream_.get(), [this] { return WaitTarget{stream_.get()}.wait_slice(); });
   } catch (const Failure& failure) {
     note_failure(failure);
   } catch (const nb::python_error&) {
@@ -447,6 +482,7 @@ void Communicator::release() {
   } catch (const Failure&) {  // NOLINT(bugprone-empty-catch): nothing more can be done for it.
   }
   last_event_.reset();
+  direct_event_.reset();
   // Destroying a stream waits for its work.
   if (may_still_run_) return keep_for_ever(std::pair(std::move(stream), std::move(pool_)));
   pool_.clear();

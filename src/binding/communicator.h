@@ -77,14 +77,17 @@ class Communicator {
   class Visit;
 
   aclrtStream choose_stream(std::span<Operand> operands, Mode mode);
+  aclrtStream stream_of(nb::handle given) const;
   void await_averages(std::span<const Operand> operands);
   void follow_last_call(aclrtStream stream);
   std::optional<Failure> queue(Job& job, HcclComm comm, const Staging& staging, Launch launch);
   void run_directly(Launch launch);
+  bool wait_for_direct_call();
+  void start_janitor();
   nb::object run_as_job(std::span<Operand> operands, nb::handle result, Mode mode, Launch launch);
   std::shared_ptr<Job> start_job(std::span<Operand> operands, aclrtStream stream, Launch launch);
 
-  void keep_waiting(const WaitTarget& target, double elapsed_seconds);
+  void keep_waiting(aclrtStream stream, const Slice& slice, double elapsed_seconds = 0);
   Failure time_out() const;
   void note_failure(const Failure& failure);
   void cancel(const Failure& reason, aclrtStream also = nullptr);
@@ -106,13 +109,14 @@ class Communicator {
   // Guarded by queuing_mutex_: where the last call went, and its event if it has one.
   aclrtStream last_stream_ = nullptr;
   SharedEvent last_event_;
+  SharedEvent direct_event_;  // Follows the last direct call, once a job has been queued behind it.
 
   Jobs jobs_;
   StagingPool pool_;
   std::optional<Failure> failure_;
   mutable bool is_failure_known_ = false;  // It has been raised.
-  size_t visitors_ =
-      0;  // Threads inside a call. The last one out of a closed communicator frees it.
+  // Threads inside a call. The last one out of a closed communicator frees it.
+  size_t visitors_ = 0;
   bool is_closed_ = false;
   bool is_cancelled_ = false;
   bool may_still_run_ = false;  // An abort was refused, so no buffer can ever be let go.

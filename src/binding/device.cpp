@@ -38,6 +38,11 @@ void ContextScope::enter(aclrtContext context) {
   the_library.aclrtSetCurrentContext(context);
 }
 
+void copy_now(void* to, const void* from, size_t bytes, aclrtMemcpyKind kind) {
+  // Releases before 9.1 refuse to copy nothing.
+  if (bytes != 0) call(the_library.aclrtMemcpy, to, bytes, from, bytes, kind);
+}
+
 OwnedStream create_stream() {
   aclrtStream stream = nullptr;
   call(the_library.aclrtCreateStream, &stream);
@@ -77,7 +82,13 @@ std::shared_ptr<StagingBuffer> StagingPool::take(size_t bytes) {
        --excess) {
     buffers_.erase(std::ranges::find_if(buffers_, is_free));
   }
-  return buffers_.emplace_back(std::make_shared<StagingBuffer>(bytes));
+  try {
+    return buffers_.emplace_back(std::make_shared<StagingBuffer>(bytes));
+  } catch (const Failure&) {
+    // Idle buffers of other sizes may be what fills the device.
+    if (std::erase_if(buffers_, is_free) == 0) throw;
+  }
+  return take(bytes);
 }
 
 }  // namespace hccl4py

@@ -46,6 +46,9 @@ struct AclReleaser {
 using OwnedStream = std::unique_ptr<void, AclReleaser<&Library::aclrtDestroyStream>>;
 using SharedEvent = std::shared_ptr<void>;
 
+// Done when it returns. It does not wait for queued work.
+void copy_now(void* to, const void* from, size_t bytes, aclrtMemcpyKind kind);
+
 OwnedStream create_stream();
 SharedEvent record_event(aclrtStream stream);
 

@@ -1,6 +1,7 @@
 // hccl4py.acl: the little of the runtime that a program needs without pyACL or torch_npu.
 #include "arguments.h"
 #include "array.h"
+#include "device.h"
 #include "flat.h"
 
 namespace hccl4py {
@@ -37,7 +38,7 @@ void synchronize_stream(Object stream, Object comm) {
       const WithoutGil released;
       if (target.wait_slice()) return;
     }
-    wait_in_slices(target, check_signals);
+    wait_in_slices([&] { return target.wait_slice(); }, check_signals);
   } catch (const Failure& failure) {
     // Another thread may have destroyed the communicator meanwhile.
     const CommHandle* const handle = CommHandle::in(comm);
@@ -62,14 +63,9 @@ void destroy_stream(Object stream) {
 }
 
 void copy(void* to, const void* from, size_t bytes, aclrtMemcpyKind kind) {
-  // Releases before 9.1 refuse to copy nothing.
-  if (bytes != 0) call_without_gil(library().aclrtMemcpy, to, bytes, from, bytes, kind);
-}
-
-Array describe_host_array(Object object, const char* name, Role role) {
-  Array array(object, name, role);
-  if (array.device) raise(PyExc_TypeError, name, " must be in host memory");
-  return array;
+  library();
+  const WithoutGil released;
+  copy_now(to, from, bytes, kind);
 }
 
 }  // namespace
@@ -90,9 +86,9 @@ void bind_acl(nb::module_& module) {
   module.def(
       "create_stream",
       [] {
-        aclrtStream stream = nullptr;
-        call_without_gil(library().aclrtCreateStream, &stream);
-        return reinterpret_cast<uintptr_t>(stream);
+        library();
+        const WithoutGil released;
+        return reinterpret_cast<uintptr_t>(create_stream().release());
       },
       "Return a new stream on this thread's device, as an int. Raises AclError.");
   module.def(
@@ -122,7 +118,7 @@ void bind_acl(nb::module_& module) {
   module.def(
       "copy_to_device",
       [](Object address, Object source) {
-        const Array array = describe_host_array(source, "source", Role::kInput);
+        const Array array = host_array(source, "source", Role::kInput);
         copy(to_address(address, "address"), array.data, array.bytes(), ACL_MEMCPY_HOST_TO_DEVICE);
       },
       any("address"), any("source"),
@@ -131,7 +127,7 @@ void bind_acl(nb::module_& module) {
   module.def(
       "copy_to_host",
       [](Object destination, Object address) {
-        const Array array = describe_host_array(destination, "destination", Role::kOutput);
+        const Array array = host_array(destination, "destination", Role::kOutput);
         copy(array.data, to_address(address, "address"), array.bytes(), ACL_MEMCPY_DEVICE_TO_HOST);
       },
       any("destination"), any("address"),

@@ -13,11 +13,25 @@ std::vector<ByteRange> written_ranges(const Operand& operand) {
 void divide_on_device(const Operand& operand) {
   const size_t bytes = operand.array.bytes();
   std::vector<std::byte> copy(bytes);
-  call(the_library.aclrtMemcpy, copy.data(), bytes, operand.array.data, bytes,
-       ACL_MEMCPY_DEVICE_TO_HOST);
+  copy_now(copy.data(), operand.array.data, bytes, ACL_MEMCPY_DEVICE_TO_HOST);
   divide(*operand.array.element, copy.data(), bytes, operand.divisor);
-  call(the_library.aclrtMemcpy, operand.array.data, bytes, copy.data(), bytes,
-       ACL_MEMCPY_HOST_TO_DEVICE);
+  copy_now(operand.array.data, copy.data(), bytes, ACL_MEMCPY_HOST_TO_DEVICE);
+}
+
+// The staged outputs that overlap `input`, the newest first, up to one that holds all of it.
+std::vector<const Operand*> writers_of(const Operand& input, const Jobs& unfinished) {
+  std::vector<const Operand*> writers;
+  for (auto job = unfinished.rbegin(); job != unfinished.rend(); ++job) {
+    for (const Operand& earlier : (*job)->operands) {
+      if (!earlier.is_written || !earlier.staging || !earlier.overlaps(input)) continue;
+      writers.push_back(&earlier);
+      const Array& whole = earlier.array;
+      if (!earlier.written_parts && whole.data <= input.array.data &&
+          input.array.data + input.array.bytes() <= whole.data + whole.bytes())
+        return writers;
+    }
+  }
+  return writers;
 }
 
 }  // namespace
@@ -35,12 +49,8 @@ void Staging::prepare(std::span<Operand> operands, StagingPool& pool, const Jobs
     std::memcpy(operand.staging->on_host(), operand.array.data, bytes);
     uploads_.push_back(
         {operand.address, operand.staging->on_host(), bytes, ACL_MEMCPY_HOST_TO_DEVICE});
-    for (const auto& job : unfinished) {
-      for (const Operand& earlier : job->operands) {
-        if (earlier.is_written && earlier.staging && earlier.overlaps(operand))
-          forward(earlier, operand);
-      }
-    }
+    for (auto writers = writers_of(operand, unfinished); !writers.empty(); writers.pop_back())
+      forward(*writers.back(), operand);
   }
 }
 

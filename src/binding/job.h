@@ -45,6 +45,7 @@ struct Job {
   std::vector<Operand> operands;
   std::vector<std::shared_ptr<StagingBuffer>> buffers;
   aclrtStream stream = nullptr;
+  bool is_stream_given = false;  // By the caller, who may destroy it once the work is over.
   SharedEvent event;
   bool is_finished = false;
   bool has_failed = false;  // The communicator has the cause.

@@ -338,11 +338,13 @@ void bind_methods(nb::class_<Communicator>& type) {
   const auto optional = [](const char* name) { return any(name) = nb::none(); };
   const nb::kw_only keywords;
 
-  bind_method(type, "all_reduce", all_reduce,
-              "Reduce `x` across the ranks into `out`, or in place, and return that.\n\n"
-              "`out` has as many elements as `x`. A Python number gives a Python number.\n"
-              "`op` is 'sum', 'prod', 'max', 'min', an HcclReduceOp, or 'avg' for floats.",
-              x, optional_out, keywords, op);
+  bind_method(
+      type, "all_reduce", all_reduce,
+      "Reduce `x` across the ranks into `out`, or in place, and return that.\n\n"
+      "`out` has as many elements as `x`. A Python number gives a Python number.\n"
+      "`op` is 'sum', 'prod', 'max', 'min', an HcclReduceOp, or 'avg' for floats. A later call\n"
+      "on the result of an unfinished 'avg' waits for it, even with async_op.",
+      x, optional_out, keywords, op);
   bind_method(type, "reduce", reduce,
               "Reduce `x` onto `root`, into `out` or in place, and return that; None on the other "
               "ranks.\n\n"

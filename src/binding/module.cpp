@@ -56,22 +56,19 @@ void bind_work(nb::module_& module) {
 }
 
 void copy_array(const DeviceMemory& self, Object object, bool to_device) {
-  const Array array(object, "source", to_device ? Role::kInput : Role::kOutput);
-  if (array.device) raise(PyExc_TypeError, "source must be in host memory");
+  const Array array = host_array(object, "source", to_device ? Role::kInput : Role::kOutput);
   if (array.element != self.element)
     raise(PyExc_TypeError, "source is ", array.element->name, ", but the array is ",
           self.element->name);
   if (array.count != self.count)
     raise(PyExc_ValueError, "source has ", array.count, " elements, but the array has ",
           self.count);
-  const size_t bytes = array.bytes();
-  if (bytes == 0) return;
+
   const ContextScope context(self.context);
   const WithoutGil released;
   if (to_device)
-    return call(the_library.aclrtMemcpy, self.address, bytes, array.data, bytes,
-                ACL_MEMCPY_HOST_TO_DEVICE);
-  call(the_library.aclrtMemcpy, array.data, bytes, self.address, bytes, ACL_MEMCPY_DEVICE_TO_HOST);
+    return copy_now(self.address, array.data, array.bytes(), ACL_MEMCPY_HOST_TO_DEVICE);
+  copy_now(array.data, self.address, array.bytes(), ACL_MEMCPY_DEVICE_TO_HOST);
 }
 
 void bind_device_memory(nb::module_& module) {
@@ -121,7 +118,16 @@ void bind_communicator(nb::module_& module) {
            "Drop queued work and free the communicator, without waiting for peers.\n\nCalls that "
            "are under way, in any thread, raise HcclError.")
       .def("_reap", &Communicator::reap)
-      .def("_wait_for_oldest", &Communicator::wait_for_oldest)
+      .def(
+          "_wait_for_oldest",
+          // Looking and starting to wait are one step under the GIL, so no finish is missed.
+          [](Communicator& self, const nb::dict& awaited) {
+            for (const auto [work, waiters] : awaited) {
+              if (nb::cast<const Work&>(work).job->is_finished) return true;
+            }
+            return awaited.size() != 0 && self.wait_for_oldest();
+          },
+          "awaited"_a)
       .def("_dismiss_janitor", &Communicator::dismiss_janitor)
       .def("_get_root_info", [](Communicator& self) {
         self.check_usable();

@@ -64,11 +64,11 @@ void perform_init(InitState& state, aclrtContext context,
 
 }  // namespace
 
-void wait_in_slices(const WaitTarget& target, const std::function<void()>& between) {
+void wait_in_slices(const Slice& slice, const std::function<void()>& between) {
   for (;;) {
     between();
     const WithoutGil released;
-    if (target.wait_slice()) return;
+    if (slice()) return;
   }
 }
 

@@ -64,8 +64,11 @@ inline void check_signals() {
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
 }
 
-// Waits with the GIL released. `between` runs with it before each slice, and throws to stop.
-void wait_in_slices(const WaitTarget& target, const std::function<void()>& between);
+// Waits for one slice, without the GIL, and says whether the work is over.
+using Slice = std::function<bool()>;
+
+// `between` runs with the GIL before each slice, and throws to stop.
+void wait_in_slices(const Slice& slice, const std::function<void()>& between);
 
 // Drops a stream's queued work. False if the library would not.
 bool abort_stream(aclrtStream stream);

@@ -3,6 +3,7 @@
 
 #include <cstdlib>
 #include <filesystem>
+#include <fstream>
 #include <map>
 #include <memory>
 #include <stdexcept>
@@ -65,6 +66,18 @@ Owned<ucp_context, ucp_cleanup> make_context(const Wire::Options& options) {
   ucp_context_h context = nullptr;
   check(ucp_init(&params, config.get(), &context), "ucp_init");
   return Owned<ucp_context, ucp_cleanup>(context);
+}
+
+// UCX does not name its sockets, but the kernel lists what each of its nested epoll sets watches.
+void find_sockets(int descriptor, std::vector<int>& sockets) {
+  std::error_code closed;
+  if (std::filesystem::is_socket("/proc/self/fd/" + std::to_string(descriptor), closed))
+    return sockets.push_back(descriptor);
+  std::ifstream facts("/proc/self/fdinfo/" + std::to_string(descriptor));
+  int watched = 0;
+  for (std::string word; facts >> word;) {
+    if (word == "tfd:" && facts >> watched) find_sockets(watched, sockets);
+  }
 }
 
 class UcxWire final : public Wire {
@@ -146,6 +159,12 @@ class UcxWire final : public Wire {
   bool progress() override { return ucp_worker_progress(worker_.get()) != 0; }
 
   int arm() override { return ucp_worker_arm(worker_.get()) == UCS_ERR_BUSY ? -1 : descriptor_; }
+
+  std::vector<int> sockets() override {
+    std::vector<int> found;
+    find_sockets(descriptor_, found);
+    return found;
+  }
 
  private:
   struct Endpoint {

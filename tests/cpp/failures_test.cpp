@@ -115,6 +115,35 @@ TEST(Streams, EventsOrderCopiesAndFailuresStopWhatFollows) {
   });
 }
 
+TEST(Failures, WaitingInShortSlicesStillSeesAPeerLeave) {
+  run_ranks(2, [](const TestRank& self) {
+    if (self.rank == 1) return;
+    EXPECT_OK(HcclBarrier(self.comm, self.stream));
+    aclError code = ACL_ERROR_RT_STREAM_SYNC_TIMEOUT;
+    for (int slice = 0; slice < 30000 && code == ACL_ERROR_RT_STREAM_SYNC_TIMEOUT; ++slice)
+      code = aclrtSynchronizeStreamWithTimeout(self.stream, 1);
+    EXPECT_EQ(code, ACL_ERROR_RT_SUSPECT_REMOTE_ERROR);
+  });
+}
+
+TEST(Streams, NeitherACopyNorAnotherThreadHidesAFailureFromAnEvent) {
+  run_ranks(2, [](const TestRank& self) {
+    std::array<int32_t, 2> values{};
+    aclrtEvent event = nullptr;
+    EXPECT_OK(aclrtCreateEvent(&event));
+    EXPECT_OK(HcclBroadcast(values.data(), 1, kInt32, self.rank, self.comm, self.stream));
+    EXPECT_NE(aclrtMemcpyAsync(&values[1], 4, values.data(), 4, ACL_MEMCPY_DEFAULT, self.stream),
+              ACL_SUCCESS);
+    std::jthread([&] { EXPECT_EQ(self.failure(), HCCL_E_PARA); }).join();
+    for (const aclError expected : {ACL_ERROR_RT_PARAM_INVALID, ACL_SUCCESS}) {
+      EXPECT_OK(aclrtRecordEvent(event, self.stream));
+      EXPECT_EQ(aclrtSynchronizeEvent(event), expected);
+    }
+    EXPECT_EQ(self.failure(), HCCL_E_PARA);
+    EXPECT_OK(aclrtDestroyEvent(event));
+  });
+}
+
 TEST(Streams, TheDefaultStreamBelongsToTheDevice) {
   aclrtStream first = nullptr;
   aclrtStream second = nullptr;

@@ -101,7 +101,7 @@ TEST(Ordering, ALongRunOfSmallCallsCarriesItsNumbers) {
   });
 }
 
-TEST(SubCommunicators, ConnectOnFirstUse) {
+TEST(SubCommunicators, ConnectInTheBackground) {
   run_ranks(4, [](TestRank& self) {
     std::array<uint32_t, 2> members{self.rank % 2 + 2, self.rank % 2};
     HcclCommConfig config;

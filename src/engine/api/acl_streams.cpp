@@ -96,7 +96,7 @@ aclError aclrtSetStreamFailureMode(aclrtStream stream, uint64_t mode) {
   return acl_call([&] {
     if (mode > ACL_STOP_ON_FAILURE)
       fail(ACL_ERROR_RT_PARAM_INVALID, "mode is ", mode, ", but must be 0 or 1");
-    own_stream_at(stream)->stop_on_failure(mode == ACL_STOP_ON_FAILURE);
+    own_stream_at(stream)->failures().set_final(mode == ACL_STOP_ON_FAILURE);
   });
 }
 

@@ -144,7 +144,10 @@ Connection connect(const Invitation& invitation, Rank size, Rank rank, const Mem
       guest.check();
     };
     Meshed meshed = meet_on_this_machine(topology, lineage, watchful);
-    if (meshed.remote != nullptr) await_greetings(*meshed.remote, rank, watchful);
+    if (meshed.remote != nullptr) {
+      await_greetings(*meshed.remote, rank, watchful);
+      lineage.network->withhold_from_children();
+    }
     guest.gather("", true);
     return {std::move(meshed.mesh), lineage};
   });

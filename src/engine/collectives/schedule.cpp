@@ -18,6 +18,7 @@ bool overlaps_oddly(const Collective& call, Rank self) {
     case Operator::kReduce:
       return send != recv;
     case Operator::kAllGather:
+    case Operator::kAllGatherV:
       return send != recv + call.recv_block(self).offset;
     case Operator::kReduceScatter:
     case Operator::kScatter:
@@ -38,8 +39,9 @@ Schedule::Schedule(Mesh& mesh)
 
 void Schedule::start(Collective& call) {
   if (overlaps_oddly(call, self_)) [[unlikely]] {
-    snapshot_.assign(call.send, call.send + call.send_bytes);
-    call.send = snapshot_.data();
+    snapshot_ = std::make_unique_for_overwrite<std::byte[]>(call.send_bytes);
+    unsaved_ = {call.send, call.send_bytes};
+    call.send = snapshot_.get();
   }
   call_ = &call;
   if (reduces(call.kind())) reducer_ = kernels_.reducer(call.type(), call.op());
@@ -48,6 +50,8 @@ void Schedule::start(Collective& call) {
 }
 
 Progress Schedule::advance(size_t& budget_bytes) {
+  if (!unsaved_.empty() && !save_input(budget_bytes)) [[unlikely]]
+    return Progress::kMoved;
   Progress progress = Progress::kStalled;
   const std::span<const Step> steps = plan_.steps();
   for (; round_ < plan_.rounds(); ++round_, step_ = 0) {
@@ -65,9 +69,16 @@ Progress Schedule::advance(size_t& budget_bytes) {
     }
   }
   if (!settle()) return progress;
-  if (!snapshot_.empty()) [[unlikely]]
-    snapshot_ = std::vector<std::byte>();
+  snapshot_.reset();
   return Progress::kDone;
+}
+
+bool Schedule::save_input(size_t& budget_bytes) {
+  const size_t bytes = std::min(unsaved_.size(), budget_bytes);
+  copy_bytes(snapshot_.get() + call_->send_bytes - unsaved_.size(), unsaved_.data(), bytes);
+  unsaved_ = unsaved_.subspan(bytes);
+  budget_bytes -= bytes;
+  return unsaved_.empty();
 }
 
 // Does all of one chunk, or nothing.

@@ -32,6 +32,7 @@ class Schedule {
     bool is_outbox = false;
   };
 
+  bool save_input(size_t& budget_bytes);
   bool run(const Step& step, Chunk chunk);
   bool gather(const Step& step, Chunk chunk);
   std::optional<Carrier> find_carrier(const Step& step, size_t bytes);
@@ -55,7 +56,9 @@ class Schedule {
   Rank awaited_ = kNoRank;
   std::vector<const std::byte*> inputs_;
   std::array<std::byte, kInlineBytes> small_{};
-  std::vector<std::byte> snapshot_;
+  // An input that the output would overwrite is copied first.
+  std::unique_ptr<std::byte[]> snapshot_;
+  std::span<const std::byte> unsaved_;
 };
 
 }  // namespace hccl4py

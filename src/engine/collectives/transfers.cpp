@@ -43,15 +43,11 @@ class Transfers::Pass {
 
   bool copy(Item& item) {
     const Transfer& transfer = item.transfer;
-    const auto distance =
-        reinterpret_cast<uintptr_t>(transfer.recv) - reinterpret_cast<uintptr_t>(transfer.send);
+
     while (item.done_bytes < transfer.bytes) {
       const size_t bytes = next_bytes(item);
       if (!affords(bytes)) return false;
-      // Backwards, if the destination begins inside the source.
-      const size_t at =
-          distance < transfer.bytes ? transfer.bytes - item.done_bytes - bytes : item.done_bytes;
-      std::memmove(transfer.recv + at, transfer.send + at, bytes);
+      move_part(transfer.recv, transfer.send, transfer.bytes, item.done_bytes, bytes);
       count(item, bytes);
     }
     return true;
@@ -117,11 +113,9 @@ class Transfers::Pass {
       if (parcel == nullptr) return false;
       transfer.check_against(self_, parcel->label);
       const size_t bytes = next_bytes(item);
-      if (parcel->bytes != bytes) fail_corrupt(transfer.peer());
+      if (parcel->bytes != bytes || parcel->data == nullptr) fail_corrupt(transfer.peer());
       if (!affords(bytes)) return false;
-      if (parcel->data == nullptr) {
-        data.pull(transfer.recv + item.done_bytes);
-      } else if (bytes != 0) {
+      if (bytes != 0) {
         copy_bytes(transfer.recv + item.done_bytes, parcel->data, bytes,
                    policy::streams(mesh_.topology(), transfer.bytes));
       }

@@ -8,62 +8,6 @@
 
 namespace hccl4py {
 
-// Connects a sub-communicator on a thread of its own, since queuing must never wait for a peer.
-class Communicator::Connector {
- public:
-  Connector(const Lineage& lineage, Rank rank, const Member& self) {
-    Patience patience;
-    patience.watch = [this, roster = lineage.roster, self] {
-      if (cancelled_.load(std::memory_order_relaxed))
-        fail(HCCL_E_UNAVAIL, "it destroyed or aborted the communicator");
-      check_peers_exist(roster, self);
-    };
-    thread_ = start_thread("hccl4py-connect", [this, lineage, rank, self, patience] {
-      try {
-        mesh_ = connect_part(lineage, rank, self, patience);
-      } catch (const std::exception&) {
-        error_ = current_error();
-      }
-      done_.store(true, std::memory_order_release);
-      Background::instance().wake();
-    });
-  }
-  Connector(const Connector&) = delete;
-  Connector& operator=(const Connector&) = delete;
-  ~Connector() { thread_.join(); }
-
-  void cancel() { cancelled_.store(true, std::memory_order_relaxed); }
-
-  // Null until the ranks have met.
-  std::unique_ptr<Mesh> take() {
-    if (!done_.load(std::memory_order_acquire)) return nullptr;
-    if (error_) throw Error(*error_);
-    return std::move(mesh_);
-  }
-
- private:
-  // The meeting cannot miss a rank that has never come, but the parent knew its process.
-  void check_peers_exist(const std::vector<Member>& roster, const Member& self) {
-    if (Clock::now() < next_check_) return;
-    next_check_ = Clock::now() + 200ms;
-    // One that left an instant ago may have finished its part, so it is given one more interval.
-    if (gone_ != kNoRank)
-      fail(HCCL_E_REMOTE, "rank ", gone_, " exited or died before it used the sub-communicator");
-    for (Rank rank = 0; rank < roster.size(); ++rank) {
-      if (roster[rank].machine == self.machine && !Doorbell::exists(roster[rank].process))
-        gone_ = rank;
-    }
-  }
-
-  std::atomic<bool> cancelled_{false};  // Written by the communicator; relaxed.
-  std::atomic<bool> done_{false};  // Written by the thread; its release publishes the next two.
-  std::unique_ptr<Mesh> mesh_;
-  std::optional<Error> error_;
-  Instant next_check_ = Clock::now() + 200ms;
-  Rank gone_ = kNoRank;
-  std::thread thread_;
-};
-
 Communicator::Communicator(Identity identity, Connection connection)
     : identity_(std::move(identity)),
       layout_(connection.lineage.roster, identity_.rank),
@@ -74,23 +18,27 @@ Communicator::Communicator(Identity identity, Connection connection)
 
 Communicator::~Communicator() { close(); }
 
-Lineage Communicator::part(std::span<const Rank> ranks, uint64_t id) {
+std::unique_ptr<Communicator> Communicator::make_part(Identity identity,
+                                                      std::span<const Rank> ranks, uint64_t id) {
   Digest purpose = Digest().add(id);
   for (const Rank rank : ranks) purpose.add(rank);
-  const std::lock_guard lock(lock_);
+  const Member self = Member::describe_self(identity.device, identity.config.buffer_ceiling_bytes);
+  std::unique_lock lock(lock_);
   if (!lineage_) throw_failure();
   // The same part may be made again after it has been destroyed.
   const uint64_t repeat = parts_made_[purpose]++;
-  return lineage_->part(ranks, purpose.add(repeat));
+  const Lineage lineage = lineage_->part(ranks, purpose.add(repeat));
+  const std::shared_ptr<Leavers> leavers = leavers_;
+  lock.unlock();
+
+  auto part = std::make_unique<Communicator>(std::move(identity), Connection{nullptr, lineage});
+  part->leavers_ = leavers;
+  part->connector_ = std::make_unique<Connector>(lineage, part->rank(), self);
+  return part;
 }
 
-bool Communicator::connect_lazily() {
-  if (!connector_ && lineage_) {
-    connector_ = std::make_unique<Connector>(
-        *lineage_, rank(),
-        Member::describe_self(identity_.device, identity_.config.buffer_ceiling_bytes));
-  }
-  mesh_ = connector_->take();
+bool Communicator::take_connection() {
+  mesh_ = connector_->take(identity_.config.exec_limit);
   if (!mesh_) return false;
   connector_.reset();
   schedule_ = std::make_unique<Schedule>(*mesh_);
@@ -110,7 +58,7 @@ const Error& Communicator::record_failure(const Error& error) {
   if (failure_) return *failure_;
   const Error& first = failure_.emplace(error);
   has_failed_.store(true, std::memory_order_release);
-  if (connector_) connector_->cancel();
+  if (connector_) connector_->give_up(as_seen_by_peers(error, rank()));
   if (mesh_) mesh_->announce(as_seen_by_peers(error, rank()));
   return first;
 }
@@ -118,7 +66,10 @@ const Error& Communicator::record_failure(const Error& error) {
 std::optional<Error> Communicator::failure() {
   const std::lock_guard lock(lock_);
   try {
-    if (mesh_ && !failure_) mesh_->throw_announcement();
+    if (mesh_ && !failure_) {
+      mesh_->poll();
+      mesh_->throw_announcement();
+    }
   } catch (const Error& announced) {
     record_failure(announced);
   }
@@ -131,7 +82,7 @@ void Communicator::expire(const std::string& setting) {
     if (failure_) return;
     if (!mesh_)
       fail(HCCL_E_TIMEOUT, "rank ", rank(), " timed out (", setting,
-           ") before the other ranks had used the sub-communicator");
+           ") before the other ranks had made the sub-communicator");
     mesh_->throw_announcement();
     if (running_ == nullptr)
       fail(HCCL_E_TIMEOUT, "rank ", rank(), " timed out (", setting,
@@ -147,6 +98,7 @@ void Communicator::expire(const std::string& setting) {
 void Communicator::close() {
   // These are destroyed after the lock has been released.
   std::optional<Lineage> lineage;
+  std::shared_ptr<Leavers> leavers;
   std::unique_ptr<Connector> connector;
   {
     const std::lock_guard lock(lock_);
@@ -154,11 +106,13 @@ void Communicator::close() {
     // before any waiter can return.
     schedule_.reset();
     mesh_.reset();
+    connector = std::move(connector_);
     record_failure(
         {HCCL_E_UNAVAIL, "the communicator was destroyed, which cancelled its queued work"});
-    connector = std::move(connector_);
     lineage.swap(lineage_);
+    leavers.swap(leavers_);
   }
+  if (connector) leavers->keep(std::move(connector));
   Background::instance().nudge(false);
 }
 

@@ -9,6 +9,7 @@
 #include "collectives/schedule.h"
 #include "collectives/transfers.h"
 #include "communicator/config.h"
+#include "communicator/connector.h"
 #include "support/handle_table.h"
 #include "support/spin_lock.h"
 
@@ -31,7 +32,6 @@ class Communicator {
     Config config;
   };
 
-  // With no mesh, it connects in the background when it is first used.
   Communicator(Identity identity, Connection connection);
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
@@ -42,8 +42,9 @@ class Communicator {
   Rank size() const { return identity_.size; }
   const Topology& layout() const { return layout_; }
 
-  // The connection-less beginning of a sub-communicator.
-  Lineage part(std::span<const Rank> ranks, uint64_t id);
+  // Returns at once; the sub-communicator connects in the background.
+  std::unique_ptr<Communicator> make_part(Identity identity, std::span<const Rank> ranks,
+                                          uint64_t id);
 
   // A failure surfaces at a synchronise. Only after that do calls refuse to be queued.
   void check_usable() {
@@ -69,17 +70,17 @@ class Communicator {
   bool is_ready() {
     if (has_failed_.load(std::memory_order_relaxed)) [[unlikely]]
       throw_failure();
-    return mesh_ || connect_lazily();
+    return mesh_ || take_connection();
   }
   [[noreturn]] void throw_failure() const;
-  bool connect_lazily();
+  bool take_connection();
   // Makes the first failure stick, tells the peers, and returns it.
   const Error& record_failure(const Error& error);
 
   const Identity identity_;
   const Topology layout_;
-  const Doorbell
-      doorbell_;  // Its absence tells a sub-communicator's peers that this process has gone.
+  // Its absence tells a sub-communicator's peers that this process has gone.
+  const Doorbell doorbell_;
 
   std::atomic<uint32_t> collectives_queued_{0};  // Any queuing thread; relaxed.
   TransferOrder transfer_order_;
@@ -95,8 +96,8 @@ class Communicator {
   Operation* running_ = nullptr;  // The unfinished operation that ran last.
   std::map<Digest, uint64_t> parts_made_;
 
-  class Connector;
-  std::unique_ptr<Connector> connector_;
+  std::unique_ptr<Connector> connector_;  // In a sub-communicator, until it has its mesh.
+  std::shared_ptr<Leavers> leavers_ = std::make_shared<Leavers>();
 };
 
 }  // namespace hccl4py

@@ -32,16 +32,12 @@ void check_device_has_room(const Identity& wanted) {
   });
 }
 
-Ref<Communicator> publish(Identity identity, Connection connection) {
-  return HandleTable<Communicator>::instance().insert(
-      std::make_unique<Communicator>(std::move(identity), std::move(connection)));
-}
-
 Ref<Communicator> join(const Invitation& invitation, Identity identity, const Patience& patience) {
   check_device_has_room(identity);
   const Member self = Member::describe_self(identity.device, identity.config.buffer_ceiling_bytes);
   Connection connection = connect(invitation, identity.size, identity.rank, self, patience);
-  return publish(std::move(identity), std::move(connection));
+  return HandleTable<Communicator>::instance().insert(
+      std::make_unique<Communicator>(std::move(identity), std::move(connection)));
 }
 
 RankTable await_table(const std::string& path, const Patience& patience) {
@@ -126,7 +122,8 @@ Ref<Communicator> create_part(Communicator& parent, std::span<const Rank> ranks,
   Identity identity{rank, static_cast<Rank>(ranks.size()), device, Origin::kParent,
                     std::move(config)};
   check_device_has_room(identity);
-  return publish(std::move(identity), {nullptr, parent.part(ranks, id)});
+  return HandleTable<Communicator>::instance().insert(
+      parent.make_part(std::move(identity), ranks, id));
 }
 
 std::vector<Ref<Communicator>> create_all(std::span<const int32_t> devices) {
@@ -149,7 +146,7 @@ std::vector<Ref<Communicator>> create_all(std::span<const int32_t> devices) {
   };
   const auto throw_failure = [&] {
     const std::lock_guard lock(mutex);
-    if (failure) throw Error(*failure);
+    throw_if(failure);
   };
   const auto init = [&](Rank rank) {
     try {

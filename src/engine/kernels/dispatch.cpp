@@ -30,6 +30,14 @@ static bool memcpy_has_cliffs() { return false; }
 
 #endif
 
+void move_part(std::byte* to, const std::byte* from, size_t total_bytes, size_t done_bytes,
+               size_t part_bytes) {
+  // Backwards, if the destination begins inside the source.
+  const auto distance = reinterpret_cast<uintptr_t>(to) - reinterpret_cast<uintptr_t>(from);
+  const size_t at = distance < total_bytes ? total_bytes - done_bytes - part_bytes : done_bytes;
+  std::memmove(to + at, from + at, part_bytes);
+}
+
 void copy_bytes(std::byte* to, const std::byte* from, size_t bytes, bool streaming) {
   constexpr size_t kLeastStringBytes = 2048;
   if (streaming) {

@@ -50,6 +50,10 @@ const KernelSet& best_kernels();
 // The fastest copy here, of any size.
 void copy_bytes(std::byte* to, const std::byte* from, size_t bytes, bool streaming = false);
 
+// One part of a memmove of `total_bytes`, of which `done_bytes` are over.
+void move_part(std::byte* to, const std::byte* from, size_t total_bytes, size_t done_bytes,
+               size_t part_bytes);
+
 bool has_avx2();
 bool has_avx512();
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "kernels/kernels.h"
 #include "runtime/heap.h"
 #include "runtime/operands.h"
 
@@ -16,18 +17,15 @@ struct Write {
   int value;
   size_t bytes;
 
-  // In the direction that is right for overlapping ranges.
+  size_t done_bytes = 0;
+
   void perform(size_t part_bytes) {
-    bytes -= part_bytes;
     if (from == nullptr) {
-      std::memset(to + bytes, value, part_bytes);
-    } else if (std::greater()(static_cast<const std::byte*>(to), from)) {
-      std::memmove(to + bytes, from + bytes, part_bytes);
+      std::memset(to + done_bytes, value, part_bytes);
     } else {
-      std::memmove(to, from, part_bytes);
-      to += part_bytes;
-      from += part_bytes;
+      move_part(to, from, bytes, done_bytes, part_bytes);
     }
+    done_bytes += part_bytes;
   }
 };
 
@@ -46,10 +44,10 @@ class WriteTask : public Task {
     for (const auto& [earlier, use] : std::exchange(conflicts_, {})) {
       if (!earlier.is_covered_by(stream_.knowledge_at(UINT64_MAX))) earlier.refuse(use);
     }
-    const size_t part_bytes = std::min(write_.bytes, budget_bytes);
+    const size_t part_bytes = std::min(write_.bytes - write_.done_bytes, budget_bytes);
     write_.perform(part_bytes);
     budget_bytes -= part_bytes;
-    return write_.bytes == 0 ? Progress::kDone : Progress::kMoved;
+    return write_.done_bytes == write_.bytes ? Progress::kDone : Progress::kMoved;
   }
 
  private:
@@ -77,8 +75,7 @@ void copy_memory(const char* call, void* to, const void* from, size_t bytes, Str
   submit(write, operands, stream);
   // As on a chip, a copy that involves ordinary memory is over when the call returns.
   const auto is_ordinary = [](const void* address) { return !Heap::instance().find(address); };
-  if (stream != nullptr && (is_ordinary(to) || is_ordinary(from)))
-    stream->synchronize(std::nullopt);
+  if (stream != nullptr && (is_ordinary(to) || is_ordinary(from))) stream->drain();
 }
 
 void fill_memory(const char* call, void* to, int value, size_t bytes, Stream* stream) {

@@ -23,16 +23,16 @@ class Event::RecordTask : public Task {
   void on_queued(uint64_t position) noexcept override { mark_->position = position; }
 
   Progress advance(size_t& /*budget_bytes*/) override {
-    complete(mark_->stream->failure_for_event());
+    complete();
     return Progress::kDone;
   }
 
-  void cancel(const Error& reason) override { complete(reason); }
+  void cancel(const Error& /*reason*/) override { complete(); }
 
  private:
-  void complete(std::optional<Error> failure) {
+  void complete() {
     mark_->time = Clock::now();
-    mark_->failure = std::move(failure);
+    mark_->failure = mark_->stream->failures().take_for_event(queuing_thread());
     if (rehearsing()) mark_->known = mark_->stream->knowledge_at(mark_->position);
     const std::lock_guard lock(state_->mutex);
     state_->latched = mark_;
@@ -117,7 +117,8 @@ bool Event::synchronize(Timeout timeout) {
   if (!mark) return true;
   if (!mark->stream->wait(mark->position, timeout)) return false;
   if (rehearsing()) Hazards::instance().learn(mark->known);
-  if (const std::optional<Error>& failure = mark->failure) throw Error(*failure);
+  if (mark->failure) mark->stream->failures().mark_seen(mark->position);
+  throw_if(mark->failure);
   return true;
 }
 

@@ -62,6 +62,20 @@ bool Heap::is_shadow(const void* address) {
   });
 }
 
+// In a forked child, whose writes must not reach the parent's buffers.
+void Heap::make_private() {
+  for (size_t arena = 0; arena < kArenas; ++arena) {
+    if (arena_data(arena) == nullptr) continue;
+    std::byte* const data = arenas_[arena].memory.data();
+    if (mmap(data, arena_bytes(arena), PROT_READ | PROT_WRITE,
+             MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE, file_.get(),
+             static_cast<off_t>(arena_offset(arena))) == MAP_FAILED) {
+      mprotect(data, arena_bytes(arena), PROT_READ);
+    }
+    madvise(data, arena_bytes(arena), MADV_DONTDUMP);
+  }
+}
+
 void Heap::add_arena(size_t least_bytes) {
   if (!file_) file_ = create_memory_file("hccl4py-heap");
   for (size_t arena = 0; arena < kArenas; ++arena) {

@@ -37,13 +37,8 @@ Stream::Stream(int32_t device) : device_(device), identity_(next_identity()) {}
 Stream::~Stream() { drop_all(aborted()); }
 
 void Stream::enqueue(std::unique_ptr<Task> task, std::span<const Use> uses) {
-  if (has_failures_.load(std::memory_order_relaxed) &&
-      stop_on_failure_.load(std::memory_order_relaxed)) [[unlikely]] {
-    const std::lock_guard lock(mutex_);
-    if (!failures_.empty() && failures_.front().error.reported()) {
-      throw Error(failures_.front().error);
-    }
-  }
+  if (!failures_.is_empty()) [[unlikely]]
+    throw_if(failures_.final_failure(true));
   task->queuing_thread_ = this_thread();
   crowded_.store(task->is_crowded(), std::memory_order_relaxed);
   uint64_t position = 0;
@@ -79,7 +74,7 @@ Progress Stream::advance(size_t budget_bytes) {
   while (Task* const task = head_.load(std::memory_order_acquire)) {
     Progress progress = Progress::kDone;
     try {
-      if (has_failures_.load(std::memory_order_relaxed)) [[unlikely]]
+      if (!failures_.is_empty()) [[unlikely]]
         drop_if_stopped(*task);
       progress = task->advance(budget_bytes);
       if (progress == Progress::kDone) finish_head();
@@ -126,83 +121,42 @@ void Stream::finish_head() {
   finished_.store(finished_.load(std::memory_order_relaxed) + 1, std::memory_order_release);
 }
 
+void Stream::note_head_failure(const Error& error, bool is_news) {
+  failures_.note(head_.load(std::memory_order_relaxed)->queuing_thread_,
+                 finished_.load(std::memory_order_relaxed) + 1, error, is_news);
+}
+
 void Stream::fail_head(const Error& error) {
-  note_failure(head_.load(std::memory_order_relaxed)->queuing_thread_, error);
+  note_head_failure(error, true);
   finish_head();
 }
 
 void Stream::drop_if_stopped(Task& task) {
-  std::unique_lock lock(mutex_);
-  if (failures_.empty() || !stop_on_failure_.load(std::memory_order_relaxed)) return;
-  const Error first = failures_.front().error;
-  lock.unlock();
-  task.cancel(first);
-  throw Error(first);
+  const std::optional<Error> first = failures_.final_failure(false);
+  if (first) task.cancel(*first);
+  throw_if(first);
 }
 
+// Only those who queued the dropped work, or are waiting now, need to hear of this.
 void Stream::drop_all(const Error& reason) {
   while (Task* const task = head_.load(std::memory_order_acquire)) {
+    note_head_failure(reason, false);
     task->cancel(reason);
-    note_failure(task->queuing_thread_, reason);
     finish_head();
   }
 }
 
 void Stream::abort() {
-  const Error reason = aborted();
-  // Only those who queued the dropped work, or are waiting now, need to hear of this.
-  reason.mark_reported();
   {
     const std::lock_guard driver(driver_lock_);
     if (is_idle()) return;
     aborts_.fetch_add(1, std::memory_order_relaxed);
-    drop_all(reason);
+    drop_all(aborted());
   }
-  {
-    const std::lock_guard lock(mutex_);
-    std::erase_if(failures_, [](const Failure& f) { return f.queuing_thread == this_thread(); });
-    failure_since_event_.reset();
-  }
+  failures_.forget(this_thread());
   if (rehearsing()) Hazards::instance().learn({{identity_, queued()}});
   wake_sleepers();
   Background::instance().nudge(false);
-}
-
-void Stream::note_failure(uint64_t queuing_thread, const Error& error) {
-  const std::lock_guard lock(mutex_);
-  if (std::ranges::count(failures_, queuing_thread, &Failure::queuing_thread) == 0) {
-    failures_.push_back({queuing_thread, error});
-  }
-  if (!failure_since_event_) failure_since_event_ = error;
-  has_failures_.store(true, std::memory_order_relaxed);
-}
-
-// A failure goes to the first thread that synchronises, and also to the thread that queued the
-// failed work: another's synchronise must not turn its own into a success.
-void Stream::throw_failure() {
-  const std::lock_guard lock(mutex_);
-  const bool sticks = stop_on_failure_.load(std::memory_order_relaxed);
-  auto found = std::ranges::find(failures_, this_thread(), &Failure::queuing_thread);
-  if (found == failures_.end()) {
-    found = std::ranges::find_if(failures_,
-                                 [&](const Failure& f) { return sticks || !f.error.reported(); });
-  }
-  if (found == failures_.end()) return;
-  const Error error = found->error;
-  if (found->queuing_thread == this_thread() && !sticks) failures_.erase(found);
-  has_failures_.store(!failures_.empty(), std::memory_order_relaxed);
-  failure_since_event_.reset();
-  throw Error(error);
-}
-
-std::optional<Error> Stream::failure_for_event() {
-  if (!has_failures_.load(std::memory_order_relaxed)) return std::nullopt;
-  const std::lock_guard lock(mutex_);
-  if (failure_since_event_) return std::exchange(failure_since_event_, std::nullopt);
-  for (const Failure& failure : failures_) {
-    if (!failure.error.reported()) return failure.error;
-  }
-  return std::nullopt;
 }
 
 bool Stream::synchronize(Timeout timeout) {
@@ -210,11 +164,18 @@ bool Stream::synchronize(Timeout timeout) {
   const uint64_t position = queued();
   if (!has_reached(position) && !wait(position, timeout)) return false;
   if (rehearsing()) Hazards::instance().learn(knowledge_at(position));
-  if (has_failures_.load(std::memory_order_relaxed)) [[unlikely]]
-    throw_failure();
+  if (!failures_.is_empty()) [[unlikely]]
+    throw_if(failures_.take_for_synchronise(this_thread()));
   if (aborts_.load(std::memory_order_relaxed) != aborts) [[unlikely]]
     throw aborted();
   return true;
+}
+
+void Stream::drain() {
+  const uint64_t position = queued();
+  wait(position, std::nullopt);
+  if (rehearsing()) Hazards::instance().learn(knowledge_at(position));
+  throw_if(failures_.peek(this_thread()));
 }
 
 bool Stream::query() {

@@ -10,6 +10,7 @@
 #include <optional>
 #include <span>
 
+#include "runtime/failure_log.h"
 #include "runtime/hazards.h"
 #include "runtime/task.h"
 #include "support/handle_table.h"
@@ -52,15 +53,14 @@ class Stream {
   bool wait(uint64_t position, Timeout timeout);
   // Waits for all that is queued, then throws the failure, if any, that this thread has to learn.
   bool synchronize(Timeout timeout);
+  // The same with no limit, but the next synchronise still reports the failure.
+  void drain();
   // Whether all that is queued has finished.
   bool query();
 
   // Drops all queued work. Once it returns, that work touches no buffer.
   void abort();
-  void stop_on_failure(bool stop) { stop_on_failure_.store(stop, std::memory_order_relaxed); }
-
-  // For event tasks, while they run: the failure that an event recorded here should report.
-  std::optional<Error> failure_for_event();
+  FailureLog& failures() { return failures_; }
 
   // Rehearsal: what is known to have finished once `position` has.
   Knowledge knowledge_at(uint64_t position);
@@ -68,10 +68,6 @@ class Stream {
 
  private:
   class Deadline;
-  struct Failure {
-    uint64_t queuing_thread;
-    Error error;
-  };
 
   Progress advance(size_t budget_bytes);
   template <class Action>
@@ -80,8 +76,7 @@ class Stream {
   void fail_head(const Error& error);
   void drop_if_stopped(Task& task);
   void drop_all(const Error& reason);
-  void note_failure(uint64_t queuing_thread, const Error& error);
-  void throw_failure();
+  void note_head_failure(const Error& error, bool is_news);
   void wake_sleepers();
   void attend(uint64_t position, Deadline& deadline);
   void sleep(uint64_t position, Deadline& deadline);
@@ -101,16 +96,16 @@ class Stream {
   std::atomic<int> attendants_{0};    // Threads that are driving or spinning.
   std::atomic<bool> dormant_{false};  // A waiter gave up spinning, and nothing has moved since.
   std::atomic<bool> crowded_{false};
-  std::atomic<bool> stop_on_failure_{false};
+  // When a stall will have been spun on for long enough, over however many waits.
+  std::atomic<Instant> patience_ends_{Instant::max()};
 
-  std::atomic<int> sleepers_{0};           // Raised under queue_lock_, so no finish can be missed.
-  std::atomic<uint64_t> aborts_{0};        // Raised before the dropped tasks count as finished.
-  std::atomic<bool> has_failures_{false};  // Written under mutex_, before finished_.
+  std::atomic<int> sleepers_{0};     // Raised under queue_lock_, so no finish can be missed.
+  std::atomic<uint64_t> aborts_{0};  // Raised before the dropped tasks count as finished.
+  FailureLog failures_;              // A task is noted here before it counts as finished.
 
   std::mutex mutex_;  // Guards the rest.
   std::condition_variable moved_;
-  std::vector<Failure> failures_;  // The first for each queuing thread.
-  std::optional<Error> failure_since_event_;
+
   Knowledge inherited_;
 };
 

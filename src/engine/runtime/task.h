@@ -45,6 +45,9 @@ class Task {
   // True if whoever this waits for may need the very core it would spin on.
   virtual bool is_crowded() const { return false; }
 
+ protected:
+  uint64_t queuing_thread() const { return queuing_thread_; }
+
  private:
   friend class Stream;
   Task* next_ = nullptr;

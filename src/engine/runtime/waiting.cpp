@@ -72,22 +72,22 @@ void Stream::attend(uint64_t position, Deadline& deadline) {
     const int allowed_spins = crowded_.load(std::memory_order_relaxed) ? 0 : kSpins;
     int spins = 0;
     unsigned moves = 0;
-    Instant patience_ends = Instant::max();
     for (;;) {
       const Progress progress = advance();
       if (has_reached(position)) return;
       if (progress != Progress::kStalled) {
         if (++moves % 4 == 0 && deadline.has_passed()) return;
         spins = 0;
-        patience_ends = Instant::max();
       } else if (spins < allowed_spins) {
         ++spins;
         relax_cpu();
       } else {
         const Instant now = Clock::now();
-        patience_ends = std::min(patience_ends, now + kPatience);
-        if (now >= deadline.instant()) return;
+        const Instant patience_ends = patience_ends_.load(std::memory_order_relaxed);
         if (now >= patience_ends) break;
+        if (patience_ends == Instant::max())
+          patience_ends_.store(now + kPatience, std::memory_order_relaxed);
+        if (now >= deadline.instant()) return;
         if (!help_unattended_streams()) sched_yield();
       }
     }
@@ -107,6 +107,7 @@ void Stream::sleep(uint64_t position, Deadline& deadline) {
 }
 
 void Stream::wake_sleepers() {
+  patience_ends_.store(Instant::max(), std::memory_order_relaxed);
   dormant_.store(false, std::memory_order_relaxed);
   if (sleepers_.load(std::memory_order_relaxed) == 0) return;
   const std::lock_guard lock(mutex_);

@@ -7,6 +7,7 @@
 #include <atomic>
 #include <cerrno>
 #include <memory>
+#include <optional>
 #include <span>
 #include <sstream>
 #include <stdexcept>
@@ -32,6 +33,11 @@ class Error : public std::runtime_error {
   aclError acl_code_;
   std::shared_ptr<std::atomic<bool>> reported_ = std::make_shared<std::atomic<bool>>(false);
 };
+
+inline void throw_if(const std::optional<Error>& failure) {
+  if (failure) [[unlikely]]
+    throw Error(*failure);
+}
 
 // The exception being handled, as an Error.
 Error current_error();

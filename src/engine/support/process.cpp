@@ -6,6 +6,7 @@
 #include <csignal>
 #include <mutex>
 #include <system_error>
+#include <unordered_map>
 #include <unordered_set>
 #include <vector>
 
@@ -16,6 +17,7 @@ namespace {
 
 struct Inheritance {
   std::mutex mutex;  // Held across fork.
+  std::unordered_map<const ForkHook*, std::function<void()>> hooks;
   std::unordered_set<int> descriptors;
   std::vector<std::atomic<void*>*> slots;
   unsigned depth = 0;  // Written only in a child that has one thread.
@@ -26,8 +28,10 @@ Inheritance& inheritance() {
     pthread_atfork([] { inheritance().mutex.lock(); }, [] { inheritance().mutex.unlock(); },
                    [] {
                      Inheritance& parent = inheritance();
+                     for (const auto& [hook, action] : parent.hooks) action();
                      for (const int number : parent.descriptors) close(number);
                      for (auto* slot : parent.slots) slot->store(nullptr);
+                     parent.hooks.clear();
                      parent.descriptors.clear();
                      parent.slots.clear();
                      ++parent.depth;
@@ -90,6 +94,16 @@ Descriptor Descriptor::open(const std::string& action, const std::function<int()
   Descriptor opened = try_open(opener);
   if (!opened) fail_system(errno, action);
   return opened;
+}
+
+ForkHook::ForkHook(std::function<void()> action) {
+  const std::lock_guard lock(inheritance().mutex);
+  inheritance().hooks.emplace(this, std::move(action));
+}
+
+ForkHook::~ForkHook() {
+  const std::lock_guard lock(inheritance().mutex);
+  inheritance().hooks.erase(this);
 }
 
 std::thread start_thread(const char* name, std::function<void()> body) {

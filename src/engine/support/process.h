@@ -61,6 +61,15 @@ class Descriptor {
   int number_ = -1;
 };
 
+// While it lives, a forked child runs `action` first, when the descriptors are still open.
+class ForkHook {
+ public:
+  explicit ForkHook(std::function<void()> action);
+  ForkHook(const ForkHook&) = delete;
+  ForkHook& operator=(const ForkHook&) = delete;
+  ~ForkHook();
+};
+
 // Starts a thread that takes no signals, so that they reach the program's own threads.
 std::thread start_thread(const char* name, std::function<void()> body);
 

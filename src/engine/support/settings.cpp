@@ -30,12 +30,11 @@ Limit exec_limit(int32_t configured) {
 }
 
 StallWarning::StallWarning()
-    : first_(std::chrono::seconds(
-          environment_number("HCCL4PY_STALL_WARNING", 0, INT32_MAX).value_or(60))),
-      next_(first_) {}
+    : next_(std::chrono::seconds(
+          environment_number("HCCL4PY_STALL_WARNING", 0, INT32_MAX).value_or(60))) {}
 
 bool StallWarning::is_due(Duration waited) {
-  if (first_ == Duration::zero() || waited < next_) return false;
+  if (next_ == Duration::zero() || waited < next_) return false;
   next_ *= 2;
   return true;
 }

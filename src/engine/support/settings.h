@@ -22,12 +22,10 @@ Limit exec_limit(int32_t configured);
 class StallWarning {
  public:
   StallWarning();
-  void restart() { next_ = first_; }
   bool is_due(Duration waited);
   static void print(const std::string& text);
 
  private:
-  Duration first_;
   Duration next_;
 };
 

@@ -39,10 +39,7 @@ class Mesh {
     each([&](auto& transport) { transport.publish(status); });
   }
   void throw_announcement() {
-    each([](auto& transport) {
-      if (const auto failure = transport.announcement()) [[unlikely]]
-        throw Error(*failure);
-    });
+    each([](auto& transport) { throw_if(transport.announcement()); });
   }
   Presence presence(Rank peer) { return route(peer).presence(peer); }
   Status status(Rank peer) { return route(peer).status(peer); }

@@ -1,7 +1,13 @@
 #include "transport/network.h"
 
+#include <sched.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
 #include <cstring>
 
+#include "runtime/background.h"
+#include "support/clock.h"
 #include "transport/ucx_loader.h"
 
 namespace hccl4py {
@@ -25,7 +31,29 @@ Network::Network(Node self, size_t nodes, const Digest& token, const std::string
       wire_(open_ucx_wire({interface.c_str(), ipv6, sizeof(Envelope) + kLargestParcelBytes},
                           *this)) {}
 
-Network::~Network() { wire_.reset(); }
+Network::~Network() {
+  {
+    const std::lock_guard lock(mutex_);
+    needs_courier_ = false;
+  }
+  if (courier_.joinable()) courier_.join();
+  wire_.reset();
+}
+
+void Network::withhold_from_children() {
+  // UCX may close a socket, and its number then come to mean something else.
+  const auto inode_of = [](int descriptor) {
+    struct stat status{};
+    return fstat(descriptor, &status) == 0 ? status.st_ino : 0;
+  };
+  std::vector<std::pair<int, ino_t>> sockets;
+  for (const int socket : wire_->sockets()) sockets.emplace_back(socket, inode_of(socket));
+  fork_hook_.emplace([=] {
+    for (const auto& [socket, inode] : sockets) {
+      if (inode_of(socket) == inode) close(socket);
+    }
+  });
+}
 
 void Network::connect(Node node, std::string_view address) {
   try {
@@ -58,20 +86,40 @@ void Network::send(const std::shared_ptr<Channel>& channel, Node to, Envelope en
   Remote& remote = channel->remotes[to];
   if (envelope.kind == Envelope::kParcel) remote.lanes[envelope.lane].in_flight.push_back(true);
   ++remote.unsent;
+  ++unsent_;
   const auto header = std::as_bytes(std::span(&sending->envelope, 1));
   if (lost_[to]) return on_sent(sending.release());
   wire_->send(to, header, payload, sending.release());
 }
 
 void Network::progress() {
-  for (int turns = 0; turns < 8 && wire_->progress(); ++turns) {
-  }
+  int turns = 0;
+  while (turns < 8 && wire_->progress()) ++turns;
+  // What was taken off the wire may be for another channel, whose stream would sleep through it.
+  if (turns != 0 && std::exchange(is_armed_, false)) Background::instance().wake();
+}
+
+// A peer that is late takes nothing from its socket, and leaving must not wait for it.
+void Network::finish_sending() {
+  for (const Instant end = Clock::now() + 50ms; unsent_ != 0 && Clock::now() < end; sched_yield())
+    progress();
+  if (unsent_ == 0 || std::exchange(needs_courier_, true)) return;
+  if (courier_.joinable()) courier_.join();
+  courier_ = start_thread("hccl4py-courier", [this] {
+    for (;; std::this_thread::sleep_for(10ms)) {
+      const std::lock_guard lock(mutex_);
+      progress();
+      needs_courier_ &= unsent_ != 0;
+      if (!needs_courier_) return;
+    }
+  });
 }
 
 void Network::on_sent(void* cookie) noexcept {
   const std::unique_ptr<Sending> sending(static_cast<Sending*>(cookie));
   Remote& remote = sending->channel->remotes[sending->to];
   --remote.unsent;
+  --unsent_;
   if (sending->envelope.kind != Envelope::kParcel) return;
   Remote::LaneState& lane = remote.lanes[sending->envelope.lane];
   lane.in_flight[sending->envelope.number - lane.released - 1] = false;
@@ -98,6 +146,7 @@ void Network::deliver(Channel& channel, const Envelope& envelope,
   if (envelope.lane >= kLanes || payload.size() > kLargestParcelBytes) fail_corrupt(envelope.from);
   Remote& remote = channel.remotes[envelope.from];
   Remote::LaneState& lane = remote.lanes[envelope.lane];
+  if (envelope.consumed > lane.released + lane.in_flight.size()) fail_corrupt(envelope.from);
   lane.acknowledged = std::max(lane.acknowledged, envelope.consumed);
   switch (envelope.kind) {
     case Envelope::kParcel: {
@@ -110,6 +159,7 @@ void Network::deliver(Channel& channel, const Envelope& envelope,
       }
       slot.payload.assign(payload.begin(), payload.end());
       slot.label = envelope.label;
+      slot.wants_ack = envelope.wants_ack != 0;
       slot.number = envelope.number;
       remote.status = {envelope.label, kNoRank};
       break;

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "support/digest.h"
+#include "support/process.h"
 #include "transport/transport.h"
 #include "transport/wire.h"
 
@@ -30,14 +31,14 @@ struct Envelope {
   uint64_t key;  // From the root info's token; a message without it is dropped.
   uint64_t channel;
   Label label;
-  uint64_t
-      number;  // kParcel: its place in the lane. kStatus: the awaited rank. kFailure: the code.
-  uint64_t
-      consumed;  // How many of the receiver's parcels in this lane the sender has finished with.
+  // kParcel: its place in the lane. kStatus: the awaited rank. kFailure: the code.
+  uint64_t number;
+  // How many of the receiver's parcels in this lane the sender has finished with.
+  uint64_t consumed;
   Node from;
   Kind kind;
   uint8_t lane;
-  uint16_t unused;
+  uint16_t wants_ack;
 };
 
 // What a channel knows of one node.
@@ -45,6 +46,7 @@ struct Remote {
   struct Slot {
     uint64_t number = 0;
     Label label{};
+    bool wants_ack = false;
     std::vector<std::byte> payload;
   };
   struct LaneState {
@@ -88,7 +90,14 @@ class Network final : Wire::Listener {
   void send(const std::shared_ptr<Channel>& channel, Node to, Envelope envelope,
             std::span<const std::byte> payload, std::shared_ptr<const void> owner = nullptr);
   void progress();
-  int arm() { return wire_->arm(); }
+  // Sees what is unsent on its way, though nobody may call progress again.
+  void finish_sending();
+  int arm() {
+    is_armed_ = true;
+    return wire_->arm();
+  }
+  // A forked child that held the connections open would hide this process's death.
+  void withhold_from_children();
   bool is_lost(Node node) const { return lost_[node]; }
 
   // Payload buffers are reused, newest first, so that they stay in the cache.
@@ -110,6 +119,11 @@ class Network final : Wire::Listener {
   std::unordered_map<uint64_t, std::shared_ptr<Channel>> channels_;
   std::unordered_set<uint64_t> closed_;
   std::vector<std::vector<std::byte>> spare_payloads_;
+  size_t unsent_ = 0;
+  bool is_armed_ = false;  // The background thread may be asleep on the wire.
+  bool needs_courier_ = false;
+  std::thread courier_;
+  std::optional<ForkHook> fork_hook_;
   std::unique_ptr<Wire> wire_;
 };
 

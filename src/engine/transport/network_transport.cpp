@@ -6,9 +6,9 @@
 namespace hccl4py {
 namespace {
 
-// A process that exits may take with it what its kernel has not transmitted yet. A small parcel
-// leaves at once; a call that sent a larger one ends only when the peer has acknowledged it.
-constexpr size_t kConfirmedBytes = size_t{32} * 1024;
+// A process that exits may take with it what its kernel has not transmitted yet. Less than TCP's
+// first window leaves at once; with more under way, a call ends only when the peer has taken it.
+constexpr size_t kConfirmedBytes = size_t{12} * 1024;
 
 Envelope make_envelope(Envelope::Kind kind, const Label& label = {}, uint64_t number = 0) {
   Envelope envelope{};
@@ -37,8 +37,16 @@ class NetworkTransport::Queue final : public Link {
 
   void send(const Label& label, const std::byte* data, size_t bytes) override {
     const std::lock_guard lock(network_.mutex());
-    transmit(make_envelope(Envelope::kParcel, label, ++sent_), {data, bytes});
-    if (bytes >= kConfirmedBytes) last_to_confirm_ = sent_;
+    Envelope envelope = make_envelope(Envelope::kParcel, label, ++sent_);
+    sizes_[sent_ % kWindow] = bytes;
+    size_t under_way = 0;
+    for (uint64_t parcel = sent_; parcel > state_.acknowledged; --parcel)
+      under_way += sizes_[parcel % kWindow];
+    if (under_way >= kConfirmedBytes) {
+      envelope.wants_ack = 1;
+      last_to_confirm_ = sent_;
+    }
+    transmit(envelope, {data, bytes});
   }
 
   std::byte* spare_shuttle(size_t /*bytes*/) override { return nullptr; }
@@ -68,15 +76,17 @@ class NetworkTransport::Queue final : public Link {
     return &parcel_;
   }
 
-  void pull(std::byte* to) override { std::copy_n(parcel_.data, parcel_.bytes, to); }
+  // Every parcel has an address, and none is lent.
+  void pull(std::byte* /*to*/) override {}
 
   void verify() override {}
 
   void pop() override {
     const std::lock_guard lock(network_.mutex());
     network_.recycle(std::exchange(slot_at(0).payload, {}));
+    const bool wants_ack = slot_at(0).wants_ack;
     ++state_.consumed;
-    if (parcel_.bytes >= kConfirmedBytes || state_.consumed - reported_ >= kWindow / 2) {
+    if (wants_ack || state_.consumed - reported_ >= kWindow / 2) {
       transmit(make_envelope(Envelope::kAck), {});
     }
   }
@@ -110,6 +120,7 @@ class NetworkTransport::Queue final : public Link {
   Remote::LaneState& state_;
   uint64_t reported_ = 0;
   uint64_t last_to_confirm_ = 0;
+  std::array<size_t, kWindow> sizes_{};
   Parcel parcel_{};
 };
 
@@ -137,8 +148,8 @@ NetworkTransport::~NetworkTransport() {
   const std::lock_guard lock(network_->mutex());
   try {
     tell_all(make_envelope(Envelope::kGoodbye));
-    drain();
     network_->close_channel(channel_id_);
+    network_->finish_sending();
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the peers will time out.
   }
 }
@@ -150,16 +161,6 @@ void NetworkTransport::tell_all(Envelope envelope, std::span<const std::byte> pa
   for (const Rank peer : remote_ranks_) {
     if (!channel_->remotes[nodes_[peer]].has_left)
       network_->send(channel_, nodes_[peer], envelope, payload);
-  }
-}
-
-// Nobody may be left to make progress afterwards. The wait is short, because leaving is local.
-void NetworkTransport::drain() {
-  const auto has_unsent = [](const auto& entry) { return entry.second.unsent != 0; };
-  const Instant deadline = Clock::now() + 50ms;
-  while (std::ranges::any_of(channel_->remotes, has_unsent) && Clock::now() < deadline) {
-    network_->progress();
-    sched_yield();
   }
 }
 
@@ -206,7 +207,7 @@ void NetworkTransport::announce(const Error& error) {
   // Passed on even if it came from a peer: this rank's goodbye must not overtake the cause.
   const std::string_view text = error.what();
   tell_all(make_envelope(Envelope::kFailure, {}, error.result()), std::as_bytes(std::span(text)));
-  drain();
+  network_->finish_sending();
 }
 
 std::optional<Error> NetworkTransport::announcement() {

@@ -34,9 +34,8 @@ class NetworkTransport final : public Transport {
  private:
   class Queue;
 
-  // These two need the network's mutex.
+  // Needs the network's mutex.
   void tell_all(Envelope envelope, std::span<const std::byte> payload = {});
-  void drain();
 
   std::shared_ptr<Network> network_;
   uint64_t channel_id_;

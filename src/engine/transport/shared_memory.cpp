@@ -94,7 +94,6 @@ class SharedMemoryTransport::Queue final : public Link {
   }
 
   void pull(std::byte* to) override {
-    if (carriage_ != Carriage::kPulled) return void(std::memcpy(to, parcel_.data, parcel_.bytes));
     // A dead peer's pid may have passed to another process.
     if (!peer_.memory.pull(to, place_, parcel_.bytes) ||
         transport_.presence(peer_.rank) != Presence::kPresent) {
@@ -237,7 +236,11 @@ SharedMemoryTransport::SharedMemoryTransport(std::shared_ptr<const Segment> segm
   }
 }
 
-SharedMemoryTransport::~SharedMemoryTransport() { record_.state.store(Record::kLeft); }
+// The fence keeps the program's next writes to a lent buffer behind the news that the loan is over.
+SharedMemoryTransport::~SharedMemoryTransport() {
+  record_.state.store(Record::kLeft);
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+}
 
 Link& SharedMemoryTransport::link(Rank peer, Lane lane) {
   return *peers_[topology_.seat_of(peer)]->queues[static_cast<size_t>(lane)];
@@ -291,7 +294,7 @@ Error SharedMemoryTransport::read_failure(size_t seat) const {
 
 void SharedMemoryTransport::fail_withdrawn(const Peer& peer) {
   const Presence found = presence(peer.rank);
-  if (const auto failure = announcement()) throw Error(*failure);
+  throw_if(announcement());
   fail(
       HCCL_E_REMOTE, "rank ", peer.rank,
       found == Presence::kDestroyed ? " destroyed its communicator" : " died, or freed its buffer,",

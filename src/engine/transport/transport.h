@@ -63,7 +63,7 @@ class Link {
 
   // The oldest parcel from the peer, valid until pop; null if there is none.
   virtual const Parcel* peek() = 0;
-  // Copies that parcel's payload.
+  // Copies that parcel's payload, if it has no address.
   virtual void pull(std::byte* to) = 0;
   // Throws if the parcel was lent and its owner has since given up: what was read may be torn.
   virtual void verify() = 0;

@@ -7,6 +7,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace hccl4py {
 
@@ -45,6 +46,8 @@ class Wire {
   virtual bool progress() = 0;
   // A descriptor that becomes readable when there is progress to make, or -1 if there is some now.
   virtual int arm() = 0;
+  // The sockets of the connections made so far.
+  virtual std::vector<int> sockets() = 0;
 };
 
 using OpenWire = Wire* (*)(const Wire::Options& options, Wire::Listener& listener);
