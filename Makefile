@@ -1,12 +1,13 @@
 # `make demo` and `make test` set up all that they need. CONTRIBUTING.md describes the rest.
 PYTHON ?= python3
 VENV := .venv
+BUILD := build/python
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 WERROR := $(if $(CI),ON,OFF)
 
 SOURCES := $(shell find include src python cmake tests/cpp -type f -not -name '*.pyc') CMakeLists.txt pyproject.toml
 C_FILES := $(shell find include src tests examples benchmarks -name '*.cpp' -o -name '*.c' -o -name '*.h')
-INSTALL := pip install --quiet --no-build-isolation --no-deps -Cbuild-dir=build/python \
+INSTALL := pip install --quiet --no-build-isolation --no-deps -Cbuild-dir=$(BUILD) \
 	-Ccmake.define.HCCL4PY_WERROR=$(WERROR)
 
 .PHONY: demo test lint format sanitize bench release-check clean
@@ -15,7 +16,7 @@ demo: $(VENV)/.demo
 	hccl4py run -n 4 examples/hello.py
 
 test: $(VENV)/.tested
-	build/python/tests/cpp/engine_tests --gtest_brief=1
+	$(BUILD)/tests/cpp/engine_tests --gtest_brief=1
 	pytest -q
 
 lint: $(VENV)/.tested $(VENV)/.group-lint
@@ -23,7 +24,7 @@ lint: $(VENV)/.tested $(VENV)/.group-lint
 	ruff check .
 	ruff format --check .
 	mypy
-	tools/tidy build/python
+	tools/tidy $(BUILD)
 
 format: $(VENV)/.group-lint
 	clang-format -i $(C_FILES)

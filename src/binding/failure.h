@@ -9,12 +9,22 @@
 namespace hccl4py {
 
 // Becomes an HcclError, or with an acl_code an AclError, on its way to Python.
-struct Failure {
+struct Failure : std::exception {
+  Failure(uint32_t code, std::string failed_function, std::string words,
+          std::optional<aclError> runtime_code = {}, std::optional<uint32_t> own_rank = {})
+      : result(code),
+        function(std::move(failed_function)),
+        explanation(std::move(words)),
+        acl_code(runtime_code),
+        rank(own_rank) {}
+
+  const char* what() const noexcept override { return explanation.c_str(); }
+
   uint32_t result;
   std::string function;
   std::string explanation;
-  std::optional<aclError> acl_code{};
-  std::optional<uint32_t> rank{};
+  std::optional<aclError> acl_code;
+  std::optional<uint32_t> rank;
 };
 
 // Takes the library's own words for this thread's last failure.

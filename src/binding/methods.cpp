@@ -317,7 +317,7 @@ nb::object barrier(Communicator& self, bool is_async, Object stream) {
 
 template <class Method, class... Parameters>
 void bind_method(nb::class_<Communicator>& type, const char* name, Method method,
-                 const std::string& summary, Parameters... parameters) {
+                 const std::string& summary, const Parameters&... parameters) {
   const std::string doc =
       summary +
       "\n\nWith async_op=True, or on the caller's `stream`, it returns a Work at once.\n"

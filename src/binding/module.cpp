@@ -125,7 +125,7 @@ void bind_communicator(nb::module_& module) {
             for (const auto [work, waiters] : awaited) {
               if (nb::cast<const Work&>(work).job->is_finished) return true;
             }
-            return awaited.size() != 0 && self.wait_for_oldest();
+            return !awaited.empty() && self.wait_for_oldest();
           },
           "awaited"_a)
       .def("_dismiss_janitor", &Communicator::dismiss_janitor)

@@ -19,11 +19,11 @@ static int unsupported_calls_say_so(HcclComm comm) {
                                aclrtMemAttr::ACL_HBM_MEM_HUGE,
                                {0, aclrtMemLocationType::ACL_MEM_LOCATION_TYPE_DEVICE},
                                0};
-  void* address = NULL;
+  void* address = nullptr;
   size_t bytes = 0;
   EXPECT(aclrtMemGetAllocationGranularity(&prop, ACL_RT_MEM_ALLOC_GRANULARITY_RECOMMENDED, &bytes),
          207000);
-  EXPECT(aclrtReserveMemAddress(&address, KILO, 0, NULL, 1), 207000);
+  EXPECT(aclrtReserveMemAddress(&address, KILO, 0, nullptr, 1), 207000);
   EXPECT(aclrtMallocPhysical(&address, KILO, &prop, 0), 207000);
   EXPECT(aclrtMapMem(address, KILO, 0, address, 0), 207000);
   EXPECT(aclrtUnmapMem(address), 207000);
@@ -31,10 +31,10 @@ static int unsupported_calls_say_so(HcclComm comm) {
   EXPECT(aclrtReleaseMemAddress(address), 207000);
   EXPECT(aclrtSetDeviceSatMode(ACL_RT_OVERFLOW_MODE_SATURATION), 207000);
   EXPECT(aclprofInit("", 0), 207000);
-  OK(aclprofCreateConfig(NULL, 0, ACL_AICORE_PIPE_UTILIZATION, NULL,
-                         ACL_PROF_ACL_API | ACL_PROF_HCCL_TRACE) != NULL);
-  EXPECT(aclprofStart(NULL), 207000);
-  EXPECT(aclprofStop(NULL), 207000);
+  OK(aclprofCreateConfig(nullptr, 0, ACL_AICORE_PIPE_UTILIZATION, nullptr,
+                         ACL_PROF_ACL_API | ACL_PROF_HCCL_TRACE) != nullptr);
+  EXPECT(aclprofStart(nullptr), 207000);
+  EXPECT(aclprofStop(nullptr), 207000);
   EXPECT(aclprofFinalize(), 207000);
   EXPECT(HcclCommSetMemoryRange(comm, address, KILO, 0, 0), 5);
   EXPECT(HcclCommUnsetMemoryRange(comm, address), 5);
@@ -50,11 +50,11 @@ static int unsupported_calls_say_so(HcclComm comm) {
 // With `gated`, as under -t 1: the stream is held until everything has been queued.
 static int one_size(HcclComm comm, aclrtStream stream, aclrtEvent start, aclrtEvent end,
                     bool gated) {
-  void* send = NULL;
-  void* recv = NULL;
-  void* host = NULL;
-  aclrtStream opener = NULL;
-  aclrtEvent gate = NULL;
+  void* send = nullptr;
+  void* recv = nullptr;
+  void* host = nullptr;
+  aclrtStream opener = nullptr;
+  aclrtEvent gate = nullptr;
   OK(aclrtMalloc(&send, KILO, ACL_MEM_MALLOC_HUGE_ONLY));
   OK(aclrtMalloc(&recv, KILO, ACL_MEM_MALLOC_HUGE_ONLY));
   OK(aclrtMallocHost(&host, KILO));
@@ -93,16 +93,16 @@ static int one_size(HcclComm comm, aclrtStream stream, aclrtEvent start, aclrtEv
 // The arguments are a rank table of two ranks, and this one's digit.
 int main(int count, char** arguments) {
   uint32_t devices = 0;
-  OK(aclrtGetSocName() == NULL);
+  OK(aclrtGetSocName() == nullptr);
   OK(aclrtGetDeviceCount(&devices));
   if (count < 3) return aclFinalize();
 
   const int32_t rank = arguments[2][0] - '0';
-  aclrtEvent start = NULL;
-  aclrtEvent end = NULL;
-  aclrtStream stream = NULL;
-  OK(aclInit(NULL));
-  EXPECT(aclInit(NULL), 100002);
+  aclrtEvent start = nullptr;
+  aclrtEvent end = nullptr;
+  aclrtStream stream = nullptr;
+  OK(aclInit(NULL));  // NOLINT(modernize-use-nullptr): the headers must bring NULL.
+  EXPECT(aclInit(nullptr), 100002);
   OK(aclrtSetDevice(rank));
   OK(aclrtSetDevice(rank));
   OK(aclrtSetDeviceSatMode(ACL_RT_OVERFLOW_MODE_INFNAN));
@@ -115,13 +115,13 @@ int main(int count, char** arguments) {
   HcclCommConfigInit(&config);
   config.hcclBufferSize = 1024;
   config.hcclOpExpansionMode = 6;
-  HcclComm comm = NULL;
+  HcclComm comm = nullptr;
   OK(HcclCommInitClusterInfoConfig(arguments[1], static_cast<uint32_t>(rank), &config, &comm));
   OK(one_size(comm, stream, start, end, false));
   OK(one_size(comm, stream, start, end, true));
   OK(unsupported_calls_say_so(comm));
 
-  void* host = NULL;
+  void* host = nullptr;
   OK(aclrtMallocHost(&host, KILO));
   OK(HcclCommDestroy(comm));
   OK(aclrtDestroyStream(stream));

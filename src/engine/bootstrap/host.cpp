@@ -56,6 +56,7 @@ class Host {
 
   void turn() {
     std::vector<pollfd> watched;
+    watched.reserve(guests_.size() + strangers_.size() + listeners_.size());
     for (const auto& [rank, guest] : guests_) watched.push_back({guest.socket.get(), POLLIN, 0});
     for (const Connection& stranger : strangers_)
       watched.push_back({stranger.socket.get(), POLLIN, 0});
@@ -98,7 +99,8 @@ class Host {
     if (!receive_some(stranger.socket, stranger.buffer, sizeof(Hello) - stranger.buffer.size()))
       return;
     if (stranger.buffer.size() == sizeof(Hello)) {
-      const auto hello = from_bytes<Hello>(std::exchange(stranger.buffer, {}));
+      const auto hello = from_bytes<Hello>(stranger.buffer);
+      stranger.buffer.clear();
       if (hello.protocol == kProtocol && hello.token == invitation_.token &&
           hello.rank < hello.size && hello.size <= kMaxRanks && !listeners_.empty()) {
         admit(hello, std::move(stranger));
@@ -154,7 +156,7 @@ class Host {
     std::vector<std::string> shares;
     bool is_last = false;
     for (auto& [rank, guest] : guests_) {
-      const Frame share = std::exchange(guest.share, std::nullopt).value_or(Frame{});
+      const Frame share = *std::exchange(guest.share, std::nullopt);
       is_last |= share.kind == Frame::kLastShare;
       shares.push_back(share.body);
     }

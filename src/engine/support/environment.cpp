@@ -23,9 +23,8 @@ std::string lowered(std::string_view text) {
 std::optional<uint64_t> parse_number(std::string_view text) {
   text = trimmed(text);
   uint64_t number = 0;
-  const char* const last = text.data() + text.size();
-  const auto [end, error] = std::from_chars(text.data(), last, number);
-  return error == std::errc() && end == last ? std::optional(number) : std::nullopt;
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
+  return error == std::errc() && end == text.end() ? std::optional(number) : std::nullopt;
 }
 
 std::optional<std::string> environment_text(const char* name) {
