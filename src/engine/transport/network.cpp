@@ -28,8 +28,10 @@ Network::Network(Node self, size_t nodes, const Digest& token, const std::string
     : self_(self),
       key_(Digest(token).add("network").words[0]),
       lost_(nodes),
-      wire_(open_ucx_wire({interface.c_str(), ipv6, sizeof(Envelope) + kLargestParcelBytes},
-                          *this)) {}
+      wire_(
+          open_ucx_wire({interface.c_str(), ipv6, sizeof(Envelope) + kLargestParcelBytes}, *this)) {
+  spare_payloads_.reserve(2 * kWindow);  // So that recycle cannot throw.
+}
 
 Network::~Network() {
   {
@@ -75,11 +77,13 @@ void Network::close_channel(uint64_t id) {
 }
 
 void Network::send(const std::shared_ptr<Channel>& channel, Node to, Envelope envelope,
-                   std::span<const std::byte> payload, std::shared_ptr<const void> owner) {
+                   std::span<const std::byte> payload, std::shared_ptr<const void> owner,
+                   std::vector<std::byte> shuttle) {
   envelope.key = key_;
   envelope.from = self_;
-  auto sending = std::make_unique<Sending>(Sending{envelope, channel, to, std::move(owner), {}});
-  if (!sending->owner) {
+  auto sending = std::make_unique<Sending>(
+      Sending{envelope, channel, to, std::move(owner), std::move(shuttle)});
+  if (!sending->owner && sending->copy.empty()) {
     sending->copy.assign(payload.begin(), payload.end());
     payload = sending->copy;
   }
@@ -120,6 +124,7 @@ void Network::on_sent(void* cookie) noexcept {
   Remote& remote = sending->channel->remotes[sending->to];
   --remote.unsent;
   --unsent_;
+  if (sending->copy.size() > kInlineBytes) recycle(std::move(sending->copy));
   if (sending->envelope.kind != Envelope::kParcel) return;
   Remote::LaneState& lane = remote.lanes[sending->envelope.lane];
   lane.in_flight[sending->envelope.number - lane.released - 1] = false;
@@ -153,10 +158,7 @@ void Network::deliver(Channel& channel, const Envelope& envelope,
       if (envelope.number - lane.consumed - 1 >= kWindow) fail_corrupt(envelope.from);
       Remote::Slot& slot = lane.inbox[envelope.number % kWindow];
       if (slot.number == envelope.number) fail_corrupt(envelope.from);
-      if (!spare_payloads_.empty()) {
-        slot.payload = std::move(spare_payloads_.back());
-        spare_payloads_.pop_back();
-      }
+      slot.payload = spare_payload();
       slot.payload.assign(payload.begin(), payload.end());
       slot.label = envelope.label;
       slot.wants_ack = envelope.wants_ack != 0;
@@ -184,6 +186,13 @@ void Network::deliver(Channel& channel, const Envelope& envelope,
     case Envelope::kAck:
       break;
   }
+}
+
+std::vector<std::byte> Network::spare_payload() {
+  if (spare_payloads_.empty()) return {};
+  std::vector<std::byte> payload = std::move(spare_payloads_.back());
+  spare_payloads_.pop_back();
+  return payload;
 }
 
 void Network::recycle(std::vector<std::byte>&& payload) {

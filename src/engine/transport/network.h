@@ -86,9 +86,11 @@ class Network final : Wire::Listener {
   std::shared_ptr<Channel> channel(uint64_t id);
   void close_channel(uint64_t id);
 
-  // A small payload is copied; a large one must stay in `owner` until released.
+  // A payload with an `owner` must stay there until released. Any other is copied, unless it is
+  // in the shuttle.
   void send(const std::shared_ptr<Channel>& channel, Node to, Envelope envelope,
-            std::span<const std::byte> payload, std::shared_ptr<const void> owner = nullptr);
+            std::span<const std::byte> payload, std::shared_ptr<const void> owner = nullptr,
+            std::vector<std::byte> shuttle = {});
   void progress();
   // Sees what is unsent on its way, though nobody may call progress again.
   void finish_sending();
@@ -102,6 +104,8 @@ class Network final : Wire::Listener {
 
   // Payload buffers are reused, newest first, so that they stay in the cache.
   void recycle(std::vector<std::byte>&& payload);
+  std::vector<std::byte> spare_payload();
+  bool is_backed_up() const { return unsent_ >= kWindow / 4; }
 
  private:
   struct Sending;

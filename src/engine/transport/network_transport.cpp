@@ -49,7 +49,14 @@ class NetworkTransport::Queue final : public Link {
     transmit(envelope, {data, bytes});
   }
 
-  std::byte* spare_shuttle(size_t /*bytes*/) override { return nullptr; }
+  // The buffer that was used last is still in this core's cache, where the outbox is not.
+  std::byte* spare_shuttle(size_t bytes) override {
+    const std::lock_guard lock(network_.mutex());
+    if (network_.is_backed_up()) return nullptr;
+    shuttle_ = network_.spare_payload();
+    shuttle_.resize(bytes);
+    return shuttle_.data();
+  }
 
   // UCX cannot withdraw one send, so it never gets to read a program's buffer.
   bool can_lend(const std::byte* /*data*/, size_t /*bytes*/, Lending /*lending*/) override {
@@ -61,8 +68,14 @@ class NetworkTransport::Queue final : public Link {
     return state_.released;
   }
 
+  // A call asks this once it has all its parcels, which is soon enough to acknowledge them.
   bool is_settled() override {
     const std::lock_guard lock(network_.mutex());
+    for (Queue* queue : transport_.owing_) {
+      if (std::exchange(queue->owes_ack_, false) && queue->reported_ != queue->state_.consumed)
+        queue->transmit(make_envelope(Envelope::kAck), {});
+    }
+    transport_.owing_.clear();
     return remote_.unsent == 0 && state_.acknowledged >= last_to_confirm_;
   }
 
@@ -84,9 +97,9 @@ class NetworkTransport::Queue final : public Link {
   void pop() override {
     const std::lock_guard lock(network_.mutex());
     network_.recycle(std::exchange(slot_at(0).payload, {}));
-    const bool wants_ack = slot_at(0).wants_ack;
+    if (slot_at(0).wants_ack && !std::exchange(owes_ack_, true)) transport_.owing_.push_back(this);
     ++state_.consumed;
-    if (wants_ack || state_.consumed - reported_ >= kWindow / 2) {
+    if (state_.consumed - reported_ >= kWindow / 2) {
       transmit(make_envelope(Envelope::kAck), {});
     }
   }
@@ -108,8 +121,9 @@ class NetworkTransport::Queue final : public Link {
     envelope.channel = transport_.channel_id_;
     envelope.lane = lane_;
     envelope.consumed = reported_ = state_.consumed;
+    const bool is_staged = payload.size() > kInlineBytes && shuttle_.empty();
     network_.send(transport_.channel_, node_, envelope, payload,
-                  payload.size() > kInlineBytes ? transport_.staging_ : nullptr);
+                  is_staged ? transport_.staging_ : nullptr, std::exchange(shuttle_, {}));
   }
 
   NetworkTransport& transport_;
@@ -119,8 +133,10 @@ class NetworkTransport::Queue final : public Link {
   Remote& remote_;
   Remote::LaneState& state_;
   uint64_t reported_ = 0;
+  bool owes_ack_ = false;
   uint64_t last_to_confirm_ = 0;
   std::array<size_t, kWindow> sizes_{};
+  std::vector<std::byte> shuttle_;  // From spare_shuttle until the send that follows it.
   Parcel parcel_{};
 };
 

@@ -44,6 +44,7 @@ class NetworkTransport final : public Transport {
   std::vector<Rank> remote_ranks_;
   std::shared_ptr<const void> staging_;
   std::vector<std::unique_ptr<Queue>> queues_;  // By rank, then lane.
+  std::vector<Queue*> owing_;                   // Those whose peer waits for an acknowledgement.
   Status published_;
   bool has_announced_ = false;
 };

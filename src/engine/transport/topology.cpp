@@ -15,16 +15,20 @@ namespace hccl4py {
 
 static_assert(std::has_unique_object_representations_v<Member>);
 
+static Digest kernel_identity() {
+  std::string boot;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
+  return Digest().add(boot);
+}
+
 // Ranks can share memory exactly when one can reach the other's abstract sockets: on one kernel,
 // and in one network namespace.
 const Digest& machine_identity() {
   struct Identity {
     Identity() {
-      std::string boot;
-      std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
       struct stat space{};
       stat("/proc/self/ns/net", &space);
-      digest.add(boot).add(space.st_ino);
+      digest.add(kernel_identity()).add(space.st_ino);
     }
     Digest digest;
   };
@@ -32,8 +36,8 @@ const Digest& machine_identity() {
 }
 
 Member Member::describe_self(int32_t device, uint64_t buffer_ceiling_bytes) {
-  Member self{machine_identity(),   process_identity(), {},    cache_sizes(),
-              buffer_ceiling_bytes, getpid(),           device};
+  Member self{machine_identity(), kernel_identity(),    process_identity(), {},
+              cache_sizes(),      buffer_ceiling_bytes, getpid(),           device};
   if (sched_getaffinity(0, sizeof self.cpus, reinterpret_cast<cpu_set_t*>(self.cpus.data())) != 0) {
     self.cpus.fill(UINT64_MAX);  // The machine has more processors than the mask has bits.
   }
@@ -52,13 +56,15 @@ Topology::Topology(std::vector<Member> roster, Rank rank)
     seat_of_.push_back(machines_[entry->second].size());
     machines_[entry->second].push_back(r);
   }
-  size_t cores = 0;
-  for (size_t word = 0; word < roster_[0].cpus.size(); ++word) {
-    uint64_t used = 0;
-    for (const Rank r : local_ranks()) used |= roster_[r].cpus[word];
-    cores += static_cast<size_t>(std::popcount(used));
+  int spare_cores = 0;
+  decltype(Member::cpus) used{};
+  for (const Member& member : roster_) {
+    if (member.kernel != roster_[rank].kernel) continue;
+    --spare_cores;
+    std::ranges::transform(used, member.cpus, used.begin(), std::bit_or());
   }
-  crowded_ = local_ranks().size() > cores;
+  for (const uint64_t word : used) spare_cores += std::popcount(word);
+  crowded_ = spare_cores < 0;
   choose_sizes();
 }
 

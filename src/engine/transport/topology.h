@@ -18,6 +18,7 @@ inline constexpr size_t kShuttles = 4;
 // Sent between ranks as it is, so it has no padding.
 struct Member {
   Digest machine;  // Equal for ranks that can share memory.
+  Digest kernel;   // Equal for ranks that share processors, as containers do.
   Digest process;
   std::array<uint64_t, 16> cpus;  // Its affinity mask.
   CacheSizes caches;
@@ -56,7 +57,7 @@ class Topology {
     return machines_[machine][seat_of(source) % machines_[machine].size()];
   }
 
-  // This machine has more ranks than cores for them.
+  // The ranks on this kernel outnumber their cores.
   bool is_crowded() const { return crowded_; }
   // Every rank can copy out of every other's memory. Known once the ranks have tried.
   bool can_pull() const { return can_pull_; }
