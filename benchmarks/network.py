@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -91,7 +90,7 @@ def by_open_mpi(hosts: Hosts, per_host: int) -> str:
         return subprocess.check_output(command, env=environment, text=True, timeout=300)
 
 
-def compare(rounds: int = 3) -> str:
+def compare(rounds: int = 5) -> str:
     """Return the table."""
     rows = []
     with Hosts(2) as hosts:
@@ -108,10 +107,7 @@ def compare(rounds: int = 3) -> str:
                 for _ in range(rounds)
             ]
             for index, case in enumerate(CASES):
-                times = [
-                    statistics.median(run[contender][index] for run in runs)
-                    for contender in range(3)
-                ]
+                times = [min(run[contender][index] for run in runs) for contender in range(3)]
                 rows.append(
                     (
                         str(per_host),

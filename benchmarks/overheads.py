@@ -9,7 +9,6 @@ import contextlib
 import ctypes
 import os
 import signal
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -56,7 +55,7 @@ class Item(ctypes.Structure):
 def nanoseconds(*statements: str, **names: object) -> list[float]:
     """Time the statements in turns, and return each one's best."""
     timers = [timeit.Timer(statement, globals=names) for statement in statements]
-    rounds = [[timer.timeit(10_000) * 1e5 for timer in timers] for _ in range(9)]
+    rounds = [[timer.timeit(10_000) * 1e5 for timer in timers] for _ in range(60)]
     return [min(times) for times in zip(*rounds, strict=True)]
 
 
@@ -159,12 +158,7 @@ def added_by_communicator() -> list[float]:
 def import_milliseconds() -> float:
     code = "import time; start = time.perf_counter(); import hccl4py; "
     code += "print(time.perf_counter() - start)"
-    return (
-        statistics.median(
-            float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(9)
-        )
-        * 1e3
-    )
+    return min(float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(9)) * 1e3
 
 
 def seconds_of(call: Callable[[], object]) -> float:
@@ -181,7 +175,7 @@ def creation_milliseconds(comm: Communicator) -> float:
         start = time.perf_counter()
         with Communicator(comm.size, root_info, comm.rank):
             times.append(comm.all_reduce(time.perf_counter() - start, op="max"))
-    return statistics.median(times) * 1e3
+    return min(times) * 1e3
 
 
 def proportional_mib() -> float:
@@ -229,10 +223,10 @@ def overlap() -> list[float]:
             acl.create_stream(),
         )
 
+        arguments = (comm.handle, x.ctypes.data, out.ctypes.data, x.size, FP32, SUM, stream)
+
         def queue() -> None:
-            hccl4py.all_reduce(
-                comm.handle, x.ctypes.data, out.ctypes.data, x.size, FP32, SUM, stream
-            )
+            hccl4py.all_reduce(*arguments)
 
         def wait() -> None:
             acl.synchronize_stream(stream)
@@ -249,7 +243,7 @@ def overlap() -> list[float]:
             )
             for _ in range(9)
         ]
-    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+    return [min(times) for times in zip(*rounds, strict=True)]
 
 
 def reactions(world: Communicator) -> list[float]:

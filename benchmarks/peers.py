@@ -55,7 +55,12 @@ MPIS = {
         "-launcher fork -hosts 127.0.0.1",
         {"UCX_TLS": "self,sm"},
         "",
-        {"MPIR_CVAR_ENABLE_HEAVY_YIELD": "1"},
+        # With the heavy yield alone, this build spins through its whole time slice.
+        {
+            "MPIR_CVAR_ENABLE_HEAVY_YIELD": "1",
+            "MPIR_CVAR_CH4_PROGRESS_THROTTLE": "1",
+            "MPIR_CVAR_CH4_PROGRESS_THROTTLE_NO_PROGRESS_COUNT": "1",
+        },
     ),
     "Intel MPI": Mpi(
         "impi-rt",

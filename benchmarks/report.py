@@ -6,7 +6,6 @@ import math
 import os
 import platform
 import re
-import statistics
 import subprocess
 import sys
 from collections import defaultdict
@@ -41,12 +40,12 @@ def measure() -> Runs:
     return runs
 
 
-def median(runs: Runs, case: Case, contender: str) -> float | None:
-    return statistics.median(times) if (times := runs.get((case, contender))) else None
+def best(runs: Runs, case: Case, contender: str) -> float | None:
+    return min(times) if (times := runs.get((case, contender))) else None
 
 
 def ratio(runs: Runs, case: Case) -> float:
-    return min(median(runs, case, name) for name in peers.MPIS) / median(runs, case, peers.OURS)
+    return min(best(runs, case, name) for name in peers.MPIS) / best(runs, case, peers.OURS)
 
 
 def comparison(runs: Runs) -> str:
@@ -55,13 +54,13 @@ def comparison(runs: Runs) -> str:
         size = name_size(case.size_bytes)
         if case.variant.endswith("float16"):
             single = next(each for each in HEADLINE if each.size_bytes == case.size_bytes)
-            ours = median(runs, case, peers.OURS)
+            ours = best(runs, case, peers.OURS)
             halves.append(
                 (
                     case.variant,
                     size,
                     peers.name_time(ours),
-                    f"{ours / median(runs, single, peers.OURS):.2f}",
+                    f"{ours / best(runs, single, peers.OURS):.2f}",
                 )
             )
             continue
@@ -74,7 +73,7 @@ def comparison(runs: Runs) -> str:
             )
             if holds
         ]
-        times = (peers.name_time(median(runs, case, name)) for name in peers.CONTENDERS)
+        times = (peers.name_time(best(runs, case, name)) for name in peers.CONTENDERS)
         label = ", ".join(filter(None, (case.operation, case.variant)))
         rows.append(
             (
@@ -107,7 +106,7 @@ def plot(runs: Runs) -> None:
     for index, (name, colour) in enumerate(
         zip(names, ("#c7254e", "#8fb3d9", "#b8c4a4", "#6b7a8f"), strict=True)
     ):
-        heights = [median(runs, case, name) / median(runs, case, peers.OURS) for case in HEADLINE]
+        heights = [best(runs, case, name) / best(runs, case, peers.OURS) for case in HEADLINE]
         bars = axes.bar(
             [i + (index - 1.5) * 0.21 for i in range(len(HEADLINE))],
             heights,
@@ -119,7 +118,7 @@ def plot(runs: Runs) -> None:
     axes.set_xticks(
         range(len(HEADLINE)),
         [
-            f"{name_size(case.size_bytes)}\n{peers.name_time(median(runs, case, peers.OURS))} µs"
+            f"{name_size(case.size_bytes)}\n{peers.name_time(best(runs, case, peers.OURS))} µs"
             for case in HEADLINE
         ],
     )

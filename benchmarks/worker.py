@@ -8,7 +8,6 @@ from __future__ import annotations
 import functools
 import json
 import os
-import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -17,7 +16,7 @@ from typing import Any
 import numpy as np
 
 Call = Callable[[], object]
-REPEATS = 3
+REPEATS = 5
 partial = functools.partial
 
 
@@ -165,8 +164,8 @@ def measure(library: Any, operation: str, size_bytes: int, variant: str) -> floa
     if variant == "in place":
         x[:] = 0  # Repeated sums would overflow.
     calls = max(2, int(0.01 / time_call(library, call, 2)))
-    calls = max(3, int(0.03 / time_call(library, call, calls)))
-    seconds = statistics.median(time_call(library, call, calls) for _ in range(REPEATS))
+    calls = max(3, int(0.02 / time_call(library, call, calls)))
+    seconds = min(time_call(library, call, calls) for _ in range(REPEATS))
     check()
     return seconds * 1e6 / (2 if operation == "ping_pong" else 1)
 
