@@ -1,0 +1,122 @@
+"""Every code block of the manual runs, and its tables agree with the code.
+
+A page's blocks run in order, in one directory. A Python block that starts with `# name.py`, and a
+JSON block, are saved for the shell blocks that follow; any other Python block runs as two ranks.
+Each line of a text block must be in the output of the block before it, where `...` is any text.
+"""
+
+import os
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+import hccl4py
+from harness import COMMAND, ROOT, in_threads, output_of
+
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+PATH = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+# The suite itself runs under `make test`, so here make only shows that it knows the target.
+PRELUDE = 'make() { command make --dry-run -C "$CHECKOUT" "$@"; }\n'
+
+
+def blocks_of(page):
+    return re.findall(r"^```(.*?)\n(.*?)^```$", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def shell(code, directory, prefix=(), **variables):
+    command = [*prefix, "bash", "-euc", PRELUDE + code]
+    return output_of(*command, cwd=directory, PATH=PATH, CHECKOUT=str(ROOT), **variables)
+
+
+def on_two_hosts(hosts, code, directory):
+    def node(index):
+        return shell(
+            code, directory, hosts.prefix(index), NODE=str(index), FIRST=hosts.addresses[0]
+        )
+
+    return "".join(in_threads(2, node))
+
+
+@pytest.mark.parametrize("page", list(filter(blocks_of, PAGES)), ids=lambda page: page.name)
+def test_code_blocks(page, tmp_path, request):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    output, unused = None, set()
+    for language, code in blocks_of(page):
+        named = re.match(r"# (\w+\.py)\n", code)
+        if language == "json" or named:
+            name = named[1] if named else "ranks.json"
+            (tmp_path / name).write_text(code)
+            unused.add(name)
+        elif language == "python":
+            (tmp_path / "block.py").write_text(code)
+            output = output_of(*COMMAND, "run", "-n", 2, "block.py", cwd=tmp_path, PATH=PATH)
+        elif language == "sh":
+            output = shell(code, tmp_path)
+            unused -= set(code.split())
+        elif language == "sh two-hosts":
+            output = on_two_hosts(request.getfixturevalue("hosts"), code, tmp_path)
+        else:
+            assert language == "text"
+            # With no block before it, it is a diagram.
+            for line in code.splitlines() if output is not None else []:
+                assert re.search(".*".join(map(re.escape, line.split("..."))), output), line
+    assert not unused
+
+
+def test_both_readmes_have_the_same_code_and_figures():
+    def essentials(name):
+        text = (ROOT / name).read_text()
+        code = [re.sub(r" +#.*", "", code) for _, code in blocks_of(ROOT / name)]
+        return code, sorted(re.findall(r"\d+\.\d+", text)), re.findall(r"\(docs/.*?\)", text)
+
+    assert essentials("README.md") == essentials("README.zh-CN.md")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_reference_has_every_name_and_the_real_parameters():
+    text = (ROOT / "docs/api.md").read_text()
+    methods = [name for name in dir(hccl4py.Communicator) if not name.startswith("_")]
+    for name in {*hccl4py.__all__, *hccl4py.acl.__all__, *methods} - {"HcclError", "AclError"}:
+        assert re.search(rf"[`.]{name}\b", text), name
+    rows = re.findall(r"^\| (Hccl\w+) \| `(\w+)\((.*)\)` \|$", text, re.MULTILINE)
+    assert len(rows) == 28
+    for symbol, name, parameters in rows:
+        signature, summary = getattr(hccl4py, name).__doc__.split("\n", 1)
+        assert re.findall(r"(\w+)(?:=None)?", parameters) == re.findall(
+            r"(\w+): ", signature.replace("**fields", "fields: ")
+        )
+        assert f"({symbol})" in summary
+
+
+def found_in_source(pattern, *places):
+    paths = [path for place in places for path in ROOT.glob(place)]
+    return {name for path in paths for name in re.findall(pattern, path.read_text())}
+
+
+def test_every_code_variable_and_unsupported_call_is_listed():
+    variables = found_in_source(
+        r'"(HCCL(?:4PY)?_(?!E_|SUCCESS|DATA_|REDUCE_)\w{3,})"', "src/**/*.cpp", "python/**/*.py"
+    )
+    unsupported = found_in_source(r"\n\w+\*? (\w+)\(", "src/engine/api/unsupported.cpp")
+    for page, least, names in (
+        (
+            "errors.md",
+            25,
+            {code.name.removeprefix("HCCL_E_") for code in hccl4py.HcclResult if code},
+        ),
+        ("environment.md", 15, variables),
+        ("ascend.md", 20, {name for name in unsupported if "refus" not in name}),
+    ):
+        assert len(names) >= least
+        assert names <= set(re.findall(r"\w+", (ROOT / "docs" / page).read_text()))
