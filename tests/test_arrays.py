@@ -220,6 +220,8 @@ def test_empty_can_be_viewed_and_outlives_its_communicator():
             "int8",
         ]
         assert np.asarray(comm.empty(0, int)).shape == (0,)
+        shared = comm.empty(3, "int32")
+        assert np.from_dlpack(shared).ctypes.data == shared.address
     view = np.asarray(owned)
     assert (view.ctypes.data, view.shape, view.dtype, owned.nbytes, len(owned)) == (
         owned.address,

@@ -108,6 +108,7 @@ def test_lines_stay_whole(script):
         ),
         ("os.kill(os.getpid(), 9)", 137, "rank 2 failed first: it was killed by SIGKILL"),
         ("sys.exit(0)", 1, "rank 2 left first"),
+        ("comm.close(); time.sleep(600)", 1, "rank 2 left first"),
         ("sys.exit(3)", 3, "rank 2 failed first: it exited with status 3"),
     ],
 )
@@ -125,6 +126,23 @@ def test_the_summary_points_at_the_first_cause(script, action, status, summary):
     done = run(*COMMAND, "run", "-n", 4, path)
     assert done.returncode == status
     assert f"hccl4py run: {summary}" in done.stderr
+
+
+def test_the_summary_gives_the_rank_in_the_job_and_not_in_a_split(script):
+    path = script("""
+        import hccl4py
+        with hccl4py.init() as comm, comm.split(comm.rank // 2) as half:
+            if comm.rank != 3:
+                half.barrier()
+    """)
+    assert "hccl4py run: rank 3 left first" in run(*COMMAND, "run", "-n", 4, path).stderr
+
+
+def test_a_rank_that_exits_before_init_is_pointed_out(script):
+    path = script("import os, hccl4py; os.environ['RANK'] == '1' or hccl4py.init(timeout=3)")
+    errors = run(*COMMAND, "run", "-n", 2, path, HCCL4PY_STALL_WARNING="1").stderr
+    assert "init has waited 1 s; missing: rank 1" in errors
+    assert "exited with status 0: 1" in errors
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
@@ -330,6 +348,8 @@ def misbehave(comm, how):
             raise KeyError("the cause")
         if how == "fail":
             pytest.fail("does not pickle")
+        if how == "exit":
+            sys.exit(0)
         if how == "die":
             os.kill(os.getpid(), signal.SIGKILL)
         time.sleep(600)
@@ -353,6 +373,8 @@ def test_spawn_raises_the_first_cause():
     assert 'raise KeyError("the cause")' in str(raised.value.__cause__)
     with pytest.raises(RuntimeError, match="Failed: does not pickle"):
         hccl4py.spawn(misbehave, 2, "fail")
+    with pytest.raises(RuntimeError, match=r"rank 1 called sys.exit\(0\)"):
+        hccl4py.spawn(misbehave, 2, "exit")
     assert_error(
         failure_of(hccl4py.spawn, misbehave, 3, "die"), REMOTE, "rank 1 was killed by SIGKILL"
     )

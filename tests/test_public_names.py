@@ -75,6 +75,10 @@ def test_every_public_name_has_a_docstring():
             assert re.search(r"[Rr]aises?\b", text), thing
 
 
+def test_work_can_be_subscripted_as_the_stub_says():
+    assert hccl4py.Work[int].__origin__ is hccl4py.Work
+
+
 def exported(path):
     return {line.split()[-1] for line in output_of("nm", "-D", "--defined-only", path).splitlines()}
 

@@ -197,6 +197,15 @@ def test_the_timeout_bounds_each_wait_and_not_their_sum():
     assert comm_threads(2, body, timeout=1.5) == [None, None]
 
 
+def test_a_failure_that_nobody_saw_or_closed_goes_to_stderr(capfd):
+    root_info = hccl4py.get_root_info()
+    comms = in_threads(2, lambda rank: hccl4py.Communicator(2, root_info, rank))
+    [comm.all_reduce(np.ones(comm.rank + 1), async_op=True) for comm in comms]
+    watched = [weakref.ref(comms.pop()) for _ in range(2)]
+    eventually(lambda: not any(each() for each in watched))
+    eventually(lambda: "a call that failed: the ranks disagree" in capfd.readouterr().err)
+
+
 def test_leaving_a_with_block_raises_the_timeout_of_its_queued_work():
     with two_ranks(timeout=0.3) as (first, _):
         first.all_reduce(np.ones(2), async_op=True)

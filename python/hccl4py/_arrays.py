@@ -32,7 +32,7 @@ class DeviceArray(_core.DeviceMemory):
     """A C-contiguous array in device memory, from `Communicator.empty`.
 
     Every Communicator method takes it without staging. On the host engine, outside rehearsal,
-    `numpy.asarray` gives a view of it; anywhere, `copy_from` and `to_numpy` copy.
+    `numpy.asarray` and DLPack give a view of it; anywhere, `copy_from` and `to_numpy` copy.
 
     Attributes:
         shape: A tuple of ints.
@@ -84,6 +84,12 @@ class DeviceArray(_core.DeviceMemory):
         view = numpy.ndarray(self.shape, self._numpy_dtype(), memory)
         wanted: Any = dtype or view.dtype
         return view.astype(wanted, copy=bool(copy))
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.__array__().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> Any:
+        return self.__array__().__dlpack_device__()
 
     def __len__(self) -> int:
         if not self.shape:

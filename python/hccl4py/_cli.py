@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable
 
 from . import _backend, _bench, _core, _engine, _exercise, _info, _processes, _run, _selftest
+from ._enums import HcclResult
 from ._errors import HcclError
 
 
@@ -73,7 +74,12 @@ def _bench_command(arguments: argparse.Namespace) -> int:
 
 def _check_table_command(arguments: argparse.Namespace) -> int:
     chip = arguments.chip or os.environ.get("HCCL4PY_CHIP", "").strip()
-    facts = _engine.read_table(arguments.file, chip)
+    try:
+        facts = _engine.read_table(arguments.file, chip)
+    except HcclError as error:
+        name = HcclResult(error.result).name
+        print(f"HcclResult={error.result} ({name}): {error.explanation}", file=sys.stderr)
+        return 1
     verdict = f"valid for chip {chip}" if chip else "valid"
     print(f"{verdict}: {facts.ranks} rank(s) on {facts.servers} server(s)")
     return 0

@@ -121,7 +121,9 @@ class Communicator(_core.Communicator):
         import operator
 
         choices = self.all_gather_object((color, operator.index(key)))
-        members = sorted((k, rank) for rank, (c, k) in enumerate(choices) if c == color)
+        members = sorted(
+            (k, rank) for rank, (c, k) in enumerate(choices) if c == color or rank == self.rank
+        )
         ranks = [rank for _, rank in members]
         leads = color is not None and ranks[0] == self.rank
         root_infos = self.all_gather_object(self._get_root_info() if leads else None)
@@ -165,7 +167,7 @@ def check_timeout(timeout: float | None) -> float | None:
             f"timeout must be a number of seconds or None, not {type(timeout).__name__}"
         )
     if not timeout > 0:
-        raise ValueError(f"timeout is {timeout}, but must be positive, or None for no limit")
+        raise ValueError(f"timeout is {timeout}, but must be positive, or None")
     return float(timeout)
 
 
@@ -178,4 +180,4 @@ def _leave_all() -> None:
     for comm in list(_open_communicators):
         while comm._reap() and time.monotonic() < deadline:
             time.sleep(0.001)
-        comm.abort()
+        comm._abandon()

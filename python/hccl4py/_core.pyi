@@ -289,6 +289,7 @@ class Communicator:
     def handle(self) -> HcclComm: ...
     def close(self) -> None: ...
     def abort(self) -> None: ...
+    def _abandon(self) -> None: ...
     def _reap(self) -> bool: ...
     def _wait_for_oldest(self, awaited: dict[Work[Any], Any]) -> bool: ...
     def _dismiss_janitor(self) -> bool: ...
@@ -321,8 +322,8 @@ class Communicator:
         *,
         op: _Op = "sum",
         async_op: bool = False,
-        stream: _Stream,
-    ) -> Work[_A]: ...
+        stream: _Stream | None = None,
+    ) -> Work[_A] | Any: ...
     @overload
     def all_reduce(self, x: _N, *, op: _Op = "sum") -> _N: ...
     @overload
@@ -356,8 +357,8 @@ class Communicator:
         root: _Int = 0,
         op: _Op = "sum",
         async_op: bool = False,
-        stream: _Stream,
-    ) -> Work[_A | None]: ...
+        stream: _Stream | None = None,
+    ) -> Work[_A | None] | Any: ...
     @overload
     def broadcast(
         self, x: _A, *, root: _Int = 0, async_op: Literal[False] = False, stream: None = None
@@ -368,8 +369,8 @@ class Communicator:
     ) -> Work[_A]: ...
     @overload
     def broadcast(
-        self, x: _A, *, root: _Int = 0, async_op: bool = False, stream: _Stream
-    ) -> Work[_A]: ...
+        self, x: _A, *, root: _Int = 0, async_op: bool = False, stream: _Stream | None = None
+    ) -> Work[_A] | Any: ...
     @overload
     def all_gather(
         self, x: _A, out: _A | None = None, *, async_op: Literal[False] = False, stream: None = None
@@ -380,8 +381,8 @@ class Communicator:
     ) -> Work[_A]: ...
     @overload
     def all_gather(
-        self, x: _A, out: _A | None = None, *, async_op: bool = False, stream: _Stream
-    ) -> Work[_A]: ...
+        self, x: _A, out: _A | None = None, *, async_op: bool = False, stream: _Stream | None = None
+    ) -> Work[_A] | Any: ...
     @overload
     def reduce_scatter(
         self,
@@ -410,8 +411,8 @@ class Communicator:
         *,
         op: _Op = "sum",
         async_op: bool = False,
-        stream: _Stream,
-    ) -> Work[_A]: ...
+        stream: _Stream | None = None,
+    ) -> Work[_A] | Any: ...
     @overload
     def scatter(
         self,
@@ -434,8 +435,14 @@ class Communicator:
     ) -> Work[_A]: ...
     @overload
     def scatter(
-        self, x: _Array | None, out: _A, *, root: _Int = 0, async_op: bool = False, stream: _Stream
-    ) -> Work[_A]: ...
+        self,
+        x: _Array | None,
+        out: _A,
+        *,
+        root: _Int = 0,
+        async_op: bool = False,
+        stream: _Stream | None = None,
+    ) -> Work[_A] | Any: ...
     @overload
     def all_to_all(
         self, x: _A, out: _A | None = None, *, async_op: Literal[False] = False, stream: None = None
@@ -446,8 +453,8 @@ class Communicator:
     ) -> Work[_A]: ...
     @overload
     def all_to_all(
-        self, x: _A, out: _A | None = None, *, async_op: bool = False, stream: _Stream
-    ) -> Work[_A]: ...
+        self, x: _A, out: _A | None = None, *, async_op: bool = False, stream: _Stream | None = None
+    ) -> Work[_A] | Any: ...
     @overload
     def all_gather_v(
         self,
@@ -479,8 +486,8 @@ class Communicator:
         *,
         displs: _List | None = None,
         async_op: bool = False,
-        stream: _Stream,
-    ) -> Work[_A]: ...
+        stream: _Stream | None = None,
+    ) -> Work[_A] | Any: ...
     @overload
     def reduce_scatter_v(
         self,
@@ -515,8 +522,8 @@ class Communicator:
         op: _Op = "sum",
         displs: _List | None = None,
         async_op: bool = False,
-        stream: _Stream,
-    ) -> Work[_A]: ...
+        stream: _Stream | None = None,
+    ) -> Work[_A] | Any: ...
     @overload
     def all_to_all_v(
         self,
@@ -554,8 +561,8 @@ class Communicator:
         send_displs: _List | None = None,
         recv_displs: _List | None = None,
         async_op: bool = False,
-        stream: _Stream,
-    ) -> Work[_A]: ...
+        stream: _Stream | None = None,
+    ) -> Work[_A] | Any: ...
     @overload
     def all_to_all_vc(
         self,
@@ -572,8 +579,14 @@ class Communicator:
     ) -> Work[_A]: ...
     @overload
     def all_to_all_vc(
-        self, x: _Array, out: _A, matrix: _Matrix, *, async_op: bool = False, stream: _Stream
-    ) -> Work[_A]: ...
+        self,
+        x: _Array,
+        out: _A,
+        matrix: _Matrix,
+        *,
+        async_op: bool = False,
+        stream: _Stream | None = None,
+    ) -> Work[_A] | Any: ...
     @overload
     def gather(
         self,
@@ -602,8 +615,8 @@ class Communicator:
         *,
         root: _Int = 0,
         async_op: bool = False,
-        stream: _Stream,
-    ) -> Work[_A | None]: ...
+        stream: _Stream | None = None,
+    ) -> Work[_A | None] | Any: ...
     @overload
     def send(
         self, x: _Array, peer: _Int, *, async_op: Literal[False] = False, stream: None = None
@@ -614,8 +627,8 @@ class Communicator:
     ) -> Work[None]: ...
     @overload
     def send(
-        self, x: _Array, peer: _Int, *, async_op: bool = False, stream: _Stream
-    ) -> Work[None]: ...
+        self, x: _Array, peer: _Int, *, async_op: bool = False, stream: _Stream | None = None
+    ) -> Work[None] | Any: ...
     @overload
     def recv(
         self, out: _A, peer: _Int, *, async_op: Literal[False] = False, stream: None = None
@@ -625,7 +638,9 @@ class Communicator:
         self, out: _A, peer: _Int, *, async_op: Literal[True], stream: None = None
     ) -> Work[_A]: ...
     @overload
-    def recv(self, out: _A, peer: _Int, *, async_op: bool = False, stream: _Stream) -> Work[_A]: ...
+    def recv(
+        self, out: _A, peer: _Int, *, async_op: bool = False, stream: _Stream | None = None
+    ) -> Work[_A] | Any: ...
     @overload
     def batch_send_recv(
         self,
@@ -651,11 +666,13 @@ class Communicator:
         recvs: Iterable[tuple[_Array, _Int]] = (),
         *,
         async_op: bool = False,
-        stream: _Stream,
-    ) -> Work[list[Any]]: ...
+        stream: _Stream | None = None,
+    ) -> Work[list[Any]] | Any: ...
     @overload
     def barrier(self, *, async_op: Literal[False] = False, stream: None = None) -> None: ...
     @overload
     def barrier(self, *, async_op: Literal[True], stream: None = None) -> Work[None]: ...
     @overload
-    def barrier(self, *, async_op: bool = False, stream: _Stream) -> Work[None]: ...
+    def barrier(
+        self, *, async_op: bool = False, stream: _Stream | None = None
+    ) -> Work[None] | Any: ...

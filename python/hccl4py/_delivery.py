@@ -15,6 +15,7 @@ import os
 import selectors
 import socket
 import struct
+import sys
 import time
 from collections.abc import Callable
 
@@ -36,11 +37,20 @@ class Limit:
     def __init__(self, timeout: float | None) -> None:
         seconds = timeout or _placement.number("HCCL_CONNECT_TIMEOUT", 1, 7200) or 120
         self._setting = f"{'timeout' if timeout else 'HCCL_CONNECT_TIMEOUT'}={seconds:g} s"
-        self._end = time.monotonic() + seconds
+        self._start = time.monotonic()
+        self._end = self._start + seconds
+        warning = _placement.number("HCCL4PY_STALL_WARNING")
+        self._next_warning = 60 if warning is None else warning
 
     def remaining(self) -> float:
         """Return the seconds left, at most an hour, which any system call accepts."""
         return min(self._end - time.monotonic(), 3600)
+
+    def warn_if_due(self, state: str) -> None:
+        """Say who is missing after a long wait, and again at doubling intervals."""
+        if 0 < self._next_warning <= time.monotonic() - self._start:
+            print(f"hccl4py: init has waited {self._next_warning} s; {state}", file=sys.stderr)
+            self._next_warning *= 2
 
     def error(self, state: str) -> HcclError:
         """Return the error for having waited in vain."""
@@ -171,7 +181,8 @@ class _Desk(contextlib.ExitStack):
         while self._missing:
             if limit.remaining() <= 0:
                 raise limit.error(self._name_missing())
-            for ready, _ in self._selector.select(limit.remaining()):
+            limit.warn_if_due(self._name_missing())
+            for ready, _ in self._selector.select(min(limit.remaining(), 1)):
                 link = ready.fileobj
                 assert isinstance(link, socket.socket)
                 if link is listener:
@@ -288,6 +299,8 @@ def _ask(
             if error.errno not in (errno.EHOSTUNREACH, errno.ENETUNREACH, errno.EHOSTDOWN):
                 raise
             state = f"rank 0{where} cannot be reached: {error.strerror}"
+        if place.rank == 1:
+            limit.warn_if_due(state)
         time.sleep(pause)
         pause = min(pause * 1.5, 0.1)
     raise limit.error(state)

@@ -26,7 +26,8 @@ _LONGEST_LINE_BYTES = 16 << 20
 
 _EXCEPTION = re.compile(rb"[A-Za-z_][\w.]*(?:Error|Exception|Interrupt|Exit)\b")
 _NOTICED = re.compile(r"HcclResult=21 |ACL code 507057")
-_DEPARTED = re.compile(r"rank (\d+) (?:exited|destroyed|died|gave up)")
+# An error gives ranks within its own communicator, so only the process tells who is meant.
+_DEPARTED = re.compile(r"process (\d+)")
 
 
 class _Relay:
@@ -182,11 +183,15 @@ def _summarise(job: _Job) -> tuple[str, int]:
     first = next((rank for rank in job.failed if not rank.only_noticed), job.failed[0])
     status = first.process.returncode
     text = f"rank {first.number} failed first: it {_processes.describe_exit(status)}"
-    if first.only_noticed and (departed := _DEPARTED.search(first.last_words)):
-        text = f"rank {departed[1]} left first, while the others needed it"
+    named = _DEPARTED.findall(first.last_words) if first.only_noticed else []
+    if departed := [rank.number for rank in job.ranks if str(rank.process.pid) in named]:
+        text = f"rank {departed[0]} left first, while the others needed it"
         text += f"; rank {first.number} noticed"
     if first.last_words and status > 0:
         text += f": {first.last_words}"
+    finished = ", ".join(str(rank.number) for rank in job.ranks if rank.process.returncode == 0)
+    if finished and not departed:
+        text += f"\nhccl4py run: ranks that exited with status 0: {finished}"
     return text, status if status > 0 else 128 - status
 
 

@@ -205,7 +205,7 @@ def _be_rank(group: int, environment: dict[str, str], pipe: Connection) -> None:
         tell("result", pickle.dumps(result))
     except BaseException as error:
         # The parent hears of the cause before the other ranks can notice anything.
-        tell("error", _pickle_error(error), traceback.format_exc())
+        tell("error", _pickle_error(error, environment["RANK"]), traceback.format_exc())
         if comm is not None:
             comm.abort()
 
@@ -218,7 +218,9 @@ def _answer_where(pipe: Connection, tell: Callable[..., None]) -> None:
         tell("stack", text=f"at {frame.filename}:{frame.lineno} ({frame.line})")
 
 
-def _pickle_error(error: BaseException) -> bytes:
+def _pickle_error(error: BaseException, rank: str) -> bytes:
+    if isinstance(error, SystemExit):  # Raised again, it would end the parent in silence.
+        error = RuntimeError(f"rank {rank} called sys.exit({error.code!r}) before it had returned")
     try:
         payload = pickle.dumps(error)
         pickle.loads(payload)

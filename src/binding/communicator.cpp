@@ -79,7 +79,7 @@ Communicator::Communicator(uint32_t size, nb::handle root_info, nb::handle table
 Communicator::~Communicator() {
   if (forks_ == fork_count()) {
     const nb::error_scope pending_exception;
-    abort();
+    abandon();
   }
 }
 
@@ -472,6 +472,17 @@ void Communicator::abort() {
   const Visit visit(*this);
   is_closed_ = true;
   if (visitors_ > 1 || reap()) cancel(cancellation("the communicator was aborted", rank_));
+}
+
+void Communicator::abandon() {
+  if (is_closed_ || forks_ != fork_count()) return;
+  const bool is_unfinished = reap();
+  if (failure_ ? !is_failure_known_ : is_unfinished) {
+    PySys_FormatStderr(
+        "hccl4py: rank %u never closed its communicator, nor waited for a call that %s%s\n", rank_,
+        failure_ ? "failed: " : "is now dropped", failure_ ? failure_->what() : "");
+  }
+  abort();
 }
 
 void Communicator::release() {

@@ -72,6 +72,8 @@ class Communicator {
 
   void close();
   void abort();
+  // Aborts one that was never closed, and says on stderr what that hides.
+  void abandon();
 
  private:
   class Visit;

@@ -45,6 +45,10 @@ void bind_work(nb::module_& module) {
           },
           "Return whether the call is over, its results in place. If it failed, wait raises the "
           "error.")
+      .def_static("__class_getitem__",
+                  [](Object item) {
+                    return steal_or_raise(Py_GenericAlias(nb::type<Work>().ptr(), item.ptr()));
+                  })
       .def_prop_ro("_is_finished", [](const Work& self) { return self.job->is_finished; })
       .def(
           "__await__",
@@ -52,7 +56,7 @@ void bind_work(nb::module_& module) {
             return package_attribute("_janitor", "completion")(self.p->communicator, self.h)
                 .attr("__await__")();
           },
-          "Like wait, but the event loop keeps running.");
+          "Like wait, but the event loop keeps running. Cancelling it leaves the call queued.");
 }
 
 void copy_array(const DeviceMemory& self, Object object, bool to_device) {
@@ -117,6 +121,7 @@ void bind_communicator(nb::module_& module) {
       .def("abort", &Communicator::abort,
            "Drop queued work and free the communicator, without waiting for peers.\n\nCalls that "
            "are under way, in any thread, raise HcclError.")
+      .def("_abandon", &Communicator::abandon)
       .def("_reap", &Communicator::reap)
       .def(
           "_wait_for_oldest",

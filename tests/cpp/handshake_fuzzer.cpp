@@ -4,6 +4,8 @@
 #include <poll.h>
 
 #include <cstdlib>
+#include <filesystem>
+#include <fstream>
 
 #include "bootstrap/guest.h"
 #include "bootstrap/host.h"
@@ -31,14 +33,16 @@ void wait_for_the_end(const Descriptor& socket) {
   std::abort();
 }
 
-}  // namespace
+bool has_host_thread() {
+  for (const auto& task : std::filesystem::directory_iterator("/proc/self/task")) {
+    std::string name;
+    std::ifstream(task.path() / "comm") >> name;
+    if (name == "hccl4py-meet") return true;
+  }
+  return false;
+}
 
-extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
-  if (size == 0) return 0;
-  const bool is_admitted = data[0] % 2 == 0;
-  const std::string bytes(reinterpret_cast<const char*>(data + 1), size - 1);
-  decode_as_a_guest(bytes);
-
+void play_to_a_host(const std::string& bytes, bool is_admitted) {
   const Invitation invitation{.place = Digest::random(),
                               .token = Digest::random(),
                               .hosting = Invitation::Hosting::kStanding};
@@ -54,5 +58,16 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
              Guest(invitation, 1, 0, patience).gather("share", true).front() != "share") {
     std::abort();
   }
+}
+
+}  // namespace
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  if (size == 0) return 0;
+  const std::string bytes(reinterpret_cast<const char*>(data + 1), size - 1);
+  decode_as_a_guest(bytes);
+  play_to_a_host(bytes, data[0] % 2 == 0);
+  // The leak check must not run while the host still holds its exception.
+  while (has_host_thread()) sched_yield();
   return 0;
 }

@@ -37,7 +37,7 @@ std::optional<RankTable> read_rank_table(const std::string& path, Chip chip) {
   const uintmax_t bytes = std::filesystem::file_size(path, error);
   if (error) {
     refuse(chip == Chip::k950 ? HCCL_E_PARA : HCCL_E_INTERNAL, " cannot be read: ", error.message(),
-           "; cluster_info is the path of a regular file, not JSON text");
+           "; give the path of a regular file");
   }
   if (chip == Chip::kA2 || chip == Chip::kA3) {
     const std::string resolved = std::filesystem::canonical(path);

@@ -106,8 +106,9 @@ void fail_departed(Mesh& mesh, Rank peer, const Stall& stall) {
                            : presence == Presence::kDead    ? "exited or was killed"
                                                             : "exited, was killed or was cut off";
   fail(HCCL_E_REMOTE, "rank ", peer, " ", fate, " while rank ", mesh.topology().rank(),
-       " needed it in ", stall.call.describe_numbered(),
-       ". Its last call: ", Signature::from(mesh.status(peer).last_call).describe_numbered());
+       " needed it in ", stall.call.describe_numbered(), ". Its last call, as process ",
+       mesh.topology().member(peer).pid, ": ",
+       Signature::from(mesh.status(peer).last_call).describe_numbered());
 }
 
 bool is_first_waiter(Mesh& mesh) {

@@ -1,6 +1,7 @@
 #include "support/error.h"
 
 #include <sys/resource.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <system_error>
@@ -60,7 +61,8 @@ Error current_error() {
 Error as_seen_by_peers(const Error& error, uint32_t rank) {
   const HcclResult result = error.result();
   if (result == HCCL_E_PARA || result == HCCL_E_TIMEOUT || result == HCCL_E_REMOTE) return error;
-  return {HCCL_E_REMOTE, concat("rank ", rank, " gave up: ", error.what())};
+  return {HCCL_E_REMOTE,
+          concat("rank ", rank, " gave up, as process ", getpid(), ": ", error.what())};
 }
 
 void fail_system(int error_number, const std::string& action) {

@@ -298,7 +298,8 @@ void SharedMemoryTransport::fail_withdrawn(const Peer& peer) {
   fail(
       HCCL_E_REMOTE, "rank ", peer.rank,
       found == Presence::kDestroyed ? " destroyed its communicator" : " died, or freed its buffer,",
-      " while rank ", topology_.rank(), " was reading from it");
+      " while rank ", topology_.rank(), " was reading from its process ",
+      topology_.member(peer.rank).pid);
 }
 
 void SharedMemoryTransport::publish_heap() {
