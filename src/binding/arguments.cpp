@@ -20,9 +20,11 @@ bool is_void_pointer(nb::handle object) {
          0;
 }
 
-// A tensor of one integer has __index__ too, so that alone does not make a number.
+// A tensor of one integer has __index__ too, so that alone does not make a number. NumPy's
+// scalars have __dlpack__, so that alone does not make an array.
 bool is_array_like(nb::handle object) {
-  return PySequence_Check(object.ptr()) != 0 || nb::hasattr(object, "__dlpack__") ||
+  return PySequence_Check(object.ptr()) != 0 ||
+         (PyIndex_Check(object.ptr()) == 0 && nb::hasattr(object, "__dlpack__")) ||
          nb::hasattr(object, "__len__") || nb::hasattr(object, "data_ptr");
 }
 

@@ -27,7 +27,9 @@ void decode_as_a_guest(std::string bytes) {
 void wait_for_the_end(const Descriptor& socket) {
   std::string answer;
   Descriptor file;
-  while (wait_for(socket, POLLIN, 10s)) {
+  // libFuzzer's own alarm can cut a wait short.
+  for (const Instant deadline = Clock::now() + 10s; Clock::now() < deadline;) {
+    wait_for(socket, POLLIN, 1s);
     if (!receive_some(socket, answer, SIZE_MAX, &file)) return;
   }
   std::abort();
