@@ -239,3 +239,38 @@ def test_empty_can_be_viewed_and_outlives_its_communicator():
     del owned
     gc.collect()
     assert view.tolist() == [[5] * 3] * 2
+
+
+@on_both_engines
+def test_averages_in_half_and_staging_of_many_sizes():
+    def body(comm):
+        arrays = [np.full(3**power, 2 * comm.rank + 1, np.float16) for power in (*range(6, 14), 6)]
+        return {value for x in arrays for value in np.unique(comm.all_reduce(x, op="avg"))}
+
+    assert comm_threads(2, body) == [{2}] * 2
+
+
+def test_averages_in_double():
+    found = comm_threads(3, lambda comm: comm.all_reduce(np.array([comm.rank % 2.0]), op="avg")[0])
+    assert found == [1 / 3] * 3
+
+
+class OnDevice(OnlyDlpack):
+    """Says that its memory is on a device of this DLPack type."""
+
+    def __init__(self, device_type):
+        super().__init__(np.ones(2, np.float32))
+        self.device_type = device_type
+
+    def __dlpack__(self, **_):
+        capsule = self.wrapped.__dlpack__()
+        kind = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+        tensor = kind(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
+        ctypes.c_int32.from_address(tensor + 8).value = self.device_type
+        return capsule
+
+
+@pytest.mark.parametrize(("device_type", "phrase"), [(2, "another device"), (12, "on an NPU")])
+def test_memory_that_the_engine_cannot_reach_is_refused(device_type, phrase):
+    with hccl4py.init() as comm, pytest.raises(ValueError, match=f"x is .*{phrase}"):
+        comm.all_reduce(OnDevice(device_type))

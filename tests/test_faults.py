@@ -356,3 +356,29 @@ def test_destroying_fails_a_thread_that_waits():
         finished.wait()
 
     flat_threads(2, body)
+
+
+def withdraw_a_loan():
+    comm = hccl4py.init()
+    x = np.asarray(comm.empty(4096, np.float32))
+    x[:] = comm.rank
+    work = comm.recv(x, 1, async_op=True) if comm.rank == 0 else None
+    tell()
+    listen()
+    if comm.rank == 0:
+        return failure_of(work.wait)
+    comm.send(x, 0, async_op=True)
+    comm.abort()
+    x[:] = 7
+
+
+def test_a_buffer_whose_owner_gave_up_is_never_taken_for_a_result():
+    with job(2, withdraw_a_loan, **NEVER) as (reader, lender):
+        reader.hear(), lender.hear()
+        reader.signal(signal.SIGSTOP)
+        eventually(lambda: thread_states(reader.process.pid) == {"T"})
+        lender.say()
+        lender.result()
+        reader.signal(signal.SIGCONT)
+        reader.say()
+        assert_error(reader.result(), REMOTE, "rank 1 ")

@@ -396,3 +396,40 @@ def test_the_examples(name, chip):
     assert " match " in output_of(
         *COMMAND, "run", "-n", 3, Path(ROOT, "examples", f"{name}.py"), HCCL4PY_CHIP=chip
     )
+
+
+@pytest.mark.parametrize(
+    ("places", "phrase"),
+    [
+        ([(0, 2), (1, 3)], "disagree on their number"),
+        ([(0, 3), (1, 3), (1, 3)], "two processes are rank 1"),
+    ],
+)
+def test_init_refuses_ranks_that_disagree(places, phrase):
+    identity = os.urandom(8).hex()
+
+    def join(index):
+        rank, size = map(str, places[index])
+        return fresh(failure_of, hccl4py.init, RANK=rank, WORLD_SIZE=size, HCCL4PY_JOB_ID=identity)
+
+    for error in in_threads(len(places), join):
+        assert_error(error, PARA, phrase)
+
+
+def test_init_names_a_taken_port_and_waits_for_an_initialising_table(tmp_path, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = str(taken.getsockname()[1])
+        place = {
+            "RANK": "0",
+            "WORLD_SIZE": "2",
+            "LOCAL_WORLD_SIZE": "1",
+            "MASTER_ADDR": "127.0.0.1",
+        }
+        assert_error(
+            fresh(failure_of, hccl4py.init, HCCL4PY_PORT=port, **place), PARA, port, "taken"
+        )
+    monkeypatch.setenv("RANK_TABLE_FILE", str(tables.save(tmp_path, {"status": "initializing"})))
+    monkeypatch.setenv("RANK_ID", "1")
+    assert_error(failure_of(hccl4py.init, timeout=0.3), TIMEOUT, "initialising")
+    tables.save(tmp_path, tables.version_1([1]))
+    assert_error(failure_of(hccl4py.init), PARA, "(RANK_ID) is 1")

@@ -359,3 +359,25 @@ def test_without_the_ucx_module_it_says_what_to_install(hosts, tmp_path):
     )
     for error in errors:
         assert_error(error, NOT_SUPPORT, "libucx-dev")
+
+
+def alone_with_a_table(path, rank):
+    return failure_of(hccl4py.init_cluster_config, path, rank)
+
+
+@pytest.mark.parametrize(
+    ("has_addresses", "variables", "result", "phrase"),
+    [
+        (True, {}, TIMEOUT, "192.0.2.1 port 60000, where rank 0 should be"),
+        (False, {}, PARA, "no usable host_ip"),
+        (True, {"HCCL_HOST_SOCKET_PORT_RANGE": "9-1"}, PARA, "HCCL_HOST_SOCKET_PORT_RANGE"),
+        (True, {"HCCL_SOCKET_FAMILY": "v6"}, PARA, "HCCL_SOCKET_FAMILY"),
+        (True, {"HCCL_IF_IP": "2001:db8::1"}, PARA, "net0 (192.0.2.2)"),
+    ],
+)
+def test_a_table_that_leads_nowhere(hosts, tmp_path, has_addresses, variables, result, phrase):
+    path = tables.save(tmp_path, tables.version_1([1, 1], host_ips=hosts.addresses * has_addresses))
+    variables = {"HCCL_SOCKET_IFNAME": "net", "HCCL_CONNECT_TIMEOUT": "1", **variables}
+    assert_error(
+        fresh(alone_with_a_table, path, 1, prefix=hosts.prefix(1), **variables), result, phrase
+    )

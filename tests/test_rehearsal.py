@@ -224,3 +224,25 @@ def test_too_many_ranks_for_the_chips():
     error = fresh(failure_of, hccl4py.init, **variables)
     assert isinstance(error, HcclError)
     assert_error(error, 1, "LOCAL_RANK is 2", "2 devices")
+
+
+def refused_forms():
+    hccl4py.acl.set_device(0)
+    comm = hccl4py.init_rank_config(1, hccl4py.get_root_info(), 0)
+    stream, a, b = acl.create_stream(), acl.malloc(64), acl.malloc(64)
+    items = [hccl4py.HcclSendRecvItem(kind, (a, b)[kind], 1, 4, 0) for kind in (0, 0, 1, 1)]
+    errors = [
+        failure_of(hccl4py.all_to_all_v, comm, a, [2], [0], 3, b, [1], [0], 4, stream),
+        failure_of(hccl4py.all_gather_v, comm, a, 1, a, [1], [0], 4, stream),
+        failure_of(hccl4py.batch_send_recv, comm, items, stream),
+    ]
+    acl.set_device(1)
+    return [*errors, failure_of(hccl4py.destroy_comm, comm), failure_of(acl.destroy_stream, stream)]
+
+
+def test_forms_that_ascend_950_forbids_or_gets_wrong():
+    phrases = "differ in size", "same buffer", "reorder", "on device 0", "belongs to device 0"
+    for error, result, phrase in zip(
+        fresh(refused_forms, HCCL4PY_CHIP="950"), (1, 1, 1, 1, 15), phrases, strict=True
+    ):
+        assert_error(error, result, phrase)

@@ -19,6 +19,7 @@ from harness import (
     PARA,
     REMOTE,
     UNAVAIL,
+    Child,
     assert_error,
     comm_threads,
     context_switches,
@@ -250,7 +251,8 @@ def churn(cycles, calls):
 
 
 def test_a_thousand_cycles_and_a_million_operations_leave_nothing_behind():
-    assert fresh(churn, 1000, 1_000_000) < 4096
+    with Child(churn, 1000, 1_000_000) as child:
+        assert child.result(280) < 4096
 
 
 def idle_wakeups():

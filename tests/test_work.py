@@ -233,3 +233,13 @@ def test_a_blocking_call_does_not_wait_for_another_threads_later_one():
         sending.result()
         second.send(b"b", 0)
         assert later.wait() == b"b"
+
+
+def test_a_long_timeout_argument_outlasts_the_librarys_own(monkeypatch):
+    monkeypatch.setenv("HCCL_EXEC_TIMEOUT", "1")
+
+    def body(comm):
+        time.sleep(1.5 * comm.rank)
+        return comm.all_reduce(1)
+
+    assert comm_threads(2, body, timeout=7200) == [2, 2]

@@ -74,8 +74,6 @@ void reset_device(int32_t device) {
 
 void bind_device(int32_t device) { thread_device = device; }
 
-std::optional<int32_t> bound_device() { return thread_device; }
-
 int32_t require_device() {
   if (thread_device) return *thread_device;
   fail(ACL_ERROR_RT_CONTEXT_NULL,

@@ -19,7 +19,6 @@ void reset_device(int32_t device);
 // Binds this thread without counting.
 void bind_device(int32_t device);
 
-std::optional<int32_t> bound_device();
 // Fails if this thread is bound to none.
 int32_t require_device();
 // As above in rehearsal; device 0 otherwise.
