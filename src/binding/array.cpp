@@ -1,7 +1,6 @@
 #include "array.h"
 
 #include <array>
-#include <unordered_map>
 
 #include "device.h"
 #include "dlpack.h"
@@ -104,11 +103,7 @@ void describe_numpy(Array& array, Role role) {
   for (int i = 0; i < numpy.dimensions; ++i) array.count *= static_cast<size_t>(numpy.shape[i]);
 }
 
-const Element& element_of_dlpack(const dlpack::Tensor& tensor) {
-  static auto& cache = *new std::unordered_map<uint32_t, const Element*>;
-  const Element*& element =
-      cache[uint32_t{tensor.lanes} << 16 | uint32_t{tensor.bits} << 8 | tensor.code];
-  if (element != nullptr) return *element;
+[[gnu::cold, gnu::noinline]] const Element& look_up_dlpack_type(const dlpack::Tensor& tensor) {
   constexpr std::array kFamilies{"int", "uint", "float", "handle", "bfloat", "complex"};
   constexpr std::array kNames{
       "bool",          "float8_e3m4",     "float8_e4m3", "float8_e4m3b11fnuz",
@@ -121,8 +116,16 @@ const Element& element_of_dlpack(const dlpack::Tensor& tensor) {
     name = kNames[tensor.code - kFamilies.size()];
   }
   if (tensor.lanes != 1) name += "x" + std::to_string(tensor.lanes);
-  element = &Element::named(name, size_t{tensor.bits} * tensor.lanes / 8);
-  return *element;
+  return Element::named(name, size_t{tensor.bits} * tensor.lanes / 8);
+}
+
+const Element& element_of_dlpack(const dlpack::Tensor& tensor) {
+  static std::array<std::pair<uint32_t, const Element*>, 61> cache{};
+  const uint32_t key = uint32_t{tensor.lanes} << 16 | uint32_t{tensor.bits} << 8 | tensor.code;
+  auto& entry = cache[key % cache.size()];
+  if (entry.second == nullptr || entry.first != key) [[unlikely]]
+    entry = {key, &look_up_dlpack_type(tensor)};
+  return *entry.second;
 }
 
 void read_dlpack(Array& array, const dlpack::Tensor& tensor) {
@@ -154,13 +157,13 @@ void read_dlpack(Array& array, const dlpack::Tensor& tensor) {
 struct TorchInterface {
   const dlpack::ExchangeApi* api = nullptr;
   PyObject* is_neg = nullptr;
-  PyObject* requires_grad = nullptr;
+  PyObject* requires_grad = nullptr;  // The descriptor, which saves looking it up each time.
 };
 
 TorchInterface find_torch_interface() {
   const nb::handle type = reinterpret_cast<PyObject*>(tensor_type.known());
   TorchInterface found{nullptr, immortal(type.attr("is_neg")).ptr(),
-                       PyUnicode_InternFromString("requires_grad")};
+                       immortal(type.attr("requires_grad")).ptr()};
   const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
   if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") != 0) {
     const auto* const api = static_cast<dlpack::ExchangeApi*>(
@@ -185,8 +188,12 @@ TorchInterface find_torch_interface() {
     return describe_tensor_slowly(array, role);
   read_dlpack(array, tensor);
   array.kind = Array::Kind::kTensor;
-  if (array.element->kind == Element::kComplex || nb::handle(is_neg)(array.object).is(Py_True) ||
-      (role == Role::kOutput && nb::getattr(array.object, nb::handle(requires_grad)).is(Py_True))) {
+  PyObject* const object = array.object.ptr();
+  const auto holds = [](PyObject* answer) { return steal_or_raise(answer).is(Py_True); };
+  if (array.element->kind == Element::kComplex ||
+      holds(PyObject_Vectorcall(is_neg, &object, 1, nullptr)) ||
+      (role == Role::kOutput &&
+       holds(Py_TYPE(requires_grad)->tp_descr_get(requires_grad, object, nullptr)))) {
     describe_tensor_slowly(array, role);
   }
 }
