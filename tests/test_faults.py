@@ -299,17 +299,21 @@ def interrupted(where):
     return where == "init" or not x.any()
 
 
+def interrupt_and_check(waiter, peer):
+    waiter.hear()
+    time.sleep(0.2)
+    waiter.signal(signal.SIGINT)
+    waiter.hear()
+    peer.say()
+    assert_error(peer.result(), REMOTE, "rank 0 gave up")
+    waiter.say()
+    assert waiter.result()
+
+
 @pytest.mark.parametrize("where", ["collective", "recv", "work", "close", "stream"])
 def test_ctrl_c_interrupts_tells_the_peer_and_writes_nothing_afterwards(where):
     with job(2, interrupted, where, **NEVER) as (waiter, peer):
-        waiter.hear()
-        time.sleep(0.2)
-        waiter.signal(signal.SIGINT)
-        waiter.hear()
-        peer.say()
-        assert_error(peer.result(), REMOTE, "rank 0 gave up")
-        waiter.say()
-        assert waiter.result()
+        interrupt_and_check(waiter, peer)
 
 
 def test_an_interrupted_init_never_joins_later():

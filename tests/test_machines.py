@@ -34,7 +34,7 @@ from harness import (
 )
 from hccl4py import _backend, acl
 from operator_suite import Case
-from test_faults import interrupted, loop_until_one_leaves
+from test_faults import interrupt_and_check, interrupted, loop_until_one_leaves
 from test_launching import SUM_TWICE
 
 MIB = 1 << 20
@@ -338,14 +338,7 @@ def test_a_deadlock_is_named_across_machines(hosts):
 
 def test_ctrl_c(hosts):
     with spread(hosts, (0, 1), interrupted, "collective", **NEVER) as (waiter, peer):
-        waiter.hear()
-        time.sleep(0.2)
-        waiter.signal(signal.SIGINT)
-        waiter.hear()
-        peer.say()
-        assert_error(peer.result(), REMOTE, "rank 0 gave up")
-        waiter.say()
-        assert waiter.result()
+        interrupt_and_check(waiter, peer)
 
 
 def without_the_module(engine):

@@ -36,7 +36,6 @@ class Topology {
   Rank rank() const { return rank_; }
   Rank size() const { return size_; }
   const Member& member(Rank rank) const { return roster_[rank]; }
-  const std::vector<Member>& roster() const { return roster_; }
 
   std::span<const Rank> everyone() const { return everyone_; }
   // Starting after this rank, so that the ranks do not all turn to the same peer first.
