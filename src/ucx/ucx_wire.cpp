@@ -8,7 +8,7 @@
 #include <memory>
 #include <stdexcept>
 
-#include "transport/wire.h"
+#include "transport/net/wire.h"
 
 namespace hccl4py {
 namespace {

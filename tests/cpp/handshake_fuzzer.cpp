@@ -7,9 +7,9 @@
 #include <filesystem>
 #include <fstream>
 
-#include "bootstrap/guest.h"
-#include "bootstrap/host.h"
-#include "bootstrap/socket.h"
+#include "rendezvous/client.h"
+#include "rendezvous/server.h"
+#include "rendezvous/socket.h"
 
 namespace {
 

@@ -1,7 +1,7 @@
 // Any text must give a table or an Error, whichever chip reads it.
 #include <cstdlib>
 
-#include "bootstrap/rank_table.h"
+#include "rank_table/rank_table.h"
 #include "support/error.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {

@@ -5,7 +5,7 @@
 #include <atomic>
 
 #include "api/boundary.h"
-#include "runtime/chip.h"
+#include "rehearsal/chip.h"
 #include "runtime/devices.h"
 
 using namespace hccl4py;

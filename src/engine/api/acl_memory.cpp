@@ -4,7 +4,7 @@
 
 #include "api/acl_streams.h"
 #include "api/boundary.h"
-#include "runtime/chip.h"
+#include "rehearsal/chip.h"
 #include "runtime/copies.h"
 #include "runtime/devices.h"
 #include "runtime/heap.h"

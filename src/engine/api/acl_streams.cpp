@@ -4,7 +4,7 @@
 #include <acl/acl.h>
 
 #include "api/boundary.h"
-#include "runtime/chip.h"
+#include "rehearsal/chip.h"
 #include "runtime/devices.h"
 #include "runtime/event.h"
 

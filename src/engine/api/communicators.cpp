@@ -7,7 +7,7 @@
 
 #include "api/boundary.h"
 #include "communicator/creation.h"
-#include "runtime/chip.h"
+#include "rehearsal/chip.h"
 #include "runtime/devices.h"
 
 using namespace hccl4py;

@@ -4,9 +4,9 @@
 #include <algorithm>
 
 #include "api/boundary.h"
-#include "api/support_matrix.h"
-#include "bootstrap/interface.h"
-#include "bootstrap/rank_table.h"
+#include "rank_table/rank_table.h"
+#include "rehearsal/support_matrix.h"
+#include "rendezvous/interface.h"
 
 using namespace hccl4py;
 

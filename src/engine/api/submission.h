@@ -5,8 +5,8 @@
 #include <span>
 
 #include "api/boundary.h"
-#include "api/support_matrix.h"
 #include "communicator/operation.h"
+#include "rehearsal/support_matrix.h"
 #include "runtime/devices.h"
 #include "runtime/operands.h"
 

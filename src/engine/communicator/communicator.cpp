@@ -2,9 +2,9 @@
 
 #include <thread>
 
-#include "communicator/diagnosis.h"
 #include "communicator/operation.h"
-#include "runtime/background.h"
+#include "diagnostics/explain.h"
+#include "runtime/progress_thread.h"
 
 namespace hccl4py {
 

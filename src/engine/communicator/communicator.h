@@ -5,11 +5,11 @@
 #include <map>
 #include <mutex>
 
-#include "bootstrap/connect.h"
-#include "collectives/schedule.h"
-#include "collectives/transfers.h"
 #include "communicator/config.h"
 #include "communicator/connector.h"
+#include "executor/schedule.h"
+#include "executor/transfers.h"
+#include "rendezvous/connect.h"
 #include "support/handle_table.h"
 #include "support/spin_lock.h"
 

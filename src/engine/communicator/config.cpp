@@ -6,7 +6,7 @@
 #include <array>
 #include <cstring>
 
-#include "runtime/chip.h"
+#include "rehearsal/chip.h"
 #include "support/environment.h"
 #include "support/error.h"
 #include "support/memory_file.h"

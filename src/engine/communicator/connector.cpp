@@ -1,7 +1,7 @@
 #include "communicator/connector.h"
 
-#include "runtime/background.h"
 #include "runtime/doorbell.h"
+#include "runtime/progress_thread.h"
 
 namespace hccl4py {
 namespace {

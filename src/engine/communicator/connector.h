@@ -6,7 +6,7 @@
 #include <mutex>
 #include <thread>
 
-#include "bootstrap/connect.h"
+#include "rendezvous/connect.h"
 #include "support/settings.h"
 
 namespace hccl4py {

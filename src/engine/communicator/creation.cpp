@@ -3,7 +3,7 @@
 #include <set>
 #include <thread>
 
-#include "bootstrap/rank_table.h"
+#include "rank_table/rank_table.h"
 #include "runtime/devices.h"
 
 namespace hccl4py {

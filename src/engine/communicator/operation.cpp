@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "communicator/diagnosis.h"
+#include "diagnostics/explain.h"
 
 namespace hccl4py {
 

@@ -4,7 +4,7 @@
 #include <mutex>
 #include <vector>
 
-#include "runtime/chip.h"
+#include "rehearsal/chip.h"
 #include "support/environment.h"
 
 namespace hccl4py {

@@ -1,6 +1,6 @@
 #include "runtime/event.h"
 
-#include "runtime/chip.h"
+#include "rehearsal/chip.h"
 
 namespace hccl4py {
 

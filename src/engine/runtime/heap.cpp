@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "runtime/chip.h"
+#include "rehearsal/chip.h"
 #include "support/error.h"
 
 namespace hccl4py {

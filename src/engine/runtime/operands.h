@@ -5,8 +5,8 @@
 #include <span>
 #include <vector>
 
-#include "runtime/chip.h"
-#include "runtime/hazards.h"
+#include "rehearsal/chip.h"
+#include "rehearsal/hazards.h"
 #include "support/error.h"
 
 namespace hccl4py {

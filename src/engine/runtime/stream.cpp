@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "runtime/background.h"
-#include "runtime/chip.h"
+#include "rehearsal/chip.h"
+#include "runtime/progress_thread.h"
 #include "support/memory_file.h"
 
 namespace hccl4py {

@@ -10,8 +10,8 @@
 #include <optional>
 #include <span>
 
+#include "rehearsal/hazards.h"
 #include "runtime/failure_log.h"
-#include "runtime/hazards.h"
 #include "runtime/task.h"
 #include "support/handle_table.h"
 #include "support/spin_lock.h"

@@ -1,6 +1,6 @@
 // How a thread waits for a stream: it spins, then yields, then leaves the stream to the
 // background thread and sleeps until something moves.
-#include "runtime/background.h"
+#include "runtime/progress_thread.h"
 #include "runtime/stream.h"
 
 namespace hccl4py {

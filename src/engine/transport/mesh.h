@@ -4,8 +4,8 @@
 #include <memory>
 #include <vector>
 
-#include "transport/outbox.h"
-#include "transport/shared_memory.h"
+#include "transport/shm/shared_memory.h"
+#include "transport/staging_ring.h"
 
 namespace hccl4py {
 

@@ -1,0 +1,27 @@
+// Reducing across machines that hold consecutive ranks.
+//
+// Rank order forbids summing each machine apart. So a running sum passes from machine to machine,
+// and each adds its own ranks to it. A machine's first few ranks each work one *lane* of this
+// chain. A result for everyone continues round the ring. Either way, a slice crosses each link
+// once.
+#pragma once
+
+#include <span>
+
+#include "executor/plan.h"
+
+namespace hccl4py {
+
+struct ChainedSlice {
+  Block block;        // In the send buffer.
+  Rank destination;   // kNoRank for everyone.
+  std::byte* output;  // Where this rank puts it, if it is a destination.
+};
+
+bool is_chained(const Topology& topology, size_t bytes);
+size_t chain_lanes(const Topology& topology);
+
+// Slice i goes down lane i % chain_lanes, after that lane's earlier slices.
+void plan_chain(Plan& plan, const Collective& call, std::span<const ChainedSlice> slices);
+
+}  // namespace hccl4py

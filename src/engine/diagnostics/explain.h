@@ -1,0 +1,19 @@
+// Putting a stall into words.
+#pragma once
+
+#include <string>
+
+#include "diagnostics/stall.h"
+#include "transport/mesh.h"
+
+namespace hccl4py {
+
+// Continues "rank 0 timed out ": the call, who is missing, any deadlock, and each rank's last call.
+std::string explain(Mesh& mesh, const Stall& stall);
+
+[[noreturn]] void fail_departed(Mesh& mesh, Rank peer, const Stall& stall);
+
+// Whether no lower rank is waiting too, so that a warning is printed once.
+bool is_first_waiter(Mesh& mesh);
+
+}  // namespace hccl4py

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <vector>
+
+#include "algorithms/call.h"
+
+namespace hccl4py {
+
+// Why a call cannot go on.
+struct Stall {
+  Signature call;
+  Rank awaited = kNoRank;     // Whom it is blocked on; nobody while an earlier call has the turn.
+  std::vector<Rank> needed;   // Those it cannot finish without.
+  std::vector<Rank> unheard;  // Those of them that have not begun the matching call.
+};
+
+}  // namespace hccl4py

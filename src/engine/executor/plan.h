@@ -1,0 +1,120 @@
+// A collective, as one rank sees it, is a list of steps.
+//
+// A *step* takes data from its sources, reducing if it is told to, and gives the result to its
+// targets and its output. It does so a *chunk* at a time, one chunk in each *round*, beginning in
+// round `lag`. So steps with successive lags form a pipeline.
+//
+// Every plan keeps three rules, which make it deadlock-free and let plain queues match its parcels:
+//   1. What a step with lag L sends, a step with lag L + 1 receives.
+//   2. The steps that join two ranks are in the same order at both ends.
+//   3. Round 0 sends something, if only an empty *greeting*, to every peer, so that each rank
+//      compares its call with every other's.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "algorithms/call.h"
+#include "transport/topology.h"
+
+namespace hccl4py {
+
+struct Step {
+  size_t lag = 0;
+  size_t bytes = 0;
+  std::span<const Rank> sources{};  // In the order of reduction. This rank stands for `input`.
+  const std::byte* input = nullptr;
+  std::span<const Rank> targets{};
+  std::byte* output = nullptr;
+  bool reduces = false;
+  Lending lending = Lending::kNever;  // Of `input`, in a step that only copies it.
+  // Whether the first source, and the result, are FP32 running sums of 16-bit floats.
+  bool takes_wide = false;
+  bool gives_wide = false;
+};
+
+class Plan {
+ public:
+  explicit Plan(const Topology& topology) : topology_(&topology) {}
+
+  // Makes the plan for a call, unless it is the last call again. The buffers may overlap only in
+  // the standard in-place forms.
+  void make(const Collective& call);
+
+  std::span<const Step> steps() const { return steps_; }
+  size_t rounds() const { return rounds_; }
+  size_t chunk_bytes() const { return size_t{1} << chunk_shift_; }
+  size_t chunks_in(size_t bytes) const {
+    return bytes == 0 ? 1 : ((bytes - 1) >> chunk_shift_) + 1;
+  }
+  // The output is too large for the caches, so it is written past them.
+  bool is_streaming() const { return streaming_; }
+
+  // For the planners.
+  const Topology& topology() const { return *topology_; }
+  // Comes first. `staged` is the most chunks that any rank stages in a round; a chunk that `widens`
+  // doubles on its way.
+  void size_chunks(size_t staged, bool widens = false);
+  void size_chunks_to_pull();
+  void add(const Step& step) {
+    steps_.push_back(step);
+    rounds_ = std::max(rounds_, step.lag + chunks_in(step.bytes));
+  }
+  void send(size_t lag, std::span<const Rank> targets, const std::byte* input, size_t bytes,
+            Lending lending) {
+    add({.lag = lag,
+         .bytes = bytes,
+         .sources = self(),
+         .input = input,
+         .targets = targets,
+         .lending = lending});
+  }
+  void receive(size_t lag, Rank source, std::byte* output, size_t bytes,
+               std::span<const Rank> targets = {}) {
+    add({.lag = lag,
+         .bytes = bytes,
+         .sources = topology_->only(source),
+         .targets = targets,
+         .output = output});
+  }
+  void copy(const std::byte* input, std::byte* output, size_t bytes) {
+    if (input != output) add({.bytes = bytes, .sources = self(), .input = input, .output = output});
+  }
+  // Comes last: adds what rule 3 still needs.
+  void greet_the_rest();
+  // Keeps a list of ranks for as long as the plan.
+  std::span<const Rank> keep(std::vector<Rank> ranks) {
+    return lists_.emplace_back(std::move(ranks));
+  }
+  std::span<const Rank> self() const { return topology_->only(topology_->rank()); }
+
+ private:
+  // All that a plan with no listed blocks depends on.
+  struct Key {
+    Label signature{};
+    const std::byte* send = nullptr;
+    const std::byte* recv = nullptr;
+  };
+
+  void make_afresh(const Collective& call);
+
+  std::optional<Key> key_;
+  const Topology* topology_;
+  std::vector<Step> steps_;
+  std::vector<std::vector<Rank>> lists_;
+  std::vector<uint8_t> greeted_;
+  size_t rounds_ = 0;
+  unsigned chunk_shift_ = 0;
+  bool streaming_ = false;
+};
+
+// The planners, a file for each family.
+void plan_all_reduce(Plan& plan, const Collective& call);
+void plan_reduce(Plan& plan, const Collective& call);
+void plan_reduce_scatter(Plan& plan, const Collective& call);
+void plan_broadcast(Plan& plan, const Collective& call);
+void plan_all_gather(Plan& plan, const Collective& call);
+void plan_scatter(Plan& plan, const Collective& call);
+void plan_all_to_all(Plan& plan, const Collective& call);
+
+}  // namespace hccl4py

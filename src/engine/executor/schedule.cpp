@@ -1,0 +1,232 @@
+#include "executor/schedule.h"
+
+#include <algorithm>
+
+#include "float_mode.h"
+#include "kernels/running_sum.h"
+
+namespace hccl4py {
+namespace {
+
+// Whether the buffers overlap other than by this rank's own block lying in both.
+bool overlaps_oddly(const Collective& call, Rank self) {
+  const auto send = reinterpret_cast<uintptr_t>(call.send);
+  const auto recv = reinterpret_cast<uintptr_t>(call.recv);
+  if (send + call.send_bytes <= recv || recv + call.recv_bytes <= send) return false;
+  switch (call.kind()) {
+    case Operator::kAllReduce:
+    case Operator::kReduce:
+      return send != recv;
+    case Operator::kAllGather:
+    case Operator::kAllGatherV:
+      return send != recv + call.recv_block(self).offset;
+    case Operator::kReduceScatter:
+    case Operator::kScatter:
+      return recv != send + call.send_block(self).offset;
+    default:
+      return true;
+  }
+}
+
+}  // namespace
+
+Schedule::Schedule(Mesh& mesh)
+    : mesh_(mesh),
+      outbox_(mesh.outbox(Lane::kCollective)),
+      self_(mesh.topology().rank()),
+      plan_(mesh.topology()),
+      inputs_(mesh.topology().size()) {}
+
+void Schedule::start(Collective& call) {
+  if (overlaps_oddly(call, self_)) [[unlikely]] {
+    snapshot_ = std::make_unique_for_overwrite<std::byte[]>(call.send_bytes);
+    unsaved_ = {call.send, call.send_bytes};
+    call.send = snapshot_.get();
+  }
+  call_ = &call;
+  if (reduces(call.kind())) reducer_ = kernels_.reducer(call.type(), call.op());
+  plan_.make(call);
+  round_ = step_ = gathered_ = settled_ = 0;
+}
+
+Progress Schedule::advance(size_t& budget_bytes) {
+  if (!unsaved_.empty() && !save_input(budget_bytes)) [[unlikely]]
+    return Progress::kMoved;
+  Progress progress = Progress::kStalled;
+  const std::span<const Step> steps = plan_.steps();
+  for (; round_ < plan_.rounds(); ++round_, step_ = 0) {
+    for (; step_ < steps.size(); ++step_) {
+      const Step& step = steps[step_];
+      // Before the step's first round this wraps, and so is out of range too.
+      const size_t index = round_ - step.lag;
+      if (index >= plan_.chunks_in(step.bytes)) continue;
+      const size_t offset = index * plan_.chunk_bytes();
+      const Chunk chunk{offset, std::min(plan_.chunk_bytes(), step.bytes - offset)};
+      if (chunk.bytes > budget_bytes) return Progress::kMoved;
+      if (!run(step, chunk)) return progress;
+      budget_bytes -= std::min(budget_bytes, chunk.bytes * step.sources.size());
+      progress = Progress::kMoved;
+    }
+  }
+  if (!settle()) return progress;
+  snapshot_.reset();
+  return Progress::kDone;
+}
+
+bool Schedule::save_input(size_t& budget_bytes) {
+  const size_t bytes = std::min(unsaved_.size(), budget_bytes);
+  copy_bytes(snapshot_.get() + call_->send_bytes - unsaved_.size(), unsaved_.data(), bytes);
+  unsaved_ = unsaved_.subspan(bytes);
+  budget_bytes -= bytes;
+  return unsaved_.empty();
+}
+
+// Does all of one chunk, or nothing.
+bool Schedule::run(const Step& step, Chunk chunk) {
+  for (const Rank target : step.targets) {
+    if (!link(target).has_room()) {
+      awaited_ = target;
+      return false;
+    }
+  }
+  if (!gather(step, chunk)) return false;
+  const size_t result_bytes = chunk.bytes * (step.gives_wide ? 2 : 1);
+  const std::optional<Carrier> carrier = find_carrier(step, result_bytes);
+  if (!carrier) return false;
+  gathered_ = 0;
+
+  std::byte* const output =
+      step.output == nullptr || chunk.bytes == 0 ? nullptr : step.output + chunk.offset;
+  const std::byte* const input = inputs_[0];
+  const bool is_own = step.sources[0] == self_;
+  if (step.reduces) {
+    if (chunk.bytes != 0) reduce(step, chunk.bytes, output, *carrier);
+  } else {
+    if (carrier->is_outbox) {
+      outbox_.stager().copy(carrier->memory, input, chunk.bytes);
+    } else if (carrier->memory != nullptr) {
+      copy_bytes(carrier->memory, input, chunk.bytes);
+    }
+    if (output != nullptr && !is_own) copy_out(output, input, chunk.bytes, step.sources[0]);
+  }
+  // Nothing that came from a loan is passed on until the loan is known to have stood.
+  for (const Rank source : step.sources) {
+    if (source != self_) link(source).verify();
+  }
+  for (const Rank target : step.targets) {
+    link(target).send(call_->signature_for(target).label(),
+                      carrier->memory != nullptr ? carrier->memory : input, result_bytes);
+    if (carrier->is_outbox) outbox_.hold_for(target, link(target));
+  }
+  for (const Rank source : step.sources) {
+    if (source != self_) link(source).pop();
+  }
+  // A rank's copy to itself comes last, so that its peers need not wait for it.
+  if (!step.reduces && is_own && output != nullptr && output != input)
+    copy_out(output, input, chunk.bytes, self_);
+  return true;
+}
+
+// None if the outbox is needed, and full.
+std::optional<Schedule::Carrier> Schedule::find_carrier(const Step& step, size_t bytes) {
+  if (step.targets.empty()) return Carrier{};
+  if (bytes <= kInlineBytes) return step.reduces ? Carrier{small_.data()} : Carrier{};
+  const auto can_lend = [&](Rank target) {
+    return link(target).can_lend(inputs_[0], bytes, step.lending);
+  };
+  if (step.lending != Lending::kNever && std::ranges::all_of(step.targets, can_lend))
+    return Carrier{};
+  if (std::byte* const shuttle =
+          step.targets.size() == 1 ? link(step.targets[0]).spare_shuttle(bytes) : nullptr) {
+    return Carrier{shuttle};
+  }
+  if (std::byte* const staged = outbox_.reserve(bytes, awaited_)) return Carrier{staged, true};
+  return std::nullopt;
+}
+
+bool Schedule::gather(const Step& step, Chunk chunk) {
+  for (; gathered_ < step.sources.size(); ++gathered_) {
+    const Rank source = step.sources[gathered_];
+    if (source == self_) {
+      inputs_[gathered_] = step.input + chunk.offset;
+      continue;
+    }
+    const Parcel* const parcel = link(source).peek();
+    if (parcel == nullptr) {
+      awaited_ = source;
+      return false;
+    }
+    call_->check_against(self_, source, parcel->label);
+    const bool needs_address = step.reduces || !step.targets.empty();
+    if (parcel->bytes != chunk.bytes * (step.takes_wide && gathered_ == 0 ? 2 : 1) ||
+        (parcel->data == nullptr && needs_address)) {
+      fail_corrupt(source);
+    }
+    inputs_[gathered_] = parcel->data;
+  }
+  return true;
+}
+
+void Schedule::reduce(const Step& step, size_t bytes, std::byte* output, Carrier carrier) {
+  Reduction job{inputs_.data(), step.sources.size(), output, carrier.memory, plan_.is_streaming()};
+  // Only one of the two destinations can bypass the cache.
+  const bool carrier_bypasses = carrier.is_outbox && outbox_.stager().bypasses_cache();
+  if (output == nullptr || (carrier_bypasses && !job.streaming)) {
+    std::swap(job.output, job.mirror);
+    job.streaming = carrier_bypasses;
+  }
+  const IeeeFloatMode mode;
+  if (step.takes_wide || step.gives_wide) [[unlikely]] {
+    reduce_running_sum(job, call_->type(), call_->op(), bytes / 2, step.takes_wide,
+                       step.gives_wide);
+  } else {
+    reducer_(job, 0, bytes);
+  }
+}
+
+void Schedule::copy_out(std::byte* output, const std::byte* data, size_t bytes, Rank source) {
+  if (data == nullptr) {
+    link(source).pull(output);
+  } else {
+    copy_bytes(output, data, bytes, plan_.is_streaming());
+  }
+}
+
+bool Schedule::settle() {
+  const std::span<const Rank> others = mesh_.topology().others();
+  for (; settled_ < others.size(); ++settled_) {
+    if (!link(others[settled_]).is_settled()) {
+      awaited_ = others[settled_];
+      return false;
+    }
+  }
+  return true;
+}
+
+Stall Schedule::inspect() {
+  const Topology& topology = mesh_.topology();
+  std::vector<size_t> owed(topology.size(), 0);  // Parcels that this call has yet to take.
+  std::vector<bool> heard(topology.size(), false);
+  for (size_t i = 0; i < plan_.steps().size(); ++i) {
+    const Step& step = plan_.steps()[i];
+    const size_t chunks = plan_.chunks_in(step.bytes);
+    const size_t rounds_run = round_ + (i < step_ ? 1 : 0);
+    const size_t done = std::min(chunks, rounds_run - std::min(rounds_run, step.lag));
+    for (const Rank source : step.sources) {
+      owed[source] += chunks - done;
+      if (done != 0) heard[source] = true;
+    }
+  }
+  Stall stall{call_->signature, awaited_, {}, {}};
+  for (const Rank peer : topology.everyone()) {
+    if (peer == self_) continue;
+    const size_t backlog = link(peer).backlog();
+    if (owed[peer] != 0 && backlog != 0)
+      call_->check_against(self_, peer, link(peer).peek()->label);
+    if (owed[peer] > backlog || peer == awaited_) stall.needed.push_back(peer);
+    if (!heard[peer] && backlog == 0) stall.unheard.push_back(peer);
+  }
+  return stall;
+}
+
+}  // namespace hccl4py

@@ -1,0 +1,64 @@
+// Runs the plan of one collective at a time, as a state machine that never blocks.
+#pragma once
+
+#include <vector>
+
+#include "diagnostics/stall.h"
+#include "executor/plan.h"
+#include "kernels/kernels.h"
+#include "transport/mesh.h"
+
+namespace hccl4py {
+
+class Schedule {
+ public:
+  explicit Schedule(Mesh& mesh);
+
+  // The call must outlive its run.
+  void start(Collective& call);
+  Progress advance(size_t& budget_bytes);
+  // Also compares the calls of the ranks that are not next in line.
+  Stall inspect();
+
+ private:
+  struct Chunk {
+    size_t offset;
+    size_t bytes;
+  };
+
+  // Where a step puts its result for its targets; with no memory, they get the input as it is.
+  struct Carrier {
+    std::byte* memory = nullptr;
+    bool is_outbox = false;
+  };
+
+  bool save_input(size_t& budget_bytes);
+  bool run(const Step& step, Chunk chunk);
+  bool gather(const Step& step, Chunk chunk);
+  std::optional<Carrier> find_carrier(const Step& step, size_t bytes);
+  void reduce(const Step& step, size_t bytes, std::byte* output, Carrier carrier);
+  void copy_out(std::byte* output, const std::byte* data, size_t bytes, Rank source);
+  bool settle();
+  Link& link(Rank peer) { return mesh_.link(peer, Lane::kCollective); }
+
+  Mesh& mesh_;
+  Outbox& outbox_;
+  const Rank self_;
+  const KernelSet& kernels_ = best_kernels();
+
+  const Collective* call_ = nullptr;
+  ReduceKernel reducer_ = nullptr;
+  Plan plan_;
+  size_t round_ = 0;
+  size_t step_ = 0;
+  size_t gathered_ = 0;  // Of the current step's sources.
+  size_t settled_ = 0;   // Of the other ranks, once the rounds are over.
+  Rank awaited_ = kNoRank;
+  std::vector<const std::byte*> inputs_;
+  std::array<std::byte, kInlineBytes> small_{};
+  // An input that the output would overwrite is copied first.
+  std::unique_ptr<std::byte[]> snapshot_;
+  std::span<const std::byte> unsaved_;
+};
+
+}  // namespace hccl4py

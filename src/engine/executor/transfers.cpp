@@ -1,0 +1,193 @@
+#include "executor/transfers.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "algorithms/selection.h"
+#include "kernels/kernels.h"
+
+namespace hccl4py {
+
+// Each method takes an item as far as it can go, and says whether that is the end.
+class Transfers::Pass {
+ public:
+  Pass(Mesh& mesh, size_t& budget_bytes)
+      : mesh_(mesh), self_(mesh.topology().rank()), budget_bytes_(budget_bytes) {}
+
+  bool has_moved() const { return moved_; }
+
+  bool run(Item& item) {
+    item.awaited = item.transfer.peer();
+    if (item.transfer.peer() == self_) return copy(item);
+    return item.transfer.is_send() ? send(item) : receive(item);
+  }
+
+ private:
+  size_t next_bytes(const Item& item) const {
+    const Topology& topology = mesh_.topology();
+    return std::min(item.transfer.bytes - item.done_bytes,
+                    policy::transfer_chunk_bytes(topology, item.transfer.bytes));
+  }
+
+  // Running out of budget counts as moving: there is more to do at once.
+  bool affords(size_t bytes) {
+    moved_ |= bytes > budget_bytes_;
+    return bytes <= budget_bytes_;
+  }
+
+  void count(Item& item, size_t bytes) {
+    item.done_bytes += bytes;
+    budget_bytes_ -= bytes;
+    moved_ = true;
+  }
+
+  bool copy(Item& item) {
+    const Transfer& transfer = item.transfer;
+
+    while (item.done_bytes < transfer.bytes) {
+      const size_t bytes = next_bytes(item);
+      if (!affords(bytes)) return false;
+      move_part(transfer.recv, transfer.send, transfer.bytes, item.done_bytes, bytes);
+      count(item, bytes);
+    }
+    return true;
+  }
+
+  bool send(Item& item) {
+    const Transfer& transfer = item.transfer;
+    Link& data = mesh_.link(transfer.peer(), Lane::kSendData);
+    if (transfer.bytes <= kInlineBytes && !item.is_started) {
+      if (!data.has_room() || !affords(transfer.bytes)) return false;
+      data.send(transfer.signature.label(), transfer.send, transfer.bytes);
+      item.is_started = true;
+      count(item, transfer.bytes);
+    }
+    Link& ready = mesh_.link(transfer.peer(), Lane::kRecvReady);
+    if (!item.is_matched) {
+      const Parcel* const parcel = ready.peek();
+      if (parcel == nullptr) return false;
+      transfer.check_against(self_, parcel->label);
+      ready.pop();
+      item.is_matched = moved_ = true;
+    }
+    while (item.done_bytes < transfer.bytes) {
+      const size_t bytes = next_bytes(item);
+      if (!data.has_room() || !affords(bytes) || !post(item, data, bytes)) return false;
+      count(item, bytes);
+    }
+    return data.is_settled();
+  }
+
+  bool post(Item& item, Link& data, size_t bytes) {
+    const Transfer& transfer = item.transfer;
+    const std::byte* const from = transfer.send + item.done_bytes;
+    if (bytes <= kInlineBytes || data.can_lend(from, bytes, policy::lending(transfer.bytes))) {
+      data.send(transfer.signature.label(), from, bytes);
+      return true;
+    }
+    if (std::byte* const shuttle = data.spare_shuttle(bytes)) {
+      copy_bytes(shuttle, from, bytes);
+      data.send(transfer.signature.label(), shuttle, bytes);
+      return true;
+    }
+    Outbox& outbox = mesh_.outbox(Lane::kSendData);
+    std::byte* const staged = outbox.reserve(bytes, item.awaited);
+    if (staged == nullptr) return false;
+    outbox.stager().copy(staged, from, bytes);
+    data.send(transfer.signature.label(), staged, bytes);
+    outbox.hold_for(transfer.peer(), data);
+    return true;
+  }
+
+  bool receive(Item& item) {
+    const Transfer& transfer = item.transfer;
+    Link& ready = mesh_.link(transfer.peer(), Lane::kRecvReady);
+    if (!item.is_started) {
+      if (!ready.has_room()) return false;
+      ready.send(transfer.signature.label(), nullptr, 0);
+      item.is_started = moved_ = true;
+    }
+    Link& data = mesh_.link(transfer.peer(), Lane::kSendData);
+    while (!item.is_matched || item.done_bytes < transfer.bytes) {
+      const Parcel* const parcel = data.peek();
+      if (parcel == nullptr) return false;
+      transfer.check_against(self_, parcel->label);
+      const size_t bytes = next_bytes(item);
+      if (parcel->bytes != bytes || parcel->data == nullptr) fail_corrupt(transfer.peer());
+      if (!affords(bytes)) return false;
+      if (bytes != 0) {
+        copy_bytes(transfer.recv + item.done_bytes, parcel->data, bytes,
+                   policy::streams(mesh_.topology(), transfer.bytes));
+      }
+      data.verify();
+      data.pop();
+      item.is_matched = true;
+      count(item, bytes);
+    }
+    return ready.is_settled();
+  }
+
+  Mesh& mesh_;
+  Rank self_;
+  size_t& budget_bytes_;
+  bool moved_ = false;
+};
+
+Transfers::Transfers(std::span<const Transfer> transfers) {
+  items_.reserve(transfers.size());
+  for (const Transfer& transfer : transfers) items_.push_back({transfer});
+  // Receives come first, so that peers can start sending as early as possible.
+  const auto line = [](const Item& item) {
+    return std::pair(item.transfer.is_send(), item.transfer.peer());
+  };
+  if (items_.size() > 1) std::ranges::stable_sort(items_, {}, line);
+  size_t head = 0;
+  for (size_t i = 0; i < items_.size(); ++i) {
+    if (line(items_[i]) != line(items_[head])) head = i;
+    ++items_[head].run_length;
+  }
+}
+
+void Transfers::number(TransferOrder& order) noexcept {
+  for (Item& item : items_) order.number(item.transfer);
+}
+
+Progress Transfers::advance(Mesh& mesh, TransferOrder& order, size_t& budget_bytes) {
+  Pass pass(mesh, budget_bytes);
+  bool all_done = true;
+  bool any_done = false;
+  for (size_t first = 0; first < items_.size(); first += items_[first].run_length) {
+    Item& head = items_[first];
+    for (; head.run_done < head.run_length; ++head.run_done) {
+      Item& item = items_[first + head.run_done];
+      if (!order.has_turn(item.transfer) || !pass.run(item)) break;
+      order.finish(item.transfer);
+      any_done = true;
+    }
+    all_done &= head.run_done == head.run_length;
+  }
+  if (all_done) return Progress::kDone;
+  return any_done || pass.has_moved() ? Progress::kMoved : Progress::kStalled;
+}
+
+Stall Transfers::inspect(Mesh& mesh, TransferOrder& order) const {
+  Stall stall{first(), kNoRank, {}, {}};
+  for (size_t first = 0; first < items_.size(); first += items_[first].run_length) {
+    const Item& head = items_[first];
+    if (head.run_done == head.run_length) continue;
+    const Item& item = items_[first + head.run_done];
+    if (!order.has_turn(item.transfer) || item.awaited == kNoRank ||
+        item.awaited == mesh.topology().rank())
+      continue;
+    if (stall.awaited == kNoRank) {
+      stall.call = item.transfer.signature;
+      stall.awaited = item.awaited;
+    }
+    if (std::ranges::count(stall.needed, item.awaited) == 0) stall.needed.push_back(item.awaited);
+    if (!item.is_matched && std::ranges::count(stall.unheard, item.awaited) == 0)
+      stall.unheard.push_back(item.awaited);
+  }
+  return stall;
+}
+
+}  // namespace hccl4py

@@ -1,0 +1,249 @@
+#include <map>
+#include <set>
+
+#include "rank_table/json_field.h"
+#include "rank_table/rank_table.h"
+#include "rendezvous/interface.h"
+#include "support/environment.h"
+
+namespace hccl4py {
+namespace {
+
+constexpr uint32_t kMostTableRanks = 65536;
+
+class Parser {
+ public:
+  Parser(const nlohmann::json& document, const std::string& path, Chip chip)
+      : chip_(chip), rules_{path, HCCL_E_NOT_FOUND, std::nullopt}, root_(document, rules_) {}
+
+  std::optional<RankTable> parse() {
+    const std::string version = read_version();
+    if (version == "2.0") {
+      rules_.missing = HCCL_E_PARA;
+      if (is_strict()) rules_.numbers = nlohmann::json::value_t::number_unsigned;
+      read_rank_list();
+    } else {
+      if (!is_completed()) return std::nullopt;
+      if (is_strict()) rules_.numbers = nlohmann::json::value_t::string;
+      read_servers(version);
+    }
+    return assemble();
+  }
+
+ private:
+  struct Listed {
+    JsonField rank_id;
+    RankTable::Entry entry;
+    std::string address;  // The device's, which only tells tables apart.
+  };
+
+  bool is_strict() const { return chip_ != Chip::kNone; }
+
+  std::string read_version() {
+    const HcclResult unknown = chip_ == Chip::k950 ? HCCL_E_PARA : HCCL_E_NOT_SUPPORT;
+    const auto field = root_.find("version");
+    if (!field) {
+      if (is_strict() && (chip_ == Chip::k950 || is_completed())) {
+        root_.refuse(unknown, "has no \"version\", which ", names_of(chip_).product,
+                     " needs; add it");
+      }
+      return root_.find("rank_list") ? "2.0" : "1.0";
+    }
+    std::string version = field->text();
+    if (is_strict() && !field->is_text()) field->refuse(HCCL_E_PARA, "must be a string in quotes");
+    if (!is_strict() && (version == "1" || version == "2")) version += ".0";
+    static const std::map<Chip, std::set<std::string>> kTaken{{Chip::kNone, {"1.0", "1.2", "2.0"}},
+                                                              {Chip::kA2, {"1.0"}},
+                                                              {Chip::kA3, {"1.0", "1.2"}},
+                                                              {Chip::k950, {"2.0"}}};
+    if (!kTaken.at(chip_).contains(version)) {
+      std::string taken;
+      for (const std::string& each : kTaken.at(chip_))
+        taken += (taken.empty() ? "" : " or ") + each;
+      field->refuse(unknown, "is ", in_quotes(version), ", but ", names_of(chip_).product,
+                    " takes ", taken);
+    }
+    return version;
+  }
+
+  bool is_completed() const {
+    const auto field = root_.find("status");
+    if (!field || !field->is_text())
+      root_.refuse(HCCL_E_INTERNAL, "needs \"status\": \"completed\"; add it");
+    const std::string status = is_strict() ? field->text() : lowered(field->text());
+    if (status != "completed" && !status.starts_with("initiali")) {
+      field->refuse(HCCL_E_INTERNAL, "is ", in_quotes(field->text()),
+                    ", but must be \"completed\"");
+    }
+    return status == "completed";
+  }
+
+  static void check_count(const std::optional<JsonField>& field, size_t listed) {
+    if (field && field->number(0, UINT32_MAX) != listed) {
+      field->refuse(HCCL_E_PARA, "is ", field->number(0, UINT32_MAX), ", but ", listed,
+                    " are listed; make them agree");
+    }
+  }
+
+  static uint16_t read_port(const JsonField& owner, const char* key) {
+    const auto field = owner.find(key);
+    return field ? static_cast<uint16_t>(field->number(1, 65535)) : 0;
+  }
+
+  static std::string read_text(const JsonField& owner, const char* key) {
+    const auto field = owner.find(key);
+    return field ? field->text() : "";
+  }
+
+  void read_servers(const std::string& version) {
+    std::vector<JsonField> groups{root_};
+    if (const auto wrapper = root_.find("server_group_list");
+        wrapper && !is_strict() && !root_.find("server_list")) {
+      groups = wrapper->items(1, kMostTableRanks);
+    }
+    for (const JsonField& group : groups) {
+      const auto servers = group.at("server_list").items(1, kMostTableRanks);
+      check_count(group.find("server_count"), servers.size());
+      const auto pods = version == "1.2" ? group.find("super_pod_list") : std::nullopt;
+      const size_t pod_count = pods ? pods->items(0, kMostTableRanks).size() : 0;
+      // Servers in one pod are joined by links that need no address.
+      const bool needs_addresses = is_strict() && servers.size() > 1 && pod_count != 1;
+      for (const JsonField& server : servers) read_server(server, needs_addresses);
+      if (pods) check_pods(*pods);
+    }
+  }
+
+  void read_server(const JsonField& server, bool needs_addresses) {
+    const JsonField id = server.at("server_id");
+    if (id.text().empty() || id.text().size() > 64)
+      id.refuse(HCCL_E_PARA, "must have 1 to 64 characters");
+    if (!servers_.insert(id.text()).second)
+      id.refuse(HCCL_E_PARA, "repeats ", in_quotes(id.text()), "; list each server once");
+    std::set<uint32_t> devices;
+    for (const JsonField& device : server.at("device").items(1, kMostTableRanks)) {
+      const JsonField device_id = device.at("device_id");
+      const uint32_t number = device_id.number(0, INT32_MAX);
+      if (is_strict()) {
+        if (!devices.insert(number).second)
+          device_id.refuse(HCCL_E_PARA, "repeats ", number,
+                           " on this server; give each rank its own");
+        if (needs_addresses || device.find("device_ip"))
+          check_address(device.at("device_ip"), needs_addresses);
+      }
+      read_port(device, "device_port");
+      add({device.at("rank_id"),
+           {id.text(), number, read_text(server, "host_ip"), read_port(device, "host_port")},
+           read_text(device, "device_ip")});
+    }
+  }
+
+  void check_address(const JsonField& field, bool is_needed) {
+    if (field.text().empty() && !is_needed) return;
+    if (!parse_ip(field.text()))
+      field.refuse(HCCL_E_PARA, "is ", in_quotes(field.text()),
+                   ", but a chip needs the device's IP address");
+    if (!addresses_.insert(field.text()).second)
+      field.refuse(HCCL_E_PARA, "repeats ", field.text(), "; each device has its own");
+  }
+
+  void check_pods(const JsonField& pods) const {
+    for (const JsonField& pod : pods.items(0, kMostTableRanks)) {
+      pod.at("super_pod_id").text();
+      for (const JsonField& server : pod.at("server_list").items(1, kMostTableRanks)) {
+        const JsonField id = server.at("server_id");
+        if (!servers_.contains(id.text()))
+          id.refuse(HCCL_E_PARA, "is ", in_quotes(id.text()),
+                    ", which server_list lacks; add it there");
+      }
+    }
+  }
+
+  void read_rank_list() {
+    const auto ranks = root_.at("rank_list").items(1, kMostTableRanks);
+    check_count(is_strict() ? root_.at("rank_count") : root_.find("rank_count"), ranks.size());
+    for (const JsonField& rank : ranks) {
+      Listed listed{rank.at("rank_id"),
+                    {"", rank.at("device_id").number(0, is_strict() ? 64 : INT32_MAX),
+                     read_text(rank, "host_ip"), read_port(rank, "host_port")},
+                    ""};
+      read_port(rank, "device_port");
+      if (is_strict() && rank.at("local_id").number(0, 64) == 64) rank.at("replaced_local_id");
+      if (is_strict() || rank.find("level_list")) read_levels(rank.at("level_list"), listed);
+      add(std::move(listed));
+    }
+  }
+
+  // The lowest layer's network instance is the rank's server.
+  void read_levels(const JsonField& levels, Listed& listed) const {
+    uint32_t least_layer = 0;
+    for (const JsonField& level : levels.items(0, 8)) {
+      const std::string instance = level.at("net_instance_id").text();
+      if (listed.entry.server.empty()) listed.entry.server = instance;
+      if (is_strict()) least_layer = level.at("net_layer").number(least_layer, 7) + 1;
+      if (!is_strict() && !level.find("rank_addr_list")) continue;
+      for (const JsonField& address : level.at("rank_addr_list").items(0, 24)) {
+        listed.address += address.at("addr").text() + " ";
+        if (!is_strict()) continue;
+        const JsonField type = address.at("addr_type");
+        if (type.text() != "EID" && type.text() != "IPV4" && type.text() != "IPV6") {
+          type.refuse(HCCL_E_PARA, "is ", in_quotes(type.text()),
+                      ", but must be EID, IPV4 or IPV6, in capitals");
+        }
+        address.at("ports").items(0, 16);
+      }
+    }
+  }
+
+  void add(Listed listed) {
+    if (listed_.size() == kMostTableRanks)
+      root_.refuse(HCCL_E_PARA, "lists more than ", kMostTableRanks, " ranks");
+    listed_.push_back(std::move(listed));
+  }
+
+  RankTable assemble() const {
+    std::vector<const Listed*> by_rank(listed_.size(), nullptr);
+    for (const Listed& listed : listed_) {
+      const uint32_t rank = listed.rank_id.number(0, UINT32_MAX);
+      if (rank >= listed_.size() || by_rank[rank] != nullptr) {
+        listed.rank_id.refuse(
+            HCCL_E_PARA, "is ", rank,
+            rank < listed_.size() ? ", like " + by_rank[rank]->rank_id.path() : "", "; number the ",
+            listed_.size(), " ranks from 0 to ", listed_.size() - 1, ", each once");
+      }
+      by_rank[rank] = &listed;
+    }
+    RankTable table;
+    for (const Listed* listed : by_rank) {
+      const RankTable::Entry& entry = table.ranks.emplace_back(listed->entry);
+      table.digest.add(entry.server)
+          .add(entry.device)
+          .add(entry.host_ip)
+          .add(entry.host_port)
+          .add(listed->address);
+    }
+    return table;
+  }
+
+  Chip chip_;
+  JsonField::Rules rules_;
+  JsonField root_;
+  std::vector<Listed> listed_;
+  std::set<std::string> servers_;
+  std::set<std::string> addresses_;
+};
+
+}  // namespace
+
+std::optional<RankTable> parse_rank_table(std::string_view text, const std::string& path,
+                                          Chip chip) {
+  nlohmann::json document;
+  try {
+    document = parse_json(text, chip == Chip::kNone);
+  } catch (const std::invalid_argument& error) {
+    fail(HCCL_E_INTERNAL, "rank table ", in_quotes(path), " is not valid JSON: ", error.what(),
+         chip == Chip::kNone ? "" : " (a chip takes no comments)");
+  }
+  return Parser(document, path, chip).parse();
+}
+
+}  // namespace hccl4py

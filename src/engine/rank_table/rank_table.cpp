@@ -1,0 +1,101 @@
+#include "rank_table/rank_table.h"
+
+#include <unistd.h>
+
+#include <filesystem>
+#include <fstream>
+#include <set>
+
+#include "rendezvous/interface.h"
+#include "support/environment.h"
+#include "support/error.h"
+#include "support/memory_file.h"
+
+namespace hccl4py {
+namespace {
+
+constexpr size_t kMostTableBytes = 64 * kMiB;
+constexpr uint16_t kDefaultPort = 60000;
+
+// MPICH's launcher names no job, but a machine's ranks all have a socket to the same process.
+uint64_t hydra_proxy() {
+  const auto descriptor = parse_number(environment_text("PMI_FD").value_or(""));
+  ucred proxy{};
+  socklen_t length = sizeof proxy;
+  if (descriptor)
+    getsockopt(static_cast<int>(*descriptor), SOL_SOCKET, SO_PEERCRED, &proxy, &length);
+  return static_cast<uint64_t>(proxy.pid);
+}
+
+}  // namespace
+
+std::optional<RankTable> read_rank_table(const std::string& path, Chip chip) {
+  const auto refuse = [&](HcclResult code, const auto&... parts) {
+    fail(code, "rank table ", in_quotes(path), parts...);
+  };
+  std::error_code error;
+  const uintmax_t bytes = std::filesystem::file_size(path, error);
+  if (error) {
+    refuse(chip == Chip::k950 ? HCCL_E_PARA : HCCL_E_INTERNAL, " cannot be read: ", error.message(),
+           "; give the path of a regular file");
+  }
+  if (chip == Chip::kA2 || chip == Chip::kA3) {
+    const std::string resolved = std::filesystem::canonical(path);
+    if (!resolved.ends_with(".json") || resolved.find(".json") != resolved.size() - 5) {
+      refuse(HCCL_E_INTERNAL, ": ", names_of(chip).product,
+             " needs a path that ends in .json, and has that nowhere else");
+    }
+  }
+  if (bytes > kMostTableBytes)
+    refuse(HCCL_E_PARA, " has ", bytes, " bytes; the limit is ", kMostTableBytes);
+  std::ifstream file(path, std::ios::binary);
+  if (!file) refuse(HCCL_E_INTERNAL, " cannot be read: ", std::generic_category().message(errno));
+  std::string text(bytes, '\0');
+  file.read(text.data(), static_cast<std::streamsize>(bytes));
+  text.resize(static_cast<size_t>(file.gcount()));
+  return parse_rank_table(text, path, chip);
+}
+
+size_t RankTable::server_count() const {
+  std::set<std::string_view> servers;
+  for (const Entry& entry : ranks) servers.insert(entry.server);
+  return servers.size();
+}
+
+Invitation RankTable::invitation(const std::string& name, const std::string& job) const {
+  Invitation invitation;
+  invitation.token = Digest(digest).add(name).add(job);
+  invitation.place = Digest(invitation.token).add(geteuid()).add(hydra_proxy());
+  invitation.advice_on_repeats =
+      "; if two jobs use this rank table, give each its own HCCL4PY_JOB_ID";
+  if (server_count() == 1 || !chosen_interface()) return invitation;
+
+  const Entry& first = ranks.front();
+  uint16_t port = first.host_port != 0 ? first.host_port : allowed_ports().front();
+  if (port == 0) port = kDefaultPort;
+  // Tables often use a server's address as its name.
+  invitation.remote = parse_ip(first.host_ip.empty() ? first.server : first.host_ip, port);
+  if (!invitation.remote) {
+    fail(HCCL_E_PARA,
+         "the rank table spans servers, but the server of rank 0 has no usable host_ip (it is ",
+         in_quotes(first.host_ip),
+         "); add its IP address, or unset HCCL_IF_IP and HCCL_SOCKET_IFNAME to run on one machine");
+  }
+  invitation.hosting = Invitation::Hosting::kRankZero;
+  return invitation;
+}
+
+std::string job_identity(uint64_t configured) {
+  if (configured != 0) return std::to_string(configured);
+  if (const auto job = environment_text("HCCL4PY_JOB_ID")) return *job;
+  // Launchers nest, and each value is the same on all of a job's machines.
+  std::string job;
+  for (const char* variable :
+       {"TORCHELASTIC_RUN_ID", "PMIX_NAMESPACE", "SLURM_JOB_ID", "SLURM_STEP_ID"}) {
+    job += environment_text(variable).value_or("") + "/";
+  }
+  if (environment_text("TORCHELASTIC_RUN_ID")) job += environment_text("MASTER_PORT").value_or("");
+  return job;
+}
+
+}  // namespace hccl4py

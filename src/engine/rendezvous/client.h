@@ -1,0 +1,67 @@
+// One rank's part in a meeting.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "rendezvous/endpoint.h"
+#include "rendezvous/frames.h"
+#include "support/process.h"
+#include "support/settings.h"
+
+namespace hccl4py {
+
+// How long an init may go on.
+struct Patience {
+  Limit limit = connect_limit();
+  Instant start = Clock::now();
+  // Polled while waiting. It throws to end the init; a TIMEOUT's text names the limit.
+  std::function<void()> watch;
+
+  // Throws likewise.
+  void check() const;
+  // Waits a moment, after check.
+  void pause() const;
+};
+
+class Guest {
+ public:
+  // Returns once the host has admitted it.
+  Guest(const Invitation& invitation, uint32_t size, uint32_t rank, const Patience& patience);
+
+  // Gives this rank's share, and returns everyone's.
+  std::vector<std::string> gather(const std::string& share, bool is_last = false);
+
+  template <class T>
+  std::vector<T> gather_values(const T& value) {
+    std::vector<T> values;
+    for (const std::string& share : gather(to_bytes(value))) values.push_back(from_bytes<T>(share));
+    return values;
+  }
+
+  // After the first round of a local meeting: the memory file that all its guests have.
+  Descriptor take_file() { return std::move(file_); }
+
+  // Throws if the meeting has failed meanwhile.
+  void check();
+  // Ends the meeting for everyone.
+  void abandon(const Error& error);
+
+ private:
+  bool knock(const Invitation& invitation);
+  void offer_to_host(const Invitation& invitation) const;
+  std::optional<Frame> next_frame();
+  std::optional<Frame> take_frame();
+  [[noreturn]] void give_up(const Error& reason);
+
+  uint32_t size_;
+  uint32_t rank_;
+  uint32_t name_;
+  const Patience& patience_;
+  Descriptor socket_;
+  std::string buffer_;
+  Descriptor file_;
+};
+
+}  // namespace hccl4py

@@ -1,0 +1,134 @@
+// The transport between machines. A communicator and its sub-communicators share one Network, each
+// with a channel of its own, so making a sub-communicator opens no port and needs no message.
+#pragma once
+
+#include <array>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <unordered_map>
+#include <unordered_set>
+#include <vector>
+
+#include "support/digest.h"
+#include "support/process.h"
+#include "transport/net/wire.h"
+#include "transport/transport.h"
+
+namespace hccl4py {
+
+// A node is a rank of the communicator that made the network.
+using Node = uint32_t;
+
+// Unacknowledged parcels per lane and peer, which bounds what a slow receiver must hold.
+inline constexpr size_t kWindow = 16;
+inline constexpr size_t kLargestParcelBytes = size_t{256} * 1024;
+
+struct Envelope {
+  enum Kind : uint8_t { kParcel, kAck, kStatus, kFailure, kGoodbye, kHello };
+
+  uint64_t key;  // From the root info's token; a message without it is dropped.
+  uint64_t channel;
+  Label label;
+  // kParcel: its place in the lane. kStatus: the awaited rank. kFailure: the code.
+  uint64_t number;
+  // How many of the receiver's parcels in this lane the sender has finished with.
+  uint64_t consumed;
+  Node from;
+  Kind kind;
+  uint8_t lane;
+  uint16_t wants_ack;
+};
+
+// What a channel knows of one node.
+struct Remote {
+  struct Slot {
+    uint64_t number = 0;
+    Label label{};
+    bool wants_ack = false;
+    std::vector<std::byte> payload;
+  };
+  struct LaneState {
+    std::array<Slot, kWindow> inbox;
+    uint64_t consumed = 0;
+    uint64_t acknowledged = 0;
+    uint64_t released = 0;
+    std::deque<bool> in_flight;  // For the parcels after `released`.
+  };
+
+  std::array<LaneState, kLanes> lanes;
+  size_t unsent = 0;
+  Status status;
+  bool has_left = false;
+  bool has_greeted = false;
+};
+
+struct Channel {
+  std::unordered_map<Node, Remote> remotes;
+  std::optional<Error> failure;
+};
+
+// All calls need mutex(), and so does every Channel.
+class Network final : Wire::Listener {
+ public:
+  // Loads the UCX module, or fails with NOT_SUPPORT.
+  Network(Node self, size_t nodes, const Digest& token, const std::string& interface, bool ipv6);
+  Network(const Network&) = delete;
+  Network& operator=(const Network&) = delete;
+  ~Network();
+
+  std::mutex& mutex() { return mutex_; }
+  std::string address() { return wire_->address(); }
+  void connect(Node node, std::string_view address);
+
+  // Messages for a channel that this node has not opened yet are kept for it.
+  std::shared_ptr<Channel> channel(uint64_t id);
+  void close_channel(uint64_t id);
+
+  // A payload with an `owner` must stay there until released. Any other is copied, unless it is
+  // in the shuttle.
+  void send(const std::shared_ptr<Channel>& channel, Node to, Envelope envelope,
+            std::span<const std::byte> payload, std::shared_ptr<const void> owner = nullptr,
+            std::vector<std::byte> shuttle = {});
+  void progress();
+  // Sees what is unsent on its way, though nobody may call progress again.
+  void finish_sending();
+  int arm() {
+    is_armed_ = true;
+    return wire_->arm();
+  }
+  // A forked child that held the connections open would hide this process's death.
+  void withhold_from_children();
+  bool is_lost(Node node) const { return lost_[node]; }
+
+  // Payload buffers are reused, newest first, so that they stay in the cache.
+  void recycle(std::vector<std::byte>&& payload);
+  std::vector<std::byte> spare_payload();
+  bool is_backed_up() const { return unsent_ >= kWindow / 4; }
+
+ private:
+  struct Sending;
+
+  void on_message(std::span<const std::byte> header,
+                  std::span<const std::byte> payload) noexcept override;
+  void on_sent(void* cookie) noexcept override;
+  void on_lost(Node node) noexcept override { lost_[node] = true; }
+  void deliver(Channel& channel, const Envelope& envelope, std::span<const std::byte> payload);
+
+  std::mutex mutex_;
+  Node self_;
+  uint64_t key_;
+  std::vector<bool> lost_;
+  std::unordered_map<uint64_t, std::shared_ptr<Channel>> channels_;
+  std::unordered_set<uint64_t> closed_;
+  std::vector<std::vector<std::byte>> spare_payloads_;
+  size_t unsent_ = 0;
+  bool is_armed_ = false;  // The background thread may be asleep on the wire.
+  bool needs_courier_ = false;
+  std::thread courier_;
+  std::optional<ForkHook> fork_hook_;
+  std::unique_ptr<Wire> wire_;
+};
+
+}  // namespace hccl4py

@@ -1,0 +1,253 @@
+#include "transport/net/network_transport.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace hccl4py {
+namespace {
+
+// A process that exits may take with it what its kernel has not transmitted yet. Less than TCP's
+// first window leaves at once; with more under way, a call ends only when the peer has taken it.
+constexpr size_t kConfirmedBytes = size_t{12} * 1024;
+
+Envelope make_envelope(Envelope::Kind kind, const Label& label = {}, uint64_t number = 0) {
+  Envelope envelope{};
+  envelope.kind = kind;
+  envelope.label = label;
+  envelope.number = number;
+  return envelope;
+}
+
+}  // namespace
+
+class NetworkTransport::Queue final : public Link {
+ public:
+  Queue(NetworkTransport& transport, Node node, Lane lane)
+      : transport_(transport),
+        network_(*transport.network_),
+        node_(node),
+        lane_(static_cast<uint8_t>(lane)),
+        remote_(transport.channel_->remotes[node]),
+        state_(remote_.lanes[lane_]) {}
+
+  bool has_room() override {
+    const std::lock_guard lock(network_.mutex());
+    return sent_ - state_.acknowledged < kWindow;
+  }
+
+  void send(const Label& label, const std::byte* data, size_t bytes) override {
+    const std::lock_guard lock(network_.mutex());
+    Envelope envelope = make_envelope(Envelope::kParcel, label, ++sent_);
+    sizes_[sent_ % kWindow] = bytes;
+    size_t under_way = 0;
+    for (uint64_t parcel = sent_; parcel > state_.acknowledged; --parcel)
+      under_way += sizes_[parcel % kWindow];
+    if (under_way >= kConfirmedBytes) {
+      envelope.wants_ack = 1;
+      last_to_confirm_ = sent_;
+    }
+    transmit(envelope, {data, bytes});
+  }
+
+  // The buffer that was used last is still in this core's cache, where the outbox is not.
+  std::byte* spare_shuttle(size_t bytes) override {
+    const std::lock_guard lock(network_.mutex());
+    if (network_.is_backed_up()) return nullptr;
+    shuttle_ = network_.spare_payload();
+    shuttle_.resize(bytes);
+    return shuttle_.data();
+  }
+
+  // UCX cannot withdraw one send, so it never gets to read a program's buffer.
+  bool can_lend(const std::byte* /*data*/, size_t /*bytes*/, Lending /*lending*/) override {
+    return false;
+  }
+
+  uint64_t released() override {
+    const std::lock_guard lock(network_.mutex());
+    return state_.released;
+  }
+
+  // A call asks this once it has all its parcels, which is soon enough to acknowledge them.
+  bool is_settled() override {
+    const std::lock_guard lock(network_.mutex());
+    for (Queue* queue : transport_.owing_) {
+      if (std::exchange(queue->owes_ack_, false) && queue->reported_ != queue->state_.consumed)
+        queue->transmit(make_envelope(Envelope::kAck), {});
+    }
+    transport_.owing_.clear();
+    return remote_.unsent == 0 && state_.acknowledged >= last_to_confirm_;
+  }
+
+  const Parcel* peek() override {
+    const std::lock_guard lock(network_.mutex());
+    if (!has_arrived(0)) return nullptr;
+    static constexpr std::byte kNothing{};
+    const Remote::Slot& slot = slot_at(0);
+    parcel_ = {slot.label, slot.payload.size(),
+               slot.payload.empty() ? &kNothing : slot.payload.data()};
+    return &parcel_;
+  }
+
+  // Every parcel has an address, and none is lent.
+  void pull(std::byte* /*to*/) override {}
+
+  void verify() override {}
+
+  void pop() override {
+    const std::lock_guard lock(network_.mutex());
+    network_.recycle(std::exchange(slot_at(0).payload, {}));
+    if (slot_at(0).wants_ack && !std::exchange(owes_ack_, true)) transport_.owing_.push_back(this);
+    ++state_.consumed;
+    if (state_.consumed - reported_ >= kWindow / 2) {
+      transmit(make_envelope(Envelope::kAck), {});
+    }
+  }
+
+  size_t backlog() override {
+    const std::lock_guard lock(network_.mutex());
+    size_t count = 0;
+    while (has_arrived(count)) ++count;
+    return count;
+  }
+
+ private:
+  Remote::Slot& slot_at(size_t ahead) {
+    return state_.inbox[(state_.consumed + ahead + 1) % kWindow];
+  }
+  bool has_arrived(size_t ahead) { return slot_at(ahead).number == state_.consumed + ahead + 1; }
+
+  void transmit(Envelope envelope, std::span<const std::byte> payload) {
+    envelope.channel = transport_.channel_id_;
+    envelope.lane = lane_;
+    envelope.consumed = reported_ = state_.consumed;
+    const bool is_staged = payload.size() > kInlineBytes && shuttle_.empty();
+    network_.send(transport_.channel_, node_, envelope, payload,
+                  is_staged ? transport_.staging_ : nullptr, std::exchange(shuttle_, {}));
+  }
+
+  NetworkTransport& transport_;
+  Network& network_;
+  const Node node_;
+  const uint8_t lane_;
+  Remote& remote_;
+  Remote::LaneState& state_;
+  uint64_t reported_ = 0;
+  bool owes_ack_ = false;
+  uint64_t last_to_confirm_ = 0;
+  std::array<size_t, kWindow> sizes_{};
+  std::vector<std::byte> shuttle_;  // From spare_shuttle until the send that follows it.
+  Parcel parcel_{};
+};
+
+NetworkTransport::NetworkTransport(std::shared_ptr<Network> network, uint64_t channel,
+                                   const Topology& topology, std::span<const Node> nodes,
+                                   std::shared_ptr<const void> staging)
+    : network_(std::move(network)),
+      channel_id_(channel),
+      nodes_(nodes.begin(), nodes.end()),
+      staging_(std::move(staging)),
+      queues_(topology.size() * kLanes) {
+  const std::lock_guard lock(network_->mutex());
+  channel_ = network_->channel(channel);
+  for (const Rank peer : topology.others()) {
+    if (topology.is_local(peer)) continue;
+    remote_ranks_.push_back(peer);
+    for (size_t lane = 0; lane < kLanes; ++lane) {
+      queues_[peer * kLanes + lane] =
+          std::make_unique<Queue>(*this, nodes_[peer], static_cast<Lane>(lane));
+    }
+  }
+}
+
+NetworkTransport::~NetworkTransport() {
+  const std::lock_guard lock(network_->mutex());
+  try {
+    tell_all(make_envelope(Envelope::kGoodbye));
+    network_->close_channel(channel_id_);
+    network_->finish_sending();
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the peers will time out.
+  }
+}
+
+void NetworkTransport::tell_all(Envelope envelope, std::span<const std::byte> payload) {
+  envelope.channel = channel_id_;
+  // Sending to a peer that has gone closes its connection, so what it sent is collected first.
+  network_->progress();
+  for (const Rank peer : remote_ranks_) {
+    if (!channel_->remotes[nodes_[peer]].has_left)
+      network_->send(channel_, nodes_[peer], envelope, payload);
+  }
+}
+
+void NetworkTransport::greet() {
+  const std::lock_guard lock(network_->mutex());
+  tell_all(make_envelope(Envelope::kHello));
+}
+
+std::vector<Rank> NetworkTransport::ungreeted() {
+  const std::lock_guard lock(network_->mutex());
+  std::vector<Rank> missing;
+  for (const Rank peer : remote_ranks_) {
+    if (network_->is_lost(nodes_[peer])) {
+      fail(HCCL_E_NETWORK, "UCX could not connect to rank ", peer,
+           "; check that no firewall lies between the machines, and HCCL_SOCKET_IFNAME");
+    }
+    const Remote& remote = channel_->remotes[nodes_[peer]];
+    if (!remote.has_greeted || remote.unsent != 0) missing.push_back(peer);
+  }
+  return missing;
+}
+
+Link& NetworkTransport::link(Rank peer, Lane lane) {
+  return *queues_[peer * kLanes + static_cast<size_t>(lane)];
+}
+
+void NetworkTransport::poll() {
+  const std::lock_guard lock(network_->mutex());
+  network_->progress();
+}
+
+void NetworkTransport::before_nap(Nap& nap) {
+  const std::lock_guard lock(network_->mutex());
+  if (const int descriptor = network_->arm(); descriptor >= 0) {
+    nap.descriptors.push_back(descriptor);
+  } else {
+    nap.forbidden = true;
+  }
+}
+
+void NetworkTransport::announce(const Error& error) {
+  const std::lock_guard lock(network_->mutex());
+  if (std::exchange(has_announced_, true)) return;
+  // Passed on even if it came from a peer: this rank's goodbye must not overtake the cause.
+  const std::string_view text = error.what();
+  tell_all(make_envelope(Envelope::kFailure, {}, error.result()), std::as_bytes(std::span(text)));
+  network_->finish_sending();
+}
+
+std::optional<Error> NetworkTransport::announcement() {
+  const std::lock_guard lock(network_->mutex());
+  return channel_->failure;
+}
+
+Presence NetworkTransport::presence(Rank peer) {
+  const std::lock_guard lock(network_->mutex());
+  if (channel_->remotes[nodes_[peer]].has_left) return Presence::kDestroyed;
+  return network_->is_lost(nodes_[peer]) ? Presence::kUnreachable : Presence::kPresent;
+}
+
+Status NetworkTransport::status(Rank peer) {
+  const std::lock_guard lock(network_->mutex());
+  return channel_->remotes[nodes_[peer]].status;
+}
+
+// Peers learn of calls from the parcels. Only a stall, and its end, are worth a message.
+void NetworkTransport::publish(const Status& status) {
+  if (status.waiting_for == published_.waiting_for) return;
+  published_ = status;
+  const std::lock_guard lock(network_->mutex());
+  tell_all(make_envelope(Envelope::kStatus, status.last_call, status.waiting_for));
+}
+
+}  // namespace hccl4py

@@ -1,0 +1,47 @@
+// Read-only access to the memory of another rank on this machine. Both ways are optional:
+// containers and ptrace rules may forbid either, so each is tried once while the ranks meet.
+#pragma once
+
+#include <array>
+#include <memory>
+
+#include "runtime/heap.h"
+#include "transport/shm/segment.h"
+
+namespace hccl4py {
+
+// Things of known value that a peer can try to reach.
+struct Probe {
+  uint64_t identity_address;
+  int64_t segment_descriptor;
+  uint64_t pid_namespace;
+
+  static Probe offer(const Segment& segment);
+};
+
+class PeerMemory {
+ public:
+  PeerMemory(Rank peer, const Member& member, const Record& record);
+
+  bool can_map(const Probe& probe, const Segment& segment) const;
+  bool can_pull(const Probe& probe) const;
+
+  // The range of the peer's heap, mapped on first use. Null if the peer has gone.
+  const std::byte* map(uint64_t offset, size_t bytes);
+  // False if the peer or its buffer has gone.
+  bool pull(std::byte* to, uint64_t address, size_t bytes) const;
+
+  bool is_this_process() const { return is_this_process_; }
+
+ private:
+  bool open_arena(size_t arena);
+
+  Rank peer_;
+  const Member& member_;
+  const Record& record_;
+  bool is_this_process_;
+  std::array<Mapping, Heap::kArenas> arenas_;
+  uint64_t file_bytes_ = 0;  // The file never shrinks.
+};
+
+}  // namespace hccl4py

@@ -1,0 +1,66 @@
+// The transport between the ranks of one machine.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "runtime/doorbell.h"
+#include "transport/shm/peer_memory.h"
+#include "transport/shm/segment.h"
+
+namespace hccl4py {
+
+class SharedMemoryTransport final : public Transport {
+ public:
+  // Every seat must have reserved its area, and offered one of `probes`. The ranks must then meet
+  // once more before any of them sends.
+  SharedMemoryTransport(std::shared_ptr<const Segment> segment, const Topology& topology,
+                        std::span<const Probe> probes);
+  ~SharedMemoryTransport() override;
+
+  bool pulls_from_all() const { return pulls_from_all_; }
+
+  Link& link(Rank peer, Lane lane) override;
+  void poll() override {}
+  void flush() override {
+    if (!touched_.empty()) wake_touched();
+  }
+  void before_nap(Nap& nap) override;
+
+  void announce(const Error& error) override;
+  std::optional<Error> announcement() override {
+    const uint32_t first = header_.first_failed_plus_one.load(std::memory_order_acquire);
+    return first == 0 ? std::nullopt : std::optional(read_failure(first - 1));
+  }
+
+  Presence presence(Rank peer) override;
+  Status status(Rank peer) override;
+  void publish(const Status& status) override {
+    for (size_t i = 0; i < status.last_call.size(); ++i) {
+      record_.last_call[i].store(status.last_call[i], std::memory_order_relaxed);
+    }
+    record_.waiting_for_plus_one.store(status.waiting_for + 1, std::memory_order_relaxed);
+  }
+
+ private:
+  class Queue;
+  struct Peer;
+
+  void touch(Peer& peer);
+  void wake_touched();
+  Error read_failure(size_t seat) const;
+  void publish_heap();
+  [[noreturn]] void fail_withdrawn(const Peer& peer);
+
+  std::shared_ptr<const Segment> segment_;
+  const Topology& topology_;
+  size_t seat_;
+  Header& header_;
+  Record& record_;
+  Doorbell doorbell_;
+  bool pulls_from_all_ = true;
+  std::vector<std::unique_ptr<Peer>> peers_;  // By seat; null for this rank's own.
+  std::vector<Peer*> touched_;                // Those with news since the last flush.
+};
+
+}  // namespace hccl4py

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <deque>
+#include <span>
+
+#include "support/memory_file.h"
+#include "transport/ring_copier.h"
+#include "transport/transport.h"
+
+namespace hccl4py {
+
+// A ring in which a rank stages payloads. One copy serves any number of peers, and its space
+// returns when the last of them has released it.
+class Outbox {
+ public:
+  explicit Outbox(std::span<std::byte> memory) : memory_(memory) {}
+
+  // Null if there is no room yet; `awaited` then names who is holding it.
+  std::byte* reserve(size_t bytes, Rank& awaited) {
+    bytes = round_up(bytes, kCacheLine);
+    if (holds_.size() >= kReclaimAt || !fits(bytes)) {
+      while (!holds_.empty() && holds_.front().link->released() >= holds_.front().parcel)
+        holds_.pop_front();
+      if (!fits(bytes)) {
+        awaited = holds_.front().peer;
+        return nullptr;
+      }
+    }
+    if (offset_ + bytes > memory_.size()) {
+      position_ += memory_.size() - offset_;
+      offset_ = 0;
+    }
+    std::byte* const reserved = memory_.data() + offset_;
+    latest_ = position_;
+    position_ += bytes;
+    offset_ += bytes;
+    return reserved;
+  }
+
+  Stager& stager() { return stager_; }
+
+  // Keeps the latest reservation until the link has released the last parcel sent on it.
+  void hold_for(Rank peer, Link& link) { holds_.push_back({latest_, &link, link.sent(), peer}); }
+
+ private:
+  // Asking a link costs a cache miss, so it is done in bulk.
+  static constexpr size_t kReclaimAt = 256;
+
+  struct Hold {
+    uint64_t position;
+    Link* link;
+    uint64_t parcel;
+    Rank peer;
+  };
+
+  bool fits(size_t bytes) const {
+    const size_t skipped = offset_ + bytes > memory_.size() ? memory_.size() - offset_ : 0;
+    return holds_.empty() ||
+           position_ + skipped + bytes - holds_.front().position <= memory_.size();
+  }
+
+  std::span<std::byte> memory_;
+  uint64_t position_ = 0;  // Counts every byte ever reserved or skipped.
+  size_t offset_ = 0;      // The position, within the ring.
+  uint64_t latest_ = 0;
+  std::deque<Hold> holds_;
+  Stager stager_;
+};
+
+}  // namespace hccl4py
