@@ -1,8 +1,9 @@
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 
-file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
+target_include_directories(_core PRIVATE .)
 target_link_libraries(_core PRIVATE hccl4py_common)
 set_source_files_properties(module.cpp PROPERTIES COMPILE_DEFINITIONS
                             HCCL4PY_VERSION="${SKBUILD_PROJECT_VERSION_FULL}")

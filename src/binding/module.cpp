@@ -3,8 +3,8 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "communicator.h"
-#include "flat.h"
+#include "comm/communicator.h"
+#include "flat/flat.h"
 
 namespace hccl4py {
 namespace {

@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "library.h"
+#include "abi/library.h"
 
 namespace hccl4py {
 

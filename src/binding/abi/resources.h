@@ -5,7 +5,7 @@
 #include <mutex>
 #include <vector>
 
-#include "failure.h"
+#include "abi/failure.h"
 
 namespace hccl4py {
 

@@ -1,4 +1,4 @@
-#include "job.h"
+#include "comm/request.h"
 
 #include <algorithm>
 #include <cstring>

@@ -1,4 +1,4 @@
-#include "element.h"
+#include "arrays/element.h"
 
 #include <cstring>
 #include <map>

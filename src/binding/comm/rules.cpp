@@ -1,4 +1,4 @@
-#include "rules.h"
+#include "comm/rules.h"
 
 #include <algorithm>
 #include <array>

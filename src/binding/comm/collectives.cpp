@@ -1,7 +1,7 @@
 // Communicator's methods: each operator's size rule, and its call.
 
-#include "communicator.h"
-#include "rules.h"
+#include "comm/communicator.h"
+#include "comm/rules.h"
 
 namespace hccl4py {
 namespace {

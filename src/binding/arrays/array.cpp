@@ -1,10 +1,10 @@
-#include "array.h"
+#include "arrays/array.h"
 
 #include <array>
 
-#include "device.h"
-#include "dlpack.h"
-#include "failure.h"
+#include "abi/failure.h"
+#include "abi/resources.h"
+#include "arrays/dlpack.h"
 
 namespace hccl4py {
 namespace {

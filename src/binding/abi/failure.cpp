@@ -1,4 +1,4 @@
-#include "failure.h"
+#include "abi/failure.h"
 
 namespace hccl4py {
 namespace {

@@ -1,10 +1,10 @@
-#include "communicator.h"
+#include "comm/communicator.h"
 
 #include <algorithm>
 #include <set>
 #include <thread>
 
-#include "flat.h"
+#include "flat/flat.h"
 
 namespace hccl4py {
 namespace {

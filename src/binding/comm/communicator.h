@@ -4,9 +4,9 @@
 
 #include <span>
 
-#include "arguments.h"
-#include "job.h"
-#include "waiting.h"
+#include "abi/arguments.h"
+#include "abi/waiting.h"
+#include "comm/request.h"
 
 namespace hccl4py {
 

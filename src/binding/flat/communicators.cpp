@@ -1,8 +1,8 @@
 #include <cstring>
 
-#include "arguments.h"
-#include "buffer.h"
-#include "flat.h"
+#include "abi/arguments.h"
+#include "arrays/buffer.h"
+#include "flat/flat.h"
 
 namespace hccl4py {
 namespace {

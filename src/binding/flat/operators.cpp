@@ -1,7 +1,7 @@
 #include <bit>
 
-#include "arguments.h"
-#include "flat.h"
+#include "abi/arguments.h"
+#include "flat/flat.h"
 
 namespace hccl4py {
 namespace {

@@ -1,10 +1,10 @@
-#include "library.h"
+#include "abi/library.h"
 
 #include <dlfcn.h>
 
 #include <mutex>
 
-#include "failure.h"
+#include "abi/failure.h"
 #include "python.h"
 
 namespace hccl4py {

@@ -3,8 +3,8 @@
 
 #include <optional>
 
-#include "buffer.h"
-#include "element.h"
+#include "arrays/buffer.h"
+#include "arrays/element.h"
 #include "python.h"
 
 namespace hccl4py {

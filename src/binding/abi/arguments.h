@@ -5,7 +5,7 @@
 #include <limits>
 #include <vector>
 
-#include "failure.h"
+#include "abi/failure.h"
 #include "python.h"
 
 namespace hccl4py {

@@ -5,7 +5,7 @@
 #include <functional>
 #include <optional>
 
-#include "failure.h"
+#include "abi/failure.h"
 #include "python.h"
 
 namespace hccl4py {

@@ -3,8 +3,8 @@
 
 #include <span>
 
-#include "arguments.h"
-#include "job.h"
+#include "abi/arguments.h"
+#include "comm/request.h"
 
 namespace hccl4py {
 

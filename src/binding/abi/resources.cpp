@@ -1,4 +1,4 @@
-#include "device.h"
+#include "abi/resources.h"
 
 #include <pthread.h>
 

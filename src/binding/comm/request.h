@@ -6,8 +6,8 @@
 #include <span>
 #include <vector>
 
-#include "array.h"
-#include "device.h"
+#include "abi/resources.h"
+#include "arrays/array.h"
 
 namespace hccl4py {
 

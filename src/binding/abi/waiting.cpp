@@ -1,4 +1,4 @@
-#include "waiting.h"
+#include "abi/waiting.h"
 
 #include <atomic>
 #include <condition_variable>

@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "library.h"
+#include "abi/library.h"
 #include "python.h"
 
 namespace hccl4py {

@@ -1,8 +1,8 @@
 // hccl4py.acl: the little of the runtime that a program needs without pyACL or torch_npu.
-#include "arguments.h"
-#include "array.h"
-#include "device.h"
-#include "flat.h"
+#include "abi/arguments.h"
+#include "abi/resources.h"
+#include "arrays/array.h"
+#include "flat/flat.h"
 
 namespace hccl4py {
 namespace {

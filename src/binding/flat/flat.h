@@ -1,9 +1,9 @@
 // The flat API: one function per C call.
 #pragma once
 
-#include "config.h"
+#include "abi/config.h"
+#include "abi/waiting.h"
 #include "python.h"
-#include "waiting.h"
 
 namespace hccl4py {
 

@@ -1,9 +1,9 @@
-#include "arguments.h"
+#include "abi/arguments.h"
 
 #include <algorithm>
 #include <cstring>
 
-#include "buffer.h"
+#include "arrays/buffer.h"
 
 namespace hccl4py {
 namespace {

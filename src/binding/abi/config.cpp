@@ -1,4 +1,4 @@
-#include "config.h"
+#include "abi/config.h"
 
 #include <strings.h>
 
@@ -6,8 +6,8 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "arguments.h"
-#include "failure.h"
+#include "abi/arguments.h"
+#include "abi/failure.h"
 
 namespace hccl4py {
 namespace {

@@ -4,7 +4,7 @@
 #include <string>
 #include <string_view>
 
-#include "library.h"
+#include "abi/library.h"
 
 namespace hccl4py {
 
