@@ -23,7 +23,8 @@ from harness import (
     in_threads,
     run,
 )
-from hccl4py import _cli, acl
+from hccl4py import acl
+from hccl4py._cli.main import main
 
 CLEAN = tables.version_1([1, 2])
 TEXT = json.dumps(CLEAN, indent=2)
@@ -181,7 +182,7 @@ def test_a_fault_gets_the_file_the_field_and_one_verdict(
     tmp_path, capsys, chip, table, result, phrase
 ):
     path = tables.save(tmp_path, table)
-    assert _cli.main(["check-table", str(path), *["--chip", chip] * bool(chip)]) == 1
+    assert main(["check-table", str(path), *["--chip", chip] * bool(chip)]) == 1
     verdict = capsys.readouterr().err
     assert all(part in verdict for part in (f"HcclResult={result} ", str(path), phrase)), verdict
     if not chip:

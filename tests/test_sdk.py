@@ -11,7 +11,9 @@ import pytest
 import hccl4py
 import tables
 from harness import COMMAND, ROOT, TESTS, in_threads, output_of, run
-from hccl4py import _cli, _exercise, _selftest, acl
+from hccl4py import acl
+from hccl4py._cli import exercise, selftest
+from hccl4py._cli.main import main
 
 # As in Huawei's Makefiles, which give neither an rpath nor -pthread.
 FLAGS = ["-Wall", "-Wextra", "-Werror", "-fPIE", "-pie", "-Wl,-z,now"]
@@ -161,10 +163,10 @@ def test_selftest_notices_a_wrong_result(monkeypatch, capsys):
         with hccl4py.init() as comm:
             return [function(comm, *arguments)]
 
-    monkeypatch.setattr(_selftest, "spawn", in_this_process)
-    monkeypatch.setattr(_exercise._core, "all_gather", lambda *_: 0)
+    monkeypatch.setattr(selftest, "spawn", in_this_process)
+    monkeypatch.setattr(exercise._core, "all_gather", lambda *_: 0)
     acl.set_device(0)
-    assert _cli.main(["selftest", "-n", "1"]) == 1
+    assert main(["selftest", "-n", "1"]) == 1
     assert "all_gather (root info), fp32 x 3: wrong result on rank 0" in capsys.readouterr().out
 
 
@@ -200,5 +202,5 @@ def test_bench():
 )
 def test_bad_flags(flags, capsys):
     with pytest.raises(SystemExit, match="2"):
-        _cli.main(flags.split())
+        main(flags.split())
     assert "error: " in capsys.readouterr().err

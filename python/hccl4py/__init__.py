@@ -7,7 +7,8 @@ each C call, taking addresses and counts. Importing the package loads no library
 from . import acl, types
 from ._arrays import DeviceArray
 from ._backend import backend
-from ._communicator import Communicator, init
+from ._bootstrap import init
+from ._communicator import Communicator
 from ._core import (
     HcclComm,
     HcclCommConfig,
@@ -46,7 +47,7 @@ from ._core import (
 from ._core import __version__ as __version__
 from ._enums import HcclDataType, HcclReduceOp, HcclResult, HcclSendRecvType
 from ._errors import AclError, HcclError
-from ._spawn import spawn
+from ._launch import spawn
 
 __all__ = [
     "AclError",

@@ -87,6 +87,20 @@ def npus() -> list[int]:
     return sorted(int(suffix) for suffix in suffixes if suffix.isdecimal())
 
 
+def device_for(local_rank: int, source: str) -> int:
+    """Return the device for a local rank. Only the plain host engine lets ranks share one."""
+    count = _core.device_count()
+    if not _core.needs_device_memory():
+        return local_rank % count
+    if local_rank >= count:
+        raise HcclError(
+            HcclResult.HCCL_E_PARA,
+            explanation=f"{source} is {local_rank}, but this machine has {count} devices, and each "
+            "rank needs its own; start fewer ranks on it",
+        )
+    return local_rank
+
+
 def open_engine() -> CDLL:
     """Return the host engine's library, whichever back end is in use."""
     import ctypes

@@ -8,6 +8,7 @@ from _weakrefset import WeakSet
 
 from . import _core
 from ._arrays import DeviceArray
+from ._backend import device_for
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -45,8 +46,6 @@ class Communicator(_core.Communicator):
         if device is None:
             device = _core.current_device()
         if device is None:
-            from ._placement import device_for
-
             device = device_for(rank, "rank")
         self._open(size, root_info, None, rank, device, timeout, config)
 
@@ -141,21 +140,6 @@ class Communicator(_core.Communicator):
         from . import _objects
 
         return _objects.all_reduce_number(self, number, op)
-
-
-def init(
-    *, timeout: float | None = None, config: _core.HcclCommConfig | None = None
-) -> Communicator:
-    """Return a Communicator of all the ranks that the launcher started; with none, of this one.
-
-    It knows `hccl4py run`, torchrun, RANK_TABLE_FILE with RANK_ID, mpirun and srun. It may be
-    called again, by all ranks. `timeout`, in seconds, bounds each wait for peers.
-
-    Raises HcclError: PARA for a half-set environment, TIMEOUT if a rank does not come.
-    """
-    from . import _world
-
-    return _world.join(check_timeout(timeout), config)
 
 
 def check_timeout(timeout: float | None) -> float | None:

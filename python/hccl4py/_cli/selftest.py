@@ -9,11 +9,13 @@ import tempfile
 import time
 from dataclasses import dataclass, field
 
-from . import _backend, _core, _engine, _exercise, _info, _placement
-from ._communicator import Communicator
-from ._enums import HcclDataType, HcclReduceOp, HcclResult
-from ._errors import HcclError
-from ._spawn import spawn
+from .. import _backend, _core, _engine
+from .._bootstrap import launchers
+from .._communicator import Communicator
+from .._enums import HcclDataType, HcclReduceOp, HcclResult
+from .._errors import HcclError
+from .._launch import spawn
+from . import exercise, info
 
 _COUNTS = (3, 20_000)
 _TIMEOUT_SECONDS = 120
@@ -34,11 +36,11 @@ class _Report:
 
 
 def _cases(operator: str, chip: str) -> list[tuple[str, str]]:
-    ops = _exercise.OPS if operator in _exercise.REDUCTIONS else ["sum"]
+    ops = exercise.OPS if operator in exercise.REDUCTIONS else ["sum"]
     return [
         (type_name, op)
-        for type_name, op in itertools.product(_exercise.TYPES, ops)
-        if _engine.supports(chip, operator, _exercise.TYPES[type_name], _exercise.OPS[op])
+        for type_name, op in itertools.product(exercise.TYPES, ops)
+        if _engine.supports(chip, operator, exercise.TYPES[type_name], exercise.OPS[op])
     ]
 
 
@@ -48,12 +50,12 @@ def _check_operator(operator: str, comm: _core.HcclComm, stream: int, chip: str)
     if size == 1 and operator in ("send", "recv"):
         return _Outcome(skipped="needs two ranks")
     for (type_name, op), count in itertools.product(_cases(operator, chip), _COUNTS):
-        case = f"{type_name}{f' {op}' * (operator in _exercise.REDUCTIONS)} x {count}"
-        with _exercise.Exercise(
+        case = f"{type_name}{f' {op}' * (operator in exercise.REDUCTIONS)} x {count}"
+        with exercise.Exercise(
             operator, comm, stream, count, type_name, op, size - 1, uneven=True
-        ) as exercise:
+        ) as trial:
             try:
-                exercise.launch()
+                trial.launch()
             except HcclError as error:
                 if error.function in _backend.load().missing_symbols:
                     return _Outcome(skipped="not in this release")
@@ -63,7 +65,7 @@ def _check_operator(operator: str, comm: _core.HcclComm, stream: int, chip: str)
                 outcome.failures.append(f"{case}: {error}")
                 continue
             _core.synchronize_stream(stream, comm)
-            if exercise.is_right():
+            if trial.is_right():
                 outcome.passed += 1
                 outcome.types.add(type_name)
             else:
@@ -98,7 +100,7 @@ def _be_rank(world: Communicator, chip: str, table: str | None) -> _Report:
             comm = _core.init_rank_config(world.size, root_info, world.rank, config)
         else:
             comm = _core.init_cluster_config(table or "", world.rank)
-        for operator in _exercise.OPERATORS:
+        for operator in exercise.OPERATORS:
             outcomes[way, operator] = _check_operator(operator, comm, stream, chip)
         world.barrier()
         _core.destroy_comm(comm)
@@ -109,7 +111,7 @@ def _be_rank(world: Communicator, chip: str, table: str | None) -> _Report:
 
 def _make_table(size: int, chip: str) -> dict[str, object] | None:
     """Return a rank table for this machine, unless it would need the NPUs' real addresses."""
-    devices = _placement.physical_devices() if not _backend.load().is_engine else []
+    devices = launchers.physical_devices() if not _backend.load().is_engine else []
     devices = devices[:size] if len(devices) >= size else list(range(size))
     if chip != "950":
         listed = [
@@ -136,7 +138,7 @@ def _print_table(reports: list[_Report]) -> list[str]:
     ways = ("root info", "rank table")
     failures = []
     print(f"\n{'operator':18}{'types':>5}  {ways[0]:22}{ways[1]}")
-    for operator in _exercise.OPERATORS:
+    for operator in exercise.OPERATORS:
         cells = []
         for way in ways:
             outcomes = [
@@ -159,8 +161,8 @@ def _print_table(reports: list[_Report]) -> list[str]:
 
 def run(size: int, table: str | None) -> int:
     """Print the table, and return the status to exit with."""
-    print(f"back end  {_info.describe_backend()}")
-    print(f"chip      {_info.describe_chip()}\nranks     {size}", flush=True)
+    print(f"back end  {info.describe_backend()}")
+    print(f"chip      {info.describe_chip()}\nranks     {size}", flush=True)
     chip = _engine.chip_of(_core.soc_name())
     if chip is None:
         print("          (trying the types of Atlas A2)")

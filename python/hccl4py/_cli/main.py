@@ -9,9 +9,11 @@ import re
 import sys
 from collections.abc import Callable
 
-from . import _backend, _bench, _core, _engine, _exercise, _info, _processes, _run, _selftest
-from ._enums import HcclResult
-from ._errors import HcclError
+from .. import _backend, _core, _engine
+from .._enums import HcclResult
+from .._errors import HcclError
+from .._launch import processes, run
+from . import bench, exercise, info, selftest
 
 
 def _whole(least: int, most: int = 2**31) -> Callable[[str], int]:
@@ -43,7 +45,7 @@ def _run_command(arguments: argparse.Namespace) -> int:
         command = ["-m", *command, *arguments.script]
     elif not os.path.exists(command[0]):
         arguments.parser.error(f"there is no script {command[0]!r}")
-    return _run.run(arguments.ranks, [sys.executable, *command], arguments.tag)
+    return run.run(arguments.ranks, [sys.executable, *command], arguments.tag)
 
 
 def _bench_command(arguments: argparse.Namespace) -> int:
@@ -57,8 +59,8 @@ def _bench_command(arguments: argparse.Namespace) -> int:
     sizes = [arguments.minbytes]
     while (following := max(sizes[-1] + 1, round(sizes[-1] * arguments.stepfactor))) <= largest:
         sizes.append(following)
-    return _bench.run(
-        _bench.Options(
+    return bench.run(
+        bench.Options(
             arguments.operator,
             arguments.ranks,
             sizes,
@@ -94,7 +96,7 @@ def _make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="hccl4py", description="HCCL collectives for Python.")
     parser.add_argument("--version", action="version", version=f"hccl4py {_core.__version__}")
     commands = parser.add_subparsers(required=True, metavar="command")
-    ranks = _whole(1, _processes.MOST_RANKS)
+    ranks = _whole(1, processes.MOST_RANKS)
 
     def add(
         name: str, summary: str, action: Callable[[argparse.Namespace], int]
@@ -103,62 +105,62 @@ def _make_parser() -> argparse.ArgumentParser:
         command.set_defaults(action=action, parser=command)
         return command
 
-    run = add("run", "start a Python program as several ranks on this machine", _run_command)
-    run.add_argument("-n", "--ranks", type=ranks, required=True, help="the number of ranks")
-    run.add_argument("--tag", action="store_true", help="start each line of output with its rank")
-    run.add_argument(
+    command = add("run", "start a Python program as several ranks on this machine", _run_command)
+    command.add_argument("-n", "--ranks", type=ranks, required=True, help="the number of ranks")
+    command.add_argument(
+        "--tag", action="store_true", help="start each line of output with its rank"
+    )
+    command.add_argument(
         "-m", dest="module", nargs=argparse.REMAINDER, help="a module, and its arguments"
     )
-    run.add_argument("script", nargs=argparse.REMAINDER, help="a script, and its arguments")
+    command.add_argument("script", nargs=argparse.REMAINDER, help="a script, and its arguments")
 
-    add("info", "show the back end, why it was chosen, and what it offers", lambda _: _info.show())
+    add("info", "show the back end, why it was chosen, and what it offers", lambda _: info.show())
 
-    selftest = add(
+    command = add(
         "selftest",
         "check every operator in every supported type",
-        lambda a: _selftest.run(a.ranks, a.rank_table),
+        lambda a: selftest.run(a.ranks, a.rank_table),
     )
-    selftest.add_argument("-n", "--ranks", type=ranks, default=2, help="the number of ranks (2)")
-    selftest.add_argument(
-        "--rank-table", metavar="FILE", help="use this table, not a generated one"
-    )
+    command.add_argument("-n", "--ranks", type=ranks, default=2, help="the number of ranks (2)")
+    command.add_argument("--rank-table", metavar="FILE", help="use this table, not a generated one")
 
-    bench = add("bench", "time an operator over a range of sizes", _bench_command)
-    bench.add_argument(
+    command = add("bench", "time an operator over a range of sizes", _bench_command)
+    command.add_argument(
         "operator",
         nargs="?",
         default="all_reduce",
-        choices=_exercise.OPERATORS,
+        choices=exercise.OPERATORS,
         metavar="operator",
         help="one of %(choices)s (all_reduce)",
     )
-    bench.add_argument("-p", "--ranks", type=ranks, default=2, help="the number of ranks (2)")
-    bench.add_argument("-b", "--minbytes", type=_size, default=8, help="the first size (8)")
-    bench.add_argument("-e", "--maxbytes", type=_size, help="the last size (64M)")
-    bench.add_argument(
+    command.add_argument("-p", "--ranks", type=ranks, default=2, help="the number of ranks (2)")
+    command.add_argument("-b", "--minbytes", type=_size, default=8, help="the first size (8)")
+    command.add_argument("-e", "--maxbytes", type=_size, help="the last size (64M)")
+    command.add_argument(
         "-f", "--stepfactor", type=float, default=2, help="the factor between sizes (2)"
     )
-    bench.add_argument("-n", "--iters", type=_whole(1), default=20, help="timed calls (20)")
-    bench.add_argument(
+    command.add_argument("-n", "--iters", type=_whole(1), default=20, help="timed calls (20)")
+    command.add_argument(
         "-w", "--warmup_iters", type=_whole(0), default=10, help="untimed calls (10)"
     )
-    bench.add_argument(
+    command.add_argument(
         "-d",
         "--datatype",
-        choices=_exercise.TYPES,
+        choices=exercise.TYPES,
         default="fp32",
         metavar="TYPE",
         help="one of %(choices)s (fp32)",
     )
-    bench.add_argument(
-        "-o", "--op", choices=_exercise.OPS, default="sum", help="the reduce operation (sum)"
+    command.add_argument(
+        "-o", "--op", choices=exercise.OPS, default="sum", help="the reduce operation (sum)"
     )
-    bench.add_argument("-r", "--root", type=_whole(0), default=0, help="the root (0)")
-    bench.add_argument("--json", action="store_true", help="print JSON in place of a table")
+    command.add_argument("-r", "--root", type=_whole(0), default=0, help="the root (0)")
+    command.add_argument("--json", action="store_true", help="print JSON in place of a table")
 
-    table = add("check-table", "judge a rank table without starting a job", _check_table_command)
-    table.add_argument("file")
-    table.add_argument(
+    command = add("check-table", "judge a rank table without starting a job", _check_table_command)
+    command.add_argument("file")
+    command.add_argument(
         "--chip", choices=("a2", "a3", "950"), type=str.lower, help="be as strict as this chip"
     )
 

@@ -8,9 +8,9 @@ import re
 import socket
 from dataclasses import dataclass
 
-from . import _backend, _core
-from ._enums import HcclResult
-from ._errors import HcclError
+from .. import _backend, _core
+from .._enums import HcclResult
+from .._errors import HcclError
 
 
 @dataclass(frozen=True)
@@ -88,19 +88,6 @@ def detect() -> Placement | TablePlacement:
             job = [text("SLURM_JOB_ID"), text("SLURM_STEP_ID")]
             return _placed("SLURM_PROCID", size, "SLURM_LOCALID", nodes > 1, job)
     return Placement()
-
-
-def device_for(local_rank: int, source: str) -> int:
-    """Return the device for a local rank. Only the plain host engine lets ranks share one."""
-    count = _core.device_count()
-    if not _core.needs_device_memory():
-        return local_rank % count
-    if local_rank >= count:
-        raise bad_environment(
-            f"{source} is {local_rank}, but this machine has {count} devices, and each rank needs "
-            "its own; start fewer ranks on it"
-        )
-    return local_rank
 
 
 def physical_devices() -> list[int]:

@@ -19,10 +19,11 @@ import sys
 import time
 from collections.abc import Callable
 
-from . import _core, _placement
-from ._enums import HcclResult
-from ._errors import HcclError
-from ._placement import Placement
+from .. import _core
+from .._enums import HcclResult
+from .._errors import HcclError
+from . import launchers
+from .launchers import Placement
 
 _GREETING = struct.Struct("<32sII")  # The key, the size, the rank.
 # The key, the code, rank 0's address; then the root info or a text.
@@ -35,11 +36,11 @@ class Limit:
     """How long the ranks may take to meet."""
 
     def __init__(self, timeout: float | None) -> None:
-        seconds = timeout or _placement.number("HCCL_CONNECT_TIMEOUT", 1, 7200) or 120
+        seconds = timeout or launchers.number("HCCL_CONNECT_TIMEOUT", 1, 7200) or 120
         self._setting = f"{'timeout' if timeout else 'HCCL_CONNECT_TIMEOUT'}={seconds:g} s"
         self._start = time.monotonic()
         self._end = self._start + seconds
-        warning = _placement.number("HCCL4PY_STALL_WARNING")
+        warning = launchers.number("HCCL4PY_STALL_WARNING")
         self._next_warning = 60 if warning is None else warning
 
     def remaining(self) -> float:
@@ -87,23 +88,23 @@ def deliver(place: Placement, call: int, limit: Limit, use_address: Callable[[st
 
 
 def _master_address() -> tuple[str, int]:
-    host = _placement.text("MASTER_ADDR")
+    host = launchers.text("MASTER_ADDR")
     if not host:
-        raise _placement.bad_environment(
+        raise launchers.bad_environment(
             "the job spans machines, so MASTER_ADDR must be the address of rank 0's"
         )
-    port = _placement.number("HCCL4PY_PORT", 1, 65535)
-    if port is None and (master_port := _placement.number("MASTER_PORT", 1, 65534)):
+    port = launchers.number("HCCL4PY_PORT", 1, 65535)
+    if port is None and (master_port := launchers.number("MASTER_PORT", 1, 65534)):
         port = master_port + 1  # torch's own store is on MASTER_PORT.
     if port is None:
-        raise _placement.bad_environment(
+        raise launchers.bad_environment(
             "the job spans machines, so HCCL4PY_PORT or MASTER_PORT must be set"
         )
     return host, port
 
 
 def _repeated(rank: int) -> HcclError:
-    return _placement.bad_environment(
+    return launchers.bad_environment(
         f"two processes are rank {rank}; if they are of two jobs, give each its own HCCL4PY_JOB_ID"
     )
 
@@ -171,7 +172,7 @@ class _Desk(contextlib.ExitStack):
                 raise
         if isinstance(self._address, str):
             raise _repeated(0)
-        raise _placement.bad_environment(
+        raise launchers.bad_environment(
             f"port {self._address[1]} is taken on rank 0's machine; set HCCL4PY_PORT"
         )
 
@@ -214,7 +215,7 @@ class _Desk(contextlib.ExitStack):
         self._guests.append(link)
         self._selector.modify(link, selectors.EVENT_READ, rank)
         if size != self._size:
-            raise _placement.bad_environment(
+            raise launchers.bad_environment(
                 f"the ranks disagree on their number: {self._size} on rank 0, "
                 f"but {size} on rank {rank}"
             )

@@ -13,8 +13,8 @@ import math
 import struct
 from collections.abc import Callable, Sequence
 
-from . import _core
-from ._enums import HcclDataType, HcclReduceOp, HcclSendRecvType
+from .. import _core
+from .._enums import HcclDataType, HcclReduceOp, HcclSendRecvType
 
 REDUCTIONS = ("all_reduce", "reduce", "reduce_scatter", "reduce_scatter_v")
 OPERATORS = (

@@ -5,10 +5,11 @@ from __future__ import annotations
 import itertools
 import time
 
-from . import _backend, _core, _delivery, _engine, _placement
-from ._communicator import Communicator
-from ._enums import HcclResult
-from ._errors import HcclError
+from .. import _backend, _core, _engine
+from .._communicator import Communicator
+from .._enums import HcclResult
+from .._errors import HcclError
+from . import launchers, store
 
 _calls = itertools.count()
 _from_table: Communicator | None = None
@@ -16,11 +17,11 @@ _from_table: Communicator | None = None
 
 def join(timeout: float | None, config: _core.HcclCommConfig | None) -> Communicator:
     """Meet the other ranks."""
-    place = _placement.detect()
-    limit = _delivery.Limit(timeout)
-    if isinstance(place, _placement.TablePlacement):
+    place = launchers.detect()
+    limit = store.Limit(timeout)
+    if isinstance(place, launchers.TablePlacement):
         return _join_by_table(place, limit, timeout, config)
-    device = _placement.device_for(place.local_rank, place.local_rank_source)
+    device = _backend.device_for(place.local_rank, place.local_rank_source)
     if _core.current_device() != device:
         _core.set_device(device)
 
@@ -28,15 +29,15 @@ def join(timeout: float | None, config: _core.HcclCommConfig | None) -> Communic
         if _backend.load().is_engine:
             _engine.set_default_address(ip)
 
-    root_info = _delivery.deliver(place, next(_calls), limit, use_address)
+    root_info = store.deliver(place, next(_calls), limit, use_address)
     return Communicator(
         place.size, root_info, place.rank, device=device, timeout=timeout, config=config
     )
 
 
 def _join_by_table(
-    place: _placement.TablePlacement,
-    limit: _delivery.Limit,
+    place: launchers.TablePlacement,
+    limit: store.Limit,
     timeout: float | None,
     config: _core.HcclCommConfig | None,
 ) -> Communicator:
@@ -55,7 +56,7 @@ def _join_by_table(
     return comm
 
 
-def _await_table(place: _placement.TablePlacement, limit: _delivery.Limit) -> _engine.TableFacts:
+def _await_table(place: launchers.TablePlacement, limit: store.Limit) -> _engine.TableFacts:
     while True:
         try:
             return _engine.read_table(place.path, rank=place.rank)
@@ -69,6 +70,6 @@ def _await_table(place: _placement.TablePlacement, limit: _delivery.Limit) -> _e
 
 def _device_in(facts: _engine.TableFacts) -> int:
     """A table names physical devices."""
-    if facts.device in (physical := _placement.physical_devices()):
+    if facts.device in (physical := launchers.physical_devices()):
         return physical.index(facts.device)
-    return _placement.device_for(facts.local_rank, "this rank's place on its server")
+    return _backend.device_for(facts.local_rank, "this rank's place on its server")

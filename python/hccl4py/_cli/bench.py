@@ -11,9 +11,10 @@ import json
 import sys
 import time
 
-from . import _core, _exercise, _info
-from ._communicator import Communicator
-from ._spawn import spawn
+from .. import _core
+from .._communicator import Communicator
+from .._launch import spawn
+from . import exercise, info
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,26 +45,26 @@ def _bus_factor(operator: str, ranks: int) -> float:
     """Return how much of the larger buffer must cross a rank's link, as nccl-tests defines it."""
     if operator == "all_reduce":
         return 2 * (ranks - 1) / ranks
-    return (ranks - 1) / ranks if _exercise.blocks_in(operator, 2) == 2 else 1
+    return (ranks - 1) / ranks if exercise.blocks_in(operator, 2) == 2 else 1
 
 
 def _measure(comm: Communicator, stream: int, options: Options, size: int) -> _Row:
-    unit = _exercise.element_bytes(options.data_type) * _exercise.blocks_in(
+    unit = exercise.element_bytes(options.data_type) * exercise.blocks_in(
         options.operator, comm.size
     )
     count = max(size // unit, 1)
-    with _exercise.Exercise(
+    with exercise.Exercise(
         options.operator, comm.handle, stream, count, options.data_type, options.op, options.root
-    ) as exercise:
+    ) as trial:
         seconds = 0.0
         for calls in (options.warmups, options.iterations):
             comm.barrier()
             start = time.perf_counter()
             for _ in range(calls):
-                exercise.launch()
+                trial.launch()
             _core.synchronize_stream(stream, comm.handle)
             seconds = time.perf_counter() - start
-        is_right = exercise.is_right()
+        is_right = trial.is_right()
     seconds = comm.all_reduce(seconds, op="max") / options.iterations
     rate = count * unit / seconds / 1e9
     correct = bool(comm.all_reduce(is_right, op="min"))
@@ -101,12 +102,12 @@ def _be_rank(comm: Communicator, options: Options) -> list[_Row]:
 def run(options: Options) -> int:
     """Print the results, and return the status to exit with."""
     heading = {
-        "backend": _info.describe_backend(),
-        "chip": _info.describe_chip(),
+        "backend": info.describe_backend(),
+        "chip": info.describe_chip(),
         "operator": options.operator,
         "ranks": options.ranks,
         "data_type": options.data_type,
-        **({"op": options.op} if options.operator in _exercise.REDUCTIONS else {}),
+        **({"op": options.op} if options.operator in exercise.REDUCTIONS else {}),
         "iterations": options.iterations,
     }
     if not options.as_json:

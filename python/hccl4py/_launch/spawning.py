@@ -17,10 +17,10 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from . import _processes
-from ._communicator import init
-from ._enums import HcclResult
-from ._errors import HcclError
+from .._bootstrap import init
+from .._enums import HcclResult
+from .._errors import HcclError
+from . import processes
 
 # How long the real cause may take to arrive after a rank that only noticed it.
 _CAUSE_SECONDS = 2.0
@@ -66,7 +66,7 @@ class _Rank:
             kind, when, payload, text = self.pipe.recv()
         except (EOFError, ConnectionError):
             self.process.join()
-            fate = _processes.describe_exit(self.process.exitcode or 0)
+            fate = processes.describe_exit(self.process.exitcode or 0)
             error = HcclError(
                 HcclResult.HCCL_E_REMOTE,
                 explanation=f"rank {self.number} {fate} before it had returned",
@@ -89,8 +89,8 @@ def run_ranks(
     fn: Callable[..., Any], size: int, args: tuple[Any, ...], timeout: float | None
 ) -> list[Any]:
     """Do what spawn() says."""
-    if not 1 <= operator.index(size) <= _processes.MOST_RANKS:
-        raise ValueError(f"nranks is {size}, but must be from 1 to {_processes.MOST_RANKS}")
+    if not 1 <= operator.index(size) <= processes.MOST_RANKS:
+        raise ValueError(f"nranks is {size}, but must be from 1 to {processes.MOST_RANKS}")
     try:
         call = pickle.dumps((fn, args))
     except Exception as error:
@@ -100,8 +100,8 @@ def run_ranks(
     deadline = time.monotonic() + (timeout or float("inf"))
     context = multiprocessing.get_context("spawn")
     ranks: list[_Rank] = []
-    with _processes.Group() as group, contextlib.ExitStack() as cleanup:
-        for number, environment in enumerate(_processes.rank_environments(size)):
+    with processes.Group() as group, contextlib.ExitStack() as cleanup:
+        for number, environment in enumerate(processes.rank_environments(size)):
             ours, theirs = context.Pipe()
             cleanup.enter_context(ours)
             with theirs, _inherited("OMP_NUM_THREADS", environment):

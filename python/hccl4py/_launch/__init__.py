@@ -22,7 +22,7 @@ def spawn(
     Raises HcclError: REMOTE for a rank that died, and TIMEOUT (which is also a TimeoutError) if
     the whole call takes more than `timeout` seconds. No process outlives the call.
     """
-    from ._communicator import check_timeout
-    from ._spawning import run_ranks
+    from .._communicator import check_timeout
+    from .spawning import run_ranks
 
     return run_ranks(fn, nranks, args, check_timeout(timeout))

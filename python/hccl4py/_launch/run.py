@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable
 from typing import IO, BinaryIO
 
-from . import _processes
+from . import processes
 
 # How long the real cause may take to exit after a rank that only noticed it.
 _CAUSE_SECONDS = 3.0
@@ -89,7 +89,7 @@ class _Rank:
 
 
 class _Job:
-    def __init__(self, group: _processes.Group, cleanup: contextlib.ExitStack) -> None:
+    def __init__(self, group: processes.Group, cleanup: contextlib.ExitStack) -> None:
         self._group = group
         self._cleanup = cleanup
         self._selector = cleanup.enter_context(selectors.PollSelector())
@@ -182,7 +182,7 @@ def _summarise(job: _Job) -> tuple[str, int]:
     """Return the first cause in words, and the status to exit with."""
     first = next((rank for rank in job.failed if not rank.only_noticed), job.failed[0])
     status = first.process.returncode
-    text = f"rank {first.number} failed first: it {_processes.describe_exit(status)}"
+    text = f"rank {first.number} failed first: it {processes.describe_exit(status)}"
     named = _DEPARTED.findall(first.last_words) if first.only_noticed else []
     if departed := [rank.number for rank in job.ranks if str(rank.process.pid) in named]:
         text = f"rank {departed[0]} left first, while the others needed it"
@@ -197,7 +197,7 @@ def _summarise(job: _Job) -> tuple[str, int]:
 
 def run(size: int, command: list[str], tag: bool) -> int:
     """Run the command as `size` ranks, and return the status to exit with."""
-    with _processes.Group() as group, contextlib.ExitStack() as cleanup:
+    with processes.Group() as group, contextlib.ExitStack() as cleanup:
         job = _Job(group, cleanup)
 
         def note(number: int, _frame: object) -> None:
@@ -206,7 +206,7 @@ def run(size: int, command: list[str], tag: bool) -> int:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) != signal.SIG_IGN:
                 cleanup.callback(signal.signal, number, signal.signal(number, note))
-        for environment in _processes.rank_environments(size):
+        for environment in processes.rank_environments(size):
             job.start(command, environment, tag)
 
         job.pump_until(lambda: job.failed or job.received)

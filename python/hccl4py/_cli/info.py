@@ -6,8 +6,8 @@ import os
 import platform
 from collections.abc import Callable
 
-from . import _backend, _core, _engine
-from ._errors import HcclError
+from .. import _backend, _core, _engine
+from .._errors import HcclError
 
 _VARIABLE_PREFIXES = ("HCCL", "ASCEND_HOME_PATH", "ASCEND_TOOLKIT_HOME", "ASCEND_RT_VISIBLE")
 

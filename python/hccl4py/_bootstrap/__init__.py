@@ -1,0 +1,21 @@
+"""init(): its signature, apart from its machinery, which is slow to import."""
+
+from __future__ import annotations
+
+from .. import _core
+from .._communicator import Communicator, check_timeout
+
+
+def init(
+    *, timeout: float | None = None, config: _core.HcclCommConfig | None = None
+) -> Communicator:
+    """Return a Communicator of all the ranks that the launcher started; with none, of this one.
+
+    It knows `hccl4py run`, torchrun, RANK_TABLE_FILE with RANK_ID, mpirun and srun. It may be
+    called again, by all ranks. `timeout`, in seconds, bounds each wait for peers.
+
+    Raises HcclError: PARA for a half-set environment, TIMEOUT if a rank does not come.
+    """
+    from . import world
+
+    return world.join(check_timeout(timeout), config)

@@ -1,0 +1,1 @@
+"""The `hccl4py` command and its subcommands."""
