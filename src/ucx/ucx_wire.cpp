@@ -10,7 +10,7 @@
 
 #include "transport/net/wire.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 namespace {
 
 constexpr unsigned kMessageId = 1;
@@ -207,9 +207,9 @@ class UcxWire final : public Wire {
 };
 
 }  // namespace
-}  // namespace hccl4py
+}  // namespace hccl4py::engine
 
-extern "C" [[gnu::visibility("default")]] hccl4py::Wire* Hccl4pyOpenWire(
-    const hccl4py::Wire::Options& options, hccl4py::Wire::Listener& listener) {
-  return new hccl4py::UcxWire(options, listener);
+extern "C" [[gnu::visibility("default")]] hccl4py::engine::Wire* Hccl4pyOpenWire(
+    const hccl4py::engine::Wire::Options& options, hccl4py::engine::Wire::Listener& listener) {
+  return new hccl4py::engine::UcxWire(options, listener);
 }

@@ -13,7 +13,7 @@
 
 namespace {
 
-using namespace hccl4py;
+using namespace hccl4py::engine;
 
 void decode_as_a_guest(std::string bytes) {
   try {

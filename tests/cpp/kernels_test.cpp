@@ -12,7 +12,7 @@
 #include "kernels/running_sum.h"
 #include "kernels/vector.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 namespace {
 
 using Bytes = std::vector<std::byte>;
@@ -209,4 +209,4 @@ TEST(RunningSum, EqualsOneReductionOfAllTheInputs) {
 }
 
 }  // namespace
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -5,7 +5,7 @@
 #include "support/error.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
-  using namespace hccl4py;
+  using namespace hccl4py::engine;
   for (const Chip chip : {Chip::kNone, Chip::kA2, Chip::kA3, Chip::k950}) {
     try {
       const auto table =

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-namespace hccl4py {
+namespace hccl4py::engine {
 namespace {
 
 constexpr std::array kOperatorNames{
@@ -142,4 +142,4 @@ void Transfer::check_against(Rank self, const Label& label) const {
   }
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -12,7 +12,7 @@
 #include "kernels/data_types.h"
 #include "transport/transport.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 enum class Operator : uint8_t {
   kNone,
@@ -130,4 +130,4 @@ struct Transfer {
   void check_against(Rank self, const Label& theirs) const;
 };
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -2,7 +2,7 @@
 
 #include "algorithms/selection.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 namespace {
 
 class Chain {
@@ -20,7 +20,7 @@ class Chain {
     if (works(lane)) return;
     plan_.send(start + machine_, topology_.only(worker(machine_, lane)),
                call_.send + slice.block.offset, slice.block.bytes,
-               policy::lending(slice.block.bytes));
+               selection::lending(slice.block.bytes));
   }
 
   void accumulate(const ChainedSlice& slice, size_t lane, size_t start) {
@@ -91,7 +91,7 @@ class Chain {
 }  // namespace
 
 bool is_chained(const Topology& topology, size_t bytes) {
-  return policy::spares_network(topology, bytes) && topology.is_consecutive();
+  return selection::spares_network(topology, bytes) && topology.is_consecutive();
 }
 
 size_t chain_lanes(const Topology& topology) {
@@ -122,4 +122,4 @@ void plan_chain(Plan& plan, const Collective& call, std::span<const ChainedSlice
   plan.greet_the_rest();
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -10,7 +10,7 @@
 
 #include "executor/plan.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 struct ChainedSlice {
   Block block;        // In the send buffer.
@@ -24,4 +24,4 @@ size_t chain_lanes(const Topology& topology);
 // Slice i goes down lane i % chain_lanes, after that lane's earlier slices.
 void plan_chain(Plan& plan, const Collective& call, std::span<const ChainedSlice> slices);
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

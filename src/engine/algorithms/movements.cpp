@@ -2,7 +2,7 @@
 #include "algorithms/selection.h"
 #include "executor/plan.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 namespace {
 
 // Spreading one rank's data to all, through one relay on each other machine.
@@ -46,7 +46,7 @@ class Relays {
 // Sizes the chunks. True if the blocks are to be pulled, which every rank can tell only if they
 // are all of one size.
 bool size_chunks_to_copy(Plan& plan, const Collective& call, size_t staged) {
-  const bool pulls = policy::pulls(plan.topology(), call.block_bytes);
+  const bool pulls = selection::pulls(plan.topology(), call.block_bytes);
   if (pulls) {
     plan.size_chunks_to_pull();
   } else {
@@ -56,7 +56,7 @@ bool size_chunks_to_copy(Plan& plan, const Collective& call, size_t staged) {
 }
 
 Lending lending_of(bool is_pulled, size_t bytes) {
-  return is_pulled ? Lending::kOrPulled : policy::lending(bytes);
+  return is_pulled ? Lending::kOrPulled : selection::lending(bytes);
 }
 
 }  // namespace
@@ -64,11 +64,11 @@ Lending lending_of(bool is_pulled, size_t bytes) {
 void plan_broadcast(Plan& plan, const Collective& call) {
   const Topology& topology = plan.topology();
   const size_t bytes = call.block_bytes;
-  const bool is_relayed = policy::spares_network(topology, bytes);
+  const bool is_relayed = selection::spares_network(topology, bytes);
   plan.size_chunks(1);
   if (topology.rank() == call.root()) {
     plan.send(0, is_relayed ? Relays(plan).first_hop() : topology.others(), call.send, bytes,
-              policy::lending(bytes));
+              selection::lending(bytes));
   } else if (is_relayed) {
     Relays relays(plan);
     for (const size_t lag : {1U, 2U}) relays.receive(lag, call.root(), call.recv, bytes);
@@ -92,7 +92,7 @@ void plan_all_gather(Plan& plan, const Collective& call) {
   size_t total_bytes = 0;
   for (const Rank source : topology.everyone()) total_bytes += call.recv_block(source).bytes;
 
-  if (!policy::spares_network(topology, total_bytes)) {
+  if (!selection::spares_network(topology, total_bytes)) {
     share(topology.others(), size_chunks_to_copy(plan, call, 1));
     for (const Rank source : topology.others()) {
       const Block block = call.recv_block(source);
@@ -145,4 +145,4 @@ void plan_all_to_all(Plan& plan, const Collective& call) {
   }
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

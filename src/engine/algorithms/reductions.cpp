@@ -7,7 +7,7 @@
 #include "algorithms/selection.h"
 #include "executor/plan.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 namespace {
 
 // Slices end on cache lines, which are a whole number of elements of any type.
@@ -26,7 +26,7 @@ void reduce_slices(Plan& plan, const Collective& call, const SliceOf& slice_of_r
   for (const Rank owner : topology.others()) {
     const Block slice = slice_of_rank(owner);
     plan.send(0, topology.only(owner), call.send + slice.offset, slice.bytes,
-              policy::lending(slice.bytes));
+              selection::lending(slice.bytes));
   }
   const Block own = slice_of_rank(topology.rank());
   plan.add({.lag = 1,
@@ -55,10 +55,10 @@ void reduce_vector(Plan& plan, const Collective& call, Rank root) {
   std::span<const Rank> targets;
   if (root != topology.rank()) targets = root == kNoRank ? topology.others() : topology.only(root);
 
-  if (policy::reduces_whole(topology, bytes, is_half(call.type())) ||
+  if (selection::reduces_whole(topology, bytes, is_half(call.type())) ||
       (root != kNoRank && topology.size() == 2)) {
     plan.size_chunks(1);
-    const Lending lending = call.send == call.recv ? Lending::kNever : policy::lending(bytes);
+    const Lending lending = call.send == call.recv ? Lending::kNever : selection::lending(bytes);
     if (!targets.empty()) plan.send(0, targets, call.send, bytes, lending);
     if (needs_result) {
       plan.add({.lag = 1,
@@ -97,4 +97,4 @@ void plan_reduce_scatter(Plan& plan, const Collective& call) {
   plan_chain(plan, call, slices);
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -7,7 +7,7 @@
 #include "support/memory_file.h"
 #include "transport/topology.h"
 
-namespace hccl4py::policy {
+namespace hccl4py::engine::selection {
 
 // All ranks must choose alike.
 
@@ -51,4 +51,4 @@ inline bool streams(const Topology& topology, size_t touched_bytes) {
   return touched_bytes * topology.local_ranks().size() >= topology.caches().shared_bytes;
 }
 
-}  // namespace hccl4py::policy
+}  // namespace hccl4py::engine::selection

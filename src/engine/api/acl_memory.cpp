@@ -9,7 +9,7 @@
 #include "runtime/devices.h"
 #include "runtime/heap.h"
 
-using namespace hccl4py;
+using namespace hccl4py::engine;
 
 namespace {
 

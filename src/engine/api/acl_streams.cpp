@@ -8,7 +8,7 @@
 #include "runtime/devices.h"
 #include "runtime/event.h"
 
-using namespace hccl4py;
+using namespace hccl4py::engine;
 
 namespace {
 
@@ -43,7 +43,7 @@ aclError wait_at_most(int32_t timeout_ms, aclError expired, const Wait& wait) {
 
 }  // namespace
 
-Ref<Stream> hccl4py::own_stream_at(aclrtStream stream) {
+Ref<Stream> hccl4py::engine::own_stream_at(aclrtStream stream) {
   Ref<Stream> found = stream_at(stream);
   check_stream_device(*found);
   return found;

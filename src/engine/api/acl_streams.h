@@ -4,9 +4,9 @@
 
 #include "runtime/stream.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 // The stream to queue on: null means the default one. In rehearsal it must be this device's.
 Ref<Stream> own_stream_at(aclrtStream stream);
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

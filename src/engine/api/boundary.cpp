@@ -3,7 +3,7 @@
 #include <string>
 #include <utility>
 
-namespace hccl4py {
+namespace hccl4py::engine {
 namespace {
 
 thread_local std::string recent_explanation;
@@ -30,10 +30,10 @@ HcclResult report_to_hccl() noexcept { return report_current(&Error::result, HCC
 
 aclError report_to_acl() noexcept { return report_current(&Error::acl_code, ACL_ERROR_BAD_ALLOC); }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine
 
 const char* aclGetRecentErrMsg() {
   thread_local std::string handed_out;
-  handed_out = std::exchange(hccl4py::recent_explanation, {});
+  handed_out = std::exchange(hccl4py::engine::recent_explanation, {});
   return handed_out.empty() ? nullptr : handed_out.c_str();
 }

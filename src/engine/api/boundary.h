@@ -7,7 +7,7 @@
 
 #include "support/error.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 // Stores the text of the exception being handled for aclGetRecentErrMsg.
 [[gnu::cold]] HcclResult report_to_hccl() noexcept;
@@ -41,4 +41,4 @@ T* required(T* pointer, const char* name) {
   return pointer;
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

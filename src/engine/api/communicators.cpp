@@ -10,7 +10,7 @@
 #include "rehearsal/chip.h"
 #include "runtime/devices.h"
 
-using namespace hccl4py;
+using namespace hccl4py::engine;
 
 namespace {
 

@@ -8,7 +8,7 @@
 #include "rehearsal/support_matrix.h"
 #include "rendezvous/interface.h"
 
-using namespace hccl4py;
+using namespace hccl4py::engine;
 
 const char* Hccl4pyGetChip() {
   const char* setting = nullptr;

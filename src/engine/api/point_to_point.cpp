@@ -3,7 +3,7 @@
 
 #include "api/submission.h"
 
-using namespace hccl4py;
+using namespace hccl4py::engine;
 
 namespace {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 uint64_t entry_of(const void* array, size_t index) {
   uint64_t entry = 0;
@@ -53,4 +53,4 @@ void Submission::check_placement() const {
   }
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -10,7 +10,7 @@
 #include "runtime/devices.h"
 #include "runtime/operands.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 inline constexpr uint64_t kMostElements = 0x7FFFFFFFF;
 
@@ -95,4 +95,4 @@ inline Signature make_signature(Operator kind, uint64_t count, HcclDataType type
 // Entry `index` of a caller's uint64_t array, which need not be aligned.
 uint64_t entry_of(const void* array, size_t index);
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -9,15 +9,15 @@
 namespace {
 
 void refuse(const char* call) {
-  hccl4py::fail(HCCL_E_NOT_SUPPORT, call, " is not supported by the host engine");
+  hccl4py::engine::fail(HCCL_E_NOT_SUPPORT, call, " is not supported by the host engine");
 }
 
 HcclResult hccl_refusal(const char* call) {
-  return hccl4py::hccl_call([&] { refuse(call); });
+  return hccl4py::engine::hccl_call([&] { refuse(call); });
 }
 
 aclError acl_refusal(const char* call) {
-  return hccl4py::acl_call([&] { refuse(call); });
+  return hccl4py::engine::acl_call([&] { refuse(call); });
 }
 
 }  // namespace

@@ -6,7 +6,7 @@
 #include "diagnostics/explain.h"
 #include "runtime/progress_thread.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 Communicator::Communicator(Identity identity, Connection connection)
     : identity_(std::move(identity)),
@@ -116,4 +116,4 @@ void Communicator::close() {
   Background::instance().nudge(false);
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -13,7 +13,7 @@
 #include "support/handle_table.h"
 #include "support/spin_lock.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 class Operation;
 
@@ -100,4 +100,4 @@ class Communicator {
   std::shared_ptr<Leavers> leavers_ = std::make_shared<Leavers>();
 };
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -11,7 +11,7 @@
 #include "support/error.h"
 #include "support/memory_file.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 namespace {
 
 struct Prefix {
@@ -74,7 +74,7 @@ Config Config::read(const HcclCommConfig* given) {
   return {std::string(config.hcclCommName, strnlen(config.hcclCommName, COMM_NAME_MAX_LENGTH - 1)),
           config.hcclJobID,
           (config.hcclBufferSize != UINT32_MAX ? config.hcclBufferSize : variable_mib) * kMiB,
-          hccl4py::exec_limit(config.hcclExecTimeOut),
+          engine::exec_limit(config.hcclExecTimeOut),
           {}};
 }
 
@@ -90,4 +90,4 @@ std::optional<int32_t> deterministic_variable() {
   return static_cast<int32_t>(found - kValues.begin());
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -6,7 +6,7 @@
 
 #include "support/settings.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 // What the engine takes from an HcclCommConfig and the environment.
 struct Config {
@@ -23,4 +23,4 @@ struct Config {
 // HCCL_DETERMINISTIC as 0, 1 or 2, if it is set.
 std::optional<int32_t> deterministic_variable();
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -3,7 +3,7 @@
 #include "runtime/doorbell.h"
 #include "runtime/progress_thread.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 namespace {
 
 // The meeting cannot miss a rank that has never come, but the parent knew its process.
@@ -97,4 +97,4 @@ void Leavers::keep(std::unique_ptr<Connector> connector) {
   std::erase_if(connectors_, [](const auto& kept) { return kept->is_over(); });
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

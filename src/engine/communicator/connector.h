@@ -9,7 +9,7 @@
 #include "rendezvous/connect.h"
 #include "support/settings.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 class Connector {
  public:
@@ -50,4 +50,4 @@ class Leavers {
   std::vector<std::unique_ptr<Connector>> connectors_;
 };
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

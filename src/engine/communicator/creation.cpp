@@ -6,7 +6,7 @@
 #include "rank_table/rank_table.h"
 #include "runtime/devices.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 namespace {
 
 using Identity = Communicator::Identity;
@@ -177,4 +177,4 @@ void destroy(const Ref<Communicator>& communicator) {
   communicator->close();
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -6,7 +6,7 @@
 
 #include "communicator/communicator.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 // Polled while an init waits; see Patience.
 using InitWatch = std::function<void()>;
@@ -24,4 +24,4 @@ std::vector<Ref<Communicator>> create_all(std::span<const int32_t> devices);
 
 void destroy(const Ref<Communicator>& communicator);
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -4,7 +4,7 @@
 
 #include "diagnostics/explain.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 template <class Action>
 Progress Operation::guarded(const Action& action) {
@@ -142,4 +142,4 @@ Stall TransferOperation::inspect(Mesh& mesh) {
   return transfers_.inspect(mesh, communicator_->transfer_order_);
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

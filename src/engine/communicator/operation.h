@@ -4,7 +4,7 @@
 #include "communicator/communicator.h"
 #include "runtime/task.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 // What all calls share: the communicator's lock, its sticky failure, and the watch on a stall.
 class Operation : public Task {
@@ -73,4 +73,4 @@ class TransferOperation final : public Operation {
   Transfers transfers_;
 };
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

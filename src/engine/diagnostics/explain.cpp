@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace hccl4py {
+namespace hccl4py::engine {
 namespace {
 
 struct Activity {
@@ -118,4 +118,4 @@ bool is_first_waiter(Mesh& mesh) {
   return true;
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -6,7 +6,7 @@
 #include "diagnostics/stall.h"
 #include "transport/mesh.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 // Continues "rank 0 timed out ": the call, who is missing, any deadlock, and each rank's last call.
 std::string explain(Mesh& mesh, const Stall& stall);
@@ -16,4 +16,4 @@ std::string explain(Mesh& mesh, const Stall& stall);
 // Whether no lower rank is waiting too, so that a warning is printed once.
 bool is_first_waiter(Mesh& mesh);
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

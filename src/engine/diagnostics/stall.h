@@ -4,7 +4,7 @@
 
 #include "algorithms/call.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 // Why a call cannot go on.
 struct Stall {
@@ -14,4 +14,4 @@ struct Stall {
   std::vector<Rank> unheard;  // Those of them that have not begun the matching call.
 };
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -2,7 +2,7 @@
 
 #include "algorithms/selection.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 void Plan::make(const Collective& call) {
   Signature unnumbered = call.signature;
@@ -22,7 +22,7 @@ void Plan::make_afresh(const Collective& call) {
   rounds_ = 0;
   // In place, the output's lines are in the cache already, and streaming would only evict them.
   streaming_ =
-      call.send != call.recv && policy::streams(*topology_, call.send_bytes + call.recv_bytes);
+      call.send != call.recv && selection::streams(*topology_, call.send_bytes + call.recv_bytes);
   if (call.send_bytes + call.recv_bytes + call.block_bytes == 0 && call.send_blocks.empty() &&
       call.recv_blocks.empty()) {
     size_chunks(1);
@@ -52,7 +52,7 @@ void Plan::size_chunks(size_t staged, bool widens) {
   chunk_shift_ = std::countr_zero(topology_->chunk_bytes(staged) / (widens ? 2 : 1));
 }
 
-void Plan::size_chunks_to_pull() { chunk_shift_ = std::countr_zero(policy::kPulledChunkBytes); }
+void Plan::size_chunks_to_pull() { chunk_shift_ = std::countr_zero(selection::kPulledChunkBytes); }
 
 void Plan::greet_the_rest() {
   constexpr uint8_t kSent = 1;
@@ -69,4 +69,4 @@ void Plan::greet_the_rest() {
   }
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

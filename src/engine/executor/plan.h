@@ -17,7 +17,7 @@
 #include "algorithms/call.h"
 #include "transport/topology.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 struct Step {
   size_t lag = 0;
@@ -117,4 +117,4 @@ void plan_all_gather(Plan& plan, const Collective& call);
 void plan_scatter(Plan& plan, const Collective& call);
 void plan_all_to_all(Plan& plan, const Collective& call);
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

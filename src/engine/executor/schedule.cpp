@@ -5,7 +5,7 @@
 #include "float_mode.h"
 #include "kernels/running_sum.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 namespace {
 
 // Whether the buffers overlap other than by this rank's own block lying in both.
@@ -229,4 +229,4 @@ Stall Schedule::inspect() {
   return stall;
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -8,7 +8,7 @@
 #include "kernels/kernels.h"
 #include "transport/mesh.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 class Schedule {
  public:
@@ -61,4 +61,4 @@ class Schedule {
   std::span<const std::byte> unsaved_;
 };
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -6,7 +6,7 @@
 #include "algorithms/selection.h"
 #include "kernels/kernels.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 // Each method takes an item as far as it can go, and says whether that is the end.
 class Transfers::Pass {
@@ -26,7 +26,7 @@ class Transfers::Pass {
   size_t next_bytes(const Item& item) const {
     const Topology& topology = mesh_.topology();
     return std::min(item.transfer.bytes - item.done_bytes,
-                    policy::transfer_chunk_bytes(topology, item.transfer.bytes));
+                    selection::transfer_chunk_bytes(topology, item.transfer.bytes));
   }
 
   // Running out of budget counts as moving: there is more to do at once.
@@ -81,7 +81,7 @@ class Transfers::Pass {
   bool post(Item& item, Link& data, size_t bytes) {
     const Transfer& transfer = item.transfer;
     const std::byte* const from = transfer.send + item.done_bytes;
-    if (bytes <= kInlineBytes || data.can_lend(from, bytes, policy::lending(transfer.bytes))) {
+    if (bytes <= kInlineBytes || data.can_lend(from, bytes, selection::lending(transfer.bytes))) {
       data.send(transfer.signature.label(), from, bytes);
       return true;
     }
@@ -117,7 +117,7 @@ class Transfers::Pass {
       if (!affords(bytes)) return false;
       if (bytes != 0) {
         copy_bytes(transfer.recv + item.done_bytes, parcel->data, bytes,
-                   policy::streams(mesh_.topology(), transfer.bytes));
+                   selection::streams(mesh_.topology(), transfer.bytes));
       }
       data.verify();
       data.pop();
@@ -190,4 +190,4 @@ Stall Transfers::inspect(Mesh& mesh, TransferOrder& order) const {
   return stall;
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

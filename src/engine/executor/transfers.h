@@ -11,7 +11,7 @@
 #include "diagnostics/stall.h"
 #include "transport/mesh.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 // The order of one communicator's transfers, per peer and direction.
 class TransferOrder {
@@ -68,4 +68,4 @@ class Transfers {
   std::vector<Item> items_;
 };
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

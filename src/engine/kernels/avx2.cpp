@@ -2,7 +2,7 @@
 
 #include "kernels/vector.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 namespace {
 
 struct Avx2 {
@@ -25,4 +25,4 @@ struct Avx2 {
 
 constinit const KernelSet kAvx2Kernels = VectorKernels<Avx2>::make("avx2", has_avx2);
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

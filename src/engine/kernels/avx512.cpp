@@ -2,7 +2,7 @@
 
 #include "kernels/vector.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 namespace {
 
 // The zero-masked conversions cost the same, and GCC 12 warns falsely about the unmasked ones.
@@ -28,4 +28,4 @@ struct Avx512 {
 
 constinit const KernelSet kAvx512Kernels = VectorKernels<Avx512>::make("avx512", has_avx512);
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -5,7 +5,7 @@
 #include <array>
 #include <string>
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 struct TypeInfo {
   const char* name;
@@ -51,4 +51,4 @@ inline std::string name_of(HcclReduceOp op) {
   return op < kNames.size() ? kNames[op] : std::to_string(op);
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

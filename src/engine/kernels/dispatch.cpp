@@ -2,7 +2,7 @@
 
 #include "kernels/kernels.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 #if defined(__x86_64__)
 
@@ -49,4 +49,4 @@ void copy_bytes(std::byte* to, const std::byte* from, size_t bytes, bool streami
   }
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -9,7 +9,7 @@
 
 #include <cstddef>
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 // No pointer need be aligned. `output` and `mirror` may each equal an input.
 struct Reduction {
@@ -57,4 +57,4 @@ void move_part(std::byte* to, const std::byte* from, size_t total_bytes, size_t 
 bool has_avx2();
 bool has_avx512();
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -2,7 +2,7 @@
 
 #include "kernels/vector.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 namespace {
 
 struct Neon {
@@ -25,4 +25,4 @@ struct Neon {
 
 constinit const KernelSet kNeonKernels = VectorKernels<Neon>::make("neon", [] { return true; });
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -4,7 +4,7 @@
 #include <array>
 #include <cstring>
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 void reduce_running_sum(const Reduction& job, HcclDataType type, HcclReduceOp op, size_t count,
                         bool takes_wide, bool gives_wide) {
@@ -39,4 +39,4 @@ void reduce_running_sum(const Reduction& job, HcclDataType type, HcclReduceOp op
   }
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -8,7 +8,7 @@
 #include "kernels/kernels.h"
 #include "kernels/select.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 namespace {
 
 // How a type is stored, and the type that it is computed in.
@@ -106,4 +106,4 @@ const KernelSet kScalarKernels{
         },
 };
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

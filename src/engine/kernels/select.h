@@ -6,7 +6,7 @@
 #include "half.h"
 #include "kernels/kernels.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 // Sums and products are the same bits for signed and unsigned, and only unsigned ones may wrap.
 template <template <class, HcclDataType, HcclReduceOp> class Kernel, HcclDataType Type, class T,
@@ -58,4 +58,4 @@ ReduceKernel select_kernel(HcclDataType type, HcclReduceOp op) {
   }
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -15,7 +15,7 @@
 #include "kernels/kernels.h"
 #include "kernels/select.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 template <class T, size_t Bytes>
 struct VectorOf {
@@ -220,4 +220,4 @@ struct VectorKernels {
   }
 };
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -4,7 +4,7 @@
 
 #include "support/environment.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 namespace {
 
 using Json = nlohmann::json;
@@ -125,4 +125,4 @@ std::string JsonField::shown() const {
   return value_->dump();
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

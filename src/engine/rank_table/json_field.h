@@ -8,7 +8,7 @@
 
 #include "support/error.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 // Throws std::invalid_argument with the place and the reason. Takes linear time.
 nlohmann::json parse_json(std::string_view text, bool allow_comments);
@@ -48,4 +48,4 @@ class JsonField {
   std::string path_;
 };
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

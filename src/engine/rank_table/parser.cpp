@@ -6,7 +6,7 @@
 #include "rendezvous/interface.h"
 #include "support/environment.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 namespace {
 
 constexpr uint32_t kMostTableRanks = 65536;
@@ -246,4 +246,4 @@ std::optional<RankTable> parse_rank_table(std::string_view text, const std::stri
   return Parser(document, path, chip).parse();
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -11,7 +11,7 @@
 #include "support/error.h"
 #include "support/memory_file.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 namespace {
 
 constexpr size_t kMostTableBytes = 64 * kMiB;
@@ -98,4 +98,4 @@ std::string job_identity(uint64_t configured) {
   return job;
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -9,7 +9,7 @@
 #include "rehearsal/chip.h"
 #include "rendezvous/endpoint.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 struct RankTable {
   struct Entry {
@@ -37,4 +37,4 @@ std::optional<RankTable> read_rank_table(const std::string& path, Chip chip);
 // hcclJobID if it is set; else HCCL4PY_JOB_ID; else what the launcher calls this job.
 std::string job_identity(uint64_t configured);
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

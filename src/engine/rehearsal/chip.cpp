@@ -5,7 +5,7 @@
 #include "support/environment.h"
 #include "support/error.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 namespace {
 
 constexpr std::array<ChipNames, 4> kChips{{
@@ -29,4 +29,4 @@ Chip chip_named(std::string_view setting) {
 
 Chip chip_in_environment() { return chip_named(environment_text("HCCL4PY_CHIP").value_or("")); }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <string_view>
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 enum class Chip : uint8_t { kNone, kA2, kA3, k950 };
 
@@ -28,4 +28,4 @@ inline Chip rehearsed_chip() {
 
 inline bool rehearsing() { return rehearsed_chip() != Chip::kNone; }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

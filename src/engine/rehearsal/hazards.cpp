@@ -4,7 +4,7 @@
 
 #include "support/error.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 void merge(Knowledge& into, const Knowledge& from) {
   for (const auto& [stream, position] : from) into[stream] = std::max(into[stream], position);
@@ -47,4 +47,4 @@ void Hazards::check(const Use& attempt) {
   if (const auto found = conflicts(attempt); !found.empty()) found.front().refuse(attempt);
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

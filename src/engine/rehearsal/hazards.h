@@ -12,7 +12,7 @@
 
 #include "support/process.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 enum class Access : uint8_t { kRead, kWrite };
 
@@ -55,4 +55,4 @@ class Hazards {
   std::vector<Entry> entries_;
 };
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

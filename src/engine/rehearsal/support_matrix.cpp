@@ -2,7 +2,7 @@
 
 #include <array>
 
-namespace hccl4py {
+namespace hccl4py::engine {
 namespace {
 
 using TypeSet = uint32_t;
@@ -78,4 +78,4 @@ void check_support(Chip chip, Operator kind, HcclDataType type, HcclReduceOp op,
   if ((taken >> type & 1) == 0) refuse(chip, kind, type, op, taken, argument);
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

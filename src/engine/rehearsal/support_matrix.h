@@ -4,10 +4,10 @@
 #include "algorithms/call.h"
 #include "rehearsal/chip.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 // Fails with NOT_SUPPORT. `op` counts only if the operator reduces.
 void check_support(Chip chip, Operator kind, HcclDataType type, HcclReduceOp op,
                    const char* argument = "data_type");
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -10,7 +10,7 @@
 #include "rendezvous/server.h"
 #include "rendezvous/socket.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 namespace {
 
 constexpr Duration kWatchInterval = 50ms;
@@ -166,4 +166,4 @@ void Guest::abandon(const Error& error) {
                         .encode());
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

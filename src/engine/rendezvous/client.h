@@ -10,7 +10,7 @@
 #include "support/process.h"
 #include "support/settings.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 // How long an init may go on.
 struct Patience {
@@ -64,4 +64,4 @@ class Guest {
   Descriptor file_;
 };
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

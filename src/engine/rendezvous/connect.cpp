@@ -8,7 +8,7 @@
 #include "rendezvous/interface.h"
 #include "transport/net/network_transport.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 namespace {
 
 // Runs `body`, and tells the meeting if it fails.
@@ -163,4 +163,4 @@ std::unique_ptr<Mesh> connect_part(const Lineage& lineage, Rank rank, const Memb
       .mesh;
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -7,7 +7,7 @@
 #include "transport/mesh.h"
 #include "transport/net/network.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 // What a communicator's members know of one another, which is enough to connect any part of them.
 struct Lineage {
@@ -33,4 +33,4 @@ Connection connect(const Invitation& invitation, Rank size, Rank rank, const Mem
 std::unique_ptr<Mesh> connect_part(const Lineage& lineage, Rank rank, const Member& self,
                                    const Patience& patience);
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -10,7 +10,7 @@
 #include "support/digest.h"
 #include "support/socket_address.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 struct Invitation {
   Digest place;  // Names the local socket, so every user on the machine can see it.
@@ -45,4 +45,4 @@ HcclRootInfo make_root_info();
 // Fails with PARA for anything that make_root_info did not make.
 Invitation read_root_info(const HcclRootInfo& info);
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

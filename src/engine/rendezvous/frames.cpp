@@ -1,6 +1,6 @@
 #include "rendezvous/frames.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 namespace {
 
 struct FrameHeader {
@@ -54,4 +54,4 @@ std::vector<std::string> split_shares(std::string_view body, size_t count) {
   return shares;
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -15,7 +15,7 @@
 #include "support/digest.h"
 #include "support/error.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 // Changes with any format that two ranks must share, the segment's included.
 inline constexpr uint64_t kProtocol = 0x0179'7034'6C63'6368;
@@ -61,4 +61,4 @@ T from_bytes(std::string_view bytes) {
   return value;
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -13,7 +13,7 @@
 #include "support/environment.h"
 #include "support/error.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 namespace {
 
 struct DefaultAddress {
@@ -194,4 +194,4 @@ Descriptor listen_on(const Interface& interface) {
        interface.name, "; allow more, or set neither");
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -8,7 +8,7 @@
 #include "support/process.h"
 #include "support/socket_address.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 struct Interface {
   std::string name;
@@ -27,4 +27,4 @@ void set_default_address(const std::string& ip);
 std::vector<uint16_t> allowed_ports();
 Descriptor listen_on(const Interface& interface);
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -10,7 +10,7 @@
 #include "rendezvous/socket.h"
 #include "transport/topology.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 namespace {
 
 // The start of a root info; the rest is zeros.
@@ -76,4 +76,4 @@ Invitation read_root_info(const HcclRootInfo& info) {
   return invitation;
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -12,7 +12,7 @@
 #include "support/settings.h"
 #include "transport/topology.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 namespace {
 
 // Connections that have not shown the token yet. When there are too many the oldest goes; a real
@@ -222,4 +222,4 @@ void start_host(std::vector<Descriptor> listeners, const Invitation& invitation)
   start_thread("hccl4py-meet", [host] { host->run(); }).detach();
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -7,8 +7,8 @@
 #include "rendezvous/endpoint.h"
 #include "support/process.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 void start_host(std::vector<Descriptor> listeners, const Invitation& invitation);
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -9,7 +9,7 @@
 
 #include "support/error.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 namespace {
 
 Descriptor open_socket(int family) {
@@ -137,4 +137,4 @@ bool receive_some(const Descriptor& socket, std::string& buffer, size_t most_byt
   return true;
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -9,7 +9,7 @@
 #include "support/process.h"
 #include "support/socket_address.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 // Empty if the address is taken.
 Descriptor try_listen(const SocketAddress& address);
@@ -38,4 +38,4 @@ bool send_all(const Descriptor& socket, std::string_view bytes,
 bool receive_some(const Descriptor& socket, std::string& buffer, size_t most_bytes,
                   Descriptor* attachment = nullptr);
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

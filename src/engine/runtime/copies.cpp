@@ -7,7 +7,7 @@
 #include "runtime/heap.h"
 #include "runtime/operands.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 namespace {
 
 // A copy, or with no source a fill.
@@ -84,4 +84,4 @@ void fill_memory(const char* call, void* to, int value, size_t bytes, Stream* st
          stream);
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -7,7 +7,7 @@
 #include "rehearsal/chip.h"
 #include "support/environment.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 namespace {
 
 struct Devices {
@@ -103,4 +103,4 @@ void check_stream_device(const Stream& stream) {
   }
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -7,7 +7,7 @@
 
 #include "runtime/stream.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 inline constexpr int32_t kMaxDevices = 1024;
 
@@ -30,4 +30,4 @@ void synchronize_device(int32_t device);
 // In rehearsal, fails unless the stream belongs to this thread's device.
 void check_stream_device(const Stream& stream);
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -6,7 +6,7 @@
 #include "support/process.h"
 #include "support/socket_address.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 namespace {
 
 struct SharedSocket {
@@ -63,4 +63,4 @@ void Doorbell::drain() const {
   }
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -2,7 +2,7 @@
 
 #include "support/digest.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 // This process's datagram socket, through which any process on the machine can wake its
 // background thread. It is open for as long as a Doorbell exists. A ring carries no information,
@@ -25,4 +25,4 @@ class Doorbell {
   int descriptor_;
 };
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

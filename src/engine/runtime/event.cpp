@@ -2,7 +2,7 @@
 
 #include "rehearsal/chip.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 struct Mark {
   Ref<Stream> stream;
@@ -132,4 +132,4 @@ Duration Event::since(Event& start) {
   return last->time - first->time;
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

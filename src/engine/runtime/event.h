@@ -6,7 +6,7 @@
 
 #include "runtime/stream.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 // One recording of an event.
 struct Mark;
@@ -48,4 +48,4 @@ class Event {
   const std::shared_ptr<State> state_ = std::make_shared<State>();
 };
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 std::optional<Error> FailureLog::final_failure(bool only_if_seen) {
   if (!is_final_.load(std::memory_order_relaxed)) return std::nullopt;
@@ -74,4 +74,4 @@ void FailureLog::erase(uint64_t thread) {
   is_empty_.store(entries_.empty(), std::memory_order_relaxed);
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

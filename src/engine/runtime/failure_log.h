@@ -11,7 +11,7 @@
 
 #include "support/error.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 class FailureLog {
  public:
@@ -51,4 +51,4 @@ class FailureLog {
   std::vector<Entry> entries_;  // One for each queuing thread.
 };
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -7,7 +7,7 @@
 #include "rehearsal/chip.h"
 #include "support/error.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 namespace {
 
 constexpr size_t kGranule = 512;
@@ -128,4 +128,4 @@ void Heap::give_back(uint64_t offset, uint64_t bytes) {
   if (first < last) release_pages(file_, first, last - first);
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

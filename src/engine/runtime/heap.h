@@ -16,7 +16,7 @@
 
 #include "support/memory_file.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 enum class MemoryKind : uint8_t { kDevice, kPinned };
 
@@ -93,4 +93,4 @@ class Heap {
   ForkHook fork_hook_{[this] { make_private(); }};
 };
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -3,7 +3,7 @@
 #include "runtime/devices.h"
 #include "runtime/heap.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 std::byte* Operands::resolve_strictly(const char* argument, const void* address, size_t bytes,
                                       Access access, size_t alignment) {
@@ -39,4 +39,4 @@ std::byte* Operands::resolve_strictly(const char* argument, const void* address,
   return allocation->data + inside;
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -9,7 +9,7 @@
 #include "rehearsal/hazards.h"
 #include "support/error.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 // The buffers of one call.
 class Operands {
@@ -41,4 +41,4 @@ class Operands {
   std::vector<Use> uses_;
 };
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -6,7 +6,7 @@
 
 #include "runtime/stream.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 namespace {
 
 constexpr int kTickMs = 1;
@@ -122,4 +122,4 @@ void Background::run(const Doorbell& doorbell) {
   }
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

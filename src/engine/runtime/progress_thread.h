@@ -13,7 +13,7 @@
 #include "runtime/doorbell.h"
 #include "support/process.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 class Background {
  public:
@@ -47,4 +47,4 @@ class Background {
   std::optional<Doorbell> doorbell_;
 };
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

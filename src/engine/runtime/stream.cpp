@@ -6,7 +6,7 @@
 #include "runtime/progress_thread.h"
 #include "support/memory_file.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 namespace {
 
 // Queuing must return within microseconds, and a pass must leave room for deadlines and aborts.
@@ -215,4 +215,4 @@ void destroy_stream(const Ref<Stream>& stream) {
   Background::instance().remove_user();
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

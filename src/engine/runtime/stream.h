@@ -16,7 +16,7 @@
 #include "support/handle_table.h"
 #include "support/spin_lock.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 // No value means no limit.
 using Timeout = std::optional<Duration>;
@@ -113,4 +113,4 @@ Ref<Stream> create_stream(int32_t device);
 // Drops whatever is still queued.
 void destroy_stream(const Ref<Stream>& stream);
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

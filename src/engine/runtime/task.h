@@ -8,7 +8,7 @@
 #include "support/clock.h"
 #include "support/error.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 enum class Progress : uint8_t { kStalled, kMoved, kDone };
 
@@ -54,4 +54,4 @@ class Task {
   uint64_t queuing_thread_ = 0;
 };
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -3,7 +3,7 @@
 #include "runtime/progress_thread.h"
 #include "runtime/stream.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 namespace {
 
 // Some microseconds: several cache line round trips, but less than a context switch is worth.
@@ -114,4 +114,4 @@ void Stream::wake_sleepers() {
   moved_.notify_all();
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

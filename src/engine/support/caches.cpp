@@ -6,7 +6,7 @@
 #include "support/error.h"
 #include "support/memory_file.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 namespace {
 
 // From sysfs, because sysconf reports nothing on Arm and the whole socket's L3 on AMD.
@@ -22,4 +22,4 @@ uint64_t cache_bytes(int level, uint64_t typical_kib) {
 
 CacheSizes cache_sizes() { return {cache_bytes(2, 512), cache_bytes(3, 32 * kKiB)}; }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

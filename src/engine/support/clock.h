@@ -2,7 +2,7 @@
 
 #include <chrono>
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 using Clock = std::chrono::steady_clock;
 using Instant = Clock::time_point;
@@ -13,4 +13,4 @@ inline int64_t whole_seconds(Duration duration) {
   return std::chrono::duration_cast<std::chrono::seconds>(duration).count();
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -6,7 +6,7 @@
 
 #include "support/error.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 Digest Digest::random() {
   Digest digest;
@@ -20,4 +20,4 @@ std::string Digest::hex() const {
   return concat(std::hex, std::setfill('0'), std::setw(16), words[0], std::setw(16), words[1]);
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

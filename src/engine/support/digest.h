@@ -6,7 +6,7 @@
 #include <string>
 #include <string_view>
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 struct Digest {
   std::array<uint64_t, 2> words{0x243F6A8885A308D3, 0x13198A2E03707344};
@@ -38,4 +38,4 @@ struct Digest {
   }
 };
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

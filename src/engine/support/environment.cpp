@@ -6,7 +6,7 @@
 
 #include "support/error.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 std::string_view trimmed(std::string_view text) {
   const size_t first = text.find_first_not_of(" \t\r\n");
@@ -44,4 +44,4 @@ std::optional<uint64_t> environment_number(const char* name, uint64_t least, uin
   return number;
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

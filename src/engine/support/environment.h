@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 std::string_view trimmed(std::string_view text);
 std::string lowered(std::string_view text);
@@ -19,4 +19,4 @@ std::optional<std::string> environment_text(const char* name);
 // Fails with PARA, naming the variable, unless it is a whole number in [least, most].
 std::optional<uint64_t> environment_number(const char* name, uint64_t least, uint64_t most);
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

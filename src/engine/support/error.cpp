@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <system_error>
 
-namespace hccl4py {
+namespace hccl4py::engine {
 namespace {
 
 aclError acl_code_for(HcclResult result) {
@@ -103,4 +103,4 @@ std::string in_quotes(std::string_view text) {
   return concat('"', shown, text.size() > kShown ? "...\"" : "\"");
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

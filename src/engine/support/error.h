@@ -13,7 +13,7 @@
 #include <stdexcept>
 #include <string>
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 // Either ABI may end up reporting a failure, so it carries a code for each.
 class Error : public std::runtime_error {
@@ -68,4 +68,4 @@ std::string name_ranks(std::span<const uint32_t> ranks);
 // Text from a user or a peer, made safe for one line of a message.
 std::string in_quotes(std::string_view text);
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

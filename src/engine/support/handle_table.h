@@ -12,7 +12,7 @@
 #include "support/error.h"
 #include "support/process.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 enum class HandleKind : uint8_t { kCommunicator = 1, kStream, kEvent };
 
@@ -166,4 +166,4 @@ class HandleTable {
 template <class T>
 using Ref = typename HandleTable<T>::Ref;
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -12,7 +12,7 @@
 
 #include "support/error.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 namespace {
 
 // The number that follows the word `key` in a kernel file; the first word if `key` is empty.
@@ -105,4 +105,4 @@ Mapping::~Mapping() {
   if (data_ != nullptr) munmap(data_, bytes_);
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -7,7 +7,7 @@
 
 #include "support/process.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 inline constexpr size_t kKiB = 1024;
 inline constexpr size_t kMiB = 1024 * kKiB;
@@ -58,4 +58,4 @@ class Mapping {
   size_t bytes_ = 0;
 };
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

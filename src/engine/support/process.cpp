@@ -12,7 +12,7 @@
 
 #include "support/error.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 namespace {
 
 struct Inheritance {
@@ -118,4 +118,4 @@ std::thread start_thread(const char* name, std::function<void()> body) {
   }
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -13,7 +13,7 @@
 
 #include "support/digest.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 // How many forks separate this process from the one that loaded the engine.
 unsigned fork_depth();
@@ -73,4 +73,4 @@ class ForkHook {
 // Starts a thread that takes no signals, so that they reach the program's own threads.
 std::thread start_thread(const char* name, std::function<void()> body);
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -5,7 +5,7 @@
 #include "support/environment.h"
 #include "support/error.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 namespace {
 
 Limit make_limit(const char* name, uint64_t seconds, bool is_default) {
@@ -43,4 +43,4 @@ void StallWarning::print(const std::string& text) {
   std::fputs(concat("hccl4py: ", text, "\n").c_str(), stderr);
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

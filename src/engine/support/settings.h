@@ -6,7 +6,7 @@
 
 #include "support/clock.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 struct Limit {
   std::optional<Duration> duration;  // None means never.
@@ -29,4 +29,4 @@ class StallWarning {
   Duration next_;
 };
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -8,7 +8,7 @@
 
 #include "support/digest.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 struct SocketAddress {
   sockaddr_storage storage{};
@@ -30,4 +30,4 @@ inline SocketAddress local_address(const char* purpose, const Digest& name) {
   return address;
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

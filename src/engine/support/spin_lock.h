@@ -4,7 +4,7 @@
 
 #include <atomic>
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 inline void relax_cpu() {
 #if defined(__x86_64__)
@@ -51,4 +51,4 @@ class SpinLock {
   std::atomic<bool> wanted_{false};  // A hint from waiting threads; relaxed.
 };
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

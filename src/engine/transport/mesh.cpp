@@ -1,6 +1,6 @@
 #include "transport/mesh.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 Mesh::Mesh(std::shared_ptr<const Topology> topology, const std::shared_ptr<const Segment>& segment,
            std::span<const Probe> probes, std::unique_ptr<Transport> remote)
@@ -17,4 +17,4 @@ Mesh::Mesh(std::shared_ptr<const Topology> topology, const std::shared_ptr<const
   }
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -7,7 +7,7 @@
 #include "transport/shm/shared_memory.h"
 #include "transport/staging_ring.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 class Mesh {
  public:
@@ -62,4 +62,4 @@ class Mesh {
   Outbox transfer_outbox_;
 };
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

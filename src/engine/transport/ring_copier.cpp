@@ -6,7 +6,7 @@
 #include "support/clock.h"
 #include "support/memory_file.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 namespace {
 
 constexpr size_t kLeastTimedBytes = 16 * kKiB;
@@ -28,4 +28,4 @@ void Stager::copy(std::byte* to, const std::byte* from, size_t bytes) {
   bypasses_ = bypassing_.lower > 0 && cached_.lower > kMargin * bypassing_.lower;
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 // Copies payloads into an outbox, in whichever of two ways is faster at present.
 //
@@ -30,4 +30,4 @@ class Stager {
   bool bypasses_ = false;
 };
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -7,7 +7,7 @@
 #include "transport/ring_copier.h"
 #include "transport/transport.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 // A ring in which a rank stages payloads. One copy serves any number of peers, and its space
 // returns when the last of them has released it.
@@ -67,4 +67,4 @@ class Outbox {
   Stager stager_;
 };
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -11,7 +11,7 @@
 
 #include "support/memory_file.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 static_assert(std::has_unique_object_representations_v<Member>);
 
@@ -114,4 +114,4 @@ size_t Topology::queue_depth() const {
   return std::bit_ceil(std::max<size_t>(16, 3 * relayed));
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -9,7 +9,7 @@
 #include "support/digest.h"
 #include "transport/transport.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 inline constexpr Rank kMaxRanks = 1024;
 // How many each rank of a pair starts with: a reduction has up to this many parcels under way.
@@ -99,4 +99,4 @@ class Topology {
 
 const Digest& machine_identity();
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

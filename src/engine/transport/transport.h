@@ -10,7 +10,7 @@
 #include "runtime/task.h"
 #include "support/error.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 using Rank = uint32_t;
 inline constexpr Rank kNoRank = UINT32_MAX;
@@ -112,4 +112,4 @@ class Transport {
   fail(HCCL_E_INTERNAL, "rank ", peer, " sent a malformed message; its memory may be corrupt");
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

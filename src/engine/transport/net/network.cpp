@@ -10,7 +10,7 @@
 #include "support/clock.h"
 #include "transport/net/ucx_loader.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 static_assert(std::has_unique_object_representations_v<Envelope>);
 
@@ -199,4 +199,4 @@ void Network::recycle(std::vector<std::byte>&& payload) {
   if (spare_payloads_.size() < 2 * kWindow) spare_payloads_.push_back(std::move(payload));
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

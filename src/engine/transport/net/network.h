@@ -16,7 +16,7 @@
 #include "transport/net/wire.h"
 #include "transport/transport.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 // A node is a rank of the communicator that made the network.
 using Node = uint32_t;
@@ -131,4 +131,4 @@ class Network final : Wire::Listener {
   std::unique_ptr<Wire> wire_;
 };
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-namespace hccl4py {
+namespace hccl4py::engine {
 namespace {
 
 // A process that exits may take with it what its kernel has not transmitted yet. Less than TCP's
@@ -250,4 +250,4 @@ void NetworkTransport::publish(const Status& status) {
   tell_all(make_envelope(Envelope::kStatus, status.last_call, status.waiting_for));
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

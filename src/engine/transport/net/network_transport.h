@@ -7,7 +7,7 @@
 #include "transport/net/network.h"
 #include "transport/topology.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 class NetworkTransport final : public Transport {
  public:
@@ -49,4 +49,4 @@ class NetworkTransport final : public Transport {
   bool has_announced_ = false;
 };
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

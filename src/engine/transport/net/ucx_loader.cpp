@@ -8,7 +8,7 @@
 
 #include "support/error.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 namespace {
 
 // Merely loading UCX installs handlers for SIGSEGV, SIGHUP and others, and an alternate stack.
@@ -57,4 +57,4 @@ std::unique_ptr<Wire> open_ucx_wire(const Wire::Options& options, Wire::Listener
   }
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

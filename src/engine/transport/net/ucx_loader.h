@@ -4,9 +4,9 @@
 
 #include "transport/net/wire.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 // Loads the UCX module that lies beside the engine. NOT_SUPPORT if it, or UCX, is missing.
 std::unique_ptr<Wire> open_ucx_wire(const Wire::Options& options, Wire::Listener& listener);
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -9,7 +9,7 @@
 #include <string_view>
 #include <vector>
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 // Reliable messages between numbered nodes. Not thread-safe. Failures are std::runtime_error.
 class Wire {
@@ -52,4 +52,4 @@ class Wire {
 
 using OpenWire = Wire* (*)(const Wire::Options& options, Wire::Listener& listener);
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -5,7 +5,7 @@
 #include <sys/stat.h>
 #include <sys/uio.h>
 
-namespace hccl4py {
+namespace hccl4py::engine {
 namespace {
 
 std::string path_of(int32_t pid, int64_t descriptor) {
@@ -22,7 +22,7 @@ uint64_t pid_namespace() {
 
 Probe Probe::offer(const Segment& segment) {
   return {reinterpret_cast<uint64_t>(&process_identity()), segment.file().get(),
-          hccl4py::pid_namespace()};
+          engine::pid_namespace()};
 }
 
 PeerMemory::PeerMemory(Rank peer, const Member& member, const Record& record)
@@ -84,4 +84,4 @@ bool PeerMemory::pull(std::byte* to, uint64_t address, size_t bytes) const {
   return process_vm_readv(member_.pid, &local, 1, &remote, 1, 0) == static_cast<ssize_t>(bytes);
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -8,7 +8,7 @@
 #include "runtime/heap.h"
 #include "transport/shm/segment.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 // Things of known value that a peer can try to reach.
 struct Probe {
@@ -44,4 +44,4 @@ class PeerMemory {
   uint64_t file_bytes_ = 0;  // The file never shrinks.
 };
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

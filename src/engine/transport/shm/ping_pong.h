@@ -4,7 +4,7 @@
 
 #include "transport/shm/segment.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 // One rank's view of the buffers that it and a peer pass back and forth.
 //
@@ -47,4 +47,4 @@ class Shuttles {
   size_t count_ = 0;
 };
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -6,7 +6,7 @@
 #include <map>
 #include <mutex>
 
-namespace hccl4py {
+namespace hccl4py::engine {
 namespace {
 
 flock lock_on(size_t seat) {
@@ -106,4 +106,4 @@ bool Segment::is_occupied(size_t seat) const {
   return fcntl(file().get(), F_GETLK, &lock) != 0 || lock.l_type != F_UNLCK;
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

@@ -14,7 +14,7 @@
 #include "support/memory_file.h"
 #include "transport/topology.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 // Processors fetch cache lines in pairs, so unrelated flags are kept two lines apart.
 inline constexpr size_t kApart = 2 * kCacheLine;
@@ -104,4 +104,4 @@ class Segment {
   std::byte* base_;
 };
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

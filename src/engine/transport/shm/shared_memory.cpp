@@ -4,7 +4,7 @@
 
 #include "transport/shm/ping_pong.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 namespace {
 
 void prefetch_to_write(const void* address) {
@@ -327,4 +327,4 @@ Status SharedMemoryTransport::status(Rank peer) {
   return status;
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine

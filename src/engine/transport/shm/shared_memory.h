@@ -8,7 +8,7 @@
 #include "transport/shm/peer_memory.h"
 #include "transport/shm/segment.h"
 
-namespace hccl4py {
+namespace hccl4py::engine {
 
 class SharedMemoryTransport final : public Transport {
  public:
@@ -63,4 +63,4 @@ class SharedMemoryTransport final : public Transport {
   std::vector<Peer*> touched_;                // Those with news since the last flush.
 };
 
-}  // namespace hccl4py
+}  // namespace hccl4py::engine
