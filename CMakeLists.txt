@@ -39,7 +39,7 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_L
   target_compile_options(hccl4py_common INTERFACE -Wno-restrict -Wno-array-bounds)
 endif()
 if(HCCL4PY_SANITIZE)
-  # ThreadSanitizer ignores fences, which here order only wake-ups and the withdrawal of loans.
+  # ThreadSanitizer ignores fences, which here order only wake-ups and the end of zero-copy reads.
   target_compile_options(hccl4py_common INTERFACE -fsanitize=${HCCL4PY_SANITIZE}
     -fno-sanitize-recover=all $<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)
   target_link_options(hccl4py_common INTERFACE -fsanitize=${HCCL4PY_SANITIZE})

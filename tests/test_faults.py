@@ -42,7 +42,7 @@ FP32 = types.HCCL_DATA_TYPE_FP32
 def loop_until_one_leaves(how, count):
     comm, other = hccl4py.init(), hccl4py.init()
     survivors = other.split(None if comm.rank == 1 else 0)
-    x = np.asarray(comm.empty(count, np.float32)) if how == "kill, lending" else floats(count)
+    x = np.asarray(comm.empty(count, np.float32)) if how == "kill, zero-copy" else floats(count)
 
     def loop():
         for call in range(10_000_000):
@@ -70,7 +70,7 @@ def loop_until_one_leaves(how, count):
     [
         ("kill", 2),
         ("kill", 1 << 22),
-        ("kill, lending", 1 << 20),
+        ("kill, zero-copy", 1 << 20),
         ("exit", 2),
         ("exception", 2),
         ("destroy", 2),
@@ -140,7 +140,7 @@ def test_a_death_during_init():
         assert_error(waiting.result(), REMOTE, "rank 2 died")
 
 
-def never_use_the_part():
+def never_use_the_sub_communicator():
     comm = hccl4py.init()
     if comm.rank == 1:
         os._exit(0)
@@ -150,7 +150,7 @@ def never_use_the_part():
 
 
 def test_a_death_before_a_sub_communicator_connects():
-    with job(2, never_use_the_part, **NEVER) as ranks:
+    with job(2, never_use_the_sub_communicator, **NEVER) as ranks:
         assert_error(ranks[0].result(), REMOTE, "rank 1 exited")
 
 
@@ -362,7 +362,7 @@ def test_destroying_fails_a_thread_that_waits():
     flat_threads(2, body)
 
 
-def withdraw_a_loan():
+def abort_a_zero_copy_send():
     comm = hccl4py.init()
     x = np.asarray(comm.empty(4096, np.float32))
     x[:] = comm.rank
@@ -377,12 +377,12 @@ def withdraw_a_loan():
 
 
 def test_a_buffer_whose_owner_gave_up_is_never_taken_for_a_result():
-    with job(2, withdraw_a_loan, **NEVER) as (reader, lender):
-        reader.hear(), lender.hear()
+    with job(2, abort_a_zero_copy_send, **NEVER) as (reader, sender):
+        reader.hear(), sender.hear()
         reader.signal(signal.SIGSTOP)
         eventually(lambda: thread_states(reader.process.pid) == {"T"})
-        lender.say()
-        lender.result()
+        sender.say()
+        sender.result()
         reader.signal(signal.SIGCONT)
         reader.say()
         assert_error(reader.result(), REMOTE, "rank 1 ")

@@ -173,7 +173,7 @@ def own_listening_names():
     ]
 
 
-def meeting_among_strays():
+def rendezvous_among_strays():
     root_info = hccl4py.get_root_info()
     (address,) = own_listening_names()
     hello = bytes(root_info)[:8] + bytes(16) + (2).to_bytes(4, "little") + bytes(4)
@@ -186,8 +186,8 @@ def meeting_among_strays():
         return in_threads(2, lambda rank: hccl4py.Communicator(2, root_info, rank).all_reduce(1))
 
 
-def test_strays_and_wrong_tokens_do_not_disturb_a_meeting():
-    assert fresh(meeting_among_strays) == [2, 2]
+def test_strays_and_wrong_tokens_do_not_disturb_a_rendezvous():
+    assert fresh(rendezvous_among_strays) == [2, 2]
 
 
 def as_another_user(root_info):

@@ -140,7 +140,7 @@ class UcxWire final : public Wire {
     check(status, "ucp_ep_create");
   }
 
-  void send(uint32_t node, std::span<const std::byte> header, std::span<const std::byte> payload,
+  void send(uint32_t node, std::span<const std::byte> prefix, std::span<const std::byte> payload,
             void* cookie) override {
     Endpoint& endpoint = endpoints_.at(node);
     auto pending = std::make_unique<Pending>(Pending{&endpoint, cookie});
@@ -151,7 +151,7 @@ class UcxWire final : public Wire {
     params.flags = UCP_AM_SEND_FLAG_EAGER;
     params.cb.send = on_sent;
     params.user_data = pending.release();
-    void* const request = ucp_am_send_nbx(endpoint.handle, kMessageId, header.data(), header.size(),
+    void* const request = ucp_am_send_nbx(endpoint.handle, kMessageId, prefix.data(), prefix.size(),
                                           payload.data(), payload.size(), &params);
     if (!UCS_PTR_IS_PTR(request)) on_sent(nullptr, UCS_PTR_STATUS(request), params.user_data);
   }

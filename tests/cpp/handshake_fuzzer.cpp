@@ -1,6 +1,6 @@
-// Plays the input to a real host, as a stranger or as an admitted guest, and to a guest's decoder.
-// Whatever a stranger says, a real guest must still get in. Whatever a guest says, the host must
-// end.
+// Plays the input to a real server, with or without the token, and to a client's
+// decoder. Whatever an unauthenticated connection says, a real client must still get in. Whatever a
+// client says, the server must end.
 #include <poll.h>
 
 #include <cstdlib>
@@ -15,7 +15,7 @@ namespace {
 
 using namespace hccl4py::engine;
 
-void decode_as_a_guest(std::string bytes) {
+void decode_as_a_client(std::string bytes) {
   try {
     while (const auto frame = Frame::take(bytes, 1 << 20))
       split_shares(frame->body, frame->code % 4);
@@ -39,25 +39,25 @@ bool has_host_thread() {
   for (const auto& task : std::filesystem::directory_iterator("/proc/self/task")) {
     std::string name;
     std::ifstream(task.path() / "comm") >> name;
-    if (name == "hccl4py-meet") return true;
+    if (name == "hccl4py-server") return true;
   }
   return false;
 }
 
 void play_to_a_host(const std::string& bytes, bool is_admitted) {
-  const Invitation invitation{.place = Digest::random(),
-                              .token = Digest::random(),
-                              .hosting = Invitation::Hosting::kStanding};
+  const Endpoint endpoint{.place = Digest::random(),
+                          .token = Digest::random(),
+                          .serving = Endpoint::Serving::kStanding};
   std::vector<Descriptor> listeners;
-  listeners.push_back(try_listen(invitation.local()));
-  start_host(std::move(listeners), invitation);
-  const Descriptor socket = start_connection(invitation.local());
-  send_all(socket, (is_admitted ? to_bytes(Hello{kProtocol, invitation.token, 1, 0}) : "") + bytes);
+  listeners.push_back(try_listen(endpoint.local()));
+  start_server(std::move(listeners), endpoint);
+  const Descriptor socket = start_connection(endpoint.local());
+  send_all(socket, (is_admitted ? to_bytes(Hello{kProtocol, endpoint.token, 1, 0}) : "") + bytes);
   if (is_admitted) {
     shutdown(socket.get(), SHUT_WR);
     wait_for_the_end(socket);
-  } else if (const Patience patience;
-             Guest(invitation, 1, 0, patience).gather("share", true).front() != "share") {
+  } else if (const InitDeadline deadline;
+             RendezvousClient(endpoint, 1, 0, deadline).gather("share", true).front() != "share") {
     std::abort();
   }
 }
@@ -67,7 +67,7 @@ void play_to_a_host(const std::string& bytes, bool is_admitted) {
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   if (size == 0) return 0;
   const std::string bytes(reinterpret_cast<const char*>(data + 1), size - 1);
-  decode_as_a_guest(bytes);
+  decode_as_a_client(bytes);
   play_to_a_host(bytes, data[0] % 2 == 0);
   // The leak check must not run while the host still holds its exception.
   while (has_host_thread()) sched_yield();

@@ -1,6 +1,6 @@
 """Getting the root info from rank 0 to the other ranks.
 
-Each rank greets rank 0 with the job's key, the size and its rank. Once all have, rank 0 makes the
+Each rank sends rank 0 the job's key, the size and its rank. Once all have, rank 0 makes the
 root info and answers them all; if something is wrong, it answers with the error. One machine uses
 an abstract socket, and several use TCP at MASTER_ADDR.
 """
@@ -25,11 +25,11 @@ from .._errors import HcclError
 from . import launchers
 from .launchers import Placement
 
-_GREETING = struct.Struct("<32sII")  # The key, the size, the rank.
+_HELLO = struct.Struct("<32sII")  # The key, the size, the rank.
 # The key, the code, rank 0's address; then the root info or a text.
 _ANSWER = struct.Struct("<32sI46s")
 _MOST_ANSWER_BYTES = 16384
-_MOST_STRANGERS = 128
+_MOST_UNAUTHENTICATED = 128
 
 
 class Limit:
@@ -75,8 +75,8 @@ def deliver(place: Placement, call: int, limit: Limit, use_address: Callable[[st
         address = f"\0hccl4py-init-{os.geteuid()}-{key.hex()[:32]}"
     try:
         if place.rank == 0:
-            with _Desk(address, key, place.size) as desk:
-                return desk.serve(limit, use_address)
+            with _Server(address, key, place.size) as server:
+                return server.serve(limit, use_address)
         return _ask(address, key, place, limit, use_address)
     except OSError as error:
         explanation = f"the root info could not be delivered: {error}"
@@ -121,7 +121,7 @@ def _own_ip(link: socket.socket) -> ipaddress.IPv4Address | ipaddress.IPv6Addres
     return getattr(ip, "ipv4_mapped", None) or ip
 
 
-class _Desk(contextlib.ExitStack):
+class _Server(contextlib.ExitStack):
     """Rank 0's side."""
 
     def __init__(self, address: str | tuple[str, int], key: bytes, size: int) -> None:
@@ -129,8 +129,8 @@ class _Desk(contextlib.ExitStack):
         self._address = address
         self._key = key
         self._size = size
-        self._strangers: dict[socket.socket, bytes] = {}
-        self._guests: list[socket.socket] = []
+        self._unauthenticated: dict[socket.socket, bytes] = {}
+        self._clients: list[socket.socket] = []
         self._missing = set(range(1, size))
         self._selector = self.enter_context(selectors.PollSelector())
         self.callback(self._close_links)
@@ -142,8 +142,8 @@ class _Desk(contextlib.ExitStack):
                 self._collect(listener, limit)
             ip = ""
             if not isinstance(self._address, str):
-                # MASTER_ADDR may be a name that means loopback here; the guests know better.
-                own = min(map(_own_ip, self._guests), key=lambda each: each.is_loopback)
+                # MASTER_ADDR may be a name that means loopback here; the clients know better.
+                own = min(map(_own_ip, self._clients), key=lambda each: each.is_loopback)
                 ip = "127.0.0.1" if own.is_loopback and own.version == 4 else str(own)
                 use_address(ip)
             root_info = bytes(_core.get_root_info())
@@ -188,31 +188,31 @@ class _Desk(contextlib.ExitStack):
                 assert isinstance(link, socket.socket)
                 if link is listener:
                     self._accept(listener)
-                elif link in self._strangers:
+                elif link in self._unauthenticated:
                     self._hear(link)
-                elif link in self._guests:
+                elif link in self._clients:
                     raise self._departure(link, ready.data)
 
     def _accept(self, listener: socket.socket) -> None:
         with contextlib.suppress(BlockingIOError, ConnectionError):
             link, _ = listener.accept()
-            if len(self._strangers) == _MOST_STRANGERS:
-                self._drop(next(iter(self._strangers)))
-            self._strangers[link] = b""
+            if len(self._unauthenticated) == _MOST_UNAUTHENTICATED:
+                self._drop(next(iter(self._unauthenticated)))
+            self._unauthenticated[link] = b""
             self._selector.register(link, selectors.EVENT_READ)
             if not _is_trusted(link):
                 self._drop(link)
 
     def _hear(self, link: socket.socket) -> None:
-        arrived = _receive(link, _GREETING.size - len(self._strangers[link]))
-        self._strangers[link] += arrived
-        if arrived and len(self._strangers[link]) < _GREETING.size:
+        arrived = _receive(link, _HELLO.size - len(self._unauthenticated[link]))
+        self._unauthenticated[link] += arrived
+        if arrived and len(self._unauthenticated[link]) < _HELLO.size:
             return
-        if not arrived or not self._strangers[link].startswith(self._key):
+        if not arrived or not self._unauthenticated[link].startswith(self._key):
             self._drop(link)
             return
-        _, size, rank = _GREETING.unpack(self._strangers.pop(link))
-        self._guests.append(link)
+        _, size, rank = _HELLO.unpack(self._unauthenticated.pop(link))
+        self._clients.append(link)
         self._selector.modify(link, selectors.EVENT_READ, rank)
         if size != self._size:
             raise launchers.bad_environment(
@@ -236,17 +236,17 @@ class _Desk(contextlib.ExitStack):
         return f"missing: rank{'s' * (len(self._missing) > 1)} {listed} of {self._size}"
 
     def _answer(self, code: int, ip: str, body: bytes) -> None:
-        for link in self._guests:
+        for link in self._clients:
             with contextlib.suppress(OSError):
                 link.sendall(_ANSWER.pack(self._key, code, ip.encode()) + body)
 
     def _drop(self, link: socket.socket) -> None:
-        del self._strangers[link]
+        del self._unauthenticated[link]
         self._selector.unregister(link)
         link.close()
 
     def _close_links(self) -> None:
-        for link in (*self._strangers, *self._guests):
+        for link in (*self._unauthenticated, *self._clients):
             link.close()
 
 
@@ -284,7 +284,7 @@ def _ask(
         try:
             with _connect(address, max(limit.remaining(), 0.1)) as link:
                 answer = (
-                    _exchange(link, _GREETING.pack(key, place.size, place.rank), limit)
+                    _exchange(link, _HELLO.pack(key, place.size, place.rank), limit)
                     if _is_trusted(link)
                     else b""
                 )
@@ -307,8 +307,8 @@ def _ask(
     raise limit.error(state)
 
 
-def _exchange(link: socket.socket, greeting: bytes, limit: Limit) -> bytes:
-    link.sendall(greeting)
+def _exchange(link: socket.socket, hello: bytes, limit: Limit) -> bytes:
+    link.sendall(hello)
     answer = b""
     has_given_up = False
     while len(answer) < _MOST_ANSWER_BYTES:

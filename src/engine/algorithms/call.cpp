@@ -117,7 +117,7 @@ bool Collective::agrees(Rank self, Rank peer, const Signature& theirs) const {
     default:
       break;
   }
-  return same(expected.label(), theirs.label());
+  return same(expected.header(), theirs.header());
 }
 
 void Collective::check_closely(Rank self, Rank peer, const Signature& theirs) const {
@@ -133,8 +133,8 @@ void Collective::check_closely(Rank self, Rank peer, const Signature& theirs) co
        both_calls(self, signature_for(peer), peer, theirs), counts);
 }
 
-void Transfer::check_against(Rank self, const Label& label) const {
-  const Signature theirs = Signature::from(label);
+void Transfer::check_against(Rank self, const Header& header) const {
+  const Signature theirs = Signature::from(header);
   if (theirs.count != signature.count || theirs.type != signature.type ||
       theirs.number != signature.number) {
     fail(HCCL_E_PARA, "a send and its receive disagree (transfer #", signature.number,

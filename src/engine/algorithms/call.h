@@ -54,8 +54,8 @@ struct Signature {
   uint8_t recv_type = 0;
   uint32_t unused = 0;
 
-  static Signature from(const Label& label) { return std::bit_cast<Signature>(label); }
-  Label label() const { return std::bit_cast<Label>(*this); }
+  static Signature from(const Header& header) { return std::bit_cast<Signature>(header); }
+  Header header() const { return std::bit_cast<Header>(*this); }
 
   // Such as "all_reduce(count=8, type=FP32, op=SUM)".
   std::string describe() const;
@@ -64,7 +64,7 @@ struct Signature {
 };
 
 // Unlike ==, this never becomes a call of memcmp.
-inline bool same(const Label& a, const Label& b) {
+inline bool same(const Header& a, const Header& b) {
   return ((a[0] ^ b[0]) | (a[1] ^ b[1]) | (a[2] ^ b[2])) == 0;
 }
 
@@ -103,8 +103,8 @@ struct Collective {
   }
 
   // Fails with PARA unless the peer made the matching call.
-  void check_against(Rank self, Rank peer, const Label& theirs) const {
-    if (!send_blocks.empty() || !recv_blocks.empty() || !same(theirs, signature.label()))
+  void check_against(Rank self, Rank peer, const Header& theirs) const {
+    if (!send_blocks.empty() || !recv_blocks.empty() || !same(theirs, signature.header()))
         [[unlikely]] {
       check_closely(self, peer, Signature::from(theirs));
     }
@@ -127,7 +127,7 @@ struct Transfer {
   Rank peer() const { return signature.detail; }
   bool is_send() const { return signature.kind == Operator::kSend; }
 
-  void check_against(Rank self, const Label& theirs) const;
+  void check_against(Rank self, const Header& theirs) const;
 };
 
 }  // namespace hccl4py::engine

@@ -16,17 +16,17 @@ class Chain {
 
   // The three stages. `start` is the round in which the first machine begins on the slice.
 
-  void contribute(const ChainedSlice& slice, size_t lane, size_t start) {
-    if (works(lane)) return;
-    plan_.send(start + machine_, topology_.only(worker(machine_, lane)),
+  void contribute(const ChainedSlice& slice, size_t rail, size_t start) {
+    if (works(rail)) return;
+    plan_.send(start + machine_, topology_.only(worker(machine_, rail)),
                call_.send + slice.block.offset, slice.block.bytes,
-               selection::lending(slice.block.bytes));
+               selection::zero_copy(slice.block.bytes));
   }
 
-  void accumulate(const ChainedSlice& slice, size_t lane, size_t start) {
-    if (!works(lane)) return;
-    std::vector<Rank> sources(topology_.local_ranks().begin(), topology_.local_ranks().end());
-    if (machine_ != 0) sources.insert(sources.begin(), worker(machine_ - 1, lane));
+  void accumulate(const ChainedSlice& slice, size_t rail, size_t start) {
+    if (!works(rail)) return;
+    std::vector<Rank> sources(topology_.ranks_here().begin(), topology_.ranks_here().end());
+    if (machine_ != 0) sources.insert(sources.begin(), worker(machine_ - 1, rail));
     Step step{.lag = start + machine_ + 1,
               .bytes = slice.block.bytes,
               .sources = plan_.keep(std::move(sources)),
@@ -35,9 +35,9 @@ class Chain {
               .takes_wide = is_half(call_.type()) && machine_ != 0,
               .gives_wide = is_half(call_.type()) && machine_ != last_};
     if (machine_ != last_) {
-      step.targets = topology_.only(worker(machine_ + 1, lane));
+      step.targets = topology_.only(worker(machine_ + 1, rail));
     } else if (slice.destination == kNoRank) {
-      step.targets = neighbours_and(worker(0, lane));
+      step.targets = neighbours_and(worker(0, rail));
       step.output = slice.output;
     } else if (slice.destination == topology_.rank()) {
       step.output = slice.output;
@@ -48,34 +48,34 @@ class Chain {
   }
 
   // The steps that bring the result, by how many hops after the last machine they come.
-  void collect(const ChainedSlice& slice, size_t lane, size_t start, size_t hops) {
+  void collect(const ChainedSlice& slice, size_t rail, size_t start, size_t hops) {
     const size_t lag = start + last_ + 1 + hops;
     const auto receive = [&](Rank source, std::span<const Rank> targets = {}) {
       plan_.receive(lag, source, slice.output, slice.block.bytes, targets);
     };
     if (slice.destination != kNoRank) {
-      const Rank source = worker(last_, lane);
+      const Rank source = worker(last_, rail);
       if (hops == 1 && slice.destination == topology_.rank() && source != topology_.rank())
         receive(source);
       return;
     }
     const size_t worker_hops = machine_ == last_ ? 0 : machine_ + 1;
-    if (!works(lane)) {
-      if (hops == worker_hops + 1) receive(worker(machine_, lane));
+    if (!works(rail)) {
+      if (hops == worker_hops + 1) receive(worker(machine_, rail));
     } else if (hops == worker_hops) {
-      receive(worker(machine_ == 0 ? last_ : machine_ - 1, lane),
-              neighbours_and(machine_ + 1 < last_ ? worker(machine_ + 1, lane) : kNoRank));
+      receive(worker(machine_ == 0 ? last_ : machine_ - 1, rail),
+              neighbours_and(machine_ + 1 < last_ ? worker(machine_ + 1, rail) : kNoRank));
     }
   }
 
  private:
-  Rank worker(size_t machine, size_t lane) const { return topology_.ranks_on(machine)[lane]; }
-  bool works(size_t lane) const { return worker(machine_, lane) == topology_.rank(); }
+  Rank worker(size_t machine, size_t rail) const { return topology_.ranks_on(machine)[rail]; }
+  bool works(size_t rail) const { return worker(machine_, rail) == topology_.rank(); }
 
   std::span<const Rank> neighbours_and(Rank remote) {
     std::vector<Rank> ranks;
     if (remote != kNoRank) ranks.push_back(remote);
-    for (const Rank rank : topology_.local_ranks()) {
+    for (const Rank rank : topology_.ranks_here()) {
       if (rank != topology_.rank()) ranks.push_back(rank);
     }
     return plan_.keep(std::move(ranks));
@@ -94,32 +94,32 @@ bool is_chained(const Topology& topology, size_t bytes) {
   return selection::spares_network(topology, bytes) && topology.is_consecutive();
 }
 
-size_t chain_lanes(const Topology& topology) {
-  size_t lanes = topology.size();
+size_t chain_rails(const Topology& topology) {
+  size_t rails = topology.size();
   for (size_t machine = 0; machine < topology.machine_count(); ++machine) {
-    lanes = std::min(lanes, topology.ranks_on(machine).size());
+    rails = std::min(rails, topology.ranks_on(machine).size());
   }
-  return lanes;
+  return rails;
 }
 
 void plan_chain(Plan& plan, const Collective& call, std::span<const ChainedSlice> slices) {
-  const size_t lanes = chain_lanes(plan.topology());
-  plan.size_chunks(lanes + 2, is_half(call.type()));
+  const size_t rails = chain_rails(plan.topology());
+  plan.size_chunks(rails + 2, is_half(call.type()));
   const auto for_each_slice = [&](const auto& stage) {
-    std::vector<size_t> starts(lanes, 0);
+    std::vector<size_t> starts(rails, 0);
     for (size_t i = 0; i < slices.size(); ++i) {
-      stage(slices[i], i % lanes, starts[i % lanes]);
-      starts[i % lanes] += plan.chunks_in(slices[i].block.bytes);
+      stage(slices[i], i % rails, starts[i % rails]);
+      starts[i % rails] += plan.chunks_in(slices[i].block.bytes);
     }
   };
-  // Stage by stage, so that both ends of a queue meet its parcels in the same order.
+  // Stage by stage, so that both ends of a queue meet its messages in the same order.
   Chain chain(plan, call);
   for_each_slice([&](auto... place) { chain.contribute(place...); });
   for_each_slice([&](auto... place) { chain.accumulate(place...); });
   for (size_t hops = 1; hops <= plan.topology().machine_count(); ++hops) {
     for_each_slice([&](auto... place) { chain.collect(place..., hops); });
   }
-  plan.greet_the_rest();
+  plan.add_empty_messages();
 }
 
 }  // namespace hccl4py::engine

@@ -1,7 +1,7 @@
 // Reducing across machines that hold consecutive ranks.
 //
 // Rank order forbids summing each machine apart. So a running sum passes from machine to machine,
-// and each adds its own ranks to it. A machine's first few ranks each work one *lane* of this
+// and each adds its own ranks to it. A machine's first few ranks each work one *rail* of this
 // chain. A result for everyone continues round the ring. Either way, a slice crosses each link
 // once.
 #pragma once
@@ -19,9 +19,9 @@ struct ChainedSlice {
 };
 
 bool is_chained(const Topology& topology, size_t bytes);
-size_t chain_lanes(const Topology& topology);
+size_t chain_rails(const Topology& topology);
 
-// Slice i goes down lane i % chain_lanes, after that lane's earlier slices.
+// Slice i goes down rail i % chain_rails, after that rail's earlier slices.
 void plan_chain(Plan& plan, const Collective& call, std::span<const ChainedSlice> slices);
 
 }  // namespace hccl4py::engine

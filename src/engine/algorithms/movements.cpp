@@ -10,7 +10,7 @@ class Relays {
  public:
   explicit Relays(Plan& plan)
       : plan_(plan), topology_(plan.topology()), here_(topology_.machine_of(topology_.rank())) {
-    std::vector<Rank> neighbours(topology_.local_ranks().begin(), topology_.local_ranks().end());
+    std::vector<Rank> neighbours(topology_.ranks_here().begin(), topology_.ranks_here().end());
     std::erase(neighbours, topology_.rank());
     neighbours_ = plan.keep(std::move(neighbours));
   }
@@ -43,20 +43,20 @@ class Relays {
   std::span<const Rank> neighbours_;
 };
 
-// Sizes the chunks. True if the blocks are to be pulled, which every rank can tell only if they
-// are all of one size.
+// Sizes the chunks. True if the blocks go by cross-memory reads, which every rank can tell only if
+// they are all of one size.
 bool size_chunks_to_copy(Plan& plan, const Collective& call, size_t staged) {
-  const bool pulls = selection::pulls(plan.topology(), call.block_bytes);
-  if (pulls) {
-    plan.size_chunks_to_pull();
+  const bool is_cross_memory = selection::reads_cross_memory(plan.topology(), call.block_bytes);
+  if (is_cross_memory) {
+    plan.size_chunks_for_cross_memory();
   } else {
     plan.size_chunks(staged);
   }
-  return pulls;
+  return is_cross_memory;
 }
 
-Lending lending_of(bool is_pulled, size_t bytes) {
-  return is_pulled ? Lending::kOrPulled : selection::lending(bytes);
+ZeroCopy zero_copy_of(bool is_cross_memory, size_t bytes) {
+  return is_cross_memory ? ZeroCopy::kOrCrossMemory : selection::zero_copy(bytes);
 }
 
 }  // namespace
@@ -68,26 +68,26 @@ void plan_broadcast(Plan& plan, const Collective& call) {
   plan.size_chunks(1);
   if (topology.rank() == call.root()) {
     plan.send(0, is_relayed ? Relays(plan).first_hop() : topology.others(), call.send, bytes,
-              selection::lending(bytes));
+              selection::zero_copy(bytes));
   } else if (is_relayed) {
     Relays relays(plan);
     for (const size_t lag : {1U, 2U}) relays.receive(lag, call.root(), call.recv, bytes);
   } else {
     plan.receive(1, call.root(), call.recv, bytes);
   }
-  plan.greet_the_rest();
+  plan.add_empty_messages();
 }
 
 void plan_all_gather(Plan& plan, const Collective& call) {
   const Topology& topology = plan.topology();
   const Block own = call.recv_block(topology.rank());
-  const auto share = [&](std::span<const Rank> targets, bool is_pulled) {
+  const auto share = [&](std::span<const Rank> targets, bool is_cross_memory) {
     plan.add({.bytes = own.bytes,
               .sources = plan.self(),
               .input = call.send,
               .targets = targets,
               .output = call.recv + own.offset,
-              .lending = lending_of(is_pulled, own.bytes)});
+              .zero_copy = zero_copy_of(is_cross_memory, own.bytes)});
   };
   size_t total_bytes = 0;
   for (const Rank source : topology.everyone()) total_bytes += call.recv_block(source).bytes;
@@ -110,32 +110,32 @@ void plan_all_gather(Plan& plan, const Collective& call) {
         relays.receive(lag, source, call.recv + block.offset, block.bytes);
     }
   }
-  plan.greet_the_rest();
+  plan.add_empty_messages();
 }
 
 void plan_scatter(Plan& plan, const Collective& call) {
   const Topology& topology = plan.topology();
   const size_t bytes = call.block_bytes;
-  const bool is_pulled = size_chunks_to_copy(plan, call, topology.size());
+  const bool is_cross_memory = size_chunks_to_copy(plan, call, topology.size());
   if (topology.rank() == call.root()) {
     for (const Rank peer : topology.others()) {
       plan.send(0, topology.only(peer), call.send + peer * bytes, bytes,
-                lending_of(is_pulled, bytes));
+                zero_copy_of(is_cross_memory, bytes));
     }
     plan.copy(call.send + topology.rank() * bytes, call.recv, bytes);
   } else {
     plan.receive(1, call.root(), call.recv, bytes);
   }
-  plan.greet_the_rest();
+  plan.add_empty_messages();
 }
 
 void plan_all_to_all(Plan& plan, const Collective& call) {
   const Topology& topology = plan.topology();
-  const bool is_pulled = size_chunks_to_copy(plan, call, topology.size());
+  const bool is_cross_memory = size_chunks_to_copy(plan, call, topology.size());
   for (const Rank peer : topology.others()) {
     const Block block = call.send_block(peer);
     plan.send(0, topology.only(peer), call.send + block.offset, block.bytes,
-              lending_of(is_pulled, block.bytes));
+              zero_copy_of(is_cross_memory, block.bytes));
   }
   const Block own = call.send_block(topology.rank());
   plan.copy(call.send + own.offset, call.recv + call.recv_block(topology.rank()).offset, own.bytes);

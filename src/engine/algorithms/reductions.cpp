@@ -26,7 +26,7 @@ void reduce_slices(Plan& plan, const Collective& call, const SliceOf& slice_of_r
   for (const Rank owner : topology.others()) {
     const Block slice = slice_of_rank(owner);
     plan.send(0, topology.only(owner), call.send + slice.offset, slice.bytes,
-              selection::lending(slice.bytes));
+              selection::zero_copy(slice.bytes));
   }
   const Block own = slice_of_rank(topology.rank());
   plan.add({.lag = 1,
@@ -44,8 +44,8 @@ void reduce_vector(Plan& plan, const Collective& call, Rank root) {
   const size_t bytes = call.block_bytes;
   if (is_chained(topology, bytes)) {
     std::vector<ChainedSlice> slices;
-    for (size_t lane = 0; lane < chain_lanes(topology); ++lane) {
-      const Block slice = slice_of(bytes, chain_lanes(topology), lane);
+    for (size_t rail = 0; rail < chain_rails(topology); ++rail) {
+      const Block slice = slice_of(bytes, chain_rails(topology), rail);
       slices.push_back({slice, root, call.recv == nullptr ? nullptr : call.recv + slice.offset});
     }
     return plan_chain(plan, call, slices);
@@ -58,8 +58,9 @@ void reduce_vector(Plan& plan, const Collective& call, Rank root) {
   if (selection::reduces_whole(topology, bytes, is_half(call.type())) ||
       (root != kNoRank && topology.size() == 2)) {
     plan.size_chunks(1);
-    const Lending lending = call.send == call.recv ? Lending::kNever : selection::lending(bytes);
-    if (!targets.empty()) plan.send(0, targets, call.send, bytes, lending);
+    const ZeroCopy zero_copy =
+        call.send == call.recv ? ZeroCopy::kNever : selection::zero_copy(bytes);
+    if (!targets.empty()) plan.send(0, targets, call.send, bytes, zero_copy);
     if (needs_result) {
       plan.add({.lag = 1,
                 .bytes = bytes,
@@ -68,7 +69,7 @@ void reduce_vector(Plan& plan, const Collective& call, Rank root) {
                 .output = call.recv,
                 .reduces = true});
     }
-    if (root != kNoRank) plan.greet_the_rest();
+    if (root != kNoRank) plan.add_empty_messages();
     return;
   }
 

@@ -28,10 +28,11 @@ inline bool spares_network(const Topology& topology, size_t bytes) {
 // Whether blocks are copied straight out of their owners' memory. That halves the copying, but
 // leaves an input's cache lines with the peer, and its owner pays to rewrite them. So it is for
 // blocks that would not stay in the cache anyway.
-inline bool pulls(const Topology& topology, size_t block_bytes) {
-  return topology.can_pull() && block_bytes * topology.size() >= topology.caches().shared_bytes / 4;
+inline bool reads_cross_memory(const Topology& topology, size_t block_bytes) {
+  return topology.has_cross_memory() &&
+         block_bytes * topology.size() >= topology.caches().shared_bytes / 4;
 }
-inline constexpr size_t kPulledChunkBytes = kMiB;
+inline constexpr size_t kCrossMemoryChunkBytes = kMiB;
 
 // A send is one pipeline, which fills sooner with small chunks.
 inline size_t transfer_chunk_bytes(const Topology& topology, size_t bytes) {
@@ -41,14 +42,14 @@ inline size_t transfer_chunk_bytes(const Topology& topology, size_t bytes) {
 
 // Each rank chooses for itself.
 
-// A loan saves a copy, and costs waiting to hear that the peer has finished.
-inline Lending lending(size_t bytes) {
-  return bytes >= 4 * kKiB ? Lending::kMapped : Lending::kNever;
+// Zero-copy saves a copy, and costs waiting to hear that the peer has finished.
+inline ZeroCopy zero_copy(size_t bytes) {
+  return bytes >= 4 * kKiB ? ZeroCopy::kMapped : ZeroCopy::kNever;
 }
 
 // Whether a call's output would only push its input out of the shared cache.
 inline bool streams(const Topology& topology, size_t touched_bytes) {
-  return touched_bytes * topology.local_ranks().size() >= topology.caches().shared_bytes;
+  return touched_bytes * topology.ranks_here().size() >= topology.caches().shared_bytes;
 }
 
 }  // namespace hccl4py::engine::selection

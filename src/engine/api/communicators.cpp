@@ -82,8 +82,8 @@ HcclResult HcclCreateSubCommConfig(HcclComm* comm, uint32_t rankNum, uint32_t* r
     }
     const Ref<Communicator> parent = communicator_at(*required(comm, "hccl_comm"));
     required(subComm, "sub_comm");
-    *subComm = create_part(*parent, {rankIds, rankNum}, subCommId, subCommRankId,
-                           Config::read(required(config, "config")))
+    *subComm = create_sub(*parent, {rankIds, rankNum}, subCommId, subCommRankId,
+                          Config::read(required(config, "config")))
                    .handle();
   });
 }

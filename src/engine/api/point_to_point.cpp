@@ -62,7 +62,7 @@ void pair_own_transfers(std::vector<Transfer>& transfers, Rank self) {
          receives.size(), " receives from it");
   }
   for (size_t i = 0; i < sends.size(); ++i) {
-    sends[i]->check_against(self, receives[i]->signature.label());
+    sends[i]->check_against(self, receives[i]->signature.header());
     sends[i]->recv = receives[i]->recv;
   }
   std::erase_if(transfers, [&](const Transfer& transfer) {

@@ -46,7 +46,7 @@ void Submission::check_placement() const {
     fail(HCCL_E_NOT_SUPPORT, "on Atlas A3, ", name_of(kind_), " works within one server only");
   }
   for (size_t machine = 0; chip_ == Chip::kA2 && machine < layout.machine_count(); ++machine) {
-    if (layout.ranks_on(machine).size() != layout.local_ranks().size()) {
+    if (layout.ranks_on(machine).size() != layout.ranks_here().size()) {
       fail(HCCL_E_NOT_SUPPORT, "on Atlas A2, ", name_of(kind_),
            " needs the same number of ranks on every server");
     }

@@ -10,31 +10,31 @@ namespace hccl4py::engine {
 
 Communicator::Communicator(Identity identity, Connection connection)
     : identity_(std::move(identity)),
-      layout_(connection.lineage.roster, identity_.rank),
+      layout_(connection.membership.roster, identity_.rank),
       transfer_order_(identity_.size),
-      lineage_(std::move(connection.lineage)),
+      membership_(std::move(connection.membership)),
       mesh_(std::move(connection.mesh)),
       schedule_(mesh_ ? std::make_unique<Schedule>(*mesh_) : nullptr) {}
 
 Communicator::~Communicator() { close(); }
 
-std::unique_ptr<Communicator> Communicator::make_part(Identity identity,
-                                                      std::span<const Rank> ranks, uint64_t id) {
+std::unique_ptr<Communicator> Communicator::make_sub(Identity identity, std::span<const Rank> ranks,
+                                                     uint64_t id) {
   Digest purpose = Digest().add(id);
   for (const Rank rank : ranks) purpose.add(rank);
   const Member self = Member::describe_self(identity.device, identity.config.buffer_ceiling_bytes);
   std::unique_lock lock(lock_);
-  if (!lineage_) throw_failure();
-  // The same part may be made again after it has been destroyed.
-  const uint64_t repeat = parts_made_[purpose]++;
-  const Lineage lineage = lineage_->part(ranks, purpose.add(repeat));
-  const std::shared_ptr<Leavers> leavers = leavers_;
+  if (!membership_) throw_failure();
+  // The same sub-communicator may be made again after it has been destroyed.
+  const uint64_t repeat = subs_made_[purpose]++;
+  const Membership membership = membership_->subset(ranks, purpose.add(repeat));
+  const std::shared_ptr<AbandonedConnectors> abandoned = abandoned_;
   lock.unlock();
 
-  auto part = std::make_unique<Communicator>(std::move(identity), Connection{nullptr, lineage});
-  part->leavers_ = leavers;
-  part->connector_ = std::make_unique<Connector>(lineage, part->rank(), self);
-  return part;
+  auto sub = std::make_unique<Communicator>(std::move(identity), Connection{nullptr, membership});
+  sub->abandoned_ = abandoned;
+  sub->connector_ = std::make_unique<Connector>(membership, sub->rank(), self);
+  return sub;
 }
 
 bool Communicator::take_connection() {
@@ -92,28 +92,28 @@ void Communicator::expire(const std::string& setting) {
   } catch (const Error& error) {
     record_failure(error);
   }
-  Background::instance().wake();
+  ProgressThread::instance().wake();
 }
 
 void Communicator::close() {
   // These are destroyed after the lock has been released.
-  std::optional<Lineage> lineage;
-  std::shared_ptr<Leavers> leavers;
+  std::optional<Membership> membership;
+  std::shared_ptr<AbandonedConnectors> abandoned;
   std::unique_ptr<Connector> connector;
   {
     const std::lock_guard lock(lock_);
-    // Leaving is no failure, so nothing is announced. It ends this rank's loans, and so comes
-    // before any waiter can return.
+    // Leaving is no failure, so nothing is announced. It ends the peers' access to this rank's
+    // buffers, and so comes before any waiter can return.
     schedule_.reset();
     mesh_.reset();
     connector = std::move(connector_);
     record_failure(
         {HCCL_E_UNAVAIL, "the communicator was destroyed, which cancelled its queued work"});
-    lineage.swap(lineage_);
-    leavers.swap(leavers_);
+    membership.swap(membership_);
+    abandoned.swap(abandoned_);
   }
-  if (connector) leavers->keep(std::move(connector));
-  Background::instance().nudge(false);
+  if (connector) abandoned->keep(std::move(connector));
+  ProgressThread::instance().nudge(false);
 }
 
 }  // namespace hccl4py::engine

@@ -43,8 +43,8 @@ class Communicator {
   const Topology& layout() const { return layout_; }
 
   // Returns at once; the sub-communicator connects in the background.
-  std::unique_ptr<Communicator> make_part(Identity identity, std::span<const Rank> ranks,
-                                          uint64_t id);
+  std::unique_ptr<Communicator> make_sub(Identity identity, std::span<const Rank> ranks,
+                                         uint64_t id);
 
   // A failure surfaces at a synchronise. Only after that do calls refuse to be queued.
   void check_usable() {
@@ -88,16 +88,16 @@ class Communicator {
 
   SpinLock lock_;  // Held while an operation runs; guards all that follows.
   std::optional<Error> failure_;
-  std::optional<Lineage> lineage_;  // Until closed.
+  std::optional<Membership> membership_;  // Until closed.
   std::unique_ptr<Mesh> mesh_;
   std::unique_ptr<Schedule> schedule_;
   uint32_t collectives_finished_ = 0;
   uint64_t moves_ = 0;
   Operation* running_ = nullptr;  // The unfinished operation that ran last.
-  std::map<Digest, uint64_t> parts_made_;
+  std::map<Digest, uint64_t> subs_made_;
 
   std::unique_ptr<Connector> connector_;  // In a sub-communicator, until it has its mesh.
-  std::shared_ptr<Leavers> leavers_ = std::make_shared<Leavers>();
+  std::shared_ptr<AbandonedConnectors> abandoned_ = std::make_shared<AbandonedConnectors>();
 };
 
 }  // namespace hccl4py::engine

@@ -6,8 +6,8 @@
 namespace hccl4py::engine {
 namespace {
 
-// The meeting cannot miss a rank that has never come, but the parent knew its process.
-class Census {
+// The rendezvous cannot miss a rank that has never come, but the parent knew its process.
+class LivenessCheck {
  public:
   void check(const std::vector<Member>& roster, const Member& self) {
     if (Clock::now() < next_check_) return;
@@ -30,16 +30,17 @@ class Census {
 
 }  // namespace
 
-Connector::Connector(const Lineage& lineage, Rank rank, const Member& self) {
-  thread_ = start_thread("hccl4py-connect", [this, lineage, rank, self] {
-    Census census;
+Connector::Connector(const Membership& membership, Rank rank, const Member& self) {
+  thread_ = start_thread("hccl4py-connect", [this, membership, rank, self] {
+    LivenessCheck liveness;
     const auto watch = [&] {
-      check_patience();
-      census.check(lineage.roster, self);
+      check_deadline();
+      liveness.check(membership.roster, self);
     };
     std::unique_lock lock(mutex_, std::defer_lock);
     try {
-      std::unique_ptr<Mesh> mesh = connect_part(lineage, rank, self, {.limit = {}, .watch = watch});
+      std::unique_ptr<Mesh> mesh =
+          connect_sub(membership, rank, self, {.limit = {}, .watch = watch});
       lock.lock();
       mesh_ = std::move(mesh);
       leave_if_given_up();
@@ -48,7 +49,7 @@ Connector::Connector(const Lineage& lineage, Rank rank, const Member& self) {
       failure_ = current_error();
     }
     is_over_ = true;
-    Background::instance().wake();
+    ProgressThread::instance().wake();
   });
 }
 
@@ -60,10 +61,10 @@ Connector::~Connector() {
   thread_.join();
 }
 
-void Connector::check_patience() {
+void Connector::check_deadline() {
   const std::lock_guard lock(mutex_);
   if (is_cancelled_) fail(HCCL_E_UNAVAIL, "it destroyed the sub-communicator and its parent");
-  if (patience_ && !is_given_up_) patience_->check();
+  if (deadline_ && !is_given_up_) deadline_->check();
 }
 
 void Connector::leave_if_given_up() {
@@ -75,7 +76,7 @@ void Connector::leave_if_given_up() {
 std::unique_ptr<Mesh> Connector::take(const Limit& limit) {
   const std::lock_guard lock(mutex_);
   throw_if(failure_);
-  if (!patience_) patience_ = Patience{.limit = limit, .watch = {}};
+  if (!deadline_) deadline_ = InitDeadline{.limit = limit, .watch = {}};
   return std::move(mesh_);
 }
 
@@ -90,7 +91,7 @@ bool Connector::is_over() {
   return is_over_;
 }
 
-void Leavers::keep(std::unique_ptr<Connector> connector) {
+void AbandonedConnectors::keep(std::unique_ptr<Connector> connector) {
   connector->give_up(std::nullopt);
   const std::lock_guard lock(mutex_);
   connectors_.push_back(std::move(connector));

@@ -13,7 +13,7 @@ namespace hccl4py::engine {
 
 class Connector {
  public:
-  Connector(const Lineage& lineage, Rank rank, const Member& self);
+  Connector(const Membership& membership, Rank rank, const Member& self);
   Connector(const Connector&) = delete;
   Connector& operator=(const Connector&) = delete;
   ~Connector();
@@ -25,11 +25,11 @@ class Connector {
   bool is_over();
 
  private:
-  void check_patience();
+  void check_deadline();
   void leave_if_given_up();
 
   std::mutex mutex_;  // Guards all but the thread.
-  std::optional<Patience> patience_;
+  std::optional<InitDeadline> deadline_;
   bool is_given_up_ = false;
   bool is_cancelled_ = false;
   bool is_over_ = false;
@@ -40,8 +40,8 @@ class Connector {
 };
 
 // Keeps the connectors of sub-communicators that were destroyed early, so that a late peer learns
-// of that. A communicator and its parts share one.
-class Leavers {
+// of that. A communicator and its sub-communicators share one.
+class AbandonedConnectors {
  public:
   void keep(std::unique_ptr<Connector> connector);
 

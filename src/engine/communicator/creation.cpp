@@ -32,26 +32,26 @@ void check_device_has_room(const Identity& wanted) {
   });
 }
 
-Ref<Communicator> join(const Invitation& invitation, Identity identity, const Patience& patience) {
+Ref<Communicator> join(const Endpoint& endpoint, Identity identity, const InitDeadline& deadline) {
   check_device_has_room(identity);
   const Member self = Member::describe_self(identity.device, identity.config.buffer_ceiling_bytes);
-  Connection connection = connect(invitation, identity.size, identity.rank, self, patience);
+  Connection connection = connect(endpoint, identity.size, identity.rank, self, deadline);
   return HandleTable<Communicator>::instance().insert(
       std::make_unique<Communicator>(std::move(identity), std::move(connection)));
 }
 
-RankTable await_table(const std::string& path, const Patience& patience) {
+RankTable await_table(const std::string& path, const InitDeadline& deadline) {
   for (bool was_initialising = false;; was_initialising = true) {
     try {
       if (auto table = read_rank_table(path, rehearsed_chip())) return *table;
     } catch (const Error& error) {
       // Its writer may be half-way through; a lasting fault shows when it is read again.
       if (!was_initialising || error.result() != HCCL_E_INTERNAL) throw;
-      for (int i = 0; i < 10; ++i) patience.pause();
+      for (int i = 0; i < 10; ++i) deadline.pause();
       if (auto table = read_rank_table(path, rehearsed_chip())) return *table;
     }
     try {
-      patience.pause();
+      deadline.pause();
     } catch (const Error& reason) {
       if (reason.result() != HCCL_E_TIMEOUT) throw;
       fail(HCCL_E_TIMEOUT, "rank table ", in_quotes(path),
@@ -74,17 +74,17 @@ void check_rank_count(Rank size, Rank rank) {
 Ref<Communicator> create_from_root_info(const HcclRootInfo& info, Rank size, Rank rank,
                                         Config config, const InitWatch& watch) {
   const int32_t device = current_device();
-  const Invitation invitation = read_root_info(info);
-  if (config.name.empty()) config.name = "hccl4py_" + invitation.place.hex();
-  return join(invitation, {rank, size, device, Origin::kRootInfo, std::move(config)},
+  const Endpoint endpoint = read_root_info(info);
+  if (config.name.empty()) config.name = "hccl4py_" + endpoint.place.hex();
+  return join(endpoint, {rank, size, device, Origin::kRootInfo, std::move(config)},
               {.watch = watch});
 }
 
 Ref<Communicator> create_from_table(const std::string& path, Rank rank, Config config,
                                     const InitWatch& watch) {
   const int32_t device = current_device();
-  const Patience patience{.watch = watch};
-  const RankTable table = await_table(path, patience);
+  const InitDeadline deadline{.watch = watch};
+  const RankTable table = await_table(path, deadline);
   const auto size = static_cast<Rank>(table.ranks.size());
   check_rank_count(size, rank);
   if (rehearsing() && static_cast<int32_t>(table.ranks[rank].device) != device) {
@@ -92,12 +92,12 @@ Ref<Communicator> create_from_table(const std::string& path, Rank rank, Config c
          table.ranks[rank].device, ", but this thread's device is ", device);
   }
   if (config.name.empty()) config.name = "hccl_world_group";
-  const Invitation invitation = table.invitation(config.name, job_identity(config.job));
-  return join(invitation, {rank, size, device, Origin::kRankTable, std::move(config)}, patience);
+  const Endpoint endpoint = table.endpoint(config.name, job_identity(config.job));
+  return join(endpoint, {rank, size, device, Origin::kRankTable, std::move(config)}, deadline);
 }
 
-Ref<Communicator> create_part(Communicator& parent, std::span<const Rank> ranks, uint64_t id,
-                              Rank rank, Config config) {
+Ref<Communicator> create_sub(Communicator& parent, std::span<const Rank> ranks, uint64_t id,
+                             Rank rank, Config config) {
   const int32_t device = rehearsing() ? require_device() : parent.identity().device;
   if (rehearsing() && parent.identity().origin == Origin::kParent) {
     fail(rehearsed_chip() == Chip::k950 ? HCCL_E_INTERNAL : HCCL_E_NOT_SUPPORT,
@@ -123,7 +123,7 @@ Ref<Communicator> create_part(Communicator& parent, std::span<const Rank> ranks,
                     std::move(config)};
   check_device_has_room(identity);
   return HandleTable<Communicator>::instance().insert(
-      parent.make_part(std::move(identity), ranks, id));
+      parent.make_sub(std::move(identity), ranks, id));
 }
 
 std::vector<Ref<Communicator>> create_all(std::span<const int32_t> devices) {

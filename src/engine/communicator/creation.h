@@ -8,7 +8,7 @@
 
 namespace hccl4py::engine {
 
-// Polled while an init waits; see Patience.
+// Polled while an init waits; see InitDeadline.
 using InitWatch = std::function<void()>;
 
 void check_rank_count(Rank size, Rank rank);
@@ -17,8 +17,8 @@ Ref<Communicator> create_from_root_info(const HcclRootInfo& info, Rank size, Ran
                                         Config config, const InitWatch& watch);
 Ref<Communicator> create_from_table(const std::string& path, Rank rank, Config config,
                                     const InitWatch& watch);
-Ref<Communicator> create_part(Communicator& parent, std::span<const Rank> ranks, uint64_t id,
-                              Rank rank, Config config);
+Ref<Communicator> create_sub(Communicator& parent, std::span<const Rank> ranks, uint64_t id,
+                             Rank rank, Config config);
 // One for each device, in this process.
 std::vector<Ref<Communicator>> create_all(std::span<const int32_t> devices);
 

@@ -26,7 +26,7 @@ Progress Operation::advance(size_t& budget_bytes) {
   return guarded([&](Mesh& mesh) {
     if (!std::exchange(has_begun_, true)) {
       mesh.throw_announcement();
-      mesh.publish({signature().label(), kNoRank});
+      mesh.publish({signature().header(), kNoRank});
     } else {
       mesh.poll();
     }
@@ -42,12 +42,12 @@ Progress Operation::advance(size_t& budget_bytes) {
     }
     has_moved_ = true;
     ++communicator_->moves_;
-    if (std::exchange(is_known_to_wait_, false)) mesh.publish({signature().label(), kNoRank});
+    if (std::exchange(is_known_to_wait_, false)) mesh.publish({signature().header(), kNoRank});
     return progress;
   });
 }
 
-void Operation::patrol(Instant now) {
+void Operation::watchdog(Instant now) {
   guarded([&](Mesh& mesh) {
     watch(mesh, now);
     return Progress::kStalled;
@@ -62,7 +62,7 @@ void Operation::watch(Mesh& mesh, Instant now) {
   // is still stalled in a pass that began afterwards.
   departed_.clear();
   for (const Rank peer : stall.needed) {
-    if (mesh.presence(peer) != Presence::kPresent) departed_.push_back(peer);
+    if (mesh.state_of(peer) != PeerState::kPresent) departed_.push_back(peer);
   }
   // While an earlier call on another stream has the turn, that call's progress counts.
   const bool turn_came_nearer = stall.awaited == kNoRank && moves_seen_ != communicator_->moves_;
@@ -71,7 +71,7 @@ void Operation::watch(Mesh& mesh, Instant now) {
     stalled_since_ = now;
     warning_ = config.warning;
   }
-  mesh.publish({stall.call.label(), stall.awaited});
+  mesh.publish({stall.call.header(), stall.awaited});
   is_known_to_wait_ = true;
 
   const Duration waited = now - stalled_since_;
@@ -92,9 +92,9 @@ void Operation::confirm_departure(Mesh& mesh) {
   }
 }
 
-void Operation::before_nap(Nap& nap) {
+void Operation::before_sleep(Sleep& sleep) {
   guarded([&](Mesh& mesh) {
-    mesh.before_nap(nap);
+    mesh.before_sleep(sleep);
     return Progress::kStalled;
   });
 }

@@ -12,10 +12,10 @@ class Operation : public Task {
   explicit Operation(Ref<Communicator> communicator) : communicator_(std::move(communicator)) {}
 
   Progress advance(size_t& budget_bytes) final;
-  void patrol(Instant now) final;
-  void before_nap(Nap& nap) final;
+  void watchdog(Instant now) final;
+  void before_sleep(Sleep& sleep) final;
   void cancel(const Error& reason) final;
-  bool is_crowded() const final { return communicator_->layout().is_crowded(); }
+  bool is_oversubscribed() const final { return communicator_->layout().is_oversubscribed(); }
 
   virtual Stall inspect(Mesh& mesh) = 0;
 
@@ -35,9 +35,9 @@ class Operation : public Task {
 
   bool has_begun_ = false;
   bool is_known_to_wait_ = false;  // The peers have been told whom it waits for.
-  bool has_moved_ = true;          // Since the last patrol.
-  uint64_t moves_seen_ = 0;        // The communicator's, at the last patrol.
-  std::vector<Rank> departed_;     // Needed peers that the last patrol found gone.
+  bool has_moved_ = true;          // Since the watchdog's last visit.
+  uint64_t moves_seen_ = 0;        // The communicator's, at the watchdog's last visit.
+  std::vector<Rank> departed_;     // Needed peers that the watchdog's last visit found gone.
   Instant stalled_since_;
   std::optional<StallWarning> warning_;
 };

@@ -15,7 +15,7 @@ std::vector<Activity> survey(Mesh& mesh, const Stall& stall) {
   std::vector<Activity> activities;
   for (const Rank rank : topology.everyone()) {
     const Status status =
-        rank == topology.rank() ? Status{stall.call.label(), stall.awaited} : mesh.status(rank);
+        rank == topology.rank() ? Status{stall.call.header(), stall.awaited} : mesh.status(rank);
     activities.push_back({Signature::from(status.last_call),
                           status.waiting_for < topology.size() ? status.waiting_for : kNoRank});
   }
@@ -91,7 +91,7 @@ std::string explain(Mesh& mesh, const Stall& stall) {
   const bool all_local =
       std::ranges::all_of(missing, [&](Rank rank) { return mesh.topology().is_local(rank); });
   const bool all_present = std::ranges::all_of(
-      missing, [&](Rank rank) { return mesh.presence(rank) == Presence::kPresent; });
+      missing, [&](Rank rank) { return mesh.state_of(rank) == PeerState::kPresent; });
   const char* const state = !all_present ? ""
                             : all_local  ? " (alive, but absent)"
                                          : " (absent, or cut off)";
@@ -101,10 +101,10 @@ std::string explain(Mesh& mesh, const Stall& stall) {
 
 void fail_departed(Mesh& mesh, Rank peer, const Stall& stall) {
   mesh.throw_announcement();
-  const Presence presence = mesh.presence(peer);
-  const char* const fate = presence == Presence::kDestroyed ? "destroyed its communicator"
-                           : presence == Presence::kDead    ? "exited or was killed"
-                                                            : "exited, was killed or was cut off";
+  const PeerState state = mesh.state_of(peer);
+  const char* const fate = state == PeerState::kDestroyed ? "destroyed its communicator"
+                           : state == PeerState::kDead    ? "exited or was killed"
+                                                          : "exited, was killed or was cut off";
   fail(HCCL_E_REMOTE, "rank ", peer, " ", fate, " while rank ", mesh.topology().rank(),
        " needed it in ", stall.call.describe_numbered(), ". Its last call, as process ",
        mesh.topology().member(peer).pid, ": ",

@@ -7,7 +7,7 @@ namespace hccl4py::engine {
 void Plan::make(const Collective& call) {
   Signature unnumbered = call.signature;
   unnumbered.number = 0;
-  const Key key{unnumbered.label(), call.send, call.recv};
+  const Key key{unnumbered.header(), call.send, call.recv};
   if (key_ && same(key_->signature, key.signature) && key_->send == key.send &&
       key_->recv == key.recv)
     return;
@@ -26,7 +26,7 @@ void Plan::make_afresh(const Collective& call) {
   if (call.send_bytes + call.recv_bytes + call.block_bytes == 0 && call.send_blocks.empty() &&
       call.recv_blocks.empty()) {
     size_chunks(1);
-    return greet_the_rest();
+    return add_empty_messages();
   }
   switch (call.kind()) {
     case Operator::kAllReduce:
@@ -52,20 +52,23 @@ void Plan::size_chunks(size_t staged, bool widens) {
   chunk_shift_ = std::countr_zero(topology_->chunk_bytes(staged) / (widens ? 2 : 1));
 }
 
-void Plan::size_chunks_to_pull() { chunk_shift_ = std::countr_zero(selection::kPulledChunkBytes); }
+void Plan::size_chunks_for_cross_memory() {
+  chunk_shift_ = std::countr_zero(selection::kCrossMemoryChunkBytes);
+}
 
-void Plan::greet_the_rest() {
+void Plan::add_empty_messages() {
   constexpr uint8_t kSent = 1;
   constexpr uint8_t kHeard = 2;
-  greeted_.assign(topology_->size(), 0);
+  contacts_.assign(topology_->size(), 0);
   for (const Step& step : steps_) {
     if (step.lag > 1) continue;
     for (const Rank peer : step.lag == 0 ? step.targets : step.sources)
-      greeted_[peer] |= step.lag == 0 ? kSent : kHeard;
+      contacts_[peer] |= step.lag == 0 ? kSent : kHeard;
   }
   for (const Rank peer : topology_->others()) {
-    if ((greeted_[peer] & kSent) == 0) send(0, topology_->only(peer), nullptr, 0, Lending::kNever);
-    if ((greeted_[peer] & kHeard) == 0) receive(1, peer, nullptr, 0);
+    if ((contacts_[peer] & kSent) == 0)
+      send(0, topology_->only(peer), nullptr, 0, ZeroCopy::kNever);
+    if ((contacts_[peer] & kHeard) == 0) receive(1, peer, nullptr, 0);
   }
 }
 

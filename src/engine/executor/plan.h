@@ -4,10 +4,11 @@
 // targets and its output. It does so a *chunk* at a time, one chunk in each *round*, beginning in
 // round `lag`. So steps with successive lags form a pipeline.
 //
-// Every plan keeps three rules, which make it deadlock-free and let plain queues match its parcels:
+// Every plan keeps three rules, which make it deadlock-free and let plain queues match its
+// messages:
 //   1. What a step with lag L sends, a step with lag L + 1 receives.
 //   2. The steps that join two ranks are in the same order at both ends.
-//   3. Round 0 sends something, if only an empty *greeting*, to every peer, so that each rank
+//   3. Round 0 sends something, if only an empty message, to every peer, so that each rank
 //      compares its call with every other's.
 #pragma once
 
@@ -27,7 +28,7 @@ struct Step {
   std::span<const Rank> targets{};
   std::byte* output = nullptr;
   bool reduces = false;
-  Lending lending = Lending::kNever;  // Of `input`, in a step that only copies it.
+  ZeroCopy zero_copy = ZeroCopy::kNever;  // Of `input`, in a step that only copies it.
   // Whether the first source, and the result, are FP32 running sums of 16-bit floats.
   bool takes_wide = false;
   bool gives_wide = false;
@@ -55,19 +56,19 @@ class Plan {
   // Comes first. `staged` is the most chunks that any rank stages in a round; a chunk that `widens`
   // doubles on its way.
   void size_chunks(size_t staged, bool widens = false);
-  void size_chunks_to_pull();
+  void size_chunks_for_cross_memory();
   void add(const Step& step) {
     steps_.push_back(step);
     rounds_ = std::max(rounds_, step.lag + chunks_in(step.bytes));
   }
   void send(size_t lag, std::span<const Rank> targets, const std::byte* input, size_t bytes,
-            Lending lending) {
+            ZeroCopy zero_copy) {
     add({.lag = lag,
          .bytes = bytes,
          .sources = self(),
          .input = input,
          .targets = targets,
-         .lending = lending});
+         .zero_copy = zero_copy});
   }
   void receive(size_t lag, Rank source, std::byte* output, size_t bytes,
                std::span<const Rank> targets = {}) {
@@ -81,7 +82,7 @@ class Plan {
     if (input != output) add({.bytes = bytes, .sources = self(), .input = input, .output = output});
   }
   // Comes last: adds what rule 3 still needs.
-  void greet_the_rest();
+  void add_empty_messages();
   // Keeps a list of ranks for as long as the plan.
   std::span<const Rank> keep(std::vector<Rank> ranks) {
     return lists_.emplace_back(std::move(ranks));
@@ -91,7 +92,7 @@ class Plan {
  private:
   // All that a plan with no listed blocks depends on.
   struct Key {
-    Label signature{};
+    Header signature{};
     const std::byte* send = nullptr;
     const std::byte* recv = nullptr;
   };
@@ -102,7 +103,7 @@ class Plan {
   const Topology* topology_;
   std::vector<Step> steps_;
   std::vector<std::vector<Rank>> lists_;
-  std::vector<uint8_t> greeted_;
+  std::vector<uint8_t> contacts_;
   size_t rounds_ = 0;
   unsigned chunk_shift_ = 0;
   bool streaming_ = false;

@@ -32,7 +32,7 @@ bool overlaps_oddly(const Collective& call, Rank self) {
 
 Schedule::Schedule(Mesh& mesh)
     : mesh_(mesh),
-      outbox_(mesh.outbox(Lane::kCollective)),
+      ring_(mesh.staging_ring(Lane::kCollective)),
       self_(mesh.topology().rank()),
       plan_(mesh.topology()),
       inputs_(mesh.topology().size()) {}
@@ -102,21 +102,21 @@ bool Schedule::run(const Step& step, Chunk chunk) {
   if (step.reduces) {
     if (chunk.bytes != 0) reduce(step, chunk.bytes, output, *carrier);
   } else {
-    if (carrier->is_outbox) {
-      outbox_.stager().copy(carrier->memory, input, chunk.bytes);
+    if (carrier->is_ring) {
+      ring_.copier().copy(carrier->memory, input, chunk.bytes);
     } else if (carrier->memory != nullptr) {
       copy_bytes(carrier->memory, input, chunk.bytes);
     }
     if (output != nullptr && !is_own) copy_out(output, input, chunk.bytes, step.sources[0]);
   }
-  // Nothing that came from a loan is passed on until the loan is known to have stood.
+  // Data read from a peer's own buffer is passed on only once that read is known to be whole.
   for (const Rank source : step.sources) {
     if (source != self_) link(source).verify();
   }
   for (const Rank target : step.targets) {
-    link(target).send(call_->signature_for(target).label(),
+    link(target).send(call_->signature_for(target).header(),
                       carrier->memory != nullptr ? carrier->memory : input, result_bytes);
-    if (carrier->is_outbox) outbox_.hold_for(target, link(target));
+    if (carrier->is_ring) ring_.hold_for(target, link(target));
   }
   for (const Rank source : step.sources) {
     if (source != self_) link(source).pop();
@@ -127,20 +127,20 @@ bool Schedule::run(const Step& step, Chunk chunk) {
   return true;
 }
 
-// None if the outbox is needed, and full.
+// None if the staging ring is needed, and full.
 std::optional<Schedule::Carrier> Schedule::find_carrier(const Step& step, size_t bytes) {
   if (step.targets.empty()) return Carrier{};
   if (bytes <= kInlineBytes) return step.reduces ? Carrier{small_.data()} : Carrier{};
-  const auto can_lend = [&](Rank target) {
-    return link(target).can_lend(inputs_[0], bytes, step.lending);
+  const auto can_zero_copy = [&](Rank target) {
+    return link(target).can_zero_copy(inputs_[0], bytes, step.zero_copy);
   };
-  if (step.lending != Lending::kNever && std::ranges::all_of(step.targets, can_lend))
+  if (step.zero_copy != ZeroCopy::kNever && std::ranges::all_of(step.targets, can_zero_copy))
     return Carrier{};
-  if (std::byte* const shuttle =
-          step.targets.size() == 1 ? link(step.targets[0]).spare_shuttle(bytes) : nullptr) {
-    return Carrier{shuttle};
+  if (std::byte* const buffer =
+          step.targets.size() == 1 ? link(step.targets[0]).spare_buffer(bytes) : nullptr) {
+    return Carrier{buffer};
   }
-  if (std::byte* const staged = outbox_.reserve(bytes, awaited_)) return Carrier{staged, true};
+  if (std::byte* const staged = ring_.reserve(bytes, awaited_)) return Carrier{staged, true};
   return std::nullopt;
 }
 
@@ -151,18 +151,18 @@ bool Schedule::gather(const Step& step, Chunk chunk) {
       inputs_[gathered_] = step.input + chunk.offset;
       continue;
     }
-    const Parcel* const parcel = link(source).peek();
-    if (parcel == nullptr) {
+    const Message* const message = link(source).peek();
+    if (message == nullptr) {
       awaited_ = source;
       return false;
     }
-    call_->check_against(self_, source, parcel->label);
+    call_->check_against(self_, source, message->header);
     const bool needs_address = step.reduces || !step.targets.empty();
-    if (parcel->bytes != chunk.bytes * (step.takes_wide && gathered_ == 0 ? 2 : 1) ||
-        (parcel->data == nullptr && needs_address)) {
+    if (message->bytes != chunk.bytes * (step.takes_wide && gathered_ == 0 ? 2 : 1) ||
+        (message->data == nullptr && needs_address)) {
       fail_corrupt(source);
     }
-    inputs_[gathered_] = parcel->data;
+    inputs_[gathered_] = message->data;
   }
   return true;
 }
@@ -170,7 +170,7 @@ bool Schedule::gather(const Step& step, Chunk chunk) {
 void Schedule::reduce(const Step& step, size_t bytes, std::byte* output, Carrier carrier) {
   Reduction job{inputs_.data(), step.sources.size(), output, carrier.memory, plan_.is_streaming()};
   // Only one of the two destinations can bypass the cache.
-  const bool carrier_bypasses = carrier.is_outbox && outbox_.stager().bypasses_cache();
+  const bool carrier_bypasses = carrier.is_ring && ring_.copier().bypasses_cache();
   if (output == nullptr || (carrier_bypasses && !job.streaming)) {
     std::swap(job.output, job.mirror);
     job.streaming = carrier_bypasses;
@@ -186,7 +186,7 @@ void Schedule::reduce(const Step& step, size_t bytes, std::byte* output, Carrier
 
 void Schedule::copy_out(std::byte* output, const std::byte* data, size_t bytes, Rank source) {
   if (data == nullptr) {
-    link(source).pull(output);
+    link(source).read(output);
   } else {
     copy_bytes(output, data, bytes, plan_.is_streaming());
   }
@@ -205,7 +205,7 @@ bool Schedule::settle() {
 
 Stall Schedule::inspect() {
   const Topology& topology = mesh_.topology();
-  std::vector<size_t> owed(topology.size(), 0);  // Parcels that this call has yet to take.
+  std::vector<size_t> owed(topology.size(), 0);  // Messages that this call has yet to take.
   std::vector<bool> heard(topology.size(), false);
   for (size_t i = 0; i < plan_.steps().size(); ++i) {
     const Step& step = plan_.steps()[i];
@@ -222,7 +222,7 @@ Stall Schedule::inspect() {
     if (peer == self_) continue;
     const size_t backlog = link(peer).backlog();
     if (owed[peer] != 0 && backlog != 0)
-      call_->check_against(self_, peer, link(peer).peek()->label);
+      call_->check_against(self_, peer, link(peer).peek()->header);
     if (owed[peer] > backlog || peer == awaited_) stall.needed.push_back(peer);
     if (!heard[peer] && backlog == 0) stall.unheard.push_back(peer);
   }

@@ -29,7 +29,7 @@ class Schedule {
   // Where a step puts its result for its targets; with no memory, they get the input as it is.
   struct Carrier {
     std::byte* memory = nullptr;
-    bool is_outbox = false;
+    bool is_ring = false;
   };
 
   bool save_input(size_t& budget_bytes);
@@ -42,7 +42,7 @@ class Schedule {
   Link& link(Rank peer) { return mesh_.link(peer, Lane::kCollective); }
 
   Mesh& mesh_;
-  Outbox& outbox_;
+  StagingRing& ring_;
   const Rank self_;
   const KernelSet& kernels_ = best_kernels();
 

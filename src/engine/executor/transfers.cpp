@@ -58,15 +58,15 @@ class Transfers::Pass {
     Link& data = mesh_.link(transfer.peer(), Lane::kSendData);
     if (transfer.bytes <= kInlineBytes && !item.is_started) {
       if (!data.has_room() || !affords(transfer.bytes)) return false;
-      data.send(transfer.signature.label(), transfer.send, transfer.bytes);
+      data.send(transfer.signature.header(), transfer.send, transfer.bytes);
       item.is_started = true;
       count(item, transfer.bytes);
     }
     Link& ready = mesh_.link(transfer.peer(), Lane::kRecvReady);
     if (!item.is_matched) {
-      const Parcel* const parcel = ready.peek();
-      if (parcel == nullptr) return false;
-      transfer.check_against(self_, parcel->label);
+      const Message* const message = ready.peek();
+      if (message == nullptr) return false;
+      transfer.check_against(self_, message->header);
       ready.pop();
       item.is_matched = moved_ = true;
     }
@@ -81,21 +81,22 @@ class Transfers::Pass {
   bool post(Item& item, Link& data, size_t bytes) {
     const Transfer& transfer = item.transfer;
     const std::byte* const from = transfer.send + item.done_bytes;
-    if (bytes <= kInlineBytes || data.can_lend(from, bytes, selection::lending(transfer.bytes))) {
-      data.send(transfer.signature.label(), from, bytes);
+    if (bytes <= kInlineBytes ||
+        data.can_zero_copy(from, bytes, selection::zero_copy(transfer.bytes))) {
+      data.send(transfer.signature.header(), from, bytes);
       return true;
     }
-    if (std::byte* const shuttle = data.spare_shuttle(bytes)) {
-      copy_bytes(shuttle, from, bytes);
-      data.send(transfer.signature.label(), shuttle, bytes);
+    if (std::byte* const buffer = data.spare_buffer(bytes)) {
+      copy_bytes(buffer, from, bytes);
+      data.send(transfer.signature.header(), buffer, bytes);
       return true;
     }
-    Outbox& outbox = mesh_.outbox(Lane::kSendData);
-    std::byte* const staged = outbox.reserve(bytes, item.awaited);
+    StagingRing& ring = mesh_.staging_ring(Lane::kSendData);
+    std::byte* const staged = ring.reserve(bytes, item.awaited);
     if (staged == nullptr) return false;
-    outbox.stager().copy(staged, from, bytes);
-    data.send(transfer.signature.label(), staged, bytes);
-    outbox.hold_for(transfer.peer(), data);
+    ring.copier().copy(staged, from, bytes);
+    data.send(transfer.signature.header(), staged, bytes);
+    ring.hold_for(transfer.peer(), data);
     return true;
   }
 
@@ -104,19 +105,19 @@ class Transfers::Pass {
     Link& ready = mesh_.link(transfer.peer(), Lane::kRecvReady);
     if (!item.is_started) {
       if (!ready.has_room()) return false;
-      ready.send(transfer.signature.label(), nullptr, 0);
+      ready.send(transfer.signature.header(), nullptr, 0);
       item.is_started = moved_ = true;
     }
     Link& data = mesh_.link(transfer.peer(), Lane::kSendData);
     while (!item.is_matched || item.done_bytes < transfer.bytes) {
-      const Parcel* const parcel = data.peek();
-      if (parcel == nullptr) return false;
-      transfer.check_against(self_, parcel->label);
+      const Message* const message = data.peek();
+      if (message == nullptr) return false;
+      transfer.check_against(self_, message->header);
       const size_t bytes = next_bytes(item);
-      if (parcel->bytes != bytes || parcel->data == nullptr) fail_corrupt(transfer.peer());
+      if (message->bytes != bytes || message->data == nullptr) fail_corrupt(transfer.peer());
       if (!affords(bytes)) return false;
       if (bytes != 0) {
-        copy_bytes(transfer.recv + item.done_bytes, parcel->data, bytes,
+        copy_bytes(transfer.recv + item.done_bytes, message->data, bytes,
                    selection::streams(mesh_.topology(), transfer.bytes));
       }
       data.verify();

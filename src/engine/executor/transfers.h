@@ -1,8 +1,8 @@
 // Sends and receives.
 //
 // A receive begins by telling its sender that it is ready, and the sender streams chunks only after
-// that. So a send ends only once matched, and no unmatched send can fill the outbox. A payload that
-// fits in a cache line goes ahead of the match, which it then waits for.
+// that. So a send ends only once matched, and no unmatched send can fill the staging ring. A
+// payload that fits in a cache line goes ahead of the match, which it then waits for.
 #pragma once
 
 #include <atomic>
@@ -56,7 +56,7 @@ class Transfers {
   struct Item {
     Transfer transfer;
     size_t done_bytes = 0;
-    bool is_started = false;  // A receive has said that it is ready; a send has posted a parcel.
+    bool is_started = false;  // A receive has said that it is ready; a send has posted a message.
     bool is_matched = false;  // The peer's signature has come, and agrees.
     Rank awaited = kNoRank;
     // In the first item of a run with one peer and direction: its length, and how much is over.

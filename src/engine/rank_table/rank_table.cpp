@@ -62,27 +62,27 @@ size_t RankTable::server_count() const {
   return servers.size();
 }
 
-Invitation RankTable::invitation(const std::string& name, const std::string& job) const {
-  Invitation invitation;
-  invitation.token = Digest(digest).add(name).add(job);
-  invitation.place = Digest(invitation.token).add(geteuid()).add(hydra_proxy());
-  invitation.advice_on_repeats =
+Endpoint RankTable::endpoint(const std::string& name, const std::string& job) const {
+  Endpoint endpoint;
+  endpoint.token = Digest(digest).add(name).add(job);
+  endpoint.place = Digest(endpoint.token).add(geteuid()).add(hydra_proxy());
+  endpoint.advice_on_repeats =
       "; if two jobs use this rank table, give each its own HCCL4PY_JOB_ID";
-  if (server_count() == 1 || !chosen_interface()) return invitation;
+  if (server_count() == 1 || !chosen_interface()) return endpoint;
 
   const Entry& first = ranks.front();
   uint16_t port = first.host_port != 0 ? first.host_port : allowed_ports().front();
   if (port == 0) port = kDefaultPort;
   // Tables often use a server's address as its name.
-  invitation.remote = parse_ip(first.host_ip.empty() ? first.server : first.host_ip, port);
-  if (!invitation.remote) {
+  endpoint.remote = parse_ip(first.host_ip.empty() ? first.server : first.host_ip, port);
+  if (!endpoint.remote) {
     fail(HCCL_E_PARA,
          "the rank table spans servers, but the server of rank 0 has no usable host_ip (it is ",
          in_quotes(first.host_ip),
          "); add its IP address, or unset HCCL_IF_IP and HCCL_SOCKET_IFNAME to run on one machine");
   }
-  invitation.hosting = Invitation::Hosting::kRankZero;
-  return invitation;
+  endpoint.serving = Endpoint::Serving::kRankZero;
+  return endpoint;
 }
 
 std::string job_identity(uint64_t configured) {

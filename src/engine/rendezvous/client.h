@@ -1,4 +1,4 @@
-// One rank's part in a meeting.
+// One rank's connection to the server of a rendezvous, where ranks find one another.
 #pragma once
 
 #include <functional>
@@ -13,7 +13,7 @@
 namespace hccl4py::engine {
 
 // How long an init may go on.
-struct Patience {
+struct InitDeadline {
   Limit limit = connect_limit();
   Instant start = Clock::now();
   // Polled while waiting. It throws to end the init; a TIMEOUT's text names the limit.
@@ -25,10 +25,11 @@ struct Patience {
   void pause() const;
 };
 
-class Guest {
+class RendezvousClient {
  public:
-  // Returns once the host has admitted it.
-  Guest(const Invitation& invitation, uint32_t size, uint32_t rank, const Patience& patience);
+  // Returns once the server has admitted it.
+  RendezvousClient(const Endpoint& endpoint, uint32_t size, uint32_t rank,
+                   const InitDeadline& deadline);
 
   // Gives this rank's share, and returns everyone's.
   std::vector<std::string> gather(const std::string& share, bool is_last = false);
@@ -40,17 +41,17 @@ class Guest {
     return values;
   }
 
-  // After the first round of a local meeting: the memory file that all its guests have.
+  // After the first round of a local rendezvous: the memory file that all its clients have.
   Descriptor take_file() { return std::move(file_); }
 
-  // Throws if the meeting has failed meanwhile.
+  // Throws if the rendezvous has failed meanwhile.
   void check();
-  // Ends the meeting for everyone.
+  // Ends the rendezvous for everyone.
   void abandon(const Error& error);
 
  private:
-  bool knock(const Invitation& invitation);
-  void offer_to_host(const Invitation& invitation) const;
+  bool try_connect(const Endpoint& endpoint);
+  void offer_to_serve(const Endpoint& endpoint) const;
   std::optional<Frame> next_frame();
   std::optional<Frame> take_frame();
   [[noreturn]] void give_up(const Error& reason);
@@ -58,7 +59,7 @@ class Guest {
   uint32_t size_;
   uint32_t rank_;
   uint32_t name_;
-  const Patience& patience_;
+  const InitDeadline& deadline_;
   Descriptor socket_;
   std::string buffer_;
   Descriptor file_;

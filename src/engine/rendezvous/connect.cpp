@@ -11,13 +11,13 @@
 namespace hccl4py::engine {
 namespace {
 
-// Runs `body`, and tells the meeting if it fails.
+// Runs `body`, and tells the rendezvous if it fails.
 template <class Body>
-auto attending(Guest& guest, const Body& body) {
+auto reporting_failure(RendezvousClient& client, const Body& body) {
   try {
     return body();
   } catch (const std::exception&) {
-    guest.abandon(current_error());
+    client.abandon(current_error());
     throw;
   }
 }
@@ -39,38 +39,41 @@ struct Meshed {
   NetworkTransport* remote;
 };
 
-// `guest` is in a meeting of this machine's ranks, just after its first round.
-Meshed share_memory(Guest& guest, const std::shared_ptr<Topology>& topology,
-                    const Lineage& lineage) {
-  Descriptor file = guest.take_file();
+// `client` is in a rendezvous of this machine's ranks, just after its first round.
+Meshed share_memory(RendezvousClient& client, const std::shared_ptr<Topology>& topology,
+                    const Membership& membership) {
+  Descriptor file = client.take_file();
   if (!file) fail_protocol();
   const auto segment = std::make_shared<const Segment>(std::move(file), *topology);
-  const std::vector<Probe> probes = guest.gather_values(Probe::offer(*segment));
+  const std::vector<Probe> probes = client.gather_values(Probe::offer(*segment));
   std::unique_ptr<NetworkTransport> remote;
   if (topology->machine_count() > 1) {
-    remote = std::make_unique<NetworkTransport>(lineage.network, lineage.invitation.token.words[0],
-                                                *topology, lineage.nodes, segment);
+    remote =
+        std::make_unique<NetworkTransport>(membership.network, membership.endpoint.token.words[0],
+                                           *topology, membership.nodes, segment);
   }
   Meshed meshed{nullptr, remote.get()};
   meshed.mesh = std::make_unique<Mesh>(topology, segment, probes, std::move(remote));
-  const auto abilities = guest.gather(meshed.mesh->pulls_from_all() ? "pulls" : "", true);
-  if (std::ranges::count(abilities, "") == 0) topology->allow_pulling();
+  const auto abilities = client.gather(meshed.mesh->reads_all_peers() ? "reads" : "", true);
+  if (std::ranges::count(abilities, "") == 0) topology->allow_cross_memory();
   return meshed;
 }
 
-Meshed meet_on_this_machine(const std::shared_ptr<Topology>& topology, const Lineage& lineage,
-                            const Patience& patience) {
-  const auto ranks = topology->local_ranks();
-  Guest guest(lineage.invitation.derive(Digest().add("machine"), {ranks.begin(), ranks.end()}),
-              static_cast<Rank>(ranks.size()),
-              static_cast<Rank>(topology->seat_of(topology->rank())), patience);
-  return attending(guest, [&] {
-    guest.gather("");
-    return share_memory(guest, topology, lineage);
+Meshed connect_machine(const std::shared_ptr<Topology>& topology, const Membership& membership,
+                       const InitDeadline& deadline) {
+  const auto ranks = topology->ranks_here();
+  RendezvousClient client(
+      membership.endpoint.derive(Digest().add("machine"), {ranks.begin(), ranks.end()}),
+      static_cast<Rank>(ranks.size()), static_cast<Rank>(topology->local_rank_of(topology->rank())),
+      deadline);
+  return reporting_failure(client, [&] {
+    client.gather("");
+    return share_memory(client, topology, membership);
   });
 }
 
-std::shared_ptr<Network> open_network(Guest& guest, const Topology& topology, const Digest& token) {
+std::shared_ptr<Network> open_network(RendezvousClient& client, const Topology& topology,
+                                      const Digest& token) {
   const auto interface = chosen_interface();
   if (!interface) {
     fail(HCCL_E_PARA, "the job spans machines, but rank ", topology.rank(),
@@ -78,22 +81,22 @@ std::shared_ptr<Network> open_network(Guest& guest, const Topology& topology, co
   }
   auto network = std::make_shared<Network>(topology.rank(), topology.size(), token, interface->name,
                                            interface->address.family() == AF_INET6);
-  const std::vector<std::string> addresses = guest.gather(network->address());
+  const std::vector<std::string> addresses = client.gather(network->address());
   for (const Rank peer : topology.others()) {
     if (!topology.is_local(peer)) network->connect(peer, addresses[peer]);
   }
   return network;
 }
 
-void await_greetings(NetworkTransport& remote, Rank rank, const Patience& patience) {
-  remote.greet();
-  for (remote.poll(); !remote.ungreeted().empty(); remote.poll()) {
+void await_hellos(NetworkTransport& remote, Rank rank, const InitDeadline& deadline) {
+  remote.say_hello();
+  for (remote.poll(); !remote.unreached().empty(); remote.poll()) {
     try {
-      patience.check();
+      deadline.check();
     } catch (const Error& reason) {
       if (reason.result() != HCCL_E_TIMEOUT) throw;
       fail(HCCL_E_TIMEOUT, "init timed out on rank ", rank, " (", reason.what(),
-           "); UCX did not reach ", name_ranks(remote.ungreeted()));
+           "); UCX did not reach ", name_ranks(remote.unreached()));
     }
     std::this_thread::sleep_for(200us);
   }
@@ -101,65 +104,65 @@ void await_greetings(NetworkTransport& remote, Rank rank, const Patience& patien
 
 }  // namespace
 
-Lineage Lineage::part(std::span<const Rank> ranks, const Digest& purpose) const {
-  Lineage part{invitation.derive(purpose, {}), {}};
+Membership Membership::subset(std::span<const Rank> ranks, const Digest& purpose) const {
+  Membership subset{endpoint.derive(purpose, {}), {}};
   std::set<Digest> machines;
   for (const Rank rank : ranks) {
-    part.roster.push_back(roster[rank]);
+    subset.roster.push_back(roster[rank]);
     machines.insert(roster[rank].machine);
   }
   if (machines.size() > 1) {
-    part.network = network;
-    for (const Rank rank : ranks) part.nodes.push_back(nodes[rank]);
+    subset.network = network;
+    for (const Rank rank : ranks) subset.nodes.push_back(nodes[rank]);
   }
-  return part;
+  return subset;
 }
 
-Connection connect(const Invitation& invitation, Rank size, Rank rank, const Member& self,
-                   const Patience& patience) {
+Connection connect(const Endpoint& endpoint, Rank size, Rank rank, const Member& self,
+                   const InitDeadline& deadline) {
   struct Introduction {
     Member member;
     uint64_t is_remote;
   };
-  Guest guest(invitation, size, rank, patience);
-  return attending(guest, [&]() -> Connection {
-    Lineage lineage{invitation, {}};
+  RendezvousClient client(endpoint, size, rank, deadline);
+  return reporting_failure(client, [&]() -> Connection {
+    Membership membership{endpoint, {}};
     bool all_have_the_file = true;
     for (const Introduction& each :
-         guest.gather_values(Introduction{self, invitation.remote ? 1U : 0U})) {
-      lineage.roster.push_back(each.member);
+         client.gather_values(Introduction{self, endpoint.remote ? 1U : 0U})) {
+      membership.roster.push_back(each.member);
       all_have_the_file &= each.is_remote == 0;
     }
-    if (rehearsing()) check_devices_differ(lineage.roster);
-    const auto topology = std::make_shared<Topology>(lineage.roster, rank);
-    if (all_have_the_file) return {share_memory(guest, topology, lineage).mesh, lineage};
+    if (rehearsing()) check_devices_differ(membership.roster);
+    const auto topology = std::make_shared<Topology>(membership.roster, rank);
+    if (all_have_the_file) return {share_memory(client, topology, membership).mesh, membership};
 
     if (topology->machine_count() > 1) {
-      lineage.network = open_network(guest, *topology, invitation.token);
-      lineage.nodes.assign(topology->everyone().begin(), topology->everyone().end());
+      membership.network = open_network(client, *topology, endpoint.token);
+      membership.nodes.assign(topology->everyone().begin(), topology->everyone().end());
     }
-    Patience watchful = patience;
+    InitDeadline watchful = deadline;
     watchful.watch = [&] {
-      if (patience.watch) patience.watch();
-      guest.check();
+      if (deadline.watch) deadline.watch();
+      client.check();
     };
-    Meshed meshed = meet_on_this_machine(topology, lineage, watchful);
+    Meshed meshed = connect_machine(topology, membership, watchful);
     if (meshed.remote != nullptr) {
-      await_greetings(*meshed.remote, rank, watchful);
-      lineage.network->withhold_from_children();
+      await_hellos(*meshed.remote, rank, watchful);
+      membership.network->withhold_from_children();
     }
-    guest.gather("", true);
-    return {std::move(meshed.mesh), lineage};
+    client.gather("", true);
+    return {std::move(meshed.mesh), membership};
   });
 }
 
-std::unique_ptr<Mesh> connect_part(const Lineage& lineage, Rank rank, const Member& self,
-                                   const Patience& patience) {
-  if (!lineage.network)
-    return connect(lineage.invitation, static_cast<Rank>(lineage.roster.size()), rank, self,
-                   patience)
+std::unique_ptr<Mesh> connect_sub(const Membership& membership, Rank rank, const Member& self,
+                                  const InitDeadline& deadline) {
+  if (!membership.network)
+    return connect(membership.endpoint, static_cast<Rank>(membership.roster.size()), rank, self,
+                   deadline)
         .mesh;
-  return meet_on_this_machine(std::make_shared<Topology>(lineage.roster, rank), lineage, patience)
+  return connect_machine(std::make_shared<Topology>(membership.roster, rank), membership, deadline)
       .mesh;
 }
 

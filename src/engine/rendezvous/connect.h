@@ -1,4 +1,4 @@
-// From an invitation to a mesh.
+// From an endpoint to a mesh.
 #pragma once
 
 #include <memory>
@@ -9,28 +9,28 @@
 
 namespace hccl4py::engine {
 
-// What a communicator's members know of one another, which is enough to connect any part of them.
-struct Lineage {
-  Invitation invitation;
+// What a communicator's members know of one another, which is enough to connect any subset of them.
+struct Membership {
+  Endpoint endpoint;
   std::vector<Member> roster;
   // Empty when all ranks are on one machine.
   std::shared_ptr<Network> network{};
   std::vector<Node> nodes{};
 
-  Lineage part(std::span<const Rank> ranks, const Digest& purpose) const;
+  Membership subset(std::span<const Rank> ranks, const Digest& purpose) const;
 };
 
 struct Connection {
   std::unique_ptr<Mesh> mesh;
-  Lineage lineage;
+  Membership membership;
 };
 
 // Waits for all the ranks.
-Connection connect(const Invitation& invitation, Rank size, Rank rank, const Member& self,
-                   const Patience& patience);
+Connection connect(const Endpoint& endpoint, Rank size, Rank rank, const Member& self,
+                   const InitDeadline& deadline);
 
-// For a Lineage::part. Waits only for the ranks on this machine.
-std::unique_ptr<Mesh> connect_part(const Lineage& lineage, Rank rank, const Member& self,
-                                   const Patience& patience);
+// For a Membership::subset. Waits only for the ranks on this machine.
+std::unique_ptr<Mesh> connect_sub(const Membership& membership, Rank rank, const Member& self,
+                                  const InitDeadline& deadline);
 
 }  // namespace hccl4py::engine

@@ -1,4 +1,4 @@
-// Where a meeting is, and the token that lets one in.
+// Where a rendezvous is, and the token that lets one in.
 #pragma once
 
 #include <hccl/hccl_types.h>
@@ -12,37 +12,37 @@
 
 namespace hccl4py::engine {
 
-struct Invitation {
+struct Endpoint {
   Digest place;  // Names the local socket, so every user on the machine can see it.
   Digest token;
-  // Set if the meeting is to be reached over TCP.
+  // Set if the rendezvous is to be reached over TCP.
   std::optional<SocketAddress> remote{};
 
-  enum class Hosting : uint8_t {
-    kStanding,    // The host was there before the invitation went out.
-    kFirstGuest,  // Whoever comes first hosts it.
+  enum class Serving : uint8_t {
+    kStanding,     // The server was there before the endpoint went out.
+    kFirstClient,  // Whoever comes first serves it.
     kRankZero,
   };
-  Hosting hosting = Hosting::kFirstGuest;
+  Serving serving = Serving::kFirstClient;
 
-  // For messages: the ranks that the guests are known by, if not 0, 1, ..., and what to do about a
+  // For messages: the ranks that the clients are known by, if not 0, 1, ..., and what to do about a
   // rank that comes twice.
   std::vector<uint32_t> names{};
   std::string advice_on_repeats{};
 
   SocketAddress local() const { return local_address("meet", place); }
 
-  // A further meeting, for some of the same guests on one machine.
-  Invitation derive(const Digest& purpose, std::vector<uint32_t> guest_names) const {
+  // A further rendezvous, for some of the same clients on one machine.
+  Endpoint derive(const Digest& purpose, std::vector<uint32_t> client_names) const {
     return {.place = Digest(place).add(purpose),
             .token = Digest(token).add(purpose),
-            .names = std::move(guest_names)};
+            .names = std::move(client_names)};
   }
 };
 
-// Starts a host in this process.
+// Starts a server in this process.
 HcclRootInfo make_root_info();
 // Fails with PARA for anything that make_root_info did not make.
-Invitation read_root_info(const HcclRootInfo& info);
+Endpoint read_root_info(const HcclRootInfo& info);
 
 }  // namespace hccl4py::engine

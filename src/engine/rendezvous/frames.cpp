@@ -11,9 +11,7 @@ struct FrameHeader {
 
 }  // namespace
 
-void fail_protocol() {
-  fail(HCCL_E_INTERNAL, "a malformed message arrived while the ranks were meeting");
-}
+void fail_protocol() { fail(HCCL_E_INTERNAL, "a malformed message arrived during the rendezvous"); }
 
 std::string Frame::encode() const {
   return to_bytes(FrameHeader{kind, code, static_cast<uint32_t>(body.size())}) + body;

@@ -1,8 +1,9 @@
-// What is said at a meeting, where ranks find one another.
+// What is said at a rendezvous, where ranks find one another.
 //
-// A guest opens with a Hello. A host that admits it answers kWelcome. Then, round after round, each
-// guest sends one kShare and gets back everyone's in a kGathered, until the last. Either side may
-// end it with kFailure. Over a local socket the first kGathered also carries a fresh memory file.
+// A client opens with a Hello. A server that admits it answers kWelcome. Then, round after round,
+// each client sends one kShare and gets back everyone's in a kGathered, until the last. Either side
+// may end it with kFailure. Over a local socket the first kGathered also carries a fresh memory
+// file.
 #pragma once
 
 #include <cstring>
@@ -32,7 +33,7 @@ struct Frame {
 
   Kind kind;
   uint32_t code;     // Of kFailure.
-  std::string body;  // Of kGiveUp: the limit that the guest has reached.
+  std::string body;  // Of kGiveUp: the limit that the client has reached.
 
   std::string encode() const;
   // Removes a frame from the front of `buffer`, if a whole one is there. Fails on one whose body

@@ -32,24 +32,23 @@ struct RootInfoContent {
 }  // namespace
 
 HcclRootInfo make_root_info() {
-  const Invitation invitation{Digest::random(), Digest::random()};
-  RootInfoContent content{kProtocol, invitation.place, invitation.token, machine_identity(), 0, {},
-                          {}};
+  const Endpoint endpoint{Digest::random(), Digest::random()};
+  RootInfoContent content{kProtocol, endpoint.place, endpoint.token, machine_identity(), 0, {}, {}};
   std::vector<Descriptor> listeners;
-  listeners.push_back(try_listen(invitation.local()));
+  listeners.push_back(try_listen(endpoint.local()));
   if (const auto interface = chosen_interface()) {
     const SocketAddress address = address_of(listeners.emplace_back(listen_on(*interface)));
     content.address_bytes = address.length;
     std::memcpy(content.address.data(), address.get(), address.length);
   }
   content.checksum = content.compute_checksum();
-  start_host(std::move(listeners), invitation);
+  start_server(std::move(listeners), endpoint);
   HcclRootInfo info{};
   std::memcpy(info.internal, &content, sizeof content);
   return info;
 }
 
-Invitation read_root_info(const HcclRootInfo& info) {
+Endpoint read_root_info(const HcclRootInfo& info) {
   if (std::ranges::all_of(info.internal, [](char byte) { return byte == 0; })) {
     fail(HCCL_E_PARA,
          "root_info is all zeros; get one from HcclGetRootInfo on one rank, and send it to the "
@@ -61,9 +60,9 @@ Invitation read_root_info(const HcclRootInfo& info) {
     fail(HCCL_E_PARA, "root_info is damaged, or comes from another library or version; send all ",
          HCCL_ROOT_INFO_BYTES, " bytes as binary data, since they contain zeros");
   }
-  Invitation invitation{
-      .place = content.place, .token = content.token, .hosting = Invitation::Hosting::kStanding};
-  if (content.machine == machine_identity()) return invitation;
+  Endpoint endpoint{
+      .place = content.place, .token = content.token, .serving = Endpoint::Serving::kStanding};
+  if (content.machine == machine_identity()) return endpoint;
   if (content.address_bytes == 0) {
     fail(HCCL_E_PARA,
          "root_info was made on another machine (or in another container), which opened no port; "
@@ -72,8 +71,8 @@ Invitation read_root_info(const HcclRootInfo& info) {
   SocketAddress address;
   address.length = content.address_bytes;
   std::memcpy(address.get(), content.address.data(), address.length);
-  invitation.remote = address;
-  return invitation;
+  endpoint.remote = address;
+  return endpoint;
 }
 
 }  // namespace hccl4py::engine

@@ -1,5 +1,5 @@
-// The host of a meeting: a thread that admits the guests and passes their shares around.
-// It ends with the meeting, or after HCCL_CONNECT_TIMEOUT if nobody comes.
+// The server of a rendezvous: a thread that admits the clients and passes their shares around.
+// It ends with the rendezvous, or after HCCL_CONNECT_TIMEOUT if nobody comes.
 #pragma once
 
 #include <vector>
@@ -9,6 +9,6 @@
 
 namespace hccl4py::engine {
 
-void start_host(std::vector<Descriptor> listeners, const Invitation& invitation);
+void start_server(std::vector<Descriptor> listeners, const Endpoint& endpoint);
 
 }  // namespace hccl4py::engine

@@ -1,4 +1,5 @@
-// The stream sockets of a meeting. All are non-blocking. No collective's data passes through them.
+// The stream sockets of a rendezvous. All are non-blocking. No collective's data passes through
+// them.
 #pragma once
 
 #include <optional>

@@ -1,8 +1,9 @@
-// The thread that drives streams which nobody attends to, and the only one that sleeps on
+// The thread that drives streams which nobody polls, and the only one that sleeps on
 // descriptors. It exists while any stream does.
 //
 // While a program is busy it looks every millisecond, so queuing need not wake it. After a quiet
-// spell it parks: with stalled work it wakes only to patrol, and with none it does not wake at all.
+// spell it parks: with stalled work it wakes only for the watchdog, and with none it does not wake
+// at all.
 #pragma once
 
 #include <atomic>
@@ -15,9 +16,9 @@
 
 namespace hccl4py::engine {
 
-class Background {
+class ProgressThread {
  public:
-  static Background& instance() { return per_process<Background>(); }
+  static ProgressThread& instance() { return per_process<ProgressThread>(); }
 
   void add_user();
   void remove_user();

@@ -40,7 +40,7 @@ void Stream::enqueue(std::unique_ptr<Task> task, std::span<const Use> uses) {
   if (!failures_.is_empty()) [[unlikely]]
     throw_if(failures_.final_failure(true));
   task->queuing_thread_ = this_thread();
-  crowded_.store(task->is_crowded(), std::memory_order_relaxed);
+  oversubscribed_.store(task->is_oversubscribed(), std::memory_order_relaxed);
   uint64_t position = 0;
   bool is_head = false;
   {
@@ -51,7 +51,7 @@ void Stream::enqueue(std::unique_ptr<Task> task, std::span<const Use> uses) {
     is_head = tail_ == nullptr;
     Task* const added = task.release();
     if (is_head) {
-      dormant_.store(false, std::memory_order_relaxed);
+      is_dormant_.store(false, std::memory_order_relaxed);
       head_.store(added, std::memory_order_release);
     } else {
       tail_->next_ = added;
@@ -60,7 +60,7 @@ void Stream::enqueue(std::unique_ptr<Task> task, std::span<const Use> uses) {
   }
   if (!uses.empty()) Hazards::instance().record(uses, identity_, position);
   advance(kQueuingBytes);
-  Background::instance().nudge(!has_reached(position));
+  ProgressThread::instance().nudge(!has_reached(position));
 }
 
 Progress Stream::advance() { return advance(kPassBytes); }
@@ -105,12 +105,12 @@ void Stream::drive_head(const Action& action) {
   }
 }
 
-void Stream::patrol(Instant now) {
-  drive_head([&](Task& task) { task.patrol(now); });
+void Stream::watchdog(Instant now) {
+  drive_head([&](Task& task) { task.watchdog(now); });
 }
 
-void Stream::before_nap(Nap& nap) {
-  drive_head([&](Task& task) { task.before_nap(nap); });
+void Stream::before_sleep(Sleep& sleep) {
+  drive_head([&](Task& task) { task.before_sleep(sleep); });
 }
 
 void Stream::finish_head() {
@@ -156,7 +156,7 @@ void Stream::abort() {
   failures_.forget(this_thread());
   if (rehearsing()) Hazards::instance().learn({{identity_, queued()}});
   wake_sleepers();
-  Background::instance().nudge(false);
+  ProgressThread::instance().nudge(false);
 }
 
 bool Stream::synchronize(Timeout timeout) {
@@ -199,11 +199,11 @@ void Stream::inherit(const Knowledge& known) {
 }
 
 Ref<Stream> create_stream(int32_t device) {
-  Background::instance().add_user();
+  ProgressThread::instance().add_user();
   try {
     return HandleTable<Stream>::instance().insert(std::make_unique<Stream>(device));
   } catch (const std::exception&) {
-    Background::instance().remove_user();
+    ProgressThread::instance().remove_user();
     throw;
   }
 }
@@ -212,7 +212,7 @@ void destroy_stream(const Ref<Stream>& stream) {
   if (!stream.retire()) return;
   stream->abort();
   if (rehearsing()) Hazards::instance().learn(stream->knowledge_at(stream->queued()));
-  Background::instance().remove_user();
+  ProgressThread::instance().remove_user();
 }
 
 }  // namespace hccl4py::engine

@@ -1,6 +1,6 @@
 // A stream runs its tasks in order, and has no thread of its own: whoever waits does the work.
-// Queuing makes a little progress inline, a waiter drives the rest, and the background thread
-// picks up what nobody attends to.
+// Queuing makes a little progress inline, a waiter drives the rest, and the progress thread
+// picks up what nobody polls.
 #pragma once
 
 #include <atomic>
@@ -39,15 +39,15 @@ class Stream {
     return finished_.load(std::memory_order_acquire) >= position;
   }
   bool is_idle() const { return has_reached(queued()); }
-  bool is_attended() const { return attendants_.load(std::memory_order_relaxed) != 0; }
+  bool is_polled() const { return pollers_.load(std::memory_order_relaxed) != 0; }
 
   void enqueue(std::unique_ptr<Task> task, std::span<const Use> uses = {});
 
   // Each of these does nothing if another thread is driving the stream.
   Progress advance();
   void poke();  // Advances a little, for programs that poll.
-  void patrol(Instant now);
-  void before_nap(Nap& nap);
+  void watchdog(Instant now);
+  void before_sleep(Sleep& sleep);
 
   // Drives or sleeps until the stream reaches `position`. False if the time ran out.
   bool wait(uint64_t position, Timeout timeout);
@@ -78,7 +78,7 @@ class Stream {
   void drop_all(const Error& reason);
   void note_head_failure(const Error& error, bool is_news);
   void wake_sleepers();
-  void attend(uint64_t position, Deadline& deadline);
+  void poll(uint64_t position, Deadline& deadline);
   void sleep(uint64_t position, Deadline& deadline);
 
   const int32_t device_;
@@ -87,17 +87,17 @@ class Stream {
   SpinLock queue_lock_;  // Guards the list, which owns its tasks, and writes to the next three.
   Task* tail_ = nullptr;
   std::atomic<Task*> head_{nullptr};   // Release/acquire.
-  std::atomic<uint64_t> queued_{0};    // Sequentially consistent; see Background::nudge.
+  std::atomic<uint64_t> queued_{0};    // Sequentially consistent; see ProgressThread::nudge.
   std::atomic<uint64_t> finished_{0};  // Release/acquire: publishes the tasks' results.
 
   SpinLock driver_lock_;  // Held while a task runs, and to remove one.
 
   // Hints, written by any thread; relaxed.
-  std::atomic<int> attendants_{0};    // Threads that are driving or spinning.
-  std::atomic<bool> dormant_{false};  // A waiter gave up spinning, and nothing has moved since.
-  std::atomic<bool> crowded_{false};
+  std::atomic<int> pollers_{0};          // Threads that are driving or spinning.
+  std::atomic<bool> is_dormant_{false};  // A waiter gave up spinning, and nothing has moved since.
+  std::atomic<bool> oversubscribed_{false};
   // When a stall will have been spun on for long enough, over however many waits.
-  std::atomic<Instant> patience_ends_{Instant::max()};
+  std::atomic<Instant> yield_ends_{Instant::max()};
 
   std::atomic<int> sleepers_{0};     // Raised under queue_lock_, so no finish can be missed.
   std::atomic<uint64_t> aborts_{0};  // Raised before the dropped tasks count as finished.

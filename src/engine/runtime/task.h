@@ -12,8 +12,8 @@ namespace hccl4py::engine {
 
 enum class Progress : uint8_t { kStalled, kMoved, kDone };
 
-// What the background thread sleeps on, besides its doorbell.
-struct Nap {
+// What the progress thread sleeps on, besides its doorbell.
+struct Sleep {
   std::vector<int> descriptors;
   bool forbidden = false;  // Something is ready already.
 };
@@ -34,16 +34,16 @@ class Task {
   virtual Progress advance(size_t& budget_bytes) = 0;
 
   // The checks too slow for advance: deadlines and dead peers. Called a few times a second.
-  virtual void patrol(Instant /*now*/) {}
+  virtual void watchdog(Instant /*now*/) {}
 
-  // Arranges that whatever the task waits for will end the nap.
-  virtual void before_nap(Nap& /*nap*/) {}
+  // Arranges that whatever the task waits for will end the sleep.
+  virtual void before_sleep(Sleep& /*sleep*/) {}
 
   // The task is being dropped unfinished.
   virtual void cancel(const Error& /*reason*/) {}
 
   // True if whoever this waits for may need the very core it would spin on.
-  virtual bool is_crowded() const { return false; }
+  virtual bool is_oversubscribed() const { return false; }
 
  protected:
   uint64_t queuing_thread() const { return queuing_thread_; }

@@ -1,5 +1,5 @@
 // How a thread waits for a stream: it spins, then yields, then leaves the stream to the
-// background thread and sleeps until something moves.
+// progress thread and sleeps until something moves.
 #include "runtime/progress_thread.h"
 #include "runtime/stream.h"
 
@@ -9,26 +9,26 @@ namespace {
 // Some microseconds: several cache line round trips, but less than a context switch is worth.
 constexpr int kSpins = 256;
 // Long enough that the 100 us which a sleep and a wake-up cost are a small part of the wait.
-constexpr Duration kPatience = 2ms;
+constexpr Duration kYieldTime = 2ms;
 
 // One thread may drive several ranks, so the stream it waits for may depend on its others.
-bool help_unattended_streams() {
+bool help_unpolled_streams() {
   bool moved = false;
   HandleTable<Stream>::instance().for_each([&](const Ref<Stream>& stream) {
-    if (!stream->is_attended() && !stream->is_idle())
+    if (!stream->is_polled() && !stream->is_idle())
       moved |= stream->advance() != Progress::kStalled;
   });
   return moved;
 }
 
-class Presence {
+class ScopedCount {
  public:
-  explicit Presence(std::atomic<int>& count) : count_(count) {
+  explicit ScopedCount(std::atomic<int>& count) : count_(count) {
     count_.fetch_add(1, std::memory_order_relaxed);
   }
-  Presence(const Presence&) = delete;
-  Presence& operator=(const Presence&) = delete;
-  ~Presence() { count_.fetch_sub(1, std::memory_order_relaxed); }
+  ScopedCount(const ScopedCount&) = delete;
+  ScopedCount& operator=(const ScopedCount&) = delete;
+  ~ScopedCount() { count_.fetch_sub(1, std::memory_order_relaxed); }
 
  private:
   std::atomic<int>& count_;
@@ -56,20 +56,20 @@ bool Stream::wait(uint64_t position, Timeout timeout) {
   Deadline deadline(timeout);
   while (!has_reached(position)) {
     // A caller that waits in slices does not start spinning again with each one.
-    if (dormant_.load(std::memory_order_relaxed)) {
+    if (is_dormant_.load(std::memory_order_relaxed)) {
       sleep(position, deadline);
     } else {
-      attend(position, deadline);
+      poll(position, deadline);
     }
     if (!has_reached(position) && deadline.has_passed()) return false;
   }
   return true;
 }
 
-void Stream::attend(uint64_t position, Deadline& deadline) {
+void Stream::poll(uint64_t position, Deadline& deadline) {
   {
-    const Presence attending(attendants_);
-    const int allowed_spins = crowded_.load(std::memory_order_relaxed) ? 0 : kSpins;
+    const ScopedCount polling(pollers_);
+    const int allowed_spins = oversubscribed_.load(std::memory_order_relaxed) ? 0 : kSpins;
     int spins = 0;
     unsigned moves = 0;
     for (;;) {
@@ -83,32 +83,32 @@ void Stream::attend(uint64_t position, Deadline& deadline) {
         relax_cpu();
       } else {
         const Instant now = Clock::now();
-        const Instant patience_ends = patience_ends_.load(std::memory_order_relaxed);
-        if (now >= patience_ends) break;
-        if (patience_ends == Instant::max())
-          patience_ends_.store(now + kPatience, std::memory_order_relaxed);
+        const Instant yield_ends = yield_ends_.load(std::memory_order_relaxed);
+        if (now >= yield_ends) break;
+        if (yield_ends == Instant::max())
+          yield_ends_.store(now + kYieldTime, std::memory_order_relaxed);
         if (now >= deadline.instant()) return;
-        if (!help_unattended_streams()) sched_yield();
+        if (!help_unpolled_streams()) sched_yield();
       }
     }
   }
-  dormant_.store(true, std::memory_order_relaxed);
-  Background::instance().wake();
+  is_dormant_.store(true, std::memory_order_relaxed);
+  ProgressThread::instance().wake();
 }
 
 void Stream::sleep(uint64_t position, Deadline& deadline) {
   std::unique_lock queue(queue_lock_);
-  const Presence sleeping(sleepers_);
+  const ScopedCount sleeping(sleepers_);
   queue.unlock();
   std::unique_lock lock(mutex_);
   moved_.wait_until(lock, deadline.instant(), [&] {
-    return has_reached(position) || !dormant_.load(std::memory_order_relaxed);
+    return has_reached(position) || !is_dormant_.load(std::memory_order_relaxed);
   });
 }
 
 void Stream::wake_sleepers() {
-  patience_ends_.store(Instant::max(), std::memory_order_relaxed);
-  dormant_.store(false, std::memory_order_relaxed);
+  yield_ends_.store(Instant::max(), std::memory_order_relaxed);
+  is_dormant_.store(false, std::memory_order_relaxed);
   if (sleepers_.load(std::memory_order_relaxed) == 0) return;
   const std::lock_guard lock(mutex_);
   moved_.notify_all();

@@ -53,8 +53,9 @@ void check_available(uint64_t bytes) {
   }
 }
 
-Descriptor create_memory_file(const char* label) {
-  return Descriptor::open("create shared memory", [&] { return memfd_create(label, MFD_CLOEXEC); });
+Descriptor create_memory_file(const char* header) {
+  return Descriptor::open("create shared memory",
+                          [&] { return memfd_create(header, MFD_CLOEXEC); });
 }
 
 FileStatus status_of(const Descriptor& file) {

@@ -7,8 +7,10 @@ Mesh::Mesh(std::shared_ptr<const Topology> topology, const std::shared_ptr<const
     : topology_(std::move(topology)),
       local_(segment, *topology_, probes),
       remote_(std::move(remote)),
-      collective_outbox_(segment->outbox(topology_->seat_of(topology_->rank()), Lane::kCollective)),
-      transfer_outbox_(segment->outbox(topology_->seat_of(topology_->rank()), Lane::kSendData)) {
+      collective_ring_(
+          segment->staging_ring(topology_->local_rank_of(topology_->rank()), Lane::kCollective)),
+      transfer_ring_(
+          segment->staging_ring(topology_->local_rank_of(topology_->rank()), Lane::kSendData)) {
   for (size_t lane = 0; lane < kLanes; ++lane) {
     links_[lane].resize(topology_->size());
     for (const Rank peer : topology_->others()) {

@@ -16,10 +16,10 @@ class Mesh {
        std::span<const Probe> probes, std::unique_ptr<Transport> remote);
 
   const Topology& topology() const { return *topology_; }
-  bool pulls_from_all() const { return local_.pulls_from_all(); }
+  bool reads_all_peers() const { return local_.reads_all_peers(); }
   Link& link(Rank peer, Lane lane) { return *links_[static_cast<size_t>(lane)][peer]; }
-  Outbox& outbox(Lane lane) {
-    return lane == Lane::kCollective ? collective_outbox_ : transfer_outbox_;
+  StagingRing& staging_ring(Lane lane) {
+    return lane == Lane::kCollective ? collective_ring_ : transfer_ring_;
   }
 
   // These are Transport's calls, for all peers at once.
@@ -29,8 +29,8 @@ class Mesh {
   void flush() {
     each([](auto& transport) { transport.flush(); });
   }
-  void before_nap(Nap& nap) {
-    each([&](auto& transport) { transport.before_nap(nap); });
+  void before_sleep(Sleep& sleep) {
+    each([&](auto& transport) { transport.before_sleep(sleep); });
   }
   void announce(const Error& error) {
     each([&](auto& transport) { transport.announce(error); });
@@ -41,7 +41,7 @@ class Mesh {
   void throw_announcement() {
     each([](auto& transport) { throw_if(transport.announcement()); });
   }
-  Presence presence(Rank peer) { return route(peer).presence(peer); }
+  PeerState state_of(Rank peer) { return route(peer).state_of(peer); }
   Status status(Rank peer) { return route(peer).status(peer); }
 
  private:
@@ -58,8 +58,8 @@ class Mesh {
   SharedMemoryTransport local_;
   std::unique_ptr<Transport> remote_;
   std::array<std::vector<Link*>, kLanes> links_;
-  Outbox collective_outbox_;
-  Outbox transfer_outbox_;
+  StagingRing collective_ring_;
+  StagingRing transfer_ring_;
 };
 
 }  // namespace hccl4py::engine

@@ -16,7 +16,7 @@ constexpr double kMargin = 1.5;
 
 }  // namespace
 
-void Stager::copy(std::byte* to, const std::byte* from, size_t bytes) {
+void RingCopier::copy(std::byte* to, const std::byte* from, size_t bytes) {
   if (bytes < kLeastTimedBytes) return copy_bytes(to, from, bytes);
   const bool bypasses = bypasses_ != (++copies_ % kTrialInterval == 0);
   const Instant start = Clock::now();

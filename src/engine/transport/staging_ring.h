@@ -11,15 +11,15 @@ namespace hccl4py::engine {
 
 // A ring in which a rank stages payloads. One copy serves any number of peers, and its space
 // returns when the last of them has released it.
-class Outbox {
+class StagingRing {
  public:
-  explicit Outbox(std::span<std::byte> memory) : memory_(memory) {}
+  explicit StagingRing(std::span<std::byte> memory) : memory_(memory) {}
 
   // Null if there is no room yet; `awaited` then names who is holding it.
   std::byte* reserve(size_t bytes, Rank& awaited) {
     bytes = round_up(bytes, kCacheLine);
     if (holds_.size() >= kReclaimAt || !fits(bytes)) {
-      while (!holds_.empty() && holds_.front().link->released() >= holds_.front().parcel)
+      while (!holds_.empty() && holds_.front().link->released() >= holds_.front().message)
         holds_.pop_front();
       if (!fits(bytes)) {
         awaited = holds_.front().peer;
@@ -37,9 +37,9 @@ class Outbox {
     return reserved;
   }
 
-  Stager& stager() { return stager_; }
+  RingCopier& copier() { return copier_; }
 
-  // Keeps the latest reservation until the link has released the last parcel sent on it.
+  // Keeps the latest reservation until the link has released the last message sent on it.
   void hold_for(Rank peer, Link& link) { holds_.push_back({latest_, &link, link.sent(), peer}); }
 
  private:
@@ -49,7 +49,7 @@ class Outbox {
   struct Hold {
     uint64_t position;
     Link* link;
-    uint64_t parcel;
+    uint64_t message;
     Rank peer;
   };
 
@@ -64,7 +64,7 @@ class Outbox {
   size_t offset_ = 0;      // The position, within the ring.
   uint64_t latest_ = 0;
   std::deque<Hold> holds_;
-  Stager stager_;
+  RingCopier copier_;
 };
 
 }  // namespace hccl4py::engine

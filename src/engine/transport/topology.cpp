@@ -53,7 +53,7 @@ Topology::Topology(std::vector<Member> roster, Rank rank)
     const auto [entry, is_new] = numbers.emplace(roster_[r].machine, machines_.size());
     if (is_new) machines_.emplace_back();
     machine_of_.push_back(entry->second);
-    seat_of_.push_back(machines_[entry->second].size());
+    local_rank_of_.push_back(machines_[entry->second].size());
     machines_[entry->second].push_back(r);
   }
   int spare_cores = 0;
@@ -64,7 +64,7 @@ Topology::Topology(std::vector<Member> roster, Rank rank)
     std::ranges::transform(used, member.cpus, used.begin(), std::bit_or());
   }
   for (const uint64_t word : used) spare_cores += std::popcount(word);
-  crowded_ = spare_cores < 0;
+  oversubscribed_ = spare_cores < 0;
   choose_sizes();
 }
 
@@ -81,36 +81,37 @@ void Topology::choose_sizes() {
   chunk_bytes_ = machine_count() > 1 ? 256 * kKiB
                                      : std::clamp<size_t>(std::bit_floor(caches_.core_bytes / 4),
                                                           32 * kKiB, 256 * kKiB);
-  transfer_outbox_bytes_ = std::min<size_t>(4 * chunk_bytes_, ceiling / 4);
-  chunk_bytes_ = std::min(chunk_bytes_, std::bit_floor(transfer_outbox_bytes_ / 2));
+  transfer_ring_bytes_ = std::min<size_t>(4 * chunk_bytes_, ceiling / 4);
+  chunk_bytes_ = std::min(chunk_bytes_, std::bit_floor(transfer_ring_bytes_ / 2));
   // Chunks shrink as ranks grow, so that the footprint does not.
   const size_t most_bytes = size_ <= 8 && machine_count() == 1 ? 2 * kMiB : 8 * kMiB;
-  collective_outbox_bytes_ =
-      std::min<size_t>({3 * chunk_bytes_ * size_, most_bytes, ceiling - transfer_outbox_bytes_});
-  // Shuttles hold a reduction's chunk. They gain nothing between ranks that share a core.
+  collective_ring_bytes_ =
+      std::min<size_t>({3 * chunk_bytes_ * size_, most_bytes, ceiling - transfer_ring_bytes_});
+  // Ping-pong buffers hold a reduction's chunk. They gain nothing between ranks that share a core.
   const size_t reduced_chunk_bytes = chunk_bytes(size_);
-  const size_t all_shuttles_bytes = kShuttles * reduced_chunk_bytes * (local_ranks().size() - 1);
-  if (!crowded_ &&
-      collective_outbox_bytes_ + transfer_outbox_bytes_ + all_shuttles_bytes <= ceiling &&
-      all_shuttles_bytes <= 2 * most_bytes) {
-    shuttle_bytes_ = reduced_chunk_bytes;
+  const size_t all_buffers_bytes =
+      kPingPongBuffers * reduced_chunk_bytes * (ranks_here().size() - 1);
+  if (!oversubscribed_ &&
+      collective_ring_bytes_ + transfer_ring_bytes_ + all_buffers_bytes <= ceiling &&
+      all_buffers_bytes <= 2 * most_bytes) {
+    ping_pong_bytes_ = reduced_chunk_bytes;
   }
 }
 
 // The slowest rank has at most two rounds outstanding, and the ring may waste a chunk at its end.
 size_t Topology::chunk_bytes(size_t staged) const {
   size_t bytes = chunk_bytes_;
-  while ((2 * staged + 1) * bytes > collective_outbox_bytes_) bytes /= 2;
+  while ((2 * staged + 1) * bytes > collective_ring_bytes_) bytes /= 2;
   return bytes;
 }
 
 bool Topology::is_consecutive() const { return std::ranges::is_sorted(machine_of_); }
 
-// A schedule cannot deadlock if every queue holds three rounds of its parcels.
+// A schedule cannot deadlock if every queue holds three rounds of its messages.
 size_t Topology::queue_depth() const {
   size_t relayed = 0;
   for (const auto& ranks : machines_)
-    relayed += (ranks.size() + local_ranks().size() - 1) / local_ranks().size();
+    relayed += (ranks.size() + ranks_here().size() - 1) / ranks_here().size();
   return std::bit_ceil(std::max<size_t>(16, 3 * relayed));
 }
 

@@ -12,8 +12,8 @@
 namespace hccl4py::engine {
 
 inline constexpr Rank kMaxRanks = 1024;
-// How many each rank of a pair starts with: a reduction has up to this many parcels under way.
-inline constexpr size_t kShuttles = 4;
+// How many each rank of a pair starts with: a reduction has up to this many messages under way.
+inline constexpr size_t kPingPongBuffers = 4;
 
 // Sent between ranks as it is, so it has no padding.
 struct Member {
@@ -46,33 +46,33 @@ class Topology {
   size_t machine_count() const { return machines_.size(); }
   size_t machine_of(Rank rank) const { return machine_of_[rank]; }
   std::span<const Rank> ranks_on(size_t machine) const { return machines_[machine]; }
-  std::span<const Rank> local_ranks() const { return ranks_on(machine_of(rank_)); }
+  std::span<const Rank> ranks_here() const { return ranks_on(machine_of(rank_)); }
   // A rank's position on its machine.
-  size_t seat_of(Rank rank) const { return seat_of_[rank]; }
+  size_t local_rank_of(Rank rank) const { return local_rank_of_[rank]; }
   bool is_local(Rank rank) const { return machine_of(rank) == machine_of(rank_); }
   bool is_consecutive() const;
   // The rank on `machine` that passes on what `source` sends there.
   Rank relay_for(Rank source, size_t machine) const {
-    return machines_[machine][seat_of(source) % machines_[machine].size()];
+    return machines_[machine][local_rank_of(source) % machines_[machine].size()];
   }
 
   // The ranks on this kernel outnumber their cores.
-  bool is_crowded() const { return crowded_; }
+  bool is_oversubscribed() const { return oversubscribed_; }
   // Every rank can copy out of every other's memory. Known once the ranks have tried.
-  bool can_pull() const { return can_pull_; }
-  void allow_pulling() { can_pull_ = machine_count() == 1; }
+  bool has_cross_memory() const { return has_cross_memory_; }
+  void allow_cross_memory() { has_cross_memory_ = machine_count() == 1; }
   // The smallest among the ranks.
   const CacheSizes& caches() const { return caches_; }
 
-  size_t outbox_bytes(Lane lane) const {
+  size_t ring_bytes(Lane lane) const {
     if (size_ == 1) return 0;
-    return lane == Lane::kCollective ? collective_outbox_bytes_ : transfer_outbox_bytes_;
+    return lane == Lane::kCollective ? collective_ring_bytes_ : transfer_ring_bytes_;
   }
-  // Parcels per queue between the ranks of this machine; a power of two.
+  // Messages per queue between the ranks of this machine; a power of two.
   size_t queue_depth() const;
   // Zero if there are to be none.
-  size_t shuttle_bytes() const { return shuttle_bytes_; }
-  // The largest parcel that is staged; a power of two.
+  size_t ping_pong_bytes() const { return ping_pong_bytes_; }
+  // The largest message that is staged; a power of two.
   size_t chunk_bytes() const { return chunk_bytes_; }
   // The same, in a collective where some rank stages this many in each round.
   size_t chunk_bytes(size_t staged) const;
@@ -87,14 +87,14 @@ class Topology {
   std::vector<Rank> others_;
   std::vector<std::vector<Rank>> machines_;
   std::vector<size_t> machine_of_;
-  std::vector<size_t> seat_of_;
-  bool crowded_ = false;
-  bool can_pull_ = false;
+  std::vector<size_t> local_rank_of_;
+  bool oversubscribed_ = false;
+  bool has_cross_memory_ = false;
   CacheSizes caches_{};
-  size_t collective_outbox_bytes_ = 0;
-  size_t transfer_outbox_bytes_ = 0;
+  size_t collective_ring_bytes_ = 0;
+  size_t transfer_ring_bytes_ = 0;
   size_t chunk_bytes_ = 0;
-  size_t shuttle_bytes_ = 0;
+  size_t ping_pong_bytes_ = 0;
 };
 
 const Digest& machine_identity();

@@ -12,11 +12,11 @@
 
 namespace hccl4py::engine {
 
-static_assert(std::has_unique_object_representations_v<Envelope>);
+static_assert(std::has_unique_object_representations_v<Packet>);
 
 // Owned by the wire from send until on_sent.
 struct Network::Sending {
-  Envelope envelope;
+  Packet packet;
   std::shared_ptr<Channel> channel;
   Node to;
   std::shared_ptr<const void> owner;
@@ -29,16 +29,16 @@ Network::Network(Node self, size_t nodes, const Digest& token, const std::string
       key_(Digest(token).add("network").words[0]),
       lost_(nodes),
       wire_(
-          open_ucx_wire({interface.c_str(), ipv6, sizeof(Envelope) + kLargestParcelBytes}, *this)) {
+          open_ucx_wire({interface.c_str(), ipv6, sizeof(Packet) + kLargestMessageBytes}, *this)) {
   spare_payloads_.reserve(2 * kWindow);  // So that recycle cannot throw.
 }
 
 Network::~Network() {
   {
     const std::lock_guard lock(mutex_);
-    needs_courier_ = false;
+    needs_flusher_ = false;
   }
-  if (courier_.joinable()) courier_.join();
+  if (flusher_.joinable()) flusher_.join();
   wire_.reset();
 }
 
@@ -76,45 +76,45 @@ void Network::close_channel(uint64_t id) {
   closed_.insert(id);
 }
 
-void Network::send(const std::shared_ptr<Channel>& channel, Node to, Envelope envelope,
+void Network::send(const std::shared_ptr<Channel>& channel, Node to, Packet packet,
                    std::span<const std::byte> payload, std::shared_ptr<const void> owner,
-                   std::vector<std::byte> shuttle) {
-  envelope.key = key_;
-  envelope.from = self_;
-  auto sending = std::make_unique<Sending>(
-      Sending{envelope, channel, to, std::move(owner), std::move(shuttle)});
+                   std::vector<std::byte> buffer) {
+  packet.key = key_;
+  packet.from = self_;
+  auto sending =
+      std::make_unique<Sending>(Sending{packet, channel, to, std::move(owner), std::move(buffer)});
   if (!sending->owner && sending->copy.empty()) {
     sending->copy.assign(payload.begin(), payload.end());
     payload = sending->copy;
   }
   Remote& remote = channel->remotes[to];
-  if (envelope.kind == Envelope::kParcel) remote.lanes[envelope.lane].in_flight.push_back(true);
+  if (packet.kind == Packet::kMessage) remote.lanes[packet.lane].in_flight.push_back(true);
   ++remote.unsent;
   ++unsent_;
-  const auto header = std::as_bytes(std::span(&sending->envelope, 1));
+  const auto prefix = std::as_bytes(std::span(&sending->packet, 1));
   if (lost_[to]) return on_sent(sending.release());
-  wire_->send(to, header, payload, sending.release());
+  wire_->send(to, prefix, payload, sending.release());
 }
 
 void Network::progress() {
   int turns = 0;
   while (turns < 8 && wire_->progress()) ++turns;
   // What was taken off the wire may be for another channel, whose stream would sleep through it.
-  if (turns != 0 && std::exchange(is_armed_, false)) Background::instance().wake();
+  if (turns != 0 && std::exchange(is_armed_, false)) ProgressThread::instance().wake();
 }
 
 // A peer that is late takes nothing from its socket, and leaving must not wait for it.
 void Network::finish_sending() {
   for (const Instant end = Clock::now() + 50ms; unsent_ != 0 && Clock::now() < end; sched_yield())
     progress();
-  if (unsent_ == 0 || std::exchange(needs_courier_, true)) return;
-  if (courier_.joinable()) courier_.join();
-  courier_ = start_thread("hccl4py-courier", [this] {
+  if (unsent_ == 0 || std::exchange(needs_flusher_, true)) return;
+  if (flusher_.joinable()) flusher_.join();
+  flusher_ = start_thread("hccl4py-flusher", [this] {
     for (;; std::this_thread::sleep_for(10ms)) {
       const std::lock_guard lock(mutex_);
       progress();
-      needs_courier_ &= unsent_ != 0;
-      if (!needs_courier_) return;
+      needs_flusher_ &= unsent_ != 0;
+      if (!needs_flusher_) return;
     }
   });
 }
@@ -125,65 +125,63 @@ void Network::on_sent(void* cookie) noexcept {
   --remote.unsent;
   --unsent_;
   if (sending->copy.size() > kInlineBytes) recycle(std::move(sending->copy));
-  if (sending->envelope.kind != Envelope::kParcel) return;
-  Remote::LaneState& lane = remote.lanes[sending->envelope.lane];
-  lane.in_flight[sending->envelope.number - lane.released - 1] = false;
+  if (sending->packet.kind != Packet::kMessage) return;
+  Remote::LaneState& lane = remote.lanes[sending->packet.lane];
+  lane.in_flight[sending->packet.number - lane.released - 1] = false;
   for (; !lane.in_flight.empty() && !lane.in_flight.front(); ++lane.released)
     lane.in_flight.pop_front();
 }
 
-void Network::on_message(std::span<const std::byte> header,
+void Network::on_message(std::span<const std::byte> prefix,
                          std::span<const std::byte> payload) noexcept {
-  Envelope envelope{};
-  if (header.size() != sizeof envelope) return;
-  std::memcpy(&envelope, header.data(), sizeof envelope);
-  if (envelope.key != key_ || envelope.from >= lost_.size() || closed_.contains(envelope.channel))
-    return;
+  Packet packet{};
+  if (prefix.size() != sizeof packet) return;
+  std::memcpy(&packet, prefix.data(), sizeof packet);
+  if (packet.key != key_ || packet.from >= lost_.size() || closed_.contains(packet.channel)) return;
   try {
-    deliver(*channel(envelope.channel), envelope, payload);
+    deliver(*channel(packet.channel), packet, payload);
   } catch (const std::exception&) {
-    lost_[envelope.from] = true;  // With a message missing, nothing more from it can be trusted.
+    lost_[packet.from] = true;  // With a message missing, nothing more from it can be trusted.
   }
 }
 
-void Network::deliver(Channel& channel, const Envelope& envelope,
-                      std::span<const std::byte> payload) {
-  if (envelope.lane >= kLanes || payload.size() > kLargestParcelBytes) fail_corrupt(envelope.from);
-  Remote& remote = channel.remotes[envelope.from];
-  Remote::LaneState& lane = remote.lanes[envelope.lane];
-  if (envelope.consumed > lane.released + lane.in_flight.size()) fail_corrupt(envelope.from);
-  lane.acknowledged = std::max(lane.acknowledged, envelope.consumed);
-  switch (envelope.kind) {
-    case Envelope::kParcel: {
-      if (envelope.number - lane.consumed - 1 >= kWindow) fail_corrupt(envelope.from);
-      Remote::Slot& slot = lane.inbox[envelope.number % kWindow];
-      if (slot.number == envelope.number) fail_corrupt(envelope.from);
+void Network::deliver(Channel& channel, const Packet& packet, std::span<const std::byte> payload) {
+  if (packet.lane >= kLanes || payload.size() > kLargestMessageBytes) fail_corrupt(packet.from);
+  Remote& remote = channel.remotes[packet.from];
+  Remote::LaneState& lane = remote.lanes[packet.lane];
+  if (packet.consumed > lane.released + lane.in_flight.size()) fail_corrupt(packet.from);
+  lane.acknowledged = std::max(lane.acknowledged, packet.consumed);
+  switch (packet.kind) {
+    case Packet::kMessage: {
+      if (packet.number - lane.consumed - 1 >= kWindow) fail_corrupt(packet.from);
+      Remote::Slot& slot = lane.inbox[packet.number % kWindow];
+      if (slot.number == packet.number) fail_corrupt(packet.from);
       slot.payload = spare_payload();
       slot.payload.assign(payload.begin(), payload.end());
-      slot.label = envelope.label;
-      slot.wants_ack = envelope.wants_ack != 0;
-      slot.number = envelope.number;
-      remote.status = {envelope.label, kNoRank};
+      slot.header = packet.header;
+      slot.wants_ack = packet.wants_ack != 0;
+      slot.number = packet.number;
+      remote.status = {packet.header, kNoRank};
       break;
     }
-    case Envelope::kStatus:
-      remote.status = {envelope.label, static_cast<Rank>(envelope.number)};
+    case Packet::kStatus:
+      remote.status = {packet.header, static_cast<Rank>(packet.number)};
       break;
-    case Envelope::kFailure:
-      if (static_cast<HcclResult>(envelope.number) == HCCL_SUCCESS) fail_corrupt(envelope.from);
+    case Packet::kFailure:
+      if (static_cast<HcclResult>(packet.number) == HCCL_SUCCESS) fail_corrupt(packet.from);
       if (!channel.failure) {
         channel.failure.emplace(
-            static_cast<HcclResult>(envelope.number),
+            static_cast<HcclResult>(packet.number),
             std::string(reinterpret_cast<const char*>(payload.data()), payload.size()));
       }
       break;
-    case Envelope::kGoodbye:
+    case Packet::kGoodbye:
       remote.has_left = true;
       break;
-    case Envelope::kHello:
-      remote.has_greeted = true;
+    case Packet::kHello:
+      remote.has_said_hello = true;
       break;
-    case Envelope::kAck:
+    case Packet::kAck:
       break;
   }
 }

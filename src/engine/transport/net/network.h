@@ -21,19 +21,19 @@ namespace hccl4py::engine {
 // A node is a rank of the communicator that made the network.
 using Node = uint32_t;
 
-// Unacknowledged parcels per lane and peer, which bounds what a slow receiver must hold.
+// Unacknowledged messages per lane and peer, which bounds what a slow receiver must hold.
 inline constexpr size_t kWindow = 16;
-inline constexpr size_t kLargestParcelBytes = size_t{256} * 1024;
+inline constexpr size_t kLargestMessageBytes = size_t{256} * 1024;
 
-struct Envelope {
-  enum Kind : uint8_t { kParcel, kAck, kStatus, kFailure, kGoodbye, kHello };
+struct Packet {
+  enum Kind : uint8_t { kMessage, kAck, kStatus, kFailure, kGoodbye, kHello };
 
   uint64_t key;  // From the root info's token; a message without it is dropped.
   uint64_t channel;
-  Label label;
-  // kParcel: its place in the lane. kStatus: the awaited rank. kFailure: the code.
+  Header header;
+  // kMessage: its place in the lane. kStatus: the awaited rank. kFailure: the code.
   uint64_t number;
-  // How many of the receiver's parcels in this lane the sender has finished with.
+  // How many of the receiver's messages in this lane the sender has finished with.
   uint64_t consumed;
   Node from;
   Kind kind;
@@ -45,7 +45,7 @@ struct Envelope {
 struct Remote {
   struct Slot {
     uint64_t number = 0;
-    Label label{};
+    Header header{};
     bool wants_ack = false;
     std::vector<std::byte> payload;
   };
@@ -54,14 +54,14 @@ struct Remote {
     uint64_t consumed = 0;
     uint64_t acknowledged = 0;
     uint64_t released = 0;
-    std::deque<bool> in_flight;  // For the parcels after `released`.
+    std::deque<bool> in_flight;  // For the messages after `released`.
   };
 
   std::array<LaneState, kLanes> lanes;
   size_t unsent = 0;
   Status status;
   bool has_left = false;
-  bool has_greeted = false;
+  bool has_said_hello = false;
 };
 
 struct Channel {
@@ -87,10 +87,10 @@ class Network final : Wire::Listener {
   void close_channel(uint64_t id);
 
   // A payload with an `owner` must stay there until released. Any other is copied, unless it is
-  // in the shuttle.
-  void send(const std::shared_ptr<Channel>& channel, Node to, Envelope envelope,
+  // in the ping-pong buffer.
+  void send(const std::shared_ptr<Channel>& channel, Node to, Packet packet,
             std::span<const std::byte> payload, std::shared_ptr<const void> owner = nullptr,
-            std::vector<std::byte> shuttle = {});
+            std::vector<std::byte> buffer = {});
   void progress();
   // Sees what is unsent on its way, though nobody may call progress again.
   void finish_sending();
@@ -110,11 +110,11 @@ class Network final : Wire::Listener {
  private:
   struct Sending;
 
-  void on_message(std::span<const std::byte> header,
+  void on_message(std::span<const std::byte> prefix,
                   std::span<const std::byte> payload) noexcept override;
   void on_sent(void* cookie) noexcept override;
   void on_lost(Node node) noexcept override { lost_[node] = true; }
-  void deliver(Channel& channel, const Envelope& envelope, std::span<const std::byte> payload);
+  void deliver(Channel& channel, const Packet& packet, std::span<const std::byte> payload);
 
   std::mutex mutex_;
   Node self_;
@@ -124,9 +124,9 @@ class Network final : Wire::Listener {
   std::unordered_set<uint64_t> closed_;
   std::vector<std::vector<std::byte>> spare_payloads_;
   size_t unsent_ = 0;
-  bool is_armed_ = false;  // The background thread may be asleep on the wire.
-  bool needs_courier_ = false;
-  std::thread courier_;
+  bool is_armed_ = false;  // The progress thread may be asleep on the wire.
+  bool needs_flusher_ = false;
+  std::thread flusher_;
   std::optional<ForkHook> fork_hook_;
   std::unique_ptr<Wire> wire_;
 };

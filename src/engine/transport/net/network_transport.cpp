@@ -10,12 +10,12 @@ namespace {
 // first window leaves at once; with more under way, a call ends only when the peer has taken it.
 constexpr size_t kConfirmedBytes = size_t{12} * 1024;
 
-Envelope make_envelope(Envelope::Kind kind, const Label& label = {}, uint64_t number = 0) {
-  Envelope envelope{};
-  envelope.kind = kind;
-  envelope.label = label;
-  envelope.number = number;
-  return envelope;
+Packet make_packet(Packet::Kind kind, const Header& header = {}, uint64_t number = 0) {
+  Packet packet{};
+  packet.kind = kind;
+  packet.header = header;
+  packet.number = number;
+  return packet;
 }
 
 }  // namespace
@@ -35,31 +35,31 @@ class NetworkTransport::Queue final : public Link {
     return sent_ - state_.acknowledged < kWindow;
   }
 
-  void send(const Label& label, const std::byte* data, size_t bytes) override {
+  void send(const Header& header, const std::byte* data, size_t bytes) override {
     const std::lock_guard lock(network_.mutex());
-    Envelope envelope = make_envelope(Envelope::kParcel, label, ++sent_);
+    Packet packet = make_packet(Packet::kMessage, header, ++sent_);
     sizes_[sent_ % kWindow] = bytes;
     size_t under_way = 0;
-    for (uint64_t parcel = sent_; parcel > state_.acknowledged; --parcel)
-      under_way += sizes_[parcel % kWindow];
+    for (uint64_t message = sent_; message > state_.acknowledged; --message)
+      under_way += sizes_[message % kWindow];
     if (under_way >= kConfirmedBytes) {
-      envelope.wants_ack = 1;
+      packet.wants_ack = 1;
       last_to_confirm_ = sent_;
     }
-    transmit(envelope, {data, bytes});
+    transmit(packet, {data, bytes});
   }
 
-  // The buffer that was used last is still in this core's cache, where the outbox is not.
-  std::byte* spare_shuttle(size_t bytes) override {
+  // The buffer that was used last is still in this core's cache, where the staging ring is not.
+  std::byte* spare_buffer(size_t bytes) override {
     const std::lock_guard lock(network_.mutex());
     if (network_.is_backed_up()) return nullptr;
-    shuttle_ = network_.spare_payload();
-    shuttle_.resize(bytes);
-    return shuttle_.data();
+    spare_ = network_.spare_payload();
+    spare_.resize(bytes);
+    return spare_.data();
   }
 
   // UCX cannot withdraw one send, so it never gets to read a program's buffer.
-  bool can_lend(const std::byte* /*data*/, size_t /*bytes*/, Lending /*lending*/) override {
+  bool can_zero_copy(const std::byte* /*data*/, size_t /*bytes*/, ZeroCopy /*zero_copy*/) override {
     return false;
   }
 
@@ -68,29 +68,29 @@ class NetworkTransport::Queue final : public Link {
     return state_.released;
   }
 
-  // A call asks this once it has all its parcels, which is soon enough to acknowledge them.
+  // A call asks this once it has all its messages, which is soon enough to acknowledge them.
   bool is_settled() override {
     const std::lock_guard lock(network_.mutex());
     for (Queue* queue : transport_.owing_) {
       if (std::exchange(queue->owes_ack_, false) && queue->reported_ != queue->state_.consumed)
-        queue->transmit(make_envelope(Envelope::kAck), {});
+        queue->transmit(make_packet(Packet::kAck), {});
     }
     transport_.owing_.clear();
     return remote_.unsent == 0 && state_.acknowledged >= last_to_confirm_;
   }
 
-  const Parcel* peek() override {
+  const Message* peek() override {
     const std::lock_guard lock(network_.mutex());
     if (!has_arrived(0)) return nullptr;
     static constexpr std::byte kNothing{};
     const Remote::Slot& slot = slot_at(0);
-    parcel_ = {slot.label, slot.payload.size(),
-               slot.payload.empty() ? &kNothing : slot.payload.data()};
-    return &parcel_;
+    message_ = {slot.header, slot.payload.size(),
+                slot.payload.empty() ? &kNothing : slot.payload.data()};
+    return &message_;
   }
 
-  // Every parcel has an address, and none is lent.
-  void pull(std::byte* /*to*/) override {}
+  // Every message has an address, and none is lent.
+  void read(std::byte* /*to*/) override {}
 
   void verify() override {}
 
@@ -100,7 +100,7 @@ class NetworkTransport::Queue final : public Link {
     if (slot_at(0).wants_ack && !std::exchange(owes_ack_, true)) transport_.owing_.push_back(this);
     ++state_.consumed;
     if (state_.consumed - reported_ >= kWindow / 2) {
-      transmit(make_envelope(Envelope::kAck), {});
+      transmit(make_packet(Packet::kAck), {});
     }
   }
 
@@ -117,13 +117,13 @@ class NetworkTransport::Queue final : public Link {
   }
   bool has_arrived(size_t ahead) { return slot_at(ahead).number == state_.consumed + ahead + 1; }
 
-  void transmit(Envelope envelope, std::span<const std::byte> payload) {
-    envelope.channel = transport_.channel_id_;
-    envelope.lane = lane_;
-    envelope.consumed = reported_ = state_.consumed;
-    const bool is_staged = payload.size() > kInlineBytes && shuttle_.empty();
-    network_.send(transport_.channel_, node_, envelope, payload,
-                  is_staged ? transport_.staging_ : nullptr, std::exchange(shuttle_, {}));
+  void transmit(Packet packet, std::span<const std::byte> payload) {
+    packet.channel = transport_.channel_id_;
+    packet.lane = lane_;
+    packet.consumed = reported_ = state_.consumed;
+    const bool is_staged = payload.size() > kInlineBytes && spare_.empty();
+    network_.send(transport_.channel_, node_, packet, payload,
+                  is_staged ? transport_.staging_ : nullptr, std::exchange(spare_, {}));
   }
 
   NetworkTransport& transport_;
@@ -136,8 +136,8 @@ class NetworkTransport::Queue final : public Link {
   bool owes_ack_ = false;
   uint64_t last_to_confirm_ = 0;
   std::array<size_t, kWindow> sizes_{};
-  std::vector<std::byte> shuttle_;  // From spare_shuttle until the send that follows it.
-  Parcel parcel_{};
+  std::vector<std::byte> spare_;  // From spare_buffer until the send that follows it.
+  Message message_{};
 };
 
 NetworkTransport::NetworkTransport(std::shared_ptr<Network> network, uint64_t channel,
@@ -163,29 +163,29 @@ NetworkTransport::NetworkTransport(std::shared_ptr<Network> network, uint64_t ch
 NetworkTransport::~NetworkTransport() {
   const std::lock_guard lock(network_->mutex());
   try {
-    tell_all(make_envelope(Envelope::kGoodbye));
+    tell_all(make_packet(Packet::kGoodbye));
     network_->close_channel(channel_id_);
     network_->finish_sending();
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the peers will time out.
   }
 }
 
-void NetworkTransport::tell_all(Envelope envelope, std::span<const std::byte> payload) {
-  envelope.channel = channel_id_;
+void NetworkTransport::tell_all(Packet packet, std::span<const std::byte> payload) {
+  packet.channel = channel_id_;
   // Sending to a peer that has gone closes its connection, so what it sent is collected first.
   network_->progress();
   for (const Rank peer : remote_ranks_) {
     if (!channel_->remotes[nodes_[peer]].has_left)
-      network_->send(channel_, nodes_[peer], envelope, payload);
+      network_->send(channel_, nodes_[peer], packet, payload);
   }
 }
 
-void NetworkTransport::greet() {
+void NetworkTransport::say_hello() {
   const std::lock_guard lock(network_->mutex());
-  tell_all(make_envelope(Envelope::kHello));
+  tell_all(make_packet(Packet::kHello));
 }
 
-std::vector<Rank> NetworkTransport::ungreeted() {
+std::vector<Rank> NetworkTransport::unreached() {
   const std::lock_guard lock(network_->mutex());
   std::vector<Rank> missing;
   for (const Rank peer : remote_ranks_) {
@@ -194,7 +194,7 @@ std::vector<Rank> NetworkTransport::ungreeted() {
            "; check that no firewall lies between the machines, and HCCL_SOCKET_IFNAME");
     }
     const Remote& remote = channel_->remotes[nodes_[peer]];
-    if (!remote.has_greeted || remote.unsent != 0) missing.push_back(peer);
+    if (!remote.has_said_hello || remote.unsent != 0) missing.push_back(peer);
   }
   return missing;
 }
@@ -208,12 +208,12 @@ void NetworkTransport::poll() {
   network_->progress();
 }
 
-void NetworkTransport::before_nap(Nap& nap) {
+void NetworkTransport::before_sleep(Sleep& sleep) {
   const std::lock_guard lock(network_->mutex());
   if (const int descriptor = network_->arm(); descriptor >= 0) {
-    nap.descriptors.push_back(descriptor);
+    sleep.descriptors.push_back(descriptor);
   } else {
-    nap.forbidden = true;
+    sleep.forbidden = true;
   }
 }
 
@@ -222,7 +222,7 @@ void NetworkTransport::announce(const Error& error) {
   if (std::exchange(has_announced_, true)) return;
   // Passed on even if it came from a peer: this rank's goodbye must not overtake the cause.
   const std::string_view text = error.what();
-  tell_all(make_envelope(Envelope::kFailure, {}, error.result()), std::as_bytes(std::span(text)));
+  tell_all(make_packet(Packet::kFailure, {}, error.result()), std::as_bytes(std::span(text)));
   network_->finish_sending();
 }
 
@@ -231,10 +231,10 @@ std::optional<Error> NetworkTransport::announcement() {
   return channel_->failure;
 }
 
-Presence NetworkTransport::presence(Rank peer) {
+PeerState NetworkTransport::state_of(Rank peer) {
   const std::lock_guard lock(network_->mutex());
-  if (channel_->remotes[nodes_[peer]].has_left) return Presence::kDestroyed;
-  return network_->is_lost(nodes_[peer]) ? Presence::kUnreachable : Presence::kPresent;
+  if (channel_->remotes[nodes_[peer]].has_left) return PeerState::kDestroyed;
+  return network_->is_lost(nodes_[peer]) ? PeerState::kUnreachable : PeerState::kPresent;
 }
 
 Status NetworkTransport::status(Rank peer) {
@@ -242,12 +242,12 @@ Status NetworkTransport::status(Rank peer) {
   return channel_->remotes[nodes_[peer]].status;
 }
 
-// Peers learn of calls from the parcels. Only a stall, and its end, are worth a message.
+// Peers learn of calls from the messages. Only a stall, and its end, are worth a message.
 void NetworkTransport::publish(const Status& status) {
   if (status.waiting_for == published_.waiting_for) return;
   published_ = status;
   const std::lock_guard lock(network_->mutex());
-  tell_all(make_envelope(Envelope::kStatus, status.last_call, status.waiting_for));
+  tell_all(make_packet(Packet::kStatus, status.last_call, status.waiting_for));
 }
 
 }  // namespace hccl4py::engine

@@ -11,23 +11,23 @@ namespace hccl4py::engine {
 
 class NetworkTransport final : public Transport {
  public:
-  // `nodes` maps ranks to nodes. `staging` owns the outboxes, which a send may outlive.
+  // `nodes` maps ranks to nodes. `staging` owns the staging rings, which a send may outlive.
   NetworkTransport(std::shared_ptr<Network> network, uint64_t channel, const Topology& topology,
                    std::span<const Node> nodes, std::shared_ptr<const void> staging);
   ~NetworkTransport() override;
 
-  // UCX connects lazily and only while both ends make progress. Greeting every peer at init finds
+  // UCX connects lazily and only while both ends make progress. A hello to every peer at init finds
   // a blocked path then, and lets a later death show as a broken connection.
-  void greet();
-  std::vector<Rank> ungreeted();
+  void say_hello();
+  std::vector<Rank> unreached();
 
   Link& link(Rank peer, Lane lane) override;
   void poll() override;
   void flush() override {}
-  void before_nap(Nap& nap) override;
+  void before_sleep(Sleep& sleep) override;
   void announce(const Error& error) override;
   std::optional<Error> announcement() override;
-  Presence presence(Rank peer) override;
+  PeerState state_of(Rank peer) override;
   Status status(Rank peer) override;
   void publish(const Status& status) override;
 
@@ -35,7 +35,7 @@ class NetworkTransport final : public Transport {
   class Queue;
 
   // Needs the network's mutex.
-  void tell_all(Envelope envelope, std::span<const std::byte> payload = {});
+  void tell_all(Packet packet, std::span<const std::byte> payload = {});
 
   std::shared_ptr<Network> network_;
   uint64_t channel_id_;

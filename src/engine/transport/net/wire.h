@@ -17,7 +17,7 @@ class Wire {
   // Called from inside send, progress and the destructor.
   class Listener {
    public:
-    virtual void on_message(std::span<const std::byte> header,
+    virtual void on_message(std::span<const std::byte> prefix,
                             std::span<const std::byte> payload) noexcept = 0;
     // The message's memory is free again, whether or not it was delivered.
     virtual void on_sent(void* cookie) noexcept = 0;
@@ -40,7 +40,7 @@ class Wire {
 
   virtual std::string address() = 0;
   virtual void connect(uint32_t node, std::string_view address) = 0;
-  virtual void send(uint32_t node, std::span<const std::byte> header,
+  virtual void send(uint32_t node, std::span<const std::byte> prefix,
                     std::span<const std::byte> payload, void* cookie) = 0;
   // Whether anything happened.
   virtual bool progress() = 0;

@@ -39,9 +39,9 @@ bool PeerMemory::can_map(const Probe& probe, const Segment& segment) const {
          found.st_ino == status_of(segment.file()).inode && probe.pid_namespace == pid_namespace();
 }
 
-bool PeerMemory::can_pull(const Probe& probe) const {
+bool PeerMemory::can_read(const Probe& probe) const {
   Digest found;
-  return pull(reinterpret_cast<std::byte*>(&found), probe.identity_address, sizeof found) &&
+  return read(reinterpret_cast<std::byte*>(&found), probe.identity_address, sizeof found) &&
          found == member_.process;
 }
 
@@ -78,7 +78,7 @@ bool PeerMemory::open_arena(size_t arena) {
   return true;
 }
 
-bool PeerMemory::pull(std::byte* to, uint64_t address, size_t bytes) const {
+bool PeerMemory::read(std::byte* to, uint64_t address, size_t bytes) const {
   const iovec local{to, bytes};
   const iovec remote{reinterpret_cast<void*>(address), bytes};
   return process_vm_readv(member_.pid, &local, 1, &remote, 1, 0) == static_cast<ssize_t>(bytes);

@@ -24,12 +24,12 @@ class PeerMemory {
   PeerMemory(Rank peer, const Member& member, const Record& record);
 
   bool can_map(const Probe& probe, const Segment& segment) const;
-  bool can_pull(const Probe& probe) const;
+  bool can_read(const Probe& probe) const;
 
   // The range of the peer's heap, mapped on first use. Null if the peer has gone.
   const std::byte* map(uint64_t offset, size_t bytes);
   // False if the peer or its buffer has gone.
-  bool pull(std::byte* to, uint64_t address, size_t bytes) const;
+  bool read(std::byte* to, uint64_t address, size_t bytes) const;
 
   bool is_this_process() const { return is_this_process_; }
 

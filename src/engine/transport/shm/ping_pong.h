@@ -8,19 +8,20 @@ namespace hccl4py::engine {
 
 // One rank's view of the buffers that it and a peer pass back and forth.
 //
-// Whoever reads a shuttle keeps it, and sends its next payload in it. The cache lines have just
-// come to that core, so they cross once for each payload, where a ring's must also be fetched back
-// before they are rewritten. That halves the cost of an exchange between dies. When traffic runs
-// one way the sender soon holds none, and uses its outbox.
-class Shuttles {
+// Whoever reads a ping-pong buffer keeps it, and sends its next payload in it. The cache lines have
+// just come to that core, so they cross once for each payload, where a ring's must also be fetched
+// back before they are rewritten. That halves the cost of an exchange between dies. When traffic
+// runs one way the sender soon holds none, and uses its staging ring.
+class PingPong {
  public:
-  Shuttles(const Segment& segment, size_t seat, size_t peer_seat, size_t bytes) : bytes_(bytes) {
-    const size_t low = std::min(seat, peer_seat);
-    const size_t high = std::max(seat, peer_seat);
-    for (size_t i = 0; i < kShuttles; ++i) {
-      all_[i] = segment.shuttles(low, high) + i * bytes;
-      all_[kShuttles + i] = segment.shuttles(high, low) + i * bytes;
-      keep(seat == low ? i : kShuttles + i);
+  PingPong(const Segment& segment, size_t local_rank, size_t peer_local_rank, size_t bytes)
+      : bytes_(bytes) {
+    const size_t low = std::min(local_rank, peer_local_rank);
+    const size_t high = std::max(local_rank, peer_local_rank);
+    for (size_t i = 0; i < kPingPongBuffers; ++i) {
+      all_[i] = segment.ping_pong(low, high) + i * bytes;
+      all_[kPingPongBuffers + i] = segment.ping_pong(high, low) + i * bytes;
+      keep(local_rank == low ? i : kPingPongBuffers + i);
     }
   }
 
@@ -42,8 +43,8 @@ class Shuttles {
 
  private:
   size_t bytes_;
-  std::array<std::byte*, 2 * kShuttles> all_{};
-  std::array<uint8_t, 2 * kShuttles> held_{};
+  std::array<std::byte*, 2 * kPingPongBuffers> all_{};
+  std::array<uint8_t, 2 * kPingPongBuffers> held_{};
   size_t count_ = 0;
 };
 

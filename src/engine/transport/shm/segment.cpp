@@ -9,11 +9,11 @@
 namespace hccl4py::engine {
 namespace {
 
-flock lock_on(size_t seat) {
+flock lock_on(size_t local_rank) {
   flock lock{};
   lock.l_type = F_WRLCK;
   lock.l_whence = SEEK_SET;
-  lock.l_start = static_cast<off_t>(seat);
+  lock.l_start = static_cast<off_t>(local_rank);
   lock.l_len = 1;
   return lock;
 }
@@ -50,59 +50,58 @@ struct Segment::SharedFile {
 };
 
 Segment::Segment(Descriptor file, const Topology& topology)
-    : seats_(topology.local_ranks().size()),
+    : local_size_(topology.ranks_here().size()),
       queue_depth_(topology.queue_depth()),
       queue_bytes_(sizeof(Receipt) + queue_depth_ * sizeof(Cell)),
       header_bytes_(page_bytes()),
-      outboxes_offset_(round_up(sizeof(Record) + kLanes * seats_ * queue_bytes_, page_bytes())),
-      outbox_bytes_{topology.outbox_bytes(Lane::kCollective),
-                    topology.outbox_bytes(Lane::kSendData)},
-      shuttle_bytes_(topology.shuttle_bytes()),
-      area_bytes_(round_up(outboxes_offset_ + outbox_bytes_[0] + outbox_bytes_[1] +
-                               (seats_ - 1) * kShuttles * shuttle_bytes_,
+      rings_offset_(round_up(sizeof(Record) + kLanes * local_size_ * queue_bytes_, page_bytes())),
+      ring_bytes_{topology.ring_bytes(Lane::kCollective), topology.ring_bytes(Lane::kSendData)},
+      ping_pong_bytes_(topology.ping_pong_bytes()),
+      area_bytes_(round_up(rings_offset_ + ring_bytes_[0] + ring_bytes_[1] +
+                               (local_size_ - 1) * kPingPongBuffers * ping_pong_bytes_,
                            page_bytes())),
-      shared_(SharedFile::adopt(std::move(file), header_bytes_ + seats_ * area_bytes_)),
+      shared_(SharedFile::adopt(std::move(file), header_bytes_ + local_size_ * area_bytes_)),
       base_(shared_->mapping.data()) {
-  const size_t seat = topology.seat_of(topology.rank());
-  const size_t begin = seat == 0 ? 0 : header_bytes_ + seat * area_bytes_;
+  const size_t local_rank = topology.local_rank_of(topology.rank());
+  const size_t begin = local_rank == 0 ? 0 : header_bytes_ + local_rank * area_bytes_;
   check_available(area_bytes_);
-  reserve_pages(shared_->file, begin, header_bytes_ + (seat + 1) * area_bytes_ - begin);
+  reserve_pages(shared_->file, begin, header_bytes_ + (local_rank + 1) * area_bytes_ - begin);
 }
 
-std::byte* Segment::queue(size_t seat, size_t peer_seat, Lane lane) const {
-  return area(seat) + sizeof(Record) +
-         (static_cast<size_t>(lane) * seats_ + peer_seat) * queue_bytes_;
+std::byte* Segment::queue(size_t local_rank, size_t peer_local_rank, Lane lane) const {
+  return area(local_rank) + sizeof(Record) +
+         (static_cast<size_t>(lane) * local_size_ + peer_local_rank) * queue_bytes_;
 }
 
-Receipt& Segment::receipt(size_t seat, size_t peer_seat, Lane lane) const {
-  return *reinterpret_cast<Receipt*>(queue(seat, peer_seat, lane));
+Receipt& Segment::receipt(size_t local_rank, size_t peer_local_rank, Lane lane) const {
+  return *reinterpret_cast<Receipt*>(queue(local_rank, peer_local_rank, lane));
 }
 
-Cell* Segment::cells(size_t seat, size_t peer_seat, Lane lane) const {
-  return reinterpret_cast<Cell*>(queue(seat, peer_seat, lane) + sizeof(Receipt));
+Cell* Segment::cells(size_t local_rank, size_t peer_local_rank, Lane lane) const {
+  return reinterpret_cast<Cell*>(queue(local_rank, peer_local_rank, lane) + sizeof(Receipt));
 }
 
-std::span<std::byte> Segment::outbox(size_t seat, Lane lane) const {
-  std::byte* const first = area(seat) + outboxes_offset_;
-  if (lane == Lane::kCollective) return {first, outbox_bytes_[0]};
-  return {first + outbox_bytes_[0], outbox_bytes_[1]};
+std::span<std::byte> Segment::staging_ring(size_t local_rank, Lane lane) const {
+  std::byte* const first = area(local_rank) + rings_offset_;
+  if (lane == Lane::kCollective) return {first, ring_bytes_[0]};
+  return {first + ring_bytes_[0], ring_bytes_[1]};
 }
 
-std::byte* Segment::shuttles(size_t seat, size_t peer_seat) const {
-  const size_t index = peer_seat - (peer_seat > seat ? 1 : 0);
-  return area(seat) + outboxes_offset_ + outbox_bytes_[0] + outbox_bytes_[1] +
-         index * kShuttles * shuttle_bytes_;
+std::byte* Segment::ping_pong(size_t local_rank, size_t peer_local_rank) const {
+  const size_t index = peer_local_rank - (peer_local_rank > local_rank ? 1 : 0);
+  return area(local_rank) + rings_offset_ + ring_bytes_[0] + ring_bytes_[1] +
+         index * kPingPongBuffers * ping_pong_bytes_;
 }
 
 const Descriptor& Segment::file() const { return shared_->file; }
 
-void Segment::occupy(size_t seat) const {
-  flock lock = lock_on(seat);
+void Segment::occupy(size_t local_rank) const {
+  flock lock = lock_on(local_rank);
   if (fcntl(file().get(), F_SETLK, &lock) != 0) fail_system(errno, "lock shared memory");
 }
 
-bool Segment::is_occupied(size_t seat) const {
-  flock lock = lock_on(seat);
+bool Segment::is_occupied(size_t local_rank) const {
+  flock lock = lock_on(local_rank);
   return fcntl(file().get(), F_GETLK, &lock) != 0 || lock.l_type != F_UNLCK;
 }
 

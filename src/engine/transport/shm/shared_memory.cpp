@@ -19,12 +19,12 @@ void prefetch_to_write(const void* address) {
 
 struct SharedMemoryTransport::Peer {
   Rank rank;
-  size_t seat;
+  size_t local_rank;
   const Record& record;
   PeerMemory memory;
-  Shuttles shuttles;
+  PingPong ping_pong;
   std::array<std::unique_ptr<Queue>, kLanes> queues{};
-  uint32_t naps_rung = 0;
+  uint32_t sleeps_woken = 0;
   bool is_touched = false;
 };
 
@@ -35,41 +35,41 @@ class SharedMemoryTransport::Queue final : public Link {
       : transport_(transport),
         peer_(peer),
         depth_(transport.segment_->queue_depth()),
-        outgoing_(transport.segment_->cells(transport.seat_, peer.seat, lane)),
-        incoming_(transport.segment_->cells(peer.seat, transport.seat_, lane)),
-        own_receipt_(transport.segment_->receipt(transport.seat_, peer.seat, lane)),
-        peer_receipt_(transport.segment_->receipt(peer.seat, transport.seat_, lane)),
-        own_outbox_(transport.segment_->outbox(transport.seat_, lane)),
-        peer_outbox_(transport.segment_->outbox(peer.seat, lane)) {}
+        outgoing_(transport.segment_->cells(transport.local_rank_, peer.local_rank, lane)),
+        incoming_(transport.segment_->cells(peer.local_rank, transport.local_rank_, lane)),
+        own_receipt_(transport.segment_->receipt(transport.local_rank_, peer.local_rank, lane)),
+        peer_receipt_(transport.segment_->receipt(peer.local_rank, transport.local_rank_, lane)),
+        own_ring_(transport.segment_->staging_ring(transport.local_rank_, lane)),
+        peer_ring_(transport.segment_->staging_ring(peer.local_rank, lane)) {}
 
   Receipt& own_receipt() { return own_receipt_; }
 
   bool has_room() override { return sent_ - released_ < depth_ || sent_ - released() < depth_; }
 
-  void send(const Label& label, const std::byte* data, size_t bytes) override {
+  void send(const Header& header, const std::byte* data, size_t bytes) override {
     if (bytes > kInlineBytes) {
-      if (data == peer_.shuttles.spare(bytes))
-        return refer(label, bytes, Carriage::kShuttled, peer_.shuttles.give_away());
+      if (data == peer_.ping_pong.spare(bytes))
+        return refer(header, bytes, Protocol::kPingPong, peer_.ping_pong.give_away());
       const uint64_t offset =
-          reinterpret_cast<uintptr_t>(data) - reinterpret_cast<uintptr_t>(own_outbox_.data());
-      return offset < own_outbox_.size() ? refer(label, bytes, Carriage::kStaged, offset)
-                                         : lend(label, data, bytes);
+          reinterpret_cast<uintptr_t>(data) - reinterpret_cast<uintptr_t>(own_ring_.data());
+      return offset < own_ring_.size() ? refer(header, bytes, Protocol::kStaged, offset)
+                                       : send_zero_copy(header, data, bytes);
     }
     // Gathered first, so that the line is written in one burst while the peer polls it.
     std::array<std::byte, kInlineBytes> payload{};
     if (bytes != 0) std::memcpy(payload.data(), data, bytes);
-    post(label, bytes, Carriage::kInline, payload);
+    post(header, bytes, Protocol::kInline, payload);
   }
 
-  std::byte* spare_shuttle(size_t bytes) override { return peer_.shuttles.spare(bytes); }
+  std::byte* spare_buffer(size_t bytes) override { return peer_.ping_pong.spare(bytes); }
 
-  bool can_lend(const std::byte* data, size_t bytes, Lending lending) override {
+  bool can_zero_copy(const std::byte* data, size_t bytes, ZeroCopy zero_copy) override {
     if (!is_mapping_known_) {
       peer_maps_ = peer_receipt_.maps_heap;
       is_mapping_known_ = true;
     }
-    return lending == Lending::kOrPulled ||
-           (lending != Lending::kNever && peer_maps_ && Heap::instance().offset_of(data, bytes));
+    return zero_copy == ZeroCopy::kOrCrossMemory ||
+           (zero_copy != ZeroCopy::kNever && peer_maps_ && Heap::instance().offset_of(data, bytes));
   }
 
   uint64_t released() override {
@@ -78,40 +78,42 @@ class SharedMemoryTransport::Queue final : public Link {
     return released_;
   }
 
-  bool is_settled() override { return released_ >= last_lent_ || released() >= last_lent_; }
-
-  const Parcel* peek() override {
-    if (is_open_) return &parcel_;
-    if (!has_arrived(consumed_)) return nullptr;
-    const Cell& cell = incoming_[consumed_ & (depth_ - 1)];
-    parcel_.label = cell.label;
-    parcel_.bytes = cell.bytes;
-    carriage_ = static_cast<Carriage>(cell.carriage);
-    std::memcpy(&place_, cell.payload.data(), sizeof place_);
-    parcel_.data = locate(cell);
-    is_open_ = true;
-    return &parcel_;
+  bool is_settled() override {
+    return released_ >= last_zero_copy_ || released() >= last_zero_copy_;
   }
 
-  void pull(std::byte* to) override {
+  const Message* peek() override {
+    if (is_open_) return &message_;
+    if (!has_arrived(consumed_)) return nullptr;
+    const Cell& cell = incoming_[consumed_ & (depth_ - 1)];
+    message_.header = cell.header;
+    message_.bytes = cell.bytes;
+    protocol_ = static_cast<Protocol>(cell.protocol);
+    std::memcpy(&place_, cell.payload.data(), sizeof place_);
+    message_.data = locate(cell);
+    is_open_ = true;
+    return &message_;
+  }
+
+  void read(std::byte* to) override {
     // A dead peer's pid may have passed to another process.
-    if (!peer_.memory.pull(to, place_, parcel_.bytes) ||
-        transport_.presence(peer_.rank) != Presence::kPresent) {
+    if (!peer_.memory.read(to, place_, message_.bytes) ||
+        transport_.state_of(peer_.rank) != PeerState::kPresent) {
       transport_.fail_withdrawn(peer_);
     }
   }
 
   void verify() override {
-    if (carriage_ == Carriage::kMapped || carriage_ == Carriage::kPulled) {
+    if (protocol_ == Protocol::kMapped || protocol_ == Protocol::kCrossMemory) {
       // The owner changes its state before it returns to its caller. If it has not yet, then all
-      // that was read above was read while the loan stood.
+      // that was read above was read while its call still held the buffer.
       std::atomic_thread_fence(std::memory_order_acquire);
       if (peer_.record.state.load() != Record::kWorking) transport_.fail_withdrawn(peer_);
     }
   }
 
   void pop() override {
-    if (carriage_ == Carriage::kShuttled) peer_.shuttles.keep(place_);
+    if (protocol_ == Protocol::kPingPong) peer_.ping_pong.keep(place_);
     is_open_ = false;
     own_receipt_.consumed.store(++consumed_, std::memory_order_release);
     transport_.touch(peer_);
@@ -129,28 +131,28 @@ class SharedMemoryTransport::Queue final : public Link {
            static_cast<uint32_t>(index + 1);
   }
 
-  void lend(const Label& label, const std::byte* data, size_t bytes) {
+  void send_zero_copy(const Header& header, const std::byte* data, size_t bytes) {
     if (const auto offset = Heap::instance().offset_of(data, bytes); offset && peer_maps_) {
       transport_.publish_heap();
-      refer(label, bytes, Carriage::kMapped, *offset);
+      refer(header, bytes, Protocol::kMapped, *offset);
     } else {
-      refer(label, bytes, Carriage::kPulled, reinterpret_cast<uint64_t>(data));
+      refer(header, bytes, Protocol::kCrossMemory, reinterpret_cast<uint64_t>(data));
     }
-    last_lent_ = sent_;
+    last_zero_copy_ = sent_;
   }
 
-  void refer(const Label& label, size_t bytes, Carriage carriage, uint64_t place) {
+  void refer(const Header& header, size_t bytes, Protocol protocol, uint64_t place) {
     std::array<std::byte, kInlineBytes> payload{};
     std::memcpy(payload.data(), &place, sizeof place);
-    post(label, bytes, carriage, payload);
+    post(header, bytes, protocol, payload);
   }
 
-  void post(const Label& label, size_t bytes, Carriage carriage,
+  void post(const Header& header, size_t bytes, Protocol protocol,
             const std::array<std::byte, kInlineBytes>& payload) {
     Cell& cell = outgoing_[sent_ & (depth_ - 1)];
     cell.bytes = bytes & 0x1FFFFFFF;
-    cell.carriage = static_cast<uint32_t>(carriage) & 7;
-    cell.label = label;
+    cell.protocol = static_cast<uint32_t>(protocol) & 7;
+    cell.header = header;
     cell.payload = payload;
     cell.number.store(static_cast<uint32_t>(++sent_), std::memory_order_release);
     // The peer read the next cell a lap ago. Taking it back now keeps that off the next call's
@@ -162,21 +164,21 @@ class SharedMemoryTransport::Queue final : public Link {
   }
 
   const std::byte* locate(const Cell& cell) {
-    switch (carriage_) {
-      case Carriage::kInline:
-        if (parcel_.bytes > kInlineBytes) fail_corrupt(peer_.rank);
+    switch (protocol_) {
+      case Protocol::kInline:
+        if (message_.bytes > kInlineBytes) fail_corrupt(peer_.rank);
         return cell.payload.data();
-      case Carriage::kStaged:
-        if (place_ > peer_outbox_.size() || parcel_.bytes > peer_outbox_.size() - place_)
+      case Protocol::kStaged:
+        if (place_ > peer_ring_.size() || message_.bytes > peer_ring_.size() - place_)
           fail_corrupt(peer_.rank);
-        return peer_outbox_.data() + place_;
-      case Carriage::kShuttled:
-        if (const std::byte* data = peer_.shuttles.arriving(place_, parcel_.bytes)) return data;
+        return peer_ring_.data() + place_;
+      case Protocol::kPingPong:
+        if (const std::byte* data = peer_.ping_pong.arriving(place_, message_.bytes)) return data;
         break;
-      case Carriage::kMapped:
-        if (const std::byte* data = peer_.memory.map(place_, parcel_.bytes)) return data;
+      case Protocol::kMapped:
+        if (const std::byte* data = peer_.memory.map(place_, message_.bytes)) return data;
         transport_.fail_withdrawn(peer_);
-      case Carriage::kPulled:
+      case Protocol::kCrossMemory:
         return nullptr;
     }
     fail_corrupt(peer_.rank);
@@ -189,21 +191,21 @@ class SharedMemoryTransport::Queue final : public Link {
   const Cell* const incoming_;
   Receipt& own_receipt_;
   const Receipt& peer_receipt_;
-  const std::span<const std::byte> own_outbox_;
-  const std::span<const std::byte> peer_outbox_;
+  const std::span<const std::byte> own_ring_;
+  const std::span<const std::byte> peer_ring_;
 
   // Copies of the peer's receipt, whose cache line is worth leaving with the peer.
   uint64_t released_ = 0;
   bool is_mapping_known_ = false;
   bool peer_maps_ = false;
 
-  uint64_t last_lent_ = 0;
+  uint64_t last_zero_copy_ = 0;
   uint64_t consumed_ = 0;
   // The oldest incoming cell, copied once so that the checks on it hold.
   bool is_open_ = false;
-  Carriage carriage_ = Carriage::kInline;
+  Protocol protocol_ = Protocol::kInline;
   uint64_t place_ = 0;
-  Parcel parcel_{};
+  Message message_{};
 };
 
 SharedMemoryTransport::SharedMemoryTransport(std::shared_ptr<const Segment> segment,
@@ -211,24 +213,25 @@ SharedMemoryTransport::SharedMemoryTransport(std::shared_ptr<const Segment> segm
                                              std::span<const Probe> probes)
     : segment_(std::move(segment)),
       topology_(topology),
-      seat_(topology.seat_of(topology.rank())),
-      header_(segment_->header()),
-      record_(segment_->record(seat_)),
-      peers_(topology.local_ranks().size()) {
-  segment_->occupy(seat_);
+      local_rank_(topology.local_rank_of(topology.rank())),
+      segment_header_(segment_->header()),
+      record_(segment_->record(local_rank_)),
+      peers_(topology.ranks_here().size()) {
+  segment_->occupy(local_rank_);
   touched_.reserve(peers_.size());
-  for (size_t seat = 0; seat < peers_.size(); ++seat) {
-    if (seat == seat_) continue;
-    const Rank rank = topology.local_ranks()[seat];
-    const Record& record = segment_->record(seat);
-    peers_[seat] = std::make_unique<Peer>(Peer{rank,
-                                               seat,
-                                               record,
-                                               {rank, topology.member(rank), record},
-                                               {*segment_, seat_, seat, topology.shuttle_bytes()}});
-    Peer& peer = *peers_[seat];
-    const bool maps = peer.memory.can_map(probes[seat], *segment_);
-    pulls_from_all_ &= peer.memory.can_pull(probes[seat]);
+  for (size_t local_rank = 0; local_rank < peers_.size(); ++local_rank) {
+    if (local_rank == local_rank_) continue;
+    const Rank rank = topology.ranks_here()[local_rank];
+    const Record& record = segment_->record(local_rank);
+    peers_[local_rank] = std::make_unique<Peer>(
+        Peer{rank,
+             local_rank,
+             record,
+             {rank, topology.member(rank), record},
+             {*segment_, local_rank_, local_rank, topology.ping_pong_bytes()}});
+    Peer& peer = *peers_[local_rank];
+    const bool maps = peer.memory.can_map(probes[local_rank], *segment_);
+    reads_all_peers_ &= peer.memory.can_read(probes[local_rank]);
     for (size_t lane = 0; lane < kLanes; ++lane) {
       peer.queues[lane] = std::make_unique<Queue>(*this, peer, static_cast<Lane>(lane));
       peer.queues[lane]->own_receipt().maps_heap = maps;
@@ -236,36 +239,36 @@ SharedMemoryTransport::SharedMemoryTransport(std::shared_ptr<const Segment> segm
   }
 }
 
-// The fence keeps the program's next writes to a lent buffer behind the news that the loan is over.
+// The fence keeps the program's next writes to a zero-copy buffer behind the news that it has left.
 SharedMemoryTransport::~SharedMemoryTransport() {
   record_.state.store(Record::kLeft);
   std::atomic_thread_fence(std::memory_order_seq_cst);
 }
 
 Link& SharedMemoryTransport::link(Rank peer, Lane lane) {
-  return *peers_[topology_.seat_of(peer)]->queues[static_cast<size_t>(lane)];
+  return *peers_[topology_.local_rank_of(peer)]->queues[static_cast<size_t>(lane)];
 }
 
 void SharedMemoryTransport::touch(Peer& peer) {
   if (!std::exchange(peer.is_touched, true)) touched_.push_back(&peer);
 }
 
-// This fence pairs with the one in before_nap: either the peer's last look sees the news, or its
-// nap is seen here. Each nap is rung once.
+// This fence pairs with the one in before_sleep: either the peer's last look sees the news, or its
+// sleep is seen here. Each sleep is rung once.
 void SharedMemoryTransport::wake_touched() {
   std::atomic_thread_fence(std::memory_order_seq_cst);
   for (Peer* peer : touched_) {
     peer->is_touched = false;
-    const uint32_t naps = peer->record.naps.load(std::memory_order_relaxed);
-    if (std::exchange(peer->naps_rung, naps) != naps) [[unlikely]] {
+    const uint32_t sleeps = peer->record.sleeps.load(std::memory_order_relaxed);
+    if (std::exchange(peer->sleeps_woken, sleeps) != sleeps) [[unlikely]] {
       doorbell_.ring(topology_.member(peer->rank).process);
     }
   }
   touched_.clear();
 }
 
-void SharedMemoryTransport::before_nap(Nap& /*nap*/) {
-  record_.naps.fetch_add(1, std::memory_order_relaxed);
+void SharedMemoryTransport::before_sleep(Sleep& /*sleep*/) {
+  record_.sleeps.fetch_add(1, std::memory_order_relaxed);
   std::atomic_thread_fence(std::memory_order_seq_cst);
 }
 
@@ -274,7 +277,8 @@ void SharedMemoryTransport::announce(const Error& error) {
   record_.failure_code = error.result();
   std::string_view(error.what()).copy(record_.failure_text.data(), record_.failure_text.size() - 1);
   uint32_t nobody = 0;
-  header_.first_failed_plus_one.compare_exchange_strong(nobody, static_cast<uint32_t>(seat_) + 1);
+  segment_header_.first_failed_plus_one.compare_exchange_strong(
+      nobody, static_cast<uint32_t>(local_rank_) + 1);
   record_.state.store(Record::kFailed);
   for (const auto& peer : peers_) {
     if (peer) touch(*peer);
@@ -282,24 +286,24 @@ void SharedMemoryTransport::announce(const Error& error) {
   flush();
 }
 
-Error SharedMemoryTransport::read_failure(size_t seat) const {
-  if (seat >= peers_.size() || segment_->record(seat).failure_code == HCCL_SUCCESS) {
+Error SharedMemoryTransport::read_failure(size_t local_rank) const {
+  if (local_rank >= peers_.size() || segment_->record(local_rank).failure_code == HCCL_SUCCESS) {
     return {HCCL_E_INTERNAL, "the shared memory is corrupt"};
   }
-  const Record& record = segment_->record(seat);
+  const Record& record = segment_->record(local_rank);
   const char* const text = record.failure_text.data();
   return {static_cast<HcclResult>(record.failure_code),
           {text, strnlen(text, record.failure_text.size())}};
 }
 
 void SharedMemoryTransport::fail_withdrawn(const Peer& peer) {
-  const Presence found = presence(peer.rank);
+  const PeerState found = state_of(peer.rank);
   throw_if(announcement());
-  fail(
-      HCCL_E_REMOTE, "rank ", peer.rank,
-      found == Presence::kDestroyed ? " destroyed its communicator" : " died, or freed its buffer,",
-      " while rank ", topology_.rank(), " was reading from its process ",
-      topology_.member(peer.rank).pid);
+  fail(HCCL_E_REMOTE, "rank ", peer.rank,
+       found == PeerState::kDestroyed ? " destroyed its communicator"
+                                      : " died, or freed its buffer,",
+       " while rank ", topology_.rank(), " was reading from its process ",
+       topology_.member(peer.rank).pid);
 }
 
 void SharedMemoryTransport::publish_heap() {
@@ -309,16 +313,16 @@ void SharedMemoryTransport::publish_heap() {
   record_.heap_inode.store(status_of(file).inode, std::memory_order_relaxed);
 }
 
-Presence SharedMemoryTransport::presence(Rank peer) {
-  const Peer& known = *peers_[topology_.seat_of(peer)];
+PeerState SharedMemoryTransport::state_of(Rank peer) {
+  const Peer& known = *peers_[topology_.local_rank_of(peer)];
   // The lock is tested first, so that leaving and then exiting does not look like dying.
-  const bool is_alive = known.memory.is_this_process() || segment_->is_occupied(known.seat);
-  if (known.record.state.load() == Record::kLeft) return Presence::kDestroyed;
-  return is_alive ? Presence::kPresent : Presence::kDead;
+  const bool is_alive = known.memory.is_this_process() || segment_->is_occupied(known.local_rank);
+  if (known.record.state.load() == Record::kLeft) return PeerState::kDestroyed;
+  return is_alive ? PeerState::kPresent : PeerState::kDead;
 }
 
 Status SharedMemoryTransport::status(Rank peer) {
-  const Record& record = segment_->record(topology_.seat_of(peer));
+  const Record& record = segment_->record(topology_.local_rank_of(peer));
   Status status;
   for (size_t i = 0; i < status.last_call.size(); ++i) {
     status.last_call[i] = record.last_call[i].load(std::memory_order_relaxed);

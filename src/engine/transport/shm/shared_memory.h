@@ -12,28 +12,28 @@ namespace hccl4py::engine {
 
 class SharedMemoryTransport final : public Transport {
  public:
-  // Every seat must have reserved its area, and offered one of `probes`. The ranks must then meet
-  // once more before any of them sends.
+  // Every local rank must have reserved its area, and offered one of `probes`. The ranks must then
+  // meet once more before any of them sends.
   SharedMemoryTransport(std::shared_ptr<const Segment> segment, const Topology& topology,
                         std::span<const Probe> probes);
   ~SharedMemoryTransport() override;
 
-  bool pulls_from_all() const { return pulls_from_all_; }
+  bool reads_all_peers() const { return reads_all_peers_; }
 
   Link& link(Rank peer, Lane lane) override;
   void poll() override {}
   void flush() override {
     if (!touched_.empty()) wake_touched();
   }
-  void before_nap(Nap& nap) override;
+  void before_sleep(Sleep& sleep) override;
 
   void announce(const Error& error) override;
   std::optional<Error> announcement() override {
-    const uint32_t first = header_.first_failed_plus_one.load(std::memory_order_acquire);
+    const uint32_t first = segment_header_.first_failed_plus_one.load(std::memory_order_acquire);
     return first == 0 ? std::nullopt : std::optional(read_failure(first - 1));
   }
 
-  Presence presence(Rank peer) override;
+  PeerState state_of(Rank peer) override;
   Status status(Rank peer) override;
   void publish(const Status& status) override {
     for (size_t i = 0; i < status.last_call.size(); ++i) {
@@ -48,18 +48,18 @@ class SharedMemoryTransport final : public Transport {
 
   void touch(Peer& peer);
   void wake_touched();
-  Error read_failure(size_t seat) const;
+  Error read_failure(size_t local_rank) const;
   void publish_heap();
   [[noreturn]] void fail_withdrawn(const Peer& peer);
 
   std::shared_ptr<const Segment> segment_;
   const Topology& topology_;
-  size_t seat_;
-  Header& header_;
+  size_t local_rank_;
+  SegmentHeader& segment_header_;
   Record& record_;
   Doorbell doorbell_;
-  bool pulls_from_all_ = true;
-  std::vector<std::unique_ptr<Peer>> peers_;  // By seat; null for this rank's own.
+  bool reads_all_peers_ = true;
+  std::vector<std::unique_ptr<Peer>> peers_;  // By local rank; null for this rank's own.
   std::vector<Peer*> touched_;                // Those with news since the last flush.
 };
 
