@@ -4,43 +4,14 @@
 #include <hccl/hccl_types.h>
 
 #include <bit>
-#include <optional>
 #include <string>
-#include <string_view>
 #include <vector>
 
+#include "algorithms/operators.h"
 #include "kernels/data_types.h"
 #include "transport/transport.h"
 
 namespace hccl4py::engine {
-
-enum class Operator : uint8_t {
-  kNone,
-  kAllReduce,
-  kReduce,
-  kReduceScatter,
-  kReduceScatterV,
-  kBroadcast,
-  kScatter,
-  kAllGather,
-  kAllGatherV,
-  kAllToAll,
-  kAllToAllV,
-  kAllToAllVC,
-  kBarrier,
-  kSend,
-  kRecv,
-  kBatchSendRecv,
-};
-
-constexpr bool reduces(Operator kind) {
-  return kind >= Operator::kAllReduce && kind <= Operator::kReduceScatterV;
-}
-constexpr bool is_point_to_point(Operator kind) { return kind >= Operator::kSend; }
-
-// As in Python, such as "all_reduce".
-const char* name_of(Operator kind);
-std::optional<Operator> operator_named(std::string_view name);
 
 struct Signature {
   uint64_t count = 0;   // In the V forms, what goes to this one peer.

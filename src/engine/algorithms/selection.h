@@ -43,7 +43,8 @@ inline size_t transfer_chunk_bytes(const Topology& topology, size_t bytes) {
 // Each rank chooses for itself.
 
 // Zero-copy saves a copy, and costs waiting to hear that the peer has finished.
-inline ZeroCopy zero_copy(size_t bytes) {
+inline ZeroCopy zero_copy(size_t bytes, bool is_cross_memory = false) {
+  if (is_cross_memory) return ZeroCopy::kOrCrossMemory;
   return bytes >= 4 * kKiB ? ZeroCopy::kMapped : ZeroCopy::kNever;
 }
 

@@ -23,37 +23,23 @@ void Plan::make_afresh(const Collective& call) {
   // In place, the output's lines are in the cache already, and streaming would only evict them.
   streaming_ =
       call.send != call.recv && selection::streams(*topology_, call.send_bytes + call.recv_bytes);
-  if (call.send_bytes + call.recv_bytes + call.block_bytes == 0 && call.send_blocks.empty() &&
-      call.recv_blocks.empty()) {
-    size_chunks(1);
-    return add_empty_messages();
-  }
-  switch (call.kind()) {
-    case Operator::kAllReduce:
-      return plan_all_reduce(*this, call);
-    case Operator::kReduce:
-      return plan_reduce(*this, call);
-    case Operator::kReduceScatter:
-    case Operator::kReduceScatterV:
-      return plan_reduce_scatter(*this, call);
-    case Operator::kBroadcast:
-      return plan_broadcast(*this, call);
-    case Operator::kAllGather:
-    case Operator::kAllGatherV:
-      return plan_all_gather(*this, call);
-    case Operator::kScatter:
-      return plan_scatter(*this, call);
-    default:
-      return plan_all_to_all(*this, call);
-  }
+  const bool is_empty = call.send_bytes + call.recv_bytes + call.block_bytes == 0 &&
+                        call.send_blocks.empty() && call.recv_blocks.empty();
+  planner_of(is_empty ? Operator::kBarrier : call.kind())(*this, call);
 }
 
 void Plan::size_chunks(size_t staged, bool widens) {
   chunk_shift_ = std::countr_zero(topology_->chunk_bytes(staged) / (widens ? 2 : 1));
 }
 
-void Plan::size_chunks_for_cross_memory() {
-  chunk_shift_ = std::countr_zero(selection::kCrossMemoryChunkBytes);
+bool Plan::size_chunks_to_copy(size_t block_bytes, size_t staged) {
+  const bool is_cross_memory = selection::reads_cross_memory(*topology_, block_bytes);
+  if (is_cross_memory) {
+    chunk_shift_ = std::countr_zero(selection::kCrossMemoryChunkBytes);
+  } else {
+    size_chunks(staged);
+  }
+  return is_cross_memory;
 }
 
 void Plan::add_empty_messages() {

@@ -56,7 +56,9 @@ class Plan {
   // Comes first. `staged` is the most chunks that any rank stages in a round; a chunk that `widens`
   // doubles on its way.
   void size_chunks(size_t staged, bool widens = false);
-  void size_chunks_for_cross_memory();
+  // The same, for blocks that are only copied. Returns whether they go by cross-memory reads, which
+  // every rank can tell only if they are all of one size.
+  bool size_chunks_to_copy(size_t block_bytes, size_t staged);
   void add(const Step& step) {
     steps_.push_back(step);
     rounds_ = std::max(rounds_, step.lag + chunks_in(step.bytes));
@@ -108,14 +110,5 @@ class Plan {
   unsigned chunk_shift_ = 0;
   bool streaming_ = false;
 };
-
-// The planners, a file for each family.
-void plan_all_reduce(Plan& plan, const Collective& call);
-void plan_reduce(Plan& plan, const Collective& call);
-void plan_reduce_scatter(Plan& plan, const Collective& call);
-void plan_broadcast(Plan& plan, const Collective& call);
-void plan_all_gather(Plan& plan, const Collective& call);
-void plan_scatter(Plan& plan, const Collective& call);
-void plan_all_to_all(Plan& plan, const Collective& call);
 
 }  // namespace hccl4py::engine

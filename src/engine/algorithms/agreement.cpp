@@ -1,0 +1,93 @@
+// The comparison of calls. Every message carries its sender's signature, and the receiver checks
+// that against its own call before it touches the data.
+#include <algorithm>
+
+#include "algorithms/call.h"
+
+namespace hccl4py::engine {
+namespace {
+
+size_t bytes_of(uint8_t type) { return element_bytes(static_cast<HcclDataType>(type)); }
+
+std::string list_counts(const std::vector<Block>& blocks, uint8_t type) {
+  constexpr size_t kShown = 32;
+  std::string text = "[";
+  for (size_t i = 0; i < std::min(blocks.size(), kShown); ++i) {
+    text += concat(i == 0 ? "" : ", ", blocks[i].bytes / bytes_of(type));
+  }
+  return text + (blocks.size() > kShown ? ", ...]" : "]");
+}
+
+// The lower rank first, so that both ranks tell it in the same words.
+std::string both_calls(Rank self, const Signature& ours, Rank peer, const Signature& theirs) {
+  const std::string first = concat("rank ", self, " called ", ours.describe());
+  const std::string second = concat("rank ", peer, " called ", theirs.describe());
+  return self < peer ? concat(first, ", but ", second) : concat(second, ", but ", first);
+}
+
+}  // namespace
+
+Signature Collective::uneven_signature_for(Rank peer) const {
+  Signature ours = signature;
+  ours.count = send_blocks[peer].bytes / bytes_of(ours.type);
+  if (kind() == Operator::kAllToAllV) {
+    ours.detail = static_cast<uint32_t>(recv_blocks[peer].bytes / bytes_of(ours.recv_type));
+  }
+  return ours;
+}
+
+bool Collective::agrees(Rank self, Rank peer, const Signature& theirs) const {
+  Signature expected = signature;
+  switch (kind()) {
+    case Operator::kAllGatherV:
+      expected.count = recv_blocks[peer].bytes / bytes_of(signature.type);
+      break;
+    case Operator::kReduceScatterV:
+      expected.count = send_blocks[self].bytes / bytes_of(signature.type);
+      break;
+    case Operator::kAllToAllV:
+    case Operator::kAllToAllVC: {
+      // Each side counts in its own type. The peer's types are ours, or ours exchanged.
+      const auto types = std::pair(theirs.type, theirs.recv_type);
+      if (types != std::pair(signature.type, signature.recv_type) &&
+          types != std::pair(signature.recv_type, signature.type)) {
+        return false;
+      }
+      std::tie(expected.type, expected.recv_type) = types;
+      if (recv_blocks[peer].bytes % bytes_of(theirs.type) != 0) return false;
+      expected.count = recv_blocks[peer].bytes / bytes_of(theirs.type);
+      if (kind() == Operator::kAllToAllV) {
+        expected.detail =
+            static_cast<uint32_t>(send_blocks[peer].bytes / bytes_of(theirs.recv_type));
+      }
+      break;
+    }
+    default:
+      break;
+  }
+  return same(expected.header(), theirs.header());
+}
+
+void Collective::check_closely(Rank self, Rank peer, const Signature& theirs) const {
+  if (agrees(self, peer, theirs)) return;
+  std::string counts;
+  if (!send_blocks.empty())
+    counts +=
+        concat("; rank ", self, " has send counts ", list_counts(send_blocks, signature.type));
+  if (!recv_blocks.empty())
+    counts +=
+        concat("; rank ", self, " has recv counts ", list_counts(recv_blocks, signature.recv_type));
+  fail(HCCL_E_PARA, "the ranks disagree on collective #", signature.number, ": ",
+       both_calls(self, signature_for(peer), peer, theirs), counts);
+}
+
+void Transfer::check_against(Rank self, const Header& header) const {
+  const Signature theirs = Signature::from(header);
+  if (theirs.count != signature.count || theirs.type != signature.type ||
+      theirs.number != signature.number) {
+    fail(HCCL_E_PARA, "a send and its receive disagree (transfer #", signature.number,
+         " of this pair): ", both_calls(self, signature, peer(), theirs));
+  }
+}
+
+}  // namespace hccl4py::engine

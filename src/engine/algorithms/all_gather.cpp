@@ -1,0 +1,43 @@
+// all_gather and all_gather_v. Every rank broadcasts its block, all at the same time.
+#include "algorithms/relays.h"
+#include "algorithms/selection.h"
+#include "executor/plan.h"
+
+namespace hccl4py::engine {
+
+void plan_all_gather(Plan& plan, const Collective& call) {
+  const Topology& topology = plan.topology();
+  const Block own = call.recv_block(topology.rank());
+  const auto share = [&](std::span<const Rank> targets, bool is_cross_memory) {
+    plan.add({.bytes = own.bytes,
+              .sources = plan.self(),
+              .input = call.send,
+              .targets = targets,
+              .output = call.recv + own.offset,
+              .zero_copy = selection::zero_copy(own.bytes, is_cross_memory)});
+  };
+  size_t total_bytes = 0;
+  for (const Rank source : topology.everyone()) total_bytes += call.recv_block(source).bytes;
+
+  if (!selection::spares_network(topology, total_bytes)) {
+    share(topology.others(), plan.size_chunks_to_copy(call.block_bytes, 1));
+    for (const Rank source : topology.others()) {
+      const Block block = call.recv_block(source);
+      plan.receive(1, source, call.recv + block.offset, block.bytes);
+    }
+    return;
+  }
+  plan.size_chunks(topology.size());
+  Relays relays(plan);
+  share(relays.first_hop(), false);
+  for (const size_t lag : {1U, 2U}) {
+    for (const Rank source : topology.everyone()) {
+      const Block block = call.recv_block(source);
+      if (source != topology.rank())
+        relays.receive(lag, source, call.recv + block.offset, block.bytes);
+    }
+  }
+  plan.add_empty_messages();
+}
+
+}  // namespace hccl4py::engine
