@@ -35,7 +35,7 @@ aclError aclFinalize() {
 
 const char* aclrtGetSocName() {
   const char* name = nullptr;
-  acl_call([&] { name = names_of(rehearsed_chip()).soc; });
+  acl_call([&] { name = chip_profile().soc; });
   return name;
 }
 

@@ -4,7 +4,7 @@
 
 #include "api/acl_streams.h"
 #include "api/boundary.h"
-#include "rehearsal/chip.h"
+#include "rehearsal/rules.h"
 #include "runtime/copies.h"
 #include "runtime/devices.h"
 #include "runtime/heap.h"
@@ -73,8 +73,7 @@ aclError aclrtMemcpyAsync(void* dst, size_t destMax, const void* src, size_t cou
                           aclrtMemcpyKind kind, aclrtStream stream) {
   return acl_call([&] {
     check_copy(count, destMax, kind);
-    if (kind == ACL_MEMCPY_HOST_TO_HOST && rehearsing())
-      fail(HCCL_E_NOT_SUPPORT, "a chip cannot queue a copy from host to host");
+    rehearsal::check_queued_copy(kind);
     copy_memory("aclrtMemcpyAsync", dst, src, count, &*own_stream_at(stream));
   });
 }

@@ -4,7 +4,7 @@
 #include <acl/acl.h>
 
 #include "api/boundary.h"
-#include "rehearsal/chip.h"
+#include "rehearsal/rules.h"
 #include "runtime/devices.h"
 #include "runtime/event.h"
 
@@ -45,7 +45,7 @@ aclError wait_at_most(int32_t timeout_ms, aclError expired, const Wait& wait) {
 
 Ref<Stream> hccl4py::engine::own_stream_at(aclrtStream stream) {
   Ref<Stream> found = stream_at(stream);
-  check_stream_device(*found);
+  rehearsal::check_stream_device(found->device());
   return found;
 }
 

@@ -86,11 +86,7 @@ void check_distinct(const void* send, const void* recv) {
 void queue_exchange(Submission& submission, Collective&& call, const void* send, const void* recv,
                     HcclDataType recv_type) {
   call.signature.recv_type = static_cast<uint8_t>(recv_type);
-  if (submission.chip() == Chip::k950 && element_bytes(call.type()) != element_bytes(recv_type)) {
-    fail(HCCL_E_PARA,
-         "send_type and recv_type differ in size, and Ascend 950 would silently use recv_type for "
-         "both");
-  }
+  rehearsal::check_exchanged_types(call.type(), recv_type);
   call.send = submission.input("send_data", send, call.send_bytes, 1);
   call.recv = submission.output("recv_data", recv, call.recv_bytes, 1);
   check_distinct(send, recv);
@@ -101,14 +97,6 @@ void queue_exchange(Submission& submission, Collective&& call, const void* send,
          " bytes (send_counts), but expects ", received, " (recv_counts)");
   }
   submission.queue(std::move(call));
-}
-
-// Equal pointers are forbidden by the documentation, and not checked by the library.
-void check_not_in_place(const Submission& submission, const Collective& call) {
-  if (submission.chip() != Chip::kNone && call.send != nullptr && call.send == call.recv) {
-    fail(HCCL_E_PARA, "send_data and recv_data are the same buffer, which a chip forbids in ",
-         name_of(call.kind()));
-  }
 }
 
 }  // namespace
@@ -250,7 +238,7 @@ HcclResult HcclAllGatherV(void* sendBuf, uint64_t sendCount, void* recvBuf, cons
     call.send_bytes = sendCount * element;
     call.send = submission.input("send_data", sendBuf, call.send_bytes, element);
     call.recv = submission.output("recv_data", recvBuf, call.recv_bytes, element);
-    check_not_in_place(submission, call);
+    rehearsal::check_not_in_place(call);
     submission.queue(std::move(call));
   });
 }
@@ -272,7 +260,7 @@ HcclResult HcclReduceScatterV(void* sendBuf, const void* sendCounts, const void*
     call.recv_bytes = recvCount * element;
     call.send = submission.input("send_data", sendBuf, call.send_bytes, element);
     call.recv = submission.output("recv_data", recvBuf, call.recv_bytes, element);
-    check_not_in_place(submission, call);
+    rehearsal::check_not_in_place(call);
     submission.queue(std::move(call));
   });
 }

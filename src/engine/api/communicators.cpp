@@ -7,7 +7,7 @@
 
 #include "api/boundary.h"
 #include "communicator/creation.h"
-#include "rehearsal/chip.h"
+#include "rehearsal/rules.h"
 #include "runtime/devices.h"
 
 using namespace hccl4py::engine;
@@ -54,8 +54,7 @@ HcclResult HcclCommInitRootInfo(uint32_t nRanks, const HcclRootInfo* rootInfo, u
 HcclResult HcclCommInitRootInfoConfig(uint32_t nRanks, const HcclRootInfo* rootInfo, uint32_t rank,
                                       const HcclCommConfig* config, HcclComm* comm) {
   return hccl_call([&] {
-    if (config == nullptr)
-      fail(rehearsed_chip() == Chip::k950 ? HCCL_E_PTR : HCCL_E_PARA, "config is null");
+    if (config == nullptr) fail(chip_profile().null_config, "config is null");
     init_from_root_info(nRanks, rootInfo, rank, config, comm);
   });
 }
@@ -99,13 +98,10 @@ HcclResult HcclCommInitAll(uint32_t ndev, int32_t* devices, HcclComm* comms) {
 
 HcclResult HcclCommDestroy(HcclComm comm) {
   return hccl_call([&] {
-    const int32_t device = current_device();
+    current_device();
     if (comm == nullptr) return;
     const Ref<Communicator> communicator = communicator_at(comm);
-    if (rehearsed_chip() == Chip::k950 && communicator->identity().device != device) {
-      fail(HCCL_E_PARA, "the communicator is on device ", communicator->identity().device,
-           ", and Ascend 950 finds it only while that device is set");
-    }
+    rehearsal::check_destroy(communicator->identity());
     destroy(communicator);
   });
 }
@@ -166,20 +162,18 @@ const char* HcclGetErrorString(HcclResult code) {
 
 uint32_t HcclGetCommConfigCapability() {
   uint32_t capability = HCCL_COMM_CONFIG_RESERVED;
-  hccl_call([&] {
-    if (rehearsed_chip() == Chip::k950) capability = HCCL_COMM_CONFIG_RETRY;
-  });
+  hccl_call([&] { capability = chip_profile().config_capability; });
   return capability;
 }
 
 HcclResult HcclSetConfig(HcclConfig config, HcclConfigValue configValue) {
   return hccl_call([&] {
-    if (config != HCCL_DETERMINISTIC || deterministic_variable() || rehearsed_chip() == Chip::k950)
+    if (config != HCCL_DETERMINISTIC || deterministic_variable() ||
+        chip_profile().is_always_deterministic)
       return;
     if (configValue.value < 0 || configValue.value > 2)
       fail(HCCL_E_PARA, "configValue is ", configValue.value, ", but must be 0, 1 or 2");
-    if (configValue.value == 2 && rehearsed_chip() == Chip::kA3)
-      fail(HCCL_E_NOT_SUPPORT, "Atlas A3 has no strict mode");
+    rehearsal::check_deterministic_mode(configValue.value);
     deterministic_setting.store(configValue.value, std::memory_order_relaxed);
   });
 }
@@ -190,7 +184,7 @@ HcclResult HcclGetConfig(HcclConfig config, HcclConfigValue* configValue) {
     if (config != HCCL_DETERMINISTIC) return;
     const int32_t chosen =
         deterministic_variable().value_or(deterministic_setting.load(std::memory_order_relaxed));
-    configValue->value = rehearsed_chip() == Chip::k950 ? 1 : chosen;
+    configValue->value = chip_profile().is_always_deterministic ? 1 : chosen;
   });
 }
 

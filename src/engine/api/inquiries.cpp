@@ -12,7 +12,7 @@ using namespace hccl4py::engine;
 
 const char* Hccl4pyGetChip() {
   const char* setting = nullptr;
-  hccl_call([&] { setting = names_of(rehearsed_chip()).setting; });
+  hccl_call([&] { setting = chip_profile().setting; });
   return setting;
 }
 

@@ -39,8 +39,8 @@ void queue_single(Operator kind, const Names& names, void* buffer, uint64_t coun
   if (count == 0 && (peer >= submission.size() || peer == submission.rank())) return;
   const Transfer transfer = make_transfer(submission, kind, names, buffer, count, type, peer);
   if (peer == submission.rank()) {
-    fail(submission.chip() == Chip::k950 ? HCCL_E_NOT_SUPPORT : HCCL_E_PARA, names.peer, " is ",
-         peer, ", this rank itself; only batch_send_recv can send to oneself");
+    fail(chip_profile().send_to_self, names.peer, " is ", peer,
+         ", this rank itself; only batch_send_recv can send to oneself");
   }
   submission.queue({&transfer, 1});
 }
@@ -70,20 +70,6 @@ void pair_own_transfers(std::vector<Transfer>& transfers, Rank self) {
   });
 }
 
-// Ascend 950 sorts a peer's items by size, so only the documented form is sure to pair up.
-void check_one_item_per_line(const std::vector<Transfer>& transfers, Rank size) {
-  std::vector<bool> seen(size_t{2} * size);
-  for (const Transfer& transfer : transfers) {
-    const size_t line = size_t{2} * transfer.peer() + (transfer.is_send() ? 1 : 0);
-    if (seen[line]) {
-      fail(HCCL_E_PARA, "items has two ", name_of(transfer.signature.kind), "s for rank ",
-           transfer.peer(),
-           ", which Ascend 950 may silently reorder; use one item per peer and direction");
-    }
-    seen[line] = true;
-  }
-}
-
 }  // namespace
 
 HcclResult HcclSend(void* sendBuf, uint64_t count, HcclDataType dataType, uint32_t destRank,
@@ -105,12 +91,12 @@ HcclResult HcclRecv(void* recvBuf, uint64_t count, HcclDataType dataType, uint32
 HcclResult HcclBatchSendRecv(HcclSendRecvItem* sendRecvInfo, uint32_t itemNum, HcclComm comm,
                              aclrtStream stream) {
   return hccl_call([&] {
-    if (itemNum == 0 && rehearsed_chip() == Chip::k950) return;
+    if (itemNum == 0 && !chip_profile().checks_empty_items) return;
     Submission submission(Operator::kBatchSendRecv, comm, stream);
     std::vector<Transfer> transfers;
     for (const HcclSendRecvItem& item : std::span(required(sendRecvInfo, "items"), itemNum)) {
       try {
-        if (item.count != 0 || submission.chip() != Chip::k950) required(item.buf, "buf");
+        if (item.count != 0 || chip_profile().checks_empty_items) required(item.buf, "buf");
         if (item.sendRecvType > HCCL_RECV) {
           fail(HCCL_E_PARA, "send_recv_type is ", static_cast<int>(item.sendRecvType),
                ", but must be HCCL_SEND or HCCL_RECV");
@@ -123,7 +109,7 @@ HcclResult HcclBatchSendRecv(HcclSendRecvItem* sendRecvInfo, uint32_t itemNum, H
         fail(error.result(), "items[", transfers.size(), "].", error.what());
       }
     }
-    if (submission.chip() == Chip::k950) check_one_item_per_line(transfers, submission.size());
+    rehearsal::check_batch(transfers, submission.size());
     pair_own_transfers(transfers, submission.rank());
     if (!transfers.empty()) submission.queue(transfers);
   });

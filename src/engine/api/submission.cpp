@@ -33,24 +33,4 @@ size_t Submission::read_blocks(std::vector<Block>& blocks, const char* name, con
   return extent;
 }
 
-void Submission::check_placement() const {
-  const int32_t device = require_device();
-  if (communicator_->identity().device != device || stream_->device() != device) {
-    fail(HCCL_E_PARA, "the communicator is on device ", communicator_->identity().device,
-         ", the stream on device ", stream_->device(), " and this thread on device ", device,
-         "; a chip needs all three to agree");
-  }
-  if (kind_ != Operator::kAllGatherV && kind_ != Operator::kReduceScatterV) return;
-  const Topology& layout = communicator_->layout();
-  if (chip_ == Chip::kA3 && layout.machine_count() > 1) {
-    fail(HCCL_E_NOT_SUPPORT, "on Atlas A3, ", name_of(kind_), " works within one server only");
-  }
-  for (size_t machine = 0; chip_ == Chip::kA2 && machine < layout.machine_count(); ++machine) {
-    if (layout.ranks_on(machine).size() != layout.ranks_here().size()) {
-      fail(HCCL_E_NOT_SUPPORT, "on Atlas A2, ", name_of(kind_),
-           " needs the same number of ranks on every server");
-    }
-  }
-}
-
 }  // namespace hccl4py::engine

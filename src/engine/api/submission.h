@@ -6,6 +6,7 @@
 
 #include "api/boundary.h"
 #include "communicator/operation.h"
+#include "rehearsal/rules.h"
 #include "rehearsal/support_matrix.h"
 #include "runtime/devices.h"
 #include "runtime/operands.h"
@@ -24,10 +25,9 @@ class Submission {
         operands_(name_of(kind), Operands::Rule::kDeviceMemory) {
     communicator_->check_usable();
     if (chip_ != Chip::kNone) [[unlikely]]
-      check_placement();
+      rehearsal::check_placement(kind, *communicator_, stream_->device());
   }
 
-  Chip chip() const { return chip_; }
   Rank rank() const { return communicator_->rank(); }
   Rank size() const { return communicator_->size(); }
 
@@ -72,8 +72,6 @@ class Submission {
   }
 
  private:
-  void check_placement() const;
-
   Operator kind_;
   Chip chip_;
   Ref<Communicator> communicator_;

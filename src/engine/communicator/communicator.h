@@ -17,20 +17,21 @@ namespace hccl4py::engine {
 
 class Operation;
 
+enum class Origin : uint8_t { kRootInfo, kRankTable, kParent };
+
+// What a communicator is made as. It never changes.
+struct Identity {
+  Rank rank;
+  Rank size;
+  int32_t device;
+  Origin origin;
+  Config config;
+};
+
 class Communicator {
  public:
   static constexpr HandleKind kHandleKind = HandleKind::kCommunicator;
   static constexpr const char* kNoun = "communicator";
-
-  enum class Origin : uint8_t { kRootInfo, kRankTable, kParent };
-
-  struct Identity {
-    Rank rank;
-    Rank size;
-    int32_t device;
-    Origin origin;
-    Config config;
-  };
 
   Communicator(Identity identity, Connection connection);
   Communicator(const Communicator&) = delete;

@@ -6,7 +6,7 @@
 #include <array>
 #include <cstring>
 
-#include "rehearsal/chip.h"
+#include "rehearsal/rules.h"
 #include "support/environment.h"
 #include "support/error.h"
 #include "support/memory_file.h"
@@ -38,32 +38,24 @@ HcclCommConfig complete(const HcclCommConfig* given) {
   return config;
 }
 
-void check_field(const char* name, uint32_t value, bool is_valid, const char* valid) {
-  if (value != UINT32_MAX && !is_valid)
-    fail(HCCL_E_PARA, "config.", name, " is ", value, ", but must be ", valid);
-}
-
 void check_fields(const HcclCommConfig& config) {
   check_field("hcclBufferSize", config.hcclBufferSize, config.hcclBufferSize != 0,
               "at least 1 (MiB)");
   const uint32_t deterministic = config.hcclDeterministic;
   check_field("hcclDeterministic", deterministic, deterministic <= 2, "0, 1 or 2");
-  if (rehearsed_chip() == Chip::kA3)
-    check_field("hcclDeterministic", deterministic, deterministic <= 1, "0 or 1 on Atlas A3");
   if (rehearsed_chip() != Chip::k950) {
     check_field("aclGraphZeroCopyEnable", config.aclGraphZeroCopyEnable,
                 config.aclGraphZeroCopyEnable <= 1, "0 or 1");
-    return;
   }
-  const uint32_t traffic_class = config.hcclRdmaTrafficClass;
-  check_field("hcclRdmaTrafficClass", traffic_class, traffic_class <= 255 && traffic_class % 4 == 0,
-              "a multiple of 4 below 256");
-  check_field("hcclRdmaServiceLevel", config.hcclRdmaServiceLevel, config.hcclRdmaServiceLevel <= 7,
-              "at most 7");
-  check_field("hcclQos", config.hcclQos, config.hcclQos <= 7, "at most 7");
+  rehearsal::check_config(config);
 }
 
 }  // namespace
+
+void check_field(const char* name, uint32_t value, bool is_valid, const char* valid) {
+  if (value != UINT32_MAX && !is_valid)
+    fail(HCCL_E_PARA, "config.", name, " is ", value, ", but must be ", valid);
+}
 
 Config Config::read(const HcclCommConfig* given) {
   const HcclCommConfig config = complete(given);

@@ -20,6 +20,9 @@ struct Config {
   static Config read(const HcclCommConfig* given);
 };
 
+// Fails with PARA unless the field is valid or not set.
+void check_field(const char* name, uint32_t value, bool is_valid, const char* valid);
+
 // HCCL_DETERMINISTIC as 0, 1 or 2, if it is set.
 std::optional<int32_t> deterministic_variable();
 

@@ -4,36 +4,14 @@
 #include <thread>
 
 #include "rank_table/rank_table.h"
+#include "rehearsal/rules.h"
 #include "runtime/devices.h"
 
 namespace hccl4py::engine {
 namespace {
 
-using Identity = Communicator::Identity;
-using Origin = Communicator::Origin;
-
-// A chip keeps its communicators in a table per device, by name.
-void check_device_has_room(const Identity& wanted) {
-  if (!rehearsing()) return;
-  HandleTable<Communicator>::instance().for_each([&](const Ref<Communicator>& communicator) {
-    const Identity& other = communicator->identity();
-    if (other.device != wanted.device) return;
-    if (other.origin == Origin::kRankTable && wanted.origin == Origin::kRankTable &&
-        rehearsed_chip() != Chip::k950) {
-      fail(HCCL_E_UNAVAIL, "device ", wanted.device,
-           " has a communicator from a rank table already, and ",
-           names_of(rehearsed_chip()).product,
-           " allows one at a time; destroy it, or use a root info");
-    }
-    if (other.config.name == wanted.config.name) {
-      fail(HCCL_E_PARA, "device ", wanted.device, " has a communicator named ",
-           in_quotes(other.config.name), " already; on a chip, names (hcclCommName) must differ");
-    }
-  });
-}
-
 Ref<Communicator> join(const Endpoint& endpoint, Identity identity, const InitDeadline& deadline) {
-  check_device_has_room(identity);
+  rehearsal::check_device_has_room(identity);
   const Member self = Member::describe_self(identity.device, identity.config.buffer_ceiling_bytes);
   Connection connection = connect(endpoint, identity.size, identity.rank, self, deadline);
   return HandleTable<Communicator>::instance().insert(
@@ -87,10 +65,7 @@ Ref<Communicator> create_from_table(const std::string& path, Rank rank, Config c
   const RankTable table = await_table(path, deadline);
   const auto size = static_cast<Rank>(table.ranks.size());
   check_rank_count(size, rank);
-  if (rehearsing() && static_cast<int32_t>(table.ranks[rank].device) != device) {
-    fail(HCCL_E_UNAVAIL, "rank table ", in_quotes(path), " gives rank ", rank, " the device_id ",
-         table.ranks[rank].device, ", but this thread's device is ", device);
-  }
+  rehearsal::check_table_device(path, rank, table.ranks[rank].device);
   if (config.name.empty()) config.name = "hccl_world_group";
   const Endpoint endpoint = table.endpoint(config.name, job_identity(config.job));
   return join(endpoint, {rank, size, device, Origin::kRankTable, std::move(config)}, deadline);
@@ -98,12 +73,8 @@ Ref<Communicator> create_from_table(const std::string& path, Rank rank, Config c
 
 Ref<Communicator> create_sub(Communicator& parent, std::span<const Rank> ranks, uint64_t id,
                              Rank rank, Config config) {
+  rehearsal::check_divisible(parent.identity());
   const int32_t device = rehearsing() ? require_device() : parent.identity().device;
-  if (rehearsing() && parent.identity().origin == Origin::kParent) {
-    fail(rehearsed_chip() == Chip::k950 ? HCCL_E_INTERNAL : HCCL_E_NOT_SUPPORT,
-         "a chip cannot divide a sub-communicator again; divide its parent, or use "
-         "Communicator.split");
-  }
   if (rank >= ranks.size())
     fail(HCCL_E_PARA, "sub_comm_rank_id is ", rank, ", but rank_ids has ", ranks.size(),
          " entries");
@@ -121,7 +92,7 @@ Ref<Communicator> create_sub(Communicator& parent, std::span<const Rank> ranks, 
   if (config.name.empty()) config.name = concat(parent.identity().config.name, "_sub_", id);
   Identity identity{rank, static_cast<Rank>(ranks.size()), device, Origin::kParent,
                     std::move(config)};
-  check_device_has_room(identity);
+  rehearsal::check_device_has_room(identity);
   return HandleTable<Communicator>::instance().insert(
       parent.make_sub(std::move(identity), ranks, id));
 }

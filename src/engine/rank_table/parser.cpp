@@ -44,7 +44,7 @@ class Parser {
     const auto field = root_.find("version");
     if (!field) {
       if (is_strict() && (chip_ == Chip::k950 || is_completed())) {
-        root_.refuse(unknown, "has no \"version\", which ", names_of(chip_).product,
+        root_.refuse(unknown, "has no \"version\", which ", profile_of(chip_).product,
                      " needs; add it");
       }
       return root_.find("rank_list") ? "2.0" : "1.0";
@@ -60,7 +60,7 @@ class Parser {
       std::string taken;
       for (const std::string& each : kTaken.at(chip_))
         taken += (taken.empty() ? "" : " or ") + each;
-      field->refuse(unknown, "is ", in_quotes(version), ", but ", names_of(chip_).product,
+      field->refuse(unknown, "is ", in_quotes(version), ", but ", profile_of(chip_).product,
                     " takes ", taken);
     }
     return version;

@@ -6,6 +6,7 @@
 #include <fstream>
 #include <set>
 
+#include "rehearsal/rules.h"
 #include "rendezvous/interface.h"
 #include "support/environment.h"
 #include "support/error.h"
@@ -36,16 +37,10 @@ std::optional<RankTable> read_rank_table(const std::string& path, Chip chip) {
   std::error_code error;
   const uintmax_t bytes = std::filesystem::file_size(path, error);
   if (error) {
-    refuse(chip == Chip::k950 ? HCCL_E_PARA : HCCL_E_INTERNAL, " cannot be read: ", error.message(),
+    refuse(profile_of(chip).unreadable_table, " cannot be read: ", error.message(),
            "; give the path of a regular file");
   }
-  if (chip == Chip::kA2 || chip == Chip::kA3) {
-    const std::string resolved = std::filesystem::canonical(path);
-    if (!resolved.ends_with(".json") || resolved.find(".json") != resolved.size() - 5) {
-      refuse(HCCL_E_INTERNAL, ": ", names_of(chip).product,
-             " needs a path that ends in .json, and has that nowhere else");
-    }
-  }
+  rehearsal::check_table_path(chip, path);
   if (bytes > kMostTableBytes)
     refuse(HCCL_E_PARA, " has ", bytes, " bytes; the limit is ", kMostTableBytes);
   std::ifstream file(path, std::ios::binary);

@@ -8,16 +8,24 @@
 namespace hccl4py::engine {
 namespace {
 
-constexpr std::array<ChipNames, 4> kChips{{
+constexpr std::array<ChipProfile, 4> kChips{{
     {"", "the host engine", "Hccl4pyHost"},
     {"a2", "Atlas A2", "Ascend910B3"},
     {"a3", "Atlas A3", "Ascend910_9392"},
-    {"950", "Ascend 950", "Ascend950PR_9599"},
+    {.setting = "950",
+     .product = "Ascend 950",
+     .soc = "Ascend950PR_9599",
+     .config_capability = HCCL_COMM_CONFIG_RETRY,
+     .null_config = HCCL_E_PTR,
+     .send_to_self = HCCL_E_NOT_SUPPORT,
+     .unreadable_table = HCCL_E_PARA,
+     .checks_empty_items = false,
+     .is_always_deterministic = true},
 }};
 
 }  // namespace
 
-const ChipNames& names_of(Chip chip) { return kChips[static_cast<size_t>(chip)]; }
+const ChipProfile& profile_of(Chip chip) { return kChips[static_cast<size_t>(chip)]; }
 
 Chip chip_named(std::string_view setting) {
   for (size_t i = 0; i < kChips.size(); ++i) {

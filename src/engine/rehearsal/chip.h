@@ -1,5 +1,11 @@
 // Rehearsal: with HCCL4PY_CHIP set, the engine is as strict as that chip.
+//
+// This folder holds what a chip refuses: the types of each operator (support_matrix), the forms of
+// calls (rules), and the use of memory (memory, hazards). The parser in rank_table/ applies a
+// chip's rules to a table field by field, as it reads.
 #pragma once
+
+#include <hccl/hccl_types.h>
 
 #include <cstdint>
 #include <string_view>
@@ -8,13 +14,20 @@ namespace hccl4py::engine {
 
 enum class Chip : uint8_t { kNone, kA2, kA3, k950 };
 
-struct ChipNames {
+// Where the chips answer the same call differently.
+struct ChipProfile {
   const char* setting;  // The value of HCCL4PY_CHIP.
   const char* product;
   const char* soc;
+  uint32_t config_capability = HCCL_COMM_CONFIG_RESERVED;
+  HcclResult null_config = HCCL_E_PARA;
+  HcclResult send_to_self = HCCL_E_PARA;
+  HcclResult unreadable_table = HCCL_E_INTERNAL;
+  bool checks_empty_items = true;  // Of a batch, and an empty batch itself.
+  bool is_always_deterministic = false;
 };
 
-const ChipNames& names_of(Chip chip);
+const ChipProfile& profile_of(Chip chip);
 
 // Fails with PARA for an unknown name.
 Chip chip_named(std::string_view setting);
@@ -27,5 +40,6 @@ inline Chip rehearsed_chip() {
 }
 
 inline bool rehearsing() { return rehearsed_chip() != Chip::kNone; }
+inline const ChipProfile& chip_profile() { return profile_of(rehearsed_chip()); }
 
 }  // namespace hccl4py::engine

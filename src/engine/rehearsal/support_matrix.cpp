@@ -54,7 +54,7 @@ std::string list_types(TypeSet types) {
                                                    HcclReduceOp op, TypeSet taken,
                                                    const char* argument) {
   const std::string call = concat(name_of(kind), reduces(kind) ? " with " + name_of(op) : "");
-  fail(HCCL_E_NOT_SUPPORT, argument, " is ", name_of(type), ", but on ", names_of(chip).product,
+  fail(HCCL_E_NOT_SUPPORT, argument, " is ", name_of(type), ", but on ", profile_of(chip).product,
        " ", call, " takes ", list_types(taken));
 }
 

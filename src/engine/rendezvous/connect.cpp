@@ -1,10 +1,9 @@
 #include "rendezvous/connect.h"
 
 #include <algorithm>
-#include <map>
 #include <set>
 
-#include "rehearsal/chip.h"
+#include "rehearsal/rules.h"
 #include "rendezvous/interface.h"
 #include "transport/net/network_transport.h"
 
@@ -19,18 +18,6 @@ auto reporting_failure(RendezvousClient& client, const Body& body) {
   } catch (const std::exception&) {
     client.abandon(current_error());
     throw;
-  }
-}
-
-void check_devices_differ(const std::vector<Member>& roster) {
-  std::map<std::pair<Digest, int32_t>, size_t> users;
-  for (size_t rank = 0; rank < roster.size(); ++rank) {
-    const auto [other, is_first] =
-        users.emplace(std::pair(roster[rank].machine, roster[rank].device), rank);
-    if (!is_first) {
-      fail(HCCL_E_PARA, "ranks ", other->second, " and ", rank, " are both on device ",
-           roster[rank].device, ", and a chip needs one device for each rank");
-    }
   }
 }
 
@@ -133,7 +120,7 @@ Connection connect(const Endpoint& endpoint, Rank size, Rank rank, const Member&
       membership.roster.push_back(each.member);
       all_have_the_file &= each.is_remote == 0;
     }
-    if (rehearsing()) check_devices_differ(membership.roster);
+    rehearsal::check_devices_differ(membership.roster);
     const auto topology = std::make_shared<Topology>(membership.roster, rank);
     if (all_have_the_file) return {share_memory(client, topology, membership).mesh, membership};
 

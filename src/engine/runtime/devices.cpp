@@ -96,11 +96,4 @@ void synchronize_device(int32_t device) {
   for (const Ref<Stream>& stream : streams) stream->synchronize(std::nullopt);
 }
 
-void check_stream_device(const Stream& stream) {
-  if (rehearsing() && stream.device() != require_device()) {
-    fail(ACL_ERROR_RT_STREAM_CONTEXT, "the stream belongs to device ", stream.device(),
-         ", but this thread's device is ", require_device());
-  }
-}
-
 }  // namespace hccl4py::engine

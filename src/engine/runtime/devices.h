@@ -27,7 +27,4 @@ int32_t current_device();
 Ref<Stream> default_stream();
 void synchronize_device(int32_t device);
 
-// In rehearsal, fails unless the stream belongs to this thread's device.
-void check_stream_device(const Stream& stream);
-
 }  // namespace hccl4py::engine

@@ -1,3 +1,4 @@
+// What a chip demands of the memory behind a pointer.
 #include "runtime/operands.h"
 
 #include "runtime/devices.h"

@@ -1,0 +1,157 @@
+#include "rehearsal/rules.h"
+
+#include <filesystem>
+#include <map>
+
+#include "communicator/communicator.h"
+#include "runtime/devices.h"
+
+namespace hccl4py::engine::rehearsal {
+
+void check_config(const HcclCommConfig& config) {
+  if (rehearsed_chip() == Chip::kA3)
+    check_field("hcclDeterministic", config.hcclDeterministic, config.hcclDeterministic <= 1,
+                "0 or 1 on Atlas A3");
+  if (rehearsed_chip() != Chip::k950) return;
+  const uint32_t traffic_class = config.hcclRdmaTrafficClass;
+  check_field("hcclRdmaTrafficClass", traffic_class, traffic_class <= 255 && traffic_class % 4 == 0,
+              "a multiple of 4 below 256");
+  check_field("hcclRdmaServiceLevel", config.hcclRdmaServiceLevel, config.hcclRdmaServiceLevel <= 7,
+              "at most 7");
+  check_field("hcclQos", config.hcclQos, config.hcclQos <= 7, "at most 7");
+}
+
+void check_deterministic_mode(int32_t mode) {
+  if (mode == 2 && rehearsed_chip() == Chip::kA3)
+    fail(HCCL_E_NOT_SUPPORT, "Atlas A3 has no strict mode");
+}
+
+void check_table_path(Chip chip, const std::string& path) {
+  if (chip != Chip::kA2 && chip != Chip::kA3) return;
+  const std::string resolved = std::filesystem::canonical(path);
+  if (!resolved.ends_with(".json") || resolved.find(".json") != resolved.size() - 5) {
+    fail(HCCL_E_INTERNAL, "rank table ", in_quotes(path), ": ", profile_of(chip).product,
+         " needs a path that ends in .json, and has that nowhere else");
+  }
+}
+
+void check_table_device(const std::string& path, Rank rank, uint32_t listed_device) {
+  if (rehearsing() && static_cast<int32_t>(listed_device) != require_device()) {
+    fail(HCCL_E_UNAVAIL, "rank table ", in_quotes(path), " gives rank ", rank, " the device_id ",
+         listed_device, ", but this thread's device is ", require_device());
+  }
+}
+
+// A chip keeps its communicators in a table per device, by name.
+void check_device_has_room(const Identity& wanted) {
+  if (!rehearsing()) return;
+  HandleTable<Communicator>::instance().for_each([&](const Ref<Communicator>& communicator) {
+    const Identity& other = communicator->identity();
+    if (other.device != wanted.device) return;
+    if (other.origin == Origin::kRankTable && wanted.origin == Origin::kRankTable &&
+        rehearsed_chip() != Chip::k950) {
+      fail(HCCL_E_UNAVAIL, "device ", wanted.device,
+           " has a communicator from a rank table already, and ", chip_profile().product,
+           " allows one at a time; destroy it, or use a root info");
+    }
+    if (other.config.name == wanted.config.name) {
+      fail(HCCL_E_PARA, "device ", wanted.device, " has a communicator named ",
+           in_quotes(other.config.name), " already; on a chip, names (hcclCommName) must differ");
+    }
+  });
+}
+
+void check_devices_differ(std::span<const Member> roster) {
+  if (!rehearsing()) return;
+  std::map<std::pair<Digest, int32_t>, size_t> users;
+  for (size_t rank = 0; rank < roster.size(); ++rank) {
+    const auto [other, is_first] =
+        users.emplace(std::pair(roster[rank].machine, roster[rank].device), rank);
+    if (!is_first) {
+      fail(HCCL_E_PARA, "ranks ", other->second, " and ", rank, " are both on device ",
+           roster[rank].device, ", and a chip needs one device for each rank");
+    }
+  }
+}
+
+void check_divisible(const Identity& parent) {
+  if (rehearsing() && parent.origin == Origin::kParent) {
+    fail(rehearsed_chip() == Chip::k950 ? HCCL_E_INTERNAL : HCCL_E_NOT_SUPPORT,
+         "a chip cannot divide a sub-communicator again; divide its parent, or use "
+         "Communicator.split");
+  }
+}
+
+void check_destroy(const Identity& communicator) {
+  if (rehearsed_chip() == Chip::k950 && communicator.device != require_device()) {
+    fail(HCCL_E_PARA, "the communicator is on device ", communicator.device,
+         ", and Ascend 950 finds it only while that device is set");
+  }
+}
+
+void check_placement(Operator kind, const Communicator& communicator, int32_t stream_device) {
+  if (!rehearsing()) return;
+  const int32_t device = require_device();
+  if (communicator.identity().device != device || stream_device != device) {
+    fail(HCCL_E_PARA, "the communicator is on device ", communicator.identity().device,
+         ", the stream on device ", stream_device, " and this thread on device ", device,
+         "; a chip needs all three to agree");
+  }
+  if (kind != Operator::kAllGatherV && kind != Operator::kReduceScatterV) return;
+  const Topology& layout = communicator.layout();
+  if (rehearsed_chip() == Chip::kA3 && layout.machine_count() > 1) {
+    fail(HCCL_E_NOT_SUPPORT, "on Atlas A3, ", name_of(kind), " works within one server only");
+  }
+  for (size_t machine = 0; rehearsed_chip() == Chip::kA2 && machine < layout.machine_count();
+       ++machine) {
+    if (layout.ranks_on(machine).size() != layout.ranks_here().size()) {
+      fail(HCCL_E_NOT_SUPPORT, "on Atlas A2, ", name_of(kind),
+           " needs the same number of ranks on every server");
+    }
+  }
+}
+
+// Equal pointers are forbidden by the documentation, and not checked by the library.
+void check_not_in_place(const Collective& call) {
+  if (rehearsing() && call.send != nullptr && call.send == call.recv) {
+    fail(HCCL_E_PARA, "send_data and recv_data are the same buffer, which a chip forbids in ",
+         name_of(call.kind()));
+  }
+}
+
+void check_exchanged_types(HcclDataType send_type, HcclDataType recv_type) {
+  if (rehearsed_chip() == Chip::k950 && element_bytes(send_type) != element_bytes(recv_type)) {
+    fail(HCCL_E_PARA,
+         "send_type and recv_type differ in size, and Ascend 950 would silently use recv_type for "
+         "both");
+  }
+}
+
+// Ascend 950 sorts a peer's items by size, so only the documented form is sure to pair up.
+void check_batch(std::span<const Transfer> transfers, Rank size) {
+  if (rehearsed_chip() != Chip::k950) return;
+  std::vector<bool> seen(size_t{2} * size);
+  for (const Transfer& transfer : transfers) {
+    const size_t line = size_t{2} * transfer.peer() + (transfer.is_send() ? 1 : 0);
+    if (seen[line]) {
+      fail(HCCL_E_PARA, "items has two ", name_of(transfer.signature.kind), "s for rank ",
+           transfer.peer(),
+           ", which Ascend 950 may silently reorder; use one item per peer and direction");
+    }
+    seen[line] = true;
+  }
+}
+
+void check_stream_device(int32_t stream_device) {
+  if (rehearsing() && stream_device != require_device()) {
+    fail(ACL_ERROR_RT_STREAM_CONTEXT, "the stream belongs to device ", stream_device,
+         ", but this thread's device is ", require_device());
+  }
+}
+
+void check_queued_copy(aclrtMemcpyKind kind) {
+  if (kind == ACL_MEMCPY_HOST_TO_HOST && rehearsing())
+    fail(HCCL_E_NOT_SUPPORT, "a chip cannot queue a copy from host to host");
+}
+
+}  // namespace hccl4py::engine::rehearsal
