@@ -28,11 +28,13 @@ void load_library() { package_attribute("_backend", "load")(); }
 std::vector<std::string> attach_library(const std::vector<uintptr_t>& handles) {
   Library found;
   std::vector<std::string> missing;
-#define HCCL4PY_NEED(name) \
+#define HCCL4PY_NEED(name, arity) \
   if (!resolve(found.name, handles)) missing.emplace_back(#name);
-#define HCCL4PY_WANT(name) resolve(found.name, handles);
-  HCCL4PY_STANDARD_CALLS(HCCL4PY_NEED)
-  HCCL4PY_HOST_CALLS(HCCL4PY_WANT)
+#define HCCL4PY_WANT(name, arity) resolve(found.name, handles);
+  HCCL4PY_HCCL_CALLS(HCCL4PY_NEED)
+  HCCL4PY_ACL_CALLS(HCCL4PY_NEED)
+  HCCL4PY_ENGINE_CALLS(HCCL4PY_WANT)
+  HCCL4PY_WANT(aclrtPointerGetAttributes, 2)
 #undef HCCL4PY_NEED
 #undef HCCL4PY_WANT
   the_library = found;

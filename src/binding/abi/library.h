@@ -9,26 +9,7 @@
 #include <type_traits>
 #include <vector>
 
-// clang-format off
-#define HCCL4PY_STANDARD_CALLS(X) \
-  X(HcclGetRootInfo) X(HcclCommInitRootInfo) X(HcclCommInitRootInfoConfig) \
-  X(HcclCommInitClusterInfo) X(HcclCommInitClusterInfoConfig) X(HcclCreateSubCommConfig) \
-  X(HcclCommInitAll) X(HcclCommDestroy) X(HcclGetRankSize) X(HcclGetRankId) X(HcclGetCommName) \
-  X(HcclGetCommAsyncError) X(HcclGetErrorString) X(HcclGetCommConfigCapability) X(HcclBarrier) \
-  X(HcclAllReduce) X(HcclReduce) X(HcclBroadcast) X(HcclAllGather) X(HcclAllGatherV) \
-  X(HcclScatter) X(HcclReduceScatter) X(HcclReduceScatterV) X(HcclAlltoAll) X(HcclAlltoAllV) \
-  X(HcclAlltoAllVC) X(HcclSend) X(HcclRecv) X(HcclBatchSendRecv) \
-  X(aclInit) X(aclGetRecentErrMsg) X(aclrtGetSocName) X(aclrtGetDeviceCount) X(aclrtSetDevice) \
-  X(aclrtGetDevice) X(aclrtGetCurrentContext) X(aclrtSetCurrentContext) X(aclrtMalloc) \
-  X(aclrtFree) X(aclrtMallocHost) X(aclrtFreeHost) X(aclrtMemcpy) X(aclrtMemcpyAsync) \
-  X(aclrtCreateStream) X(aclrtDestroyStream) X(aclrtSynchronizeStreamWithTimeout) \
-  X(aclrtStreamAbort) X(aclrtCreateEvent) X(aclrtDestroyEvent) X(aclrtRecordEvent) \
-  X(aclrtStreamWaitEvent) X(aclrtQueryEventStatus) X(aclrtSynchronizeEventWithTimeout)
-
-// Used only where the library is the host engine.
-#define HCCL4PY_HOST_CALLS(X) \
-  X(Hccl4pyGetChip) X(Hccl4pySetInitWatch) X(Hccl4pyCommExpire) X(aclrtPointerGetAttributes)
-// clang-format on
+#include "calls.h"
 
 namespace hccl4py {
 
@@ -54,9 +35,11 @@ struct Function<Result(Parameters...)> {
 };
 
 struct Library {
-#define HCCL4PY_DECLARE(name) Function<decltype(::name)> name{#name};
-  HCCL4PY_STANDARD_CALLS(HCCL4PY_DECLARE)
-  HCCL4PY_HOST_CALLS(HCCL4PY_DECLARE)
+#define HCCL4PY_DECLARE(name, arity) Function<decltype(::name)> name{#name};
+  HCCL4PY_HCCL_CALLS(HCCL4PY_DECLARE)
+  HCCL4PY_ACL_CALLS(HCCL4PY_DECLARE)
+  HCCL4PY_ENGINE_CALLS(HCCL4PY_DECLARE)
+  HCCL4PY_DECLARE(aclrtPointerGetAttributes, 2)  // Asked of the host engine alone.
 #undef HCCL4PY_DECLARE
 
   // Whether it is the host engine, by whatever name it was loaded.
