@@ -9,7 +9,7 @@
 
 #include "algorithms/operators.h"
 #include "kernels/data_types.h"
-#include "transport/transport.h"
+#include "transport/link.h"
 
 namespace hccl4py::engine {
 

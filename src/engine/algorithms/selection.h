@@ -5,6 +5,7 @@
 #include <bit>
 
 #include "support/memory_file.h"
+#include "transport/sender.h"
 #include "transport/topology.h"
 
 namespace hccl4py::engine::selection {

@@ -16,6 +16,7 @@
 #include <vector>
 
 #include "algorithms/call.h"
+#include "transport/sender.h"
 #include "transport/topology.h"
 
 namespace hccl4py::engine {

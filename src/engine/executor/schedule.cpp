@@ -32,7 +32,7 @@ bool overlaps_oddly(const Collective& call, Rank self) {
 
 Schedule::Schedule(Mesh& mesh)
     : mesh_(mesh),
-      ring_(mesh.staging_ring(Lane::kCollective)),
+      sender_(mesh.sender(Lane::kCollective)),
       self_(mesh.topology().rank()),
       plan_(mesh.topology()),
       inputs_(mesh.topology().size()) {}
@@ -83,65 +83,35 @@ bool Schedule::save_input(size_t& budget_bytes) {
 
 // Does all of one chunk, or nothing.
 bool Schedule::run(const Step& step, Chunk chunk) {
-  for (const Rank target : step.targets) {
-    if (!link(target).has_room()) {
-      awaited_ = target;
-      return false;
-    }
-  }
   if (!gather(step, chunk)) return false;
-  const size_t result_bytes = chunk.bytes * (step.gives_wide ? 2 : 1);
-  const std::optional<Carrier> carrier = find_carrier(step, result_bytes);
-  if (!carrier) return false;
+  const std::byte* const input = inputs_[0];
+  const bool copies_own = !step.reduces && step.sources[0] == self_;
+  const std::optional<Reservation> outgoing =
+      step.targets.empty()
+          ? Reservation{}
+          : sender_.reserve(step.targets, copies_own ? input : nullptr,
+                            chunk.bytes * (step.gives_wide ? 2 : 1), step.zero_copy, awaited_);
+  if (!outgoing) return false;
   gathered_ = 0;
 
   std::byte* const output =
       step.output == nullptr || chunk.bytes == 0 ? nullptr : step.output + chunk.offset;
-  const std::byte* const input = inputs_[0];
-  const bool is_own = step.sources[0] == self_;
   if (step.reduces) {
-    if (chunk.bytes != 0) reduce(step, chunk.bytes, output, *carrier);
+    if (chunk.bytes != 0) reduce(step, chunk.bytes, output, *outgoing);
   } else {
-    if (carrier->is_ring) {
-      ring_.copier().copy(carrier->memory, input, chunk.bytes);
-    } else if (carrier->memory != nullptr) {
-      copy_bytes(carrier->memory, input, chunk.bytes);
-    }
-    if (output != nullptr && !is_own) copy_out(output, input, chunk.bytes, step.sources[0]);
+    sender_.fill(*outgoing, input);
+    if (output != nullptr && !copies_own) copy_out(output, input, chunk.bytes, step.sources[0]);
   }
-  // Data read from a peer's own buffer is passed on only once that read is known to be whole.
-  for (const Rank source : step.sources) {
-    if (source != self_) link(source).verify();
-  }
-  for (const Rank target : step.targets) {
-    link(target).send(call_->signature_for(target).header(),
-                      carrier->memory != nullptr ? carrier->memory : input, result_bytes);
-    if (carrier->is_ring) ring_.hold_for(target, link(target));
-  }
+  // Before the sends: data read from a peer's own buffer is passed on only if the read was whole.
   for (const Rank source : step.sources) {
     if (source != self_) link(source).pop();
   }
+  for (const Rank target : step.targets)
+    sender_.send(target, call_->signature_for(target).header(), *outgoing);
   // A rank's copy to itself comes last, so that its peers need not wait for it.
-  if (!step.reduces && is_own && output != nullptr && output != input)
+  if (copies_own && output != nullptr && output != input)
     copy_out(output, input, chunk.bytes, self_);
   return true;
-}
-
-// None if the staging ring is needed, and full.
-std::optional<Schedule::Carrier> Schedule::find_carrier(const Step& step, size_t bytes) {
-  if (step.targets.empty()) return Carrier{};
-  if (bytes <= kInlineBytes) return step.reduces ? Carrier{small_.data()} : Carrier{};
-  const auto can_zero_copy = [&](Rank target) {
-    return link(target).can_zero_copy(inputs_[0], bytes, step.zero_copy);
-  };
-  if (step.zero_copy != ZeroCopy::kNever && std::ranges::all_of(step.targets, can_zero_copy))
-    return Carrier{};
-  if (std::byte* const buffer =
-          step.targets.size() == 1 ? link(step.targets[0]).spare_buffer(bytes) : nullptr) {
-    return Carrier{buffer};
-  }
-  if (std::byte* const staged = ring_.reserve(bytes, awaited_)) return Carrier{staged, true};
-  return std::nullopt;
 }
 
 bool Schedule::gather(const Step& step, Chunk chunk) {
@@ -167,13 +137,14 @@ bool Schedule::gather(const Step& step, Chunk chunk) {
   return true;
 }
 
-void Schedule::reduce(const Step& step, size_t bytes, std::byte* output, Carrier carrier) {
-  Reduction job{inputs_.data(), step.sources.size(), output, carrier.memory, plan_.is_streaming()};
+void Schedule::reduce(const Step& step, size_t bytes, std::byte* output,
+                      const Reservation& outgoing) {
+  Reduction job{inputs_.data(), step.sources.size(), output, outgoing.buffer, plan_.is_streaming()};
   // Only one of the two destinations can bypass the cache.
-  const bool carrier_bypasses = carrier.is_ring && ring_.copier().bypasses_cache();
-  if (output == nullptr || (carrier_bypasses && !job.streaming)) {
+  const bool outgoing_bypasses = sender_.bypasses_cache(outgoing);
+  if (output == nullptr || (outgoing_bypasses && !job.streaming)) {
     std::swap(job.output, job.mirror);
-    job.streaming = carrier_bypasses;
+    job.streaming = outgoing_bypasses;
   }
   const IeeeFloatMode mode;
   if (step.takes_wide || step.gives_wide) [[unlikely]] {
@@ -186,7 +157,7 @@ void Schedule::reduce(const Step& step, size_t bytes, std::byte* output, Carrier
 
 void Schedule::copy_out(std::byte* output, const std::byte* data, size_t bytes, Rank source) {
   if (data == nullptr) {
-    link(source).read(output);
+    link(source).peek()->source->read(output);
   } else {
     copy_bytes(output, data, bytes, plan_.is_streaming());
   }

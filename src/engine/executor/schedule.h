@@ -26,23 +26,16 @@ class Schedule {
     size_t bytes;
   };
 
-  // Where a step puts its result for its targets; with no memory, they get the input as it is.
-  struct Carrier {
-    std::byte* memory = nullptr;
-    bool is_ring = false;
-  };
-
   bool save_input(size_t& budget_bytes);
   bool run(const Step& step, Chunk chunk);
   bool gather(const Step& step, Chunk chunk);
-  std::optional<Carrier> find_carrier(const Step& step, size_t bytes);
-  void reduce(const Step& step, size_t bytes, std::byte* output, Carrier carrier);
+  void reduce(const Step& step, size_t bytes, std::byte* output, const Reservation& outgoing);
   void copy_out(std::byte* output, const std::byte* data, size_t bytes, Rank source);
   bool settle();
   Link& link(Rank peer) { return mesh_.link(peer, Lane::kCollective); }
 
   Mesh& mesh_;
-  StagingRing& ring_;
+  Sender& sender_;
   const Rank self_;
   const KernelSet& kernels_ = best_kernels();
 
@@ -55,7 +48,6 @@ class Schedule {
   size_t settled_ = 0;   // Of the other ranks, once the rounds are over.
   Rank awaited_ = kNoRank;
   std::vector<const std::byte*> inputs_;
-  std::array<std::byte, kInlineBytes> small_{};
   // An input that the output would overwrite is copied first.
   std::unique_ptr<std::byte[]> snapshot_;
   std::span<const std::byte> unsaved_;

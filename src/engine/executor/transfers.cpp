@@ -55,12 +55,9 @@ class Transfers::Pass {
 
   bool send(Item& item) {
     const Transfer& transfer = item.transfer;
-    Link& data = mesh_.link(transfer.peer(), Lane::kSendData);
     if (transfer.bytes <= kInlineBytes && !item.is_started) {
-      if (!data.has_room() || !affords(transfer.bytes)) return false;
-      data.send(transfer.signature.header(), transfer.send, transfer.bytes);
+      if (!send_chunk(item)) return false;
       item.is_started = true;
-      count(item, transfer.bytes);
     }
     Link& ready = mesh_.link(transfer.peer(), Lane::kRecvReady);
     if (!item.is_matched) {
@@ -71,32 +68,23 @@ class Transfers::Pass {
       item.is_matched = moved_ = true;
     }
     while (item.done_bytes < transfer.bytes) {
-      const size_t bytes = next_bytes(item);
-      if (!data.has_room() || !affords(bytes) || !post(item, data, bytes)) return false;
-      count(item, bytes);
+      if (!send_chunk(item)) return false;
     }
-    return data.is_settled();
+    return mesh_.link(transfer.peer(), Lane::kSendData).is_settled();
   }
 
-  bool post(Item& item, Link& data, size_t bytes) {
+  bool send_chunk(Item& item) {
     const Transfer& transfer = item.transfer;
     const std::byte* const from = transfer.send + item.done_bytes;
-    if (bytes <= kInlineBytes ||
-        data.can_zero_copy(from, bytes, selection::zero_copy(transfer.bytes))) {
-      data.send(transfer.signature.header(), from, bytes);
-      return true;
-    }
-    if (std::byte* const buffer = data.spare_buffer(bytes)) {
-      copy_bytes(buffer, from, bytes);
-      data.send(transfer.signature.header(), buffer, bytes);
-      return true;
-    }
-    StagingRing& ring = mesh_.staging_ring(Lane::kSendData);
-    std::byte* const staged = ring.reserve(bytes, item.awaited);
-    if (staged == nullptr) return false;
-    ring.copier().copy(staged, from, bytes);
-    data.send(transfer.signature.header(), staged, bytes);
-    ring.hold_for(transfer.peer(), data);
+    const size_t bytes = next_bytes(item);
+    if (!affords(bytes)) return false;
+    Sender& sender = mesh_.sender(Lane::kSendData);
+    const auto outgoing = sender.reserve(mesh_.topology().only(transfer.peer()), from, bytes,
+                                         selection::zero_copy(transfer.bytes), item.awaited);
+    if (!outgoing) return false;
+    sender.fill(*outgoing, from);
+    sender.send(transfer.peer(), transfer.signature.header(), *outgoing);
+    count(item, bytes);
     return true;
   }
 
@@ -105,7 +93,7 @@ class Transfers::Pass {
     Link& ready = mesh_.link(transfer.peer(), Lane::kRecvReady);
     if (!item.is_started) {
       if (!ready.has_room()) return false;
-      ready.send(transfer.signature.header(), nullptr, 0);
+      ready.send(transfer.signature.header(), {});
       item.is_started = moved_ = true;
     }
     Link& data = mesh_.link(transfer.peer(), Lane::kSendData);
@@ -120,7 +108,6 @@ class Transfers::Pass {
         copy_bytes(transfer.recv + item.done_bytes, message->data, bytes,
                    selection::streams(mesh_.topology(), transfer.bytes));
       }
-      data.verify();
       data.pop();
       item.is_matched = true;
       count(item, bytes);

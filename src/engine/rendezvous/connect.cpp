@@ -42,6 +42,7 @@ Meshed share_memory(RendezvousClient& client, const std::shared_ptr<Topology>& t
   Meshed meshed{nullptr, remote.get()};
   meshed.mesh = std::make_unique<Mesh>(topology, segment, probes, std::move(remote));
   const auto abilities = client.gather(meshed.mesh->reads_all_peers() ? "reads" : "", true);
+  meshed.mesh->learn_peer_abilities();
   if (std::ranges::count(abilities, "") == 0) topology->allow_cross_memory();
   return meshed;
 }

@@ -4,8 +4,8 @@
 #include <memory>
 #include <vector>
 
+#include "transport/sender.h"
 #include "transport/shm/shared_memory.h"
-#include "transport/staging_ring.h"
 
 namespace hccl4py::engine {
 
@@ -17,9 +17,10 @@ class Mesh {
 
   const Topology& topology() const { return *topology_; }
   bool reads_all_peers() const { return local_.reads_all_peers(); }
+  void learn_peer_abilities() { local_.learn_peer_abilities(); }
   Link& link(Rank peer, Lane lane) { return *links_[static_cast<size_t>(lane)][peer]; }
-  StagingRing& staging_ring(Lane lane) {
-    return lane == Lane::kCollective ? collective_ring_ : transfer_ring_;
+  Sender& sender(Lane lane) {
+    return lane == Lane::kCollective ? collective_sender_ : transfer_sender_;
   }
 
   // These are Transport's calls, for all peers at once.
@@ -52,14 +53,16 @@ class Mesh {
       action(*remote_);
   }
 
+  std::vector<Link*> route_all(Lane lane);
+  Sender make_sender(const Segment& segment, Lane lane) const;
   Transport& route(Rank peer) { return topology_->is_local(peer) ? local_ : *remote_; }
 
   std::shared_ptr<const Topology> topology_;
   SharedMemoryTransport local_;
   std::unique_ptr<Transport> remote_;
   std::array<std::vector<Link*>, kLanes> links_;
-  StagingRing collective_ring_;
-  StagingRing transfer_ring_;
+  Sender collective_sender_;
+  Sender transfer_sender_;
 };
 
 }  // namespace hccl4py::engine

@@ -4,8 +4,8 @@
 #include <span>
 
 #include "support/memory_file.h"
+#include "transport/link.h"
 #include "transport/ring_copier.h"
-#include "transport/transport.h"
 
 namespace hccl4py::engine {
 

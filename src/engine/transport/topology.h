@@ -7,7 +7,7 @@
 
 #include "support/caches.h"
 #include "support/digest.h"
-#include "transport/transport.h"
+#include "transport/link.h"
 
 namespace hccl4py::engine {
 

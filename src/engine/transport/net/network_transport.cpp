@@ -20,6 +20,7 @@ Packet make_packet(Packet::Kind kind, const Header& header = {}, uint64_t number
 
 }  // namespace
 
+// UCX cannot withdraw one send, so it never gets to read a program's buffer: nothing is zero-copy.
 class NetworkTransport::Queue final : public Link {
  public:
   Queue(NetworkTransport& transport, Node node, Lane lane)
@@ -35,10 +36,10 @@ class NetworkTransport::Queue final : public Link {
     return sent_ - state_.acknowledged < kWindow;
   }
 
-  void send(const Header& header, const std::byte* data, size_t bytes) override {
+  void send(const Header& header, const Payload& payload) override {
     const std::lock_guard lock(network_.mutex());
     Packet packet = make_packet(Packet::kMessage, header, ++sent_);
-    sizes_[sent_ % kWindow] = bytes;
+    sizes_[sent_ % kWindow] = payload.bytes;
     size_t under_way = 0;
     for (uint64_t message = sent_; message > state_.acknowledged; --message)
       under_way += sizes_[message % kWindow];
@@ -46,21 +47,16 @@ class NetworkTransport::Queue final : public Link {
       packet.wants_ack = 1;
       last_to_confirm_ = sent_;
     }
-    transmit(packet, {data, bytes});
+    transmit(packet, payload);
   }
 
   // The buffer that was used last is still in this core's cache, where the staging ring is not.
-  std::byte* spare_buffer(size_t bytes) override {
+  std::byte* take_buffer(size_t bytes) override {
     const std::lock_guard lock(network_.mutex());
     if (network_.is_backed_up()) return nullptr;
     spare_ = network_.spare_payload();
     spare_.resize(bytes);
     return spare_.data();
-  }
-
-  // UCX cannot withdraw one send, so it never gets to read a program's buffer.
-  bool can_zero_copy(const std::byte* /*data*/, size_t /*bytes*/, ZeroCopy /*zero_copy*/) override {
-    return false;
   }
 
   uint64_t released() override {
@@ -89,11 +85,6 @@ class NetworkTransport::Queue final : public Link {
     return &message_;
   }
 
-  // Every message has an address, and none is lent.
-  void read(std::byte* /*to*/) override {}
-
-  void verify() override {}
-
   void pop() override {
     const std::lock_guard lock(network_.mutex());
     network_.recycle(std::exchange(slot_at(0).payload, {}));
@@ -117,13 +108,14 @@ class NetworkTransport::Queue final : public Link {
   }
   bool has_arrived(size_t ahead) { return slot_at(ahead).number == state_.consumed + ahead + 1; }
 
-  void transmit(Packet packet, std::span<const std::byte> payload) {
+  void transmit(Packet packet, const Payload& payload) {
     packet.channel = transport_.channel_id_;
     packet.lane = lane_;
     packet.consumed = reported_ = state_.consumed;
-    const bool is_staged = payload.size() > kInlineBytes && spare_.empty();
-    network_.send(transport_.channel_, node_, packet, payload,
-                  is_staged ? transport_.staging_ : nullptr, std::exchange(spare_, {}));
+    network_.send(transport_.channel_, node_, packet, {payload.data, payload.bytes},
+                  payload.protocol == Protocol::kStaged ? transport_.staging_ : nullptr,
+                  payload.protocol == Protocol::kPingPong ? std::exchange(spare_, {})
+                                                          : std::vector<std::byte>());
   }
 
   NetworkTransport& transport_;
@@ -136,7 +128,7 @@ class NetworkTransport::Queue final : public Link {
   bool owes_ack_ = false;
   uint64_t last_to_confirm_ = 0;
   std::array<size_t, kWindow> sizes_{};
-  std::vector<std::byte> spare_;  // From spare_buffer until the send that follows it.
+  std::vector<std::byte> spare_;  // From take_buffer until the send that follows it.
   Message message_{};
 };
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 
 #include "transport/shm/segment.h"
@@ -26,11 +27,12 @@ class PingPong {
   }
 
   // The one that arrived last, which is the likeliest to be in the cache.
-  std::byte* spare(size_t bytes) const {
-    return count_ != 0 && bytes <= bytes_ ? all_[held_[count_ - 1]] : nullptr;
+  std::byte* take(size_t bytes) {
+    return count_ != 0 && bytes <= bytes_ ? all_[held_[--count_]] : nullptr;
   }
-  // Returns the number of the spare one.
-  uint64_t give_away() { return held_[--count_]; }
+  uint64_t number_of(const std::byte* buffer) const {
+    return static_cast<uint64_t>(std::ranges::find(all_, buffer) - all_.begin());
+  }
 
   // Null if the peer cannot have sent this.
   const std::byte* arriving(uint64_t number, size_t bytes) const {

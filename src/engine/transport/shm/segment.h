@@ -19,8 +19,6 @@ namespace hccl4py::engine {
 // Processors fetch cache lines in pairs, so unrelated flags are kept two lines apart.
 inline constexpr size_t kApart = 2 * kCacheLine;
 
-enum class Protocol : uint8_t { kInline, kStaged, kPingPong, kMapped, kCrossMemory };
-
 // A message in a queue. The sender writes it; the release store of `number` publishes the rest.
 struct alignas(kCacheLine) Cell {
   std::atomic<uint32_t> number;  // Which message this is, counting from 1.

@@ -15,6 +15,10 @@ void prefetch_to_write(const void* address) {
 #endif
 }
 
+bool is_zero_copy(Protocol protocol) {
+  return protocol == Protocol::kMapped || protocol == Protocol::kCrossMemory;
+}
+
 }  // namespace
 
 struct SharedMemoryTransport::Peer {
@@ -29,7 +33,7 @@ struct SharedMemoryTransport::Peer {
 };
 
 // Both directions of one lane.
-class SharedMemoryTransport::Queue final : public Link {
+class SharedMemoryTransport::Queue final : public Link, CrossMemorySource {
  public:
   Queue(SharedMemoryTransport& transport, Peer& peer, Lane lane)
       : transport_(transport),
@@ -43,33 +47,23 @@ class SharedMemoryTransport::Queue final : public Link {
         peer_ring_(transport.segment_->staging_ring(peer.local_rank, lane)) {}
 
   Receipt& own_receipt() { return own_receipt_; }
+  void learn_peer_abilities() { peer_maps_heap_ = peer_receipt_.maps_heap; }
 
   bool has_room() override { return sent_ - released_ < depth_ || sent_ - released() < depth_; }
 
-  void send(const Header& header, const std::byte* data, size_t bytes) override {
-    if (bytes > kInlineBytes) {
-      if (data == peer_.ping_pong.spare(bytes))
-        return refer(header, bytes, Protocol::kPingPong, peer_.ping_pong.give_away());
-      const uint64_t offset =
-          reinterpret_cast<uintptr_t>(data) - reinterpret_cast<uintptr_t>(own_ring_.data());
-      return offset < own_ring_.size() ? refer(header, bytes, Protocol::kStaged, offset)
-                                       : send_zero_copy(header, data, bytes);
-    }
+  std::byte* take_buffer(size_t bytes) override { return peer_.ping_pong.take(bytes); }
+
+  void send(const Header& header, const Payload& payload) override {
     // Gathered first, so that the line is written in one burst while the peer polls it.
-    std::array<std::byte, kInlineBytes> payload{};
-    if (bytes != 0) std::memcpy(payload.data(), data, bytes);
-    post(header, bytes, Protocol::kInline, payload);
-  }
-
-  std::byte* spare_buffer(size_t bytes) override { return peer_.ping_pong.spare(bytes); }
-
-  bool can_zero_copy(const std::byte* data, size_t bytes, ZeroCopy zero_copy) override {
-    if (!is_mapping_known_) {
-      peer_maps_ = peer_receipt_.maps_heap;
-      is_mapping_known_ = true;
+    std::array<std::byte, kInlineBytes> content{};
+    if (payload.protocol != Protocol::kInline) {
+      const uint64_t place = place_of(payload);
+      std::memcpy(content.data(), &place, sizeof place);
+    } else if (payload.bytes != 0) {
+      std::memcpy(content.data(), payload.data, payload.bytes);
     }
-    return zero_copy == ZeroCopy::kOrCrossMemory ||
-           (zero_copy != ZeroCopy::kNever && peer_maps_ && Heap::instance().offset_of(data, bytes));
+    post(header, payload.bytes, payload.protocol, content);
+    if (is_zero_copy(payload.protocol)) last_zero_copy_ = sent_;
   }
 
   uint64_t released() override {
@@ -91,6 +85,7 @@ class SharedMemoryTransport::Queue final : public Link {
     protocol_ = static_cast<Protocol>(cell.protocol);
     std::memcpy(&place_, cell.payload.data(), sizeof place_);
     message_.data = locate(cell);
+    message_.source = this;
     is_open_ = true;
     return &message_;
   }
@@ -103,16 +98,13 @@ class SharedMemoryTransport::Queue final : public Link {
     }
   }
 
-  void verify() override {
-    if (protocol_ == Protocol::kMapped || protocol_ == Protocol::kCrossMemory) {
+  void pop() override {
+    if (is_zero_copy(protocol_)) {
       // The owner changes its state before it returns to its caller. If it has not yet, then all
       // that was read above was read while its call still held the buffer.
       std::atomic_thread_fence(std::memory_order_acquire);
       if (peer_.record.state.load() != Record::kWorking) transport_.fail_withdrawn(peer_);
     }
-  }
-
-  void pop() override {
     if (protocol_ == Protocol::kPingPong) peer_.ping_pong.keep(place_);
     is_open_ = false;
     own_receipt_.consumed.store(++consumed_, std::memory_order_release);
@@ -131,20 +123,19 @@ class SharedMemoryTransport::Queue final : public Link {
            static_cast<uint32_t>(index + 1);
   }
 
-  void send_zero_copy(const Header& header, const std::byte* data, size_t bytes) {
-    if (const auto offset = Heap::instance().offset_of(data, bytes); offset && peer_maps_) {
-      transport_.publish_heap();
-      refer(header, bytes, Protocol::kMapped, *offset);
-    } else {
-      refer(header, bytes, Protocol::kCrossMemory, reinterpret_cast<uint64_t>(data));
+  // How the peer finds a payload that is not inline; the reverse of locate.
+  uint64_t place_of(const Payload& payload) {
+    switch (payload.protocol) {
+      case Protocol::kStaged:
+        return static_cast<uint64_t>(payload.data - own_ring_.data());
+      case Protocol::kPingPong:
+        return peer_.ping_pong.number_of(payload.data);
+      case Protocol::kMapped:
+        transport_.publish_heap();
+        return *Heap::instance().offset_of(payload.data, payload.bytes);
+      default:
+        return reinterpret_cast<uint64_t>(payload.data);
     }
-    last_zero_copy_ = sent_;
-  }
-
-  void refer(const Header& header, size_t bytes, Protocol protocol, uint64_t place) {
-    std::array<std::byte, kInlineBytes> payload{};
-    std::memcpy(payload.data(), &place, sizeof place);
-    post(header, bytes, protocol, payload);
   }
 
   void post(const Header& header, size_t bytes, Protocol protocol,
@@ -194,10 +185,8 @@ class SharedMemoryTransport::Queue final : public Link {
   const std::span<const std::byte> own_ring_;
   const std::span<const std::byte> peer_ring_;
 
-  // Copies of the peer's receipt, whose cache line is worth leaving with the peer.
+  // A copy of the peer's receipt, whose cache line is worth leaving with the peer.
   uint64_t released_ = 0;
-  bool is_mapping_known_ = false;
-  bool peer_maps_ = false;
 
   uint64_t last_zero_copy_ = 0;
   uint64_t consumed_ = 0;
@@ -243,6 +232,13 @@ SharedMemoryTransport::SharedMemoryTransport(std::shared_ptr<const Segment> segm
 SharedMemoryTransport::~SharedMemoryTransport() {
   record_.state.store(Record::kLeft);
   std::atomic_thread_fence(std::memory_order_seq_cst);
+}
+
+void SharedMemoryTransport::learn_peer_abilities() {
+  for (const auto& peer : peers_) {
+    if (!peer) continue;
+    for (const auto& queue : peer->queues) queue->learn_peer_abilities();
+  }
 }
 
 Link& SharedMemoryTransport::link(Rank peer, Lane lane) {

@@ -7,6 +7,7 @@
 #include "runtime/doorbell.h"
 #include "transport/shm/peer_memory.h"
 #include "transport/shm/segment.h"
+#include "transport/transport.h"
 
 namespace hccl4py::engine {
 
@@ -19,6 +20,9 @@ class SharedMemoryTransport final : public Transport {
   ~SharedMemoryTransport() override;
 
   bool reads_all_peers() const { return reads_all_peers_; }
+
+  // Call after that last handshake.
+  void learn_peer_abilities();
 
   Link& link(Rank peer, Lane lane) override;
   void poll() override {}
