@@ -212,6 +212,7 @@ def test_it_shares_the_loaded_copy_and_leaves_its_runtime_running(tmp_path):
     assert fresh(beside_another_user, tmp_path / "loaded", **environment) == [
         "aclInit",
         "HcclCommInitRootInfo",
+        "HcclGetCommName",
         "HcclCommDestroy",
     ]
 

@@ -1,5 +1,6 @@
 """Communicator's methods against the reference."""
 
+import ctypes
 import functools
 import itertools
 import math
@@ -12,7 +13,16 @@ import pytest
 
 import hccl4py
 import reference
-from harness import assert_error, comm_threads, failure_of, on_both_engines, results
+from harness import (
+    PARA,
+    PTR,
+    assert_error,
+    comm_threads,
+    failure_of,
+    flat_threads,
+    on_both_engines,
+    results,
+)
 from hccl4py import acl, types
 
 
@@ -258,3 +268,53 @@ def test_split_nests_and_orders_by_key():
         None,
     ]
     assert comm_threads(5, body) == expected
+
+
+@on_both_engines
+def test_name_ranks_and_local_rank():
+    def body(comm):
+        half = comm.split(comm.rank % 2, key=-comm.rank, name=f"half {comm.rank % 2}")
+        with half, half.split(0, key=-half.rank) as again:
+            assert again.name not in ("", comm.name, half.name)
+            assert hccl4py.get_comm_name(half.handle) == half.name
+            assert hccl4py.Communicator.from_handle(again.handle).ranks == again.ranks
+            return comm.name, comm.ranks, comm.local_rank, half.name, half.ranks, again.ranks
+
+    config = hccl4py.config_init(hcclCommName="world")
+    assert comm_threads(4, body, config=config)[3] == (
+        "world",
+        (0, 1, 2, 3),
+        3,
+        "half 1",
+        (3, 1),
+        (1, 3),
+    )
+
+
+def test_split_keeps_the_config():
+    def body(comm):
+        with comm.split(0) as part:
+            return failure_of(part.recv, bytearray(1), 1 - part.rank)
+
+    for error in comm_threads(2, body, config=hccl4py.config_init(hcclExecTimeOut=1)):
+        assert_error(error, hccl4py.HcclResult.HCCL_E_TIMEOUT, "hcclExecTimeOut=1")
+
+
+@on_both_engines
+def test_from_handle_takes_arrays_and_leaves_the_handle_alive():
+    def body(handle, _stream, rank):
+        for given in (handle, handle.value, ctypes.c_void_p(handle.value)):
+            with hccl4py.Communicator.from_handle(given, timeout=100) as comm:
+                assert (comm.rank, comm.size, comm.device, comm.timeout) == (rank, 2, rank, 100)
+                work = comm.all_reduce(np.ones(2, np.float32), async_op=True)
+            assert work.wait().tolist() == [2, 2]
+            assert "closed" in repr(comm)
+            assert_error(failure_of(comm.barrier), PTR, "closed")
+        comm = hccl4py.Communicator.from_handle(handle)
+        assert comm.all_reduce(1) == hccl4py.get_rank_size(handle) == 2
+        hccl4py.destroy_comm(handle)
+        assert_error(failure_of(comm.barrier), PTR, "closed")
+
+    flat_threads(2, body)
+    assert_error(failure_of(hccl4py.Communicator.from_handle, None), PTR, "null")
+    assert_error(failure_of(hccl4py.Communicator.from_handle, 12345), PARA, "not valid")

@@ -374,3 +374,42 @@ def test_a_table_that_leads_nowhere(hosts, tmp_path, has_addresses, variables, r
     assert_error(
         fresh(alone_with_a_table, path, 1, prefix=hosts.prefix(1), **variables), result, phrase
     )
+
+
+def broadcast_slowly():
+    with hccl4py.init() as world, hccl4py.init(timeout=2) as comm:
+        x = np.full(12 * MIB, comm.rank == 0)
+        start = time.monotonic()
+        comm.broadcast(x)
+        world.barrier()
+        return bool(x.all()), time.monotonic() - start > 2
+
+
+def test_the_timeout_does_not_fire_while_data_flows(hosts):
+    shape = [*hosts.prefix(0), "tc", "qdisc"]
+    output_of(*shape, *"add dev net0 root tbf rate 25mbit burst 64kb latency 50ms".split())  # noqa: SIM905
+    try:
+        assert spread_results(hosts, (0, 1), broadcast_slowly) == [(True, True)] * 2
+    finally:
+        output_of(*shape, "del", "dev", "net0", "root")
+
+
+def exchange_and_fail():
+    with hccl4py.init() as comm:
+        after, before = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
+        receiving = comm.recv(np.zeros(MIB), before, async_op=True)
+        sending = comm.send(np.full(MIB, float(comm.rank)), after, async_op=True)
+        total = comm.all_reduce(np.ones(MIB))
+        sending.wait()
+        assert (set(receiving.wait()), set(total)) == ({before}, {comm.size})
+        if comm.rank == 0:
+            return comm.local_rank, comm.ranks, None
+        return comm.local_rank, comm.ranks, failure_of(comm.barrier).peers
+
+
+def test_lanes_places_and_the_ranks_at_fault_across_machines(hosts):
+    assert spread_results(hosts, (0, 1, 1), exchange_and_fail) == [
+        (0, (0, 1, 2), None),
+        (0, (0, 1, 2), (0,)),
+        (1, (0, 1, 2), (0,)),
+    ]

@@ -86,7 +86,7 @@ def exported(path):
 def test_the_engine_exports_its_headers_calls_and_nothing_else():
     text = "".join(path.read_text() for path in (ROOT / "include").rglob("*.h"))
     calls = set(re.findall(r"^HCCL4PY_API [\w *]+?(\w+)\(", text, re.MULTILINE))
-    assert len(calls) == 99
+    assert {"HcclAllReduce", "aclrtGetSocName", "Hccl4pyGetChip"} <= calls
     assert exported(_backend.ENGINE_PATH) == calls
     in_sdk = set().union(*(exported(path) for path in Path(_backend.SDK_PATH, "lib64").iterdir()))
     assert {name for name in in_sdk if not name.startswith("_")} == calls

@@ -3,6 +3,7 @@
 import gc
 import sys
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
 import numpy as np
@@ -83,6 +84,62 @@ def test_a_queued_tensor_cannot_be_resized_until_the_work_is_over():
         replaced.data = torch.zeros(1)
         gc.collect()
         assert peer.recv(torch.empty(1 << 20), 0).sum() == 1 << 20
+
+
+def test_memory_that_torch_moves_under_a_queued_call_stays_valid_and_gets_its_result():
+    with two_ranks() as (comm, peer):
+        x, out = torch.ones(1 << 22), torch.zeros(1 << 22)
+        gate = comm.barrier(async_op=True)
+        work = comm.all_reduce(x, out, async_op=True)
+        x.share_memory_(), out.share_memory_()
+        litter = [torch.full((1 << 22,), 1000.0) for _ in range(4)]
+        peer.barrier()
+        assert peer.all_reduce(torch.ones(1 << 22)).unique().tolist() == [2]
+        assert work.wait().unique().tolist() == [2]
+        assert out.is_shared()
+        del gate, litter
+
+
+@pytest.mark.parametrize("count", [100, 1 << 22])
+def test_another_thread_may_move_the_input_of_a_blocking_call(count):
+    with two_ranks() as (comm, peer), ThreadPoolExecutor(1) as pool:
+        x = torch.ones(count)
+        sending = pool.submit(comm.send, x, 1)
+        eventually(lambda: not x.untyped_storage().resizable())
+        x.share_memory_()
+        litter = [torch.full((count,), 1000.0) for _ in range(8)]
+        assert peer.recv(torch.zeros(count), 0).unique().tolist() == [1]
+        sending.result()
+        del litter
+
+
+def test_a_numpy_view_made_while_a_call_is_queued_forbids_resizing_but_a_torch_view_does_not():
+    with two_ranks() as (comm, peer):
+        viewed, sliced, shared = torch.ones(1 << 20), torch.ones(8), torch.ones(8).share_memory_()
+        works = [comm.send(x, 1, async_op=True) for x in (viewed, sliced, sliced.data, shared)]
+        views = viewed.numpy(), sliced[2:].view(2, 3)
+        assert shared.is_shared()
+        for work, count in zip(works, (1 << 20, 8, 8, 8), strict=True):
+            peer.recv(torch.empty(count), 0)
+            work.wait()
+        with pytest.raises(RuntimeError, match="not resizable"):
+            viewed.untyped_storage().resize_(0)
+        assert views[0][-1] == 1
+        sliced.untyped_storage().resize_(0)
+
+
+def test_a_storage_can_be_freed_straight_after_wait():
+    def body(comm):
+        x = torch.ones(4)
+        for step in range(300):
+            x.untyped_storage().resize_(16)
+            work = comm.all_reduce(x.view(2, 2), async_op=True)
+            if step % 2:
+                work.future()
+            work.wait()
+            x.untyped_storage().resize_(0)
+
+    comm_threads(2, body)
 
 
 def queue_under_another_default_type():

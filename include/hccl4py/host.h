@@ -1,7 +1,8 @@
-/* Calls that only the host engine has. All are optional, and none is on the data path. */
+/* Calls that only the host engine has. A program must be right without them. */
 #ifndef HCCL4PY_HOST_H
 #define HCCL4PY_HOST_H
 
+#include "../acl/acl_base.h"
 #include "../hccl/hccl_types.h"
 
 /* The chip being rehearsed: "a2", "a3", "950", or "" for none. NULL if HCCL4PY_CHIP is bad. */
@@ -24,13 +25,45 @@ typedef struct Hccl4pyTableFacts {
 HCCL4PY_API HcclResult Hccl4pyReadRankTable(const char* path, const char* chip, uint32_t rank,
                                             Hccl4pyTableFacts* facts);
 
-/* Init calls made later by this thread poll verdict(argument) while they wait. HCCL_SUCCESS means
- * "go on"; any other code ends the init with that code, and the other ranks are told. */
-HCCL4PY_API void Hccl4pySetInitWatch(HcclResult (*verdict)(void*), void* argument);
+typedef struct Hccl4pyInitOptions {
+  /* Polled while the init waits, unless null. HCCL_SUCCESS means "go on"; any other code ends the
+   * init with that code, and the other ranks are told. */
+  HcclResult (*verdict)(void* argument);
+  void* argument;
+  int32_t jobRank; /* The caller's rank in the whole job; -1 for its rank in the communicator. */
+} Hccl4pyInitOptions;
 
-/* Fails the communicator with HCCL_E_TIMEOUT because the caller's own limit has passed. The
- * explanation names who is missing, and `setting` as the limit that fired. */
-HCCL4PY_API HcclResult Hccl4pyCommExpire(HcclComm comm, const char* setting);
+/* For the init calls that this thread makes later. NULL restores the defaults. */
+HCCL4PY_API void Hccl4pySetInitOptions(const Hccl4pyInitOptions* options);
+
+typedef struct Hccl4pyMember {
+  uint32_t jobRank;
+  uint32_t localRank; /* Its place among the members on its machine. */
+  int32_t device;
+  int32_t pid; /* 0 on another machine. */
+} Hccl4pyMember;
+
+HCCL4PY_API HcclResult Hccl4pyCommGetMember(HcclComm comm, uint32_t rank, Hccl4pyMember* member);
+
+/* Takes the ranks at fault in this thread's last failure, and returns how many there are. The list
+ * lasts until the thread's next call of this function. */
+HCCL4PY_API uint32_t Hccl4pyGetRecentPeers(const uint32_t** ranks);
+
+/* Fails the communicator with HCCL_E_TIMEOUT because the caller's own limit has passed while it
+ * waited for `stream`. The explanation names who is missing, and `setting` as the limit. */
+HCCL4PY_API HcclResult Hccl4pyCommExpire(HcclComm comm, aclrtStream stream, const char* setting);
+
+/* Fails the communicator, tells its peers, and drops its calls on `stream`. Unlike
+ * aclrtStreamAbort, it leaves the stream's other work alone. None of its calls touches a buffer
+ * afterwards. */
+HCCL4PY_API HcclResult Hccl4pyCommAbort(HcclComm comm, aclrtStream stream);
+
+/* A number that changes whenever the stream's work moves data or ends. */
+HCCL4PY_API aclError Hccl4pyStreamGetMoves(aclrtStream stream, uint64_t* moves);
+
+/* Calls `callback` once the event is complete: now, or later from any thread. The callback must
+ * not block, nor call the engine. */
+HCCL4PY_API aclError Hccl4pyEventNotify(aclrtEvent event, void (*callback)(void));
 
 /* Makes later inits span machines through this local address, unless HCCL_IF_IP or
  * HCCL_SOCKET_IFNAME chooses one. */

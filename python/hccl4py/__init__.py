@@ -4,7 +4,7 @@
 each C call, taking addresses and counts. Importing the package loads no library.
 """
 
-from . import acl, types
+from . import _hooks, acl, types  # noqa: F401  (_hooks completes the extension module.)
 from ._arrays import DeviceArray
 from ._backend import backend
 from ._bootstrap import init

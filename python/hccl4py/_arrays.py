@@ -11,21 +11,7 @@ if TYPE_CHECKING:
     from collections.abc import Sequence
     from typing import Any, SupportsIndex
 
-_BITS_BY_FAMILY = {
-    "int": (8, 16, 32, 64),
-    "uint": (8, 16, 32, 64),
-    "float": (16, 32, 64),
-    "bfloat": (16,),
-    "complex": (64, 128),
-}
-_ITEM_SIZES = {
-    **{
-        f"{family}{bits}": bits // 8
-        for family, widths in _BITS_BY_FAMILY.items()
-        for bits in widths
-    },
-    **dict.fromkeys(("bool", "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu"), 1),
-}
+_ITEM_SIZES = _core.element_sizes()
 
 
 class DeviceArray(_core.DeviceMemory):
@@ -33,6 +19,7 @@ class DeviceArray(_core.DeviceMemory):
 
     Every Communicator method takes it without staging. On the host engine, outside rehearsal,
     `numpy.asarray` and DLPack give a view of it; anywhere, `copy_from` and `to_numpy` copy.
+    In a forked child its methods raise HcclError.
 
     Attributes:
         shape: A tuple of ints.

@@ -2,36 +2,33 @@
 
 from __future__ import annotations
 
-import atexit
-import time
-from _weakrefset import WeakSet
-
-from . import _core
+from . import _core, _exit
 from ._arrays import DeviceArray
 from ._backend import device_for
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
+    from ctypes import c_void_p
     from types import TracebackType
     from typing import Any, SupportsIndex
 
     from typing_extensions import Self
-
-_EXIT_GRACE_SECONDS = 2.0
 
 
 class Communicator(_core.Communicator):
     """Collectives on arrays, among `size` ranks. Most programs get one from `init()`.
 
     Every rank passes the same `root_info`, from `get_root_info()` on one of them. `device` defaults
-    to this thread's, or else to the rank. `timeout`, in seconds, bounds each wait for peers.
+    to this thread's, or else to the rank. `timeout` is the most seconds to wait with no progress.
 
-    It may be used from any thread, and its calls run in the order in which they are made. In a
+    It may be used from any thread. Collectives run in the order in which they are made, and so do
+    the sends to one peer, the receives from one peer, and calls that use the same memory. In a
     `with` block it is closed at the end, or aborted by an exception. Raises HcclError.
     """
 
     __module__ = "hccl4py"
+    _job_rank = -1  # This process's, once init() has found it.
 
     def __init__(
         self,
@@ -47,7 +44,7 @@ class Communicator(_core.Communicator):
             device = _core.current_device()
         if device is None:
             device = device_for(rank, "rank")
-        self._open(size, root_info, None, rank, device, timeout, config)
+        self._open(size, root_info, None, rank, device, timeout, config, None)
 
     def _open(
         self,
@@ -58,14 +55,45 @@ class Communicator(_core.Communicator):
         device: int,
         timeout: float | None,
         config: _core.HcclCommConfig | None,
+        ranks: Sequence[int] | None,
     ) -> Self:
-        super().__init__(size, root_info, table, rank, device, check_timeout(timeout), config)
-        # Registered again each time, so that it runs before the exit handlers of whoever started
-        # the runtime, which may finalise it.
-        atexit.unregister(_leave_all)
-        atexit.register(_leave_all)
-        _open_communicators.add(self)
+        job_rank = (
+            Communicator._job_rank if ranks is None else ranks[rank] if rank < len(ranks) else -1
+        )
+        super().__init__(
+            size, root_info, table, rank, device, check_timeout(timeout), config, job_rank
+        )
+        return self._adopt(ranks, config)
+
+    def _adopt(self, ranks: Sequence[int] | None, config: _core.HcclCommConfig | None) -> Self:
+        self._ranks = tuple(ranks or self._job_ranks or range(self.size))
+        # A copy, since the caller may go on to change it.
+        self._config_fields = {} if config is None else config.__getstate__()[0]
+        _exit.track(self)
         return self
+
+    @classmethod
+    def _made(cls, *arguments: Any) -> Self:
+        """Return one whose members' ranks in the job are known. The arguments are _open's."""
+        return cls.__new__(cls)._open(*arguments)
+
+    @classmethod
+    def from_handle(
+        cls, handle: _core.HcclComm | int | c_void_p, *, timeout: float | None = None
+    ) -> Self:
+        """Return a Communicator on an HcclComm that someone else made, such as torch_npu.
+
+        Closing it leaves the handle alive, and the handle must outlive it. On a chip, this thread's
+        device must be the handle's. Raises HcclError.
+        """
+        self = cls.__new__(cls)
+        _core.Communicator.__init__(self, handle, check_timeout(timeout))
+        return self._adopt(None, None)
+
+    @property
+    def ranks(self) -> tuple[int, ...]:
+        """Each member's rank in the job, in this communicator's order."""
+        return self._ranks
 
     def __enter__(self) -> Self:
         return self
@@ -78,11 +106,13 @@ class Communicator(_core.Communicator):
     ) -> None:
         if kind is None:
             self.close()
+        elif isinstance(error, SystemExit) and not error.code:
+            self._leave(_exit.GRACE_SECONDS)
         else:
             self.abort()
 
     def __repr__(self) -> str:
-        state = "" if self.handle else ", closed"
+        state = ", closed" if self._is_closed else ""
         return f"<Communicator: rank {self.rank} of {self.size} on device {self.device}{state}>"
 
     def empty(self, shape: SupportsIndex | Sequence[SupportsIndex], dtype: object) -> DeviceArray:
@@ -111,14 +141,15 @@ class Communicator(_core.Communicator):
 
         return _objects.all_gather(self, obj)
 
-    def split(self, color: object, key: int = 0) -> Communicator | None:
+    def split(self, color: object, key: int = 0, *, name: str | None = None) -> Communicator | None:
         """Return a new communicator for the ranks that give an equal `color`; None for None.
 
         Every rank must call it. The new ranks are ordered by `key`, then by their old rank. The
-        device and the time-out carry over. Raises HcclError.
+        device, the time-out and the config carry over, except for the name. Raises HcclError.
         """
         import operator
 
+        config = _core.config_init(**{**self._config_fields, "hcclCommName": name or ""})
         choices = self.all_gather_object((color, operator.index(key)))
         members = sorted(
             (k, rank) for rank, (c, k) in enumerate(choices) if c == color or rank == self.rank
@@ -128,18 +159,17 @@ class Communicator(_core.Communicator):
         root_infos = self.all_gather_object(self._get_root_info() if leads else None)
         if color is None:
             return None
-        return Communicator(
+        job_ranks = [self.ranks[rank] for rank in ranks]
+        return Communicator._made(
             len(ranks),
             root_infos[ranks[0]],
+            None,
             ranks.index(self.rank),
-            device=self.device,
-            timeout=self.timeout,
+            self.device,
+            self.timeout,
+            config,
+            job_ranks,
         )
-
-    def _all_reduce_number(self, number: Any, op: str) -> Any:
-        from . import _objects
-
-        return _objects.all_reduce_number(self, number, op)
 
 
 def check_timeout(timeout: float | None) -> float | None:
@@ -153,15 +183,3 @@ def check_timeout(timeout: float | None) -> float | None:
     if not timeout > 0:
         raise ValueError(f"timeout is {timeout}, but must be positive, or None")
     return float(timeout)
-
-
-_open_communicators: WeakSet[Communicator] = WeakSet()
-
-
-def _leave_all() -> None:
-    """Give forgotten work a moment to finish, since peers may need it, and then drop it."""
-    deadline = time.monotonic() + _EXIT_GRACE_SECONDS
-    for comm in list(_open_communicators):
-        while comm._reap() and time.monotonic() < deadline:
-            time.sleep(0.001)
-        comm._abandon()

@@ -4,6 +4,10 @@ from __future__ import annotations
 
 from ._enums import HcclResult
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
 _CHECK_LOG = "see the CANN log (~/ascend/log)"
 _CHECK_NETWORK = "check the network between the machines, and HCCL_SOCKET_IFNAME"
 _CHECK_DEVICE_NETWORK = "check the NPUs' network links and addresses (hccn_tool)"
@@ -63,18 +67,30 @@ class HcclError(Exception):
         function: The C function that failed, or "".
         explanation: The library's own words, or "".
         rank: The rank that raised it, if known.
+        communicator: The name of the communicator that failed, if known.
+        peers: The ranks at fault in that communicator. Only the host engine can tell.
     """
 
     __module__ = "hccl4py"
 
     def __init__(
-        self, result: int, function: str = "", explanation: str = "", rank: int | None = None
+        self,
+        result: int,
+        function: str = "",
+        explanation: str = "",
+        rank: int | None = None,
+        *,
+        communicator: str | None = None,
+        peers: Iterable[int] = (),
     ) -> None:
         super().__init__(int(result))
         self.result = int(result)
         self.function = function
         self.explanation = explanation
         self.rank = rank
+        self.communicator = communicator
+        self.peers = tuple(peers)
+        self._peer_pids: tuple[int, ...] = ()
 
     def __str__(self) -> str:
         named = named_result(self.result)
@@ -114,11 +130,29 @@ class AclError(HcclError):
         return _ACL_CAUSES.get(self.acl_code, self.result)
 
 
+# A copy that was never raised, and so holds no frames. The launcher may be told of it.
+latest: HcclError | None = None
+
+
 def make_error(
-    result: int, function: str, explanation: bytes, acl_code: int | None, rank: int | None
+    result: int,
+    function: str,
+    explanation: str,
+    acl_code: int | None,
+    rank: int | None,
+    communicator: str | None,
+    peers: list[int],
+    peer_pids: list[int],
 ) -> HcclError:
     """Return the exception for a failure in the C++ binding."""
-    text = explanation.decode(errors="replace")
-    if acl_code is None:
-        return HcclError(result, function, text, rank)
-    return AclError(acl_code, function, text, rank)
+    global latest
+
+    def make() -> HcclError:
+        kind, code = (HcclError, result) if acl_code is None else (AclError, acl_code)
+        error = kind(code, function, explanation, rank)
+        error.communicator, error.peers = communicator, tuple(peers)
+        error._peer_pids = tuple(peer_pids)
+        return error
+
+    latest = make()
+    return make()

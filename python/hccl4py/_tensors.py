@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import ctypes
-import functools
 import sys
-import threading
-from typing import Any, ClassVar
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 # NCHW, NHWC, ND and NCDHW. The others are tiled and padded, which the shape does not show.
 _PLAIN_NPU_FORMATS = (0, 1, 2, 30)
@@ -65,52 +65,3 @@ def stream_address(stream: Any, device: int) -> object:
     if stream is None:
         stream = sys.modules["torch"].npu.current_stream(device)
     return getattr(stream, "npu_stream", stream)
-
-
-class Pin:
-    """While it lives, a tensor's memory stays allocated, and resizing it raises.
-
-    A reference is not enough, since `resize_` frees a storage's memory. torch has a flag that
-    forbids that, which `Tensor.numpy()` clears for good and nothing sets again; so the flag is
-    written directly.
-    """
-
-    _lock = threading.RLock()
-    _counts: ClassVar[dict[int, int]] = {}
-
-    def __init__(self, tensor: Any) -> None:
-        self._flag = 0
-        self._storage = tensor.untyped_storage() if hasattr(tensor, "untyped_storage") else None
-        if self._storage is None or (offset := _resizable_offset()) is None:
-            return
-        flag = self._storage._cdata + offset
-        with self._lock:
-            if flag in self._counts or self._storage.resizable():
-                self._counts[flag] = self._counts.get(flag, 0) + 1
-                self._flag = flag
-                ctypes.c_bool.from_address(flag).value = False
-
-    def __del__(self) -> None:
-        if not self._flag:
-            return
-        with self._lock:
-            self._counts[self._flag] -= 1
-            if not self._counts[self._flag]:
-                del self._counts[self._flag]
-                ctypes.c_bool.from_address(self._flag).value = True
-
-
-@functools.cache
-def _resizable_offset() -> int | None:
-    """Find the flag in a storage: the one byte that `numpy()` turns from 1 to 0."""
-    probe = sys.modules["torch"].empty(1, dtype=sys.modules["torch"].uint8, device="cpu")
-    storage = probe.untyped_storage()
-    smallest_storage_bytes = 80
-    before = ctypes.string_at(storage._cdata, smallest_storage_bytes)
-    try:
-        probe.numpy()
-    except RuntimeError:  # NumPy is not installed.
-        return None
-    after = ctypes.string_at(storage._cdata, smallest_storage_bytes)
-    changed = [i for i, pair in enumerate(zip(before, after, strict=True)) if pair == (1, 0)]
-    return changed[0] if len(changed) == 1 and not storage.resizable() else None

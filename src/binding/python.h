@@ -33,39 +33,60 @@ class WithoutGil {
   PyThreadState* state_;
 };
 
-// Something from the Python half of the package, which holds what is cold.
-inline nb::object package_attribute(const char* module, const char* name) {
-  return nb::module_::import_((std::string("hccl4py.") + module).c_str()).attr(name);
-}
-
 // For objects kept until the process ends.
 inline nb::handle immortal(nb::object object) { return object.release(); }
-
-// An attribute of a module, fetched on first use. A static with a dynamic initialiser would
-// deadlock: an import lets go of the GIL, and the next thread would hold it while it waits.
-class Imported {
- public:
-  constexpr Imported(const char* module, const char* name) : module_(module), name_(name) {}
-
-  nb::handle operator*() {
-    if (object_ == nullptr) object_ = immortal(nb::module_::import_(module_).attr(name_)).ptr();
-    return object_;
-  }
-
- private:
-  const char* module_;
-  const char* name_;
-  PyObject* object_ = nullptr;
-};
 
 inline nb::object steal_or_raise(PyObject* object) {
   if (object == nullptr) throw nb::python_error();
   return nb::steal(object);
 }
 
+// Unlike nb::hasattr, this lets through what a signal handler raises meanwhile.
+inline bool has_attribute(nb::handle object, const char* name) {
+  if (nb::steal(PyObject_GetAttrString(object.ptr(), name))) return true;
+  if (PyErr_ExceptionMatches(PyExc_AttributeError) == 0) throw nb::python_error();
+  PyErr_Clear();
+  return false;
+}
+
+// A class of a library that the program may have imported. This never imports one.
+class ForeignType {
+ public:
+  constexpr ForeignType(const char* module, const char* name) : module_(module), name_(name) {}
+
+  PyTypeObject* known() const { return type_; }
+  bool includes(nb::handle object) {
+    return find() != nullptr && PyObject_TypeCheck(object.ptr(), type_) != 0;
+  }
+  PyTypeObject* find() {
+    if (type_ != nullptr) return type_;
+    const nb::handle module = PyDict_GetItemString(PyImport_GetModuleDict(), module_);
+    if (module && has_attribute(module, name_))
+      type_ = reinterpret_cast<PyTypeObject*>(immortal(module.attr(name_)).ptr());
+    return type_;
+  }
+
+ private:
+  const char* module_;
+  const char* name_;
+  PyTypeObject* type_ = nullptr;
+};
+
+// Whether any other thread could run Python code while this one has let go of the GIL.
+inline bool has_other_threads() {
+  PyThreadState* const self = PyThreadState_Get();
+  return PyThreadState_Next(self) != nullptr ||
+         PyInterpreterState_ThreadHead(PyThreadState_GetInterpreter(self)) != self;
+}
+
 inline std::string text_of(nb::handle object) { return nb::str(object).c_str(); }
 inline std::string type_name_of(nb::handle object) {
   return text_of(object.type().attr("__name__"));
+}
+
+inline nb::object decode(std::string_view text) {
+  return steal_or_raise(
+      PyUnicode_DecodeUTF8(text.data(), static_cast<Py_ssize_t>(text.size()), "replace"));
 }
 
 template <class... Parts>

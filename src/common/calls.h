@@ -22,11 +22,15 @@
   X(aclrtDestroyStream, 1) X(aclrtSynchronizeStreamWithTimeout, 2) X(aclrtStreamAbort, 1) \
   X(aclrtCreateEvent, 1) X(aclrtDestroyEvent, 1) X(aclrtRecordEvent, 2) \
   X(aclrtStreamWaitEvent, 2) X(aclrtQueryEventStatus, 2) X(aclrtSynchronizeEventWithTimeout, 2)
+// The same, of the host engine alone.
+#define HCCL4PY_ENGINE_ACL_CALLS(X) X(aclrtPointerGetAttributes, 2) X(aclrtStreamQuery, 2)
 
 // The host engine's own.
 #define HCCL4PY_ENGINE_CALLS(X) \
-  X(Hccl4pyGetChip, 0) X(Hccl4pySetInitWatch, 2) X(Hccl4pyCommExpire, 2) \
-  X(Hccl4pyCheckSupport, 4) X(Hccl4pyReadRankTable, 4) X(Hccl4pySetDefaultAddress, 1)
+  X(Hccl4pyGetChip, 0) X(Hccl4pyCheckSupport, 4) X(Hccl4pyReadRankTable, 4) \
+  X(Hccl4pySetDefaultAddress, 1) X(Hccl4pySetInitOptions, 1) X(Hccl4pyCommGetMember, 3) \
+  X(Hccl4pyGetRecentPeers, 1) X(Hccl4pyCommExpire, 3) X(Hccl4pyCommAbort, 2) \
+  X(Hccl4pyStreamGetMoves, 2) X(Hccl4pyEventNotify, 2)
 
 // The rest, which only C programs use.
 #define HCCL4PY_OTHER_HCCL_CALLS(X) \
@@ -34,10 +38,10 @@
   X(HcclCommSetMemoryRange, 5) X(HcclCommUnsetMemoryRange, 2) X(HcclCommActivateCommMemory, 6) \
   X(HcclCommDeactivateCommMemory, 2) X(HcclCommSymWinRegister, 5) X(HcclCommSymWinDeregister, 1)
 #define HCCL4PY_OTHER_ACL_CALLS(X) \
-  X(aclrtPointerGetAttributes, 2) X(aclFinalize, 0) X(aclrtResetDevice, 1) \
+  X(aclFinalize, 0) X(aclrtResetDevice, 1) \
   X(aclrtSynchronizeDevice, 0) X(aclrtSetDeviceSatMode, 1) X(aclrtMemset, 4) \
   X(aclrtMemsetAsync, 5) X(aclrtGetMemInfo, 3) X(aclrtDestroyStreamForce, 1) \
-  X(aclrtCtxGetCurrentDefaultStream, 1) X(aclrtSynchronizeStream, 1) X(aclrtStreamQuery, 2) \
+  X(aclrtCtxGetCurrentDefaultStream, 1) X(aclrtSynchronizeStream, 1) \
   X(aclrtSetStreamFailureMode, 2) X(aclrtCreateEventWithFlag, 2) X(aclrtCreateEventExWithFlag, 2) \
   X(aclrtResetEvent, 2) X(aclrtSynchronizeEvent, 1) X(aclrtEventElapsedTime, 3) \
   X(aclrtMemGetAllocationGranularity, 3) X(aclrtReserveMemAddress, 5) \

@@ -35,7 +35,7 @@ TEST(Failures, TheCallersOwnLimitNamesWhoIsMissing) {
       EXPECT_OK(HcclBarrier(self.comm, self.stream));
       EXPECT_EQ(aclrtSynchronizeStreamWithTimeout(self.stream, 200),
                 ACL_ERROR_RT_STREAM_SYNC_TIMEOUT);
-      EXPECT_OK(Hccl4pyCommExpire(self.comm, "the test's limit"));
+      EXPECT_OK(Hccl4pyCommExpire(self.comm, self.stream, "the test's limit"));
       EXPECT_EQ(self.failure(), HCCL_E_TIMEOUT);
       EXPECT_NE(explanation().find("Missing: rank 1"), std::string::npos);
     }

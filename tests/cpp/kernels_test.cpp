@@ -8,7 +8,8 @@
 #include <random>
 #include <vector>
 
-#include "kernels/data_types.h"
+#include "algorithms/call.h"
+#include "data_types.h"
 #include "kernels/running_sum.h"
 #include "kernels/vector.h"
 

@@ -12,7 +12,7 @@ def init(
     """Return a Communicator of all the ranks that the launcher started; with none, of this one.
 
     It knows `hccl4py run`, torchrun, RANK_TABLE_FILE with RANK_ID, mpirun and srun. It may be
-    called again, by all ranks. `timeout`, in seconds, bounds each wait for peers.
+    called again, by all ranks. `timeout` is the longest wait with no progress, in seconds.
 
     Raises HcclError: PARA for a half-set environment, TIMEOUT if a rank does not come.
     """

@@ -11,13 +11,14 @@ import contextlib
 import errno
 import hashlib
 import ipaddress
+import json
 import os
 import selectors
 import socket
 import struct
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from .. import _core
 from .._enums import HcclResult
@@ -26,9 +27,10 @@ from . import launchers
 from .launchers import Placement
 
 _HELLO = struct.Struct("<32sII")  # The key, the size, the rank.
-# The key, the code, rank 0's address; then the root info or a text.
+# The key, the code, rank 0's address; then the root info, or a failure as JSON.
 _ANSWER = struct.Struct("<32sI46s")
 _MOST_ANSWER_BYTES = 16384
+_MOST_PEERS = 1024
 _MOST_UNAUTHENTICATED = 128
 
 
@@ -53,10 +55,12 @@ class Limit:
             print(f"hccl4py: init has waited {self._next_warning} s; {state}", file=sys.stderr)
             self._next_warning *= 2
 
-    def error(self, state: str) -> HcclError:
+    def error(self, state: str, missing: Iterable[int] = ()) -> HcclError:
         """Return the error for having waited in vain."""
         return HcclError(
-            HcclResult.HCCL_E_TIMEOUT, explanation=f"init timed out ({self._setting}); {state}"
+            HcclResult.HCCL_E_TIMEOUT,
+            explanation=f"init timed out ({self._setting}); {state}",
+            peers=missing,
         )
 
 
@@ -152,7 +156,7 @@ class _Server(contextlib.ExitStack):
             self._answer(
                 error.result if is_shared else HcclResult.HCCL_E_REMOTE,
                 "",
-                error.explanation.encode(),
+                json.dumps([error.explanation, error.peers[:_MOST_PEERS]]).encode(),
             )
             raise
         self._answer(0, ip, root_info)
@@ -181,7 +185,7 @@ class _Server(contextlib.ExitStack):
         self._selector.register(listener, selectors.EVENT_READ)
         while self._missing:
             if limit.remaining() <= 0:
-                raise limit.error(self._name_missing())
+                raise limit.error(self._name_missing(), sorted(self._missing))
             limit.warn_if_due(self._name_missing())
             for ready, _ in self._selector.select(min(limit.remaining(), 1)):
                 link = ready.fileobj
@@ -226,9 +230,13 @@ class _Server(contextlib.ExitStack):
     def _departure(self, link: socket.socket, rank: int) -> HcclError:
         if reason := _receive(link, 256):
             explanation = f"{reason.decode(errors='replace')}{self._name_missing()}"
-            return HcclError(HcclResult.HCCL_E_TIMEOUT, explanation=explanation)
+            return HcclError(
+                HcclResult.HCCL_E_TIMEOUT, explanation=explanation, peers=sorted(self._missing)
+            )
         return HcclError(
-            HcclResult.HCCL_E_REMOTE, explanation=f"rank {rank} died or gave up during init"
+            HcclResult.HCCL_E_REMOTE,
+            explanation=f"rank {rank} died or gave up during init",
+            peers=[rank],
         )
 
     def _name_missing(self) -> str:
@@ -304,7 +312,7 @@ def _ask(
             limit.warn_if_due(state)
         time.sleep(pause)
         pause = min(pause * 1.5, 0.1)
-    raise limit.error(state)
+    raise limit.error(state, [0])
 
 
 def _exchange(link: socket.socket, hello: bytes, limit: Limit) -> bytes:
@@ -334,7 +342,8 @@ def _read_answer(
     _, code, their_ip = _ANSWER.unpack_from(answer)
     body = answer[_ANSWER.size :]
     if code:
-        raise HcclError(code, explanation=body.decode(errors="replace"), rank=rank)
+        explanation, peers = json.loads(body)
+        raise HcclError(code, explanation=explanation, rank=rank, peers=peers)
     if link.family != socket.AF_UNIX:
         own = _own_ip(link)
         use_address(their_ip.rstrip(b"\0").decode() if own.is_loopback else str(own))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import time
 
-from .. import _backend, _core, _engine
+from .. import _backend, _core
 from .._communicator import Communicator
 from .._enums import HcclResult
 from .._errors import HcclError
@@ -19,6 +19,8 @@ def join(timeout: float | None, config: _core.HcclCommConfig | None) -> Communic
     """Meet the other ranks."""
     place = launchers.detect()
     limit = store.Limit(timeout)
+    if isinstance(place, launchers.TablePlacement) or place.size > 1:
+        Communicator._job_rank = place.rank
     if isinstance(place, launchers.TablePlacement):
         return _join_by_table(place, limit, timeout, config)
     device = _backend.device_for(place.local_rank, place.local_rank_source)
@@ -27,11 +29,11 @@ def join(timeout: float | None, config: _core.HcclCommConfig | None) -> Communic
 
     def use_address(ip: str) -> None:
         if _backend.load().is_engine:
-            _engine.set_default_address(ip)
+            _core.set_default_address(ip)
 
     root_info = store.deliver(place, next(_calls), limit, use_address)
-    return Communicator(
-        place.size, root_info, place.rank, device=device, timeout=timeout, config=config
+    return Communicator._made(
+        place.size, root_info, None, place.rank, device, timeout, config, range(place.size)
     )
 
 
@@ -45,21 +47,24 @@ def _join_by_table(
     if (first := _from_table) is not None and first.handle:
         # A chip allows one communicator from a table at a time, so that one introduces the next.
         root_info = first.broadcast_object(first._get_root_info() if first.rank == 0 else None)
-        return Communicator(
-            first.size, root_info, first.rank, device=first.device, timeout=timeout, config=config
+        return Communicator._made(
+            first.size, root_info, None, first.rank, first.device, timeout, config, first.ranks
         )
-    facts = _await_table(place, limit)
-    comm = Communicator.__new__(Communicator)
-    comm._open(facts.ranks, None, place.path, place.rank, _device_in(facts), timeout, config)
+    size, _, physical_device, local_rank = _await_table(place, limit)
+    device = _device_for(physical_device, local_rank)
+    comm = Communicator._made(
+        size, None, place.path, place.rank, device, timeout, config, range(size)
+    )
     if _core.needs_device_memory():
         _from_table = comm
     return comm
 
 
-def _await_table(place: launchers.TablePlacement, limit: store.Limit) -> _engine.TableFacts:
+def _await_table(place: launchers.TablePlacement, limit: store.Limit) -> tuple[int, int, int, int]:
+    """Return its numbers of ranks and servers, and this rank's device and place on its server."""
     while True:
         try:
-            return _engine.read_table(place.path, rank=place.rank)
+            return _core.read_rank_table(place.path, "", place.rank)
         except HcclError as error:
             if error.result != HcclResult.HCCL_E_AGAIN:
                 raise
@@ -68,8 +73,8 @@ def _await_table(place: launchers.TablePlacement, limit: store.Limit) -> _engine
         time.sleep(0.1)
 
 
-def _device_in(facts: _engine.TableFacts) -> int:
+def _device_for(physical_device: int, local_rank: int) -> int:
     """A table names physical devices."""
-    if facts.device in (physical := launchers.physical_devices()):
-        return physical.index(facts.device)
-    return _backend.device_for(facts.local_rank, "this rank's place on its server")
+    if physical_device in (physical := launchers.physical_devices()):
+        return physical.index(physical_device)
+    return _backend.device_for(local_rank, "this rank's place on its server")

@@ -46,9 +46,7 @@ _COMBINE: dict[str, Callable[[list[int]], int]] = {
 
 def element_bytes(type_name: str) -> int:
     """Return the size of an element."""
-    if type_name.startswith(("fp8", "hif8")):
-        return 1
-    return int(type_name.lstrip("bfintpu")) // 8
+    return _core.data_type_bytes(TYPES[type_name])
 
 
 def blocks_in(operator: str, size: int) -> int:

@@ -6,7 +6,7 @@ import os
 import platform
 from collections.abc import Callable
 
-from .. import _backend, _core, _engine
+from .. import _backend, _core
 from .._errors import HcclError
 
 _VARIABLE_PREFIXES = ("HCCL", "ASCEND_HOME_PATH", "ASCEND_TOOLKIT_HOME", "ASCEND_RT_VISIBLE")
@@ -20,10 +20,22 @@ def describe_backend() -> str:
     return loaded.name
 
 
+def chip_of(soc_name: str) -> str | None:
+    """Return the HCCL4PY_CHIP name for a SoC: "" for the plain engine, None for another chip."""
+    if soc_name == "Hccl4pyHost":
+        return ""
+    if "Ascend950" in soc_name:
+        return "950"
+    if soc_name.startswith("Ascend910_93"):
+        return "a3"
+    # Without a suffix, Ascend910B is a chip of the first generation.
+    return "a2" if soc_name.startswith("Ascend910B") and soc_name != "Ascend910B" else None
+
+
 def describe_chip() -> str:
     """Return the SoC's name, and what it means."""
     soc = _core.soc_name()
-    chip = _engine.chip_of(soc)
+    chip = chip_of(soc)
     if chip == "":
         return f"{soc} (CPUs)"
     if _backend.load().is_engine:

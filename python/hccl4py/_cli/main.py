@@ -9,7 +9,7 @@ import re
 import sys
 from collections.abc import Callable
 
-from .. import _backend, _core, _engine
+from .. import _backend, _core
 from .._enums import HcclResult
 from .._errors import HcclError
 from .._launch import processes, run
@@ -77,13 +77,13 @@ def _bench_command(arguments: argparse.Namespace) -> int:
 def _check_table_command(arguments: argparse.Namespace) -> int:
     chip = arguments.chip or os.environ.get("HCCL4PY_CHIP", "").strip()
     try:
-        facts = _engine.read_table(arguments.file, chip)
+        ranks, servers, _, _ = _core.read_rank_table(arguments.file, chip, 0)
     except HcclError as error:
         name = HcclResult(error.result).name
         print(f"HcclResult={error.result} ({name}): {error.explanation}", file=sys.stderr)
         return 1
     verdict = f"valid for chip {chip}" if chip else "valid"
-    print(f"{verdict}: {facts.ranks} rank(s) on {facts.servers} server(s)")
+    print(f"{verdict}: {ranks} rank(s) on {servers} server(s)")
     return 0
 
 

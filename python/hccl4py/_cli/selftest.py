@@ -9,7 +9,7 @@ import tempfile
 import time
 from dataclasses import dataclass, field
 
-from .. import _backend, _core, _engine
+from .. import _backend, _core
 from .._bootstrap import launchers
 from .._communicator import Communicator
 from .._enums import HcclDataType, HcclReduceOp, HcclResult
@@ -40,7 +40,7 @@ def _cases(operator: str, chip: str) -> list[tuple[str, str]]:
     return [
         (type_name, op)
         for type_name, op in itertools.product(exercise.TYPES, ops)
-        if _engine.supports(chip, operator, exercise.TYPES[type_name], exercise.OPS[op])
+        if _core.chip_supports(chip, operator, exercise.TYPES[type_name], exercise.OPS[op])
     ]
 
 
@@ -163,7 +163,7 @@ def run(size: int, table: str | None) -> int:
     """Print the table, and return the status to exit with."""
     print(f"back end  {info.describe_backend()}")
     print(f"chip      {info.describe_chip()}\nranks     {size}", flush=True)
-    chip = _engine.chip_of(_core.soc_name())
+    chip = info.chip_of(_core.soc_name())
     if chip is None:
         print("          (trying the types of Atlas A2)")
         chip = "a2"

@@ -15,24 +15,23 @@ nb::object to_index(nb::handle object, const char* name) {
 }
 
 bool is_void_pointer(nb::handle object) {
-  static constinit Imported type("ctypes", "c_void_p");
-  return PyType_IsSubtype(Py_TYPE(object.ptr()), reinterpret_cast<PyTypeObject*>((*type).ptr())) !=
-         0;
+  static constinit ForeignType type("ctypes", "c_void_p");
+  return type.includes(object);
 }
 
 // A tensor of one integer has __index__ too, so that alone does not make a number. NumPy's
 // scalars have __dlpack__, so that alone does not make an array.
 bool is_array_like(nb::handle object) {
   return PySequence_Check(object.ptr()) != 0 ||
-         (PyIndex_Check(object.ptr()) == 0 && nb::hasattr(object, "__dlpack__")) ||
-         nb::hasattr(object, "__len__") || nb::hasattr(object, "data_ptr");
+         (PyIndex_Check(object.ptr()) == 0 && has_attribute(object, "__dlpack__")) ||
+         has_attribute(object, "__len__") || has_attribute(object, "data_ptr");
 }
 
 // A list or a tuple.
 nb::object to_sequence(nb::handle object, const char* name) {
   if (PyList_Check(object.ptr()) || PyTuple_Check(object.ptr())) return nb::borrow(object);
   const nb::object plain =
-      nb::hasattr(object, "tolist") ? object.attr("tolist")() : nb::borrow(object);
+      has_attribute(object, "tolist") ? object.attr("tolist")() : nb::borrow(object);
   if (PySequence_Check(plain.ptr()) == 0 || PyUnicode_Check(plain.ptr()) ||
       PyBytes_Check(plain.ptr()) || PyByteArray_Check(plain.ptr())) {
     raise(PyExc_TypeError, name, " must be a sequence of integers or an integer array, not ",
@@ -79,6 +78,13 @@ int32_t to_int32(nb::handle object, const char* name) {
   return nb::cast<int32_t>(index);
 }
 
+std::string to_path(nb::handle object) {
+  PyObject* encoded = nullptr;
+  if (PyUnicode_FSConverter(object.ptr(), static_cast<void*>(&encoded)) == 0)
+    throw nb::python_error();
+  return nb::steal<nb::bytes>(encoded).c_str();
+}
+
 void* to_address_slowly(nb::handle object, const char* name) {
   if (object.is_none()) return nullptr;
   if (is_void_pointer(object)) return to_address(object.attr("value"), name);
@@ -104,29 +110,25 @@ bool is_address(nb::handle object) {
   return is_void_pointer(object) || (PyIndex_Check(object.ptr()) != 0 && !is_array_like(object));
 }
 
-Counts::Counts(size_t length) : data_(allocate(length)) { std::fill_n(data_, length, 0); }
+Counts::Counts(size_t length) {
+  if (length > small_.size()) large_.resize(length);
+}
 
 Counts::Counts(nb::handle object, const char* name, size_t ranks, Shape shape)
-    : data_(allocate(shape == Shape::kMatrix ? ranks * ranks : ranks)) {
+    : Counts(shape == Shape::kMatrix ? ranks * ranks : ranks) {
   const size_t length = shape == Shape::kMatrix ? ranks * ranks : ranks;
   if (read_buffer(object, ranks, length)) return;
   const nb::object sequence = to_sequence(object, name);
   const bool is_nested = shape == Shape::kMatrix && length_of(sequence) != 0 &&
                          PySequence_Check(PySequence_Fast_GET_ITEM(sequence.ptr(), 0)) != 0;
   if (!is_nested) {
-    read_sequence(sequence, name, length, data_);
+    read_sequence(sequence, name, length, data());
     return;
   }
   for (size_t row = 0; row < ranks; ++row) {
     read_sequence(to_sequence(item_of(sequence, name, ranks, row), name), name, ranks,
-                  data_ + row * ranks);
+                  data() + row * ranks);
   }
-}
-
-uint64_t* Counts::allocate(size_t length) {
-  if (length <= small_.size()) return small_.data();
-  large_.resize(length);
-  return large_.data();
 }
 
 // The usual array, of 64-bit integers. Any other, and any with a fault, is read entry by entry.
@@ -142,8 +144,8 @@ bool Counts::read_buffer(nb::handle object, size_t ranks, size_t length) {
   if (!has_shape || format.size() != 1 ||
       std::string_view("lLqQ").find(format[0]) == std::string_view::npos)
     return false;
-  std::memcpy(data_, buffer->buf, buffer.bytes());
-  return std::all_of(data_, data_ + length, [](uint64_t count) { return count <= INT64_MAX; });
+  std::memcpy(data(), buffer->buf, buffer.bytes());
+  return std::all_of(data(), data() + length, [](uint64_t count) { return count <= INT64_MAX; });
 }
 
 }  // namespace hccl4py

@@ -41,6 +41,9 @@ inline HcclReduceOp to_reduce_op(nb::handle object) {
   return static_cast<HcclReduceOp>(to_unsigned<uint32_t>(object, "reduce_op"));
 }
 
+// A str, bytes or a PathLike, as the file system spells it.
+std::string to_path(nb::handle object);
+
 void* to_address_slowly(nb::handle object, const char* name);
 
 // An int, a ctypes.c_void_p or None.
@@ -73,25 +76,21 @@ inline HcclComm to_comm(nb::handle object, const char* function) {
 // One number per rank, or per pair of ranks, from a sequence or an integer array.
 class Counts {
  public:
-  Counts(const Counts&) = delete;
-  Counts& operator=(const Counts&) = delete;
-
   enum class Shape : uint8_t { kList, kMatrix };
   Counts(nb::handle object, const char* name, size_t ranks, Shape shape = Shape::kList);
   // Zeros.
   explicit Counts(size_t length);
 
-  const uint64_t* data() const { return data_; }
-  uint64_t& operator[](size_t index) { return data_[index]; }
-  uint64_t operator[](size_t index) const { return data_[index]; }
+  const uint64_t* data() const { return large_.empty() ? small_.data() : large_.data(); }
+  uint64_t* data() { return large_.empty() ? small_.data() : large_.data(); }
+  uint64_t& operator[](size_t index) { return data()[index]; }
+  uint64_t operator[](size_t index) const { return data()[index]; }
 
  private:
-  uint64_t* allocate(size_t length);
   bool read_buffer(nb::handle object, size_t ranks, size_t length);
 
-  std::array<uint64_t, 64> small_;
+  std::array<uint64_t, 16> small_{};
   std::vector<uint64_t> large_;
-  uint64_t* data_;
 };
 
 // Whether the flat API should pass this on as an address, in place of reading it as counts.

@@ -1,5 +1,7 @@
 #include "abi/failure.h"
 
+#include <array>
+
 namespace hccl4py {
 namespace {
 
@@ -9,44 +11,70 @@ void check_exists(const char* function, bool exists) {
                   std::string("this CANN release has no symbol ") + function};
 }
 
+// This thread's last failure.
+Failure recent_failure(uint32_t result, const char* function) {
+  Failure failure{result, function, recent_explanation()};
+  const uint32_t* peers = nullptr;
+  const uint32_t count = the_library.Hccl4pyGetRecentPeers(&peers);
+  failure.peers.assign(peers, peers + count);
+  return failure;
+}
+
+Failure attributed_to(HcclComm comm, Failure failure) {
+  if (comm == nullptr) return failure;
+  if (uint32_t rank = 0; the_library.HcclGetRankId(comm, &rank) == HCCL_SUCCESS)
+    failure.rank = rank;
+  failure.communicator = name_of(comm);
+  for (const uint32_t peer : failure.peers) {
+    Hccl4pyMember member{};
+    the_library.Hccl4pyCommGetMember(comm, peer, &member);
+    if (member.pid != 0) failure.peer_pids.push_back(member.pid);
+  }
+  recent_explanation();
+  return failure;
+}
+
 }  // namespace
 
-std::string recent_explanation() {
-  const char* const text = the_library.aclGetRecentErrMsg();
+std::string recent_explanation(const Library& table) {
+  const char* const text = table.aclGetRecentErrMsg();
   return text != nullptr ? text : "";
 }
 
-std::optional<uint32_t> rank_in(HcclComm comm) {
-  uint32_t rank = 0;
-  if (comm == nullptr) return std::nullopt;
-  if (the_library.HcclGetRankId(comm, &rank) == HCCL_SUCCESS) return rank;
+std::optional<std::string> name_of(HcclComm comm) {
+  std::array<char, COMM_NAME_MAX_LENGTH + 1> name{};
+  if (the_library.HcclGetCommName(comm, name.data()) == HCCL_SUCCESS) return name.data();
   recent_explanation();
   return std::nullopt;
 }
 
 void throw_code(const char* function, bool exists, HcclResult code, HcclComm comm) {
   check_exists(function, exists);
-  throw Failure{code, function, recent_explanation(), std::nullopt, rank_in(comm)};
+  throw attributed_to(comm, recent_failure(code, function));
 }
 
 void throw_code(const char* function, bool exists, aclError code, HcclComm comm) {
   check_exists(function, exists);
-  throw Failure{HCCL_E_RUNTIME, function, recent_explanation(), code, rank_in(comm)};
+  Failure failure = recent_failure(HCCL_E_RUNTIME, function);
+  failure.acl_code = code;
+  throw attributed_to(comm, std::move(failure));
+}
+
+std::optional<Failure> failure_of(HcclComm comm) {
+  HcclResult code = HCCL_SUCCESS;  // Ascend 950 returns without writing it.
+  const HcclResult asked = the_library.HcclGetCommAsyncError(comm, &code);
+  Failure failure = recent_failure(code, "");
+  if (asked != HCCL_SUCCESS || code == HCCL_SUCCESS) return std::nullopt;
+  return attributed_to(comm, std::move(failure));
 }
 
 Failure refine(Failure failure, HcclComm comm) {
   if (comm == nullptr || !failure.acl_code) return failure;
-  HcclResult code = HCCL_SUCCESS;  // Ascend 950 returns without writing it.
-  const bool has_code =
-      the_library.HcclGetCommAsyncError(comm, &code) == HCCL_SUCCESS && code != HCCL_SUCCESS;
-  const std::string explanation = recent_explanation();
-  if (has_code) {
-    failure.result = code;
-    failure.acl_code.reset();
-    if (!explanation.empty()) failure.explanation = explanation;
-  }
-  failure.rank = rank_in(comm);
-  return failure;
+  std::optional<Failure> own = failure_of(comm);
+  if (!own) return attributed_to(comm, std::move(failure));
+  own->function = failure.function;
+  if (own->explanation.empty()) own->explanation = failure.explanation;
+  return *own;
 }
 
 void check_float8_numbering() {

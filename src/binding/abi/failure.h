@@ -3,6 +3,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "abi/library.h"
 
@@ -25,11 +26,15 @@ struct Failure : std::exception {
   std::string explanation;
   std::optional<aclError> acl_code;
   std::optional<uint32_t> rank;
+  std::optional<std::string> communicator;  // Its name.
+  std::vector<uint32_t> peers;              // The ranks at fault in it.
+  std::vector<int32_t> peer_pids;           // Of those that are on this machine.
 };
 
 // Takes the library's own words for this thread's last failure.
-std::string recent_explanation();
-std::optional<uint32_t> rank_in(HcclComm comm);
+std::string recent_explanation(const Library& table = the_library);
+// None if the library cannot say.
+std::optional<std::string> name_of(HcclComm comm);
 
 [[noreturn, gnu::cold]] void throw_code(const char* function, bool exists, HcclResult code,
                                         HcclComm comm);
@@ -60,6 +65,8 @@ void require(const Function<Signature>& function) {
   if (!function.exists()) throw_code(function.name, false, HCCL_E_NOT_SUPPORT, nullptr);
 }
 
+// The communicator's own failure, if it has one.
+std::optional<Failure> failure_of(HcclComm comm);
 // After a synchronise has failed: the communicator's own code, if it has one.
 Failure refine(Failure failure, HcclComm comm);
 

@@ -5,7 +5,7 @@
 #include <mutex>
 
 #include "abi/failure.h"
-#include "python.h"
+#include "hooks.h"
 
 namespace hccl4py {
 namespace {
@@ -21,22 +21,35 @@ bool resolve(Function<Signature>& function, const std::vector<uintptr_t>& handle
   return false;
 }
 
-}  // namespace
-
-void load_library() { package_attribute("_backend", "load")(); }
-
-std::vector<std::string> attach_library(const std::vector<uintptr_t>& handles) {
+Library resolve_all(const std::vector<uintptr_t>& handles, std::vector<std::string>& missing) {
   Library found;
-  std::vector<std::string> missing;
 #define HCCL4PY_NEED(name, arity) \
   if (!resolve(found.name, handles)) missing.emplace_back(#name);
 #define HCCL4PY_WANT(name, arity) resolve(found.name, handles);
   HCCL4PY_HCCL_CALLS(HCCL4PY_NEED)
   HCCL4PY_ACL_CALLS(HCCL4PY_NEED)
   HCCL4PY_ENGINE_CALLS(HCCL4PY_WANT)
-  HCCL4PY_WANT(aclrtPointerGetAttributes, 2)
+  HCCL4PY_ENGINE_ACL_CALLS(HCCL4PY_WANT)
 #undef HCCL4PY_NEED
 #undef HCCL4PY_WANT
+  return found;
+}
+
+}  // namespace
+
+void load_library() { hooks.load_backend(); }
+
+const Library& engine_library() {
+  static constinit Library engine;
+  std::vector<std::string> missing;
+  if (!engine.is_engine())
+    engine = resolve_all({nb::cast<uintptr_t>(hooks.open_engine())}, missing);
+  return engine;
+}
+
+std::vector<std::string> attach_library(const std::vector<uintptr_t>& handles) {
+  std::vector<std::string> missing;
+  const Library found = resolve_all(handles, missing);
   the_library = found;
   if (found.is_engine()) {
     const char* const chip = found.Hccl4pyGetChip();

@@ -39,7 +39,7 @@ struct Library {
   HCCL4PY_HCCL_CALLS(HCCL4PY_DECLARE)
   HCCL4PY_ACL_CALLS(HCCL4PY_DECLARE)
   HCCL4PY_ENGINE_CALLS(HCCL4PY_DECLARE)
-  HCCL4PY_DECLARE(aclrtPointerGetAttributes, 2)  // Asked of the host engine alone.
+  HCCL4PY_ENGINE_ACL_CALLS(HCCL4PY_DECLARE)
 #undef HCCL4PY_DECLARE
 
   // Whether it is the host engine, by whatever name it was loaded.
@@ -60,6 +60,9 @@ inline const Library& library() {
     load_library();
   return the_library;
 }
+
+// The host engine, whichever back end is in use. Needs the GIL.
+const Library& engine_library();
 
 // Fills the table from dlopen handles, searched in order. Returns the names that are missing.
 std::vector<std::string> attach_library(const std::vector<uintptr_t>& handles);

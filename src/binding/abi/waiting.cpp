@@ -13,7 +13,8 @@ namespace {
 // Shared by the caller and the init thread, either of which may go first.
 struct InitState {
   std::atomic<HcclResult> verdict{HCCL_SUCCESS};  // Written by the caller; relaxed.
-  std::mutex mutex;
+  int32_t job_rank = -1;                          // Written before the thread starts.
+  std::mutex mutex;                               // Guards the rest.
   std::condition_variable finished;
   bool is_done = false;
   bool is_abandoned = false;
@@ -45,11 +46,11 @@ void perform_init(InitState& state, aclrtContext context,
   std::exception_ptr failure;
   try {
     if (context != nullptr) call(the_library.aclrtSetCurrentContext, context);
-    the_library.Hccl4pySetInitWatch(
-        [](void* shared) {
-          return static_cast<InitState*>(shared)->verdict.load(std::memory_order_relaxed);
-        },
-        &state);
+    const auto verdict = [](void* shared) {
+      return static_cast<InitState*>(shared)->verdict.load(std::memory_order_relaxed);
+    };
+    const Hccl4pyInitOptions options{verdict, &state, state.job_rank};
+    the_library.Hccl4pySetInitOptions(&options);
     comms = init();
   } catch (...) {
     failure = std::current_exception();
@@ -64,14 +65,6 @@ void perform_init(InitState& state, aclrtContext context,
 
 }  // namespace
 
-void wait_in_slices(const Slice& slice, const std::function<void()>& between) {
-  for (;;) {
-    between();
-    const WithoutGil released;
-    if (slice()) return;
-  }
-}
-
 bool abort_stream(aclrtStream stream) {
   const WithoutGil released;
   const bool is_aborted = the_library.aclrtStreamAbort(stream) == ACL_SUCCESS;
@@ -79,12 +72,14 @@ bool abort_stream(aclrtStream stream) {
   return is_aborted;
 }
 
-std::vector<HcclComm> run_init(std::function<std::vector<HcclComm>()> init, Timeout timeout) {
+std::vector<HcclComm> run_init(std::function<std::vector<HcclComm>()> init,
+                               const InitOptions& options) {
   using std::chrono::milliseconds;
   aclrtContext context = nullptr;
   // With no context, the library itself says whether it needs one.
   if (library().aclrtGetCurrentContext(&context) != ACL_SUCCESS) recent_explanation();
   const auto state = std::make_shared<InitState>();
+  state->job_rank = options.job_rank;
   std::thread thread;
   try {
     thread = std::thread(
@@ -95,7 +90,7 @@ std::vector<HcclComm> run_init(std::function<std::vector<HcclComm>()> init, Time
         std::string("cannot start a thread for the init (see ulimit -u and ulimit -v): ") +
             error.what()};
   }
-  const Deadline deadline(timeout);
+  const Deadline deadline(options.timeout);
   try {
     while (!state->wait(milliseconds(20))) {
       check_signals();

@@ -1,6 +1,7 @@
 // How the binding waits: in slices, so that it can see signals and its own deadline between them.
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <functional>
 #include <optional>
@@ -11,6 +12,9 @@
 namespace hccl4py {
 
 inline constexpr int32_t kSliceMs = 50;
+
+using Clock = std::chrono::steady_clock;
+using Seconds = std::chrono::duration<double>;
 
 // In seconds; none means no limit.
 using Timeout = std::optional<double>;
@@ -45,18 +49,22 @@ struct WaitTarget {
 
 class Deadline {
  public:
-  explicit Deadline(Timeout timeout, double elapsed_seconds = 0)
-      : timeout_(timeout), elapsed_seconds_(elapsed_seconds) {}
+  explicit Deadline(Timeout timeout)
+      : timeout_(timeout), start_(timeout ? Clock::now() : Clock::time_point()) {}
 
-  bool has_passed() const {
-    const std::chrono::duration<double> since = std::chrono::steady_clock::now() - start_;
-    return timeout_ && since.count() + elapsed_seconds_ >= *timeout_;
+  bool has_passed() const { return timeout_ && remaining_seconds() <= 0; }
+  // How long the next wait may last.
+  int32_t slice_ms() const {
+    return timeout_ ? static_cast<int32_t>(
+                          std::clamp<double>(remaining_seconds() * 1000 + 1, 1, kSliceMs))
+                    : kSliceMs;
   }
 
  private:
+  double remaining_seconds() const { return *timeout_ - Seconds(Clock::now() - start_).count(); }
+
   Timeout timeout_;
-  double elapsed_seconds_;
-  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+  Clock::time_point start_;
 };
 
 // Runs Python's signal handlers, and throws what they raise.
@@ -64,17 +72,17 @@ inline void check_signals() {
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
 }
 
-// Waits for one slice, without the GIL, and says whether the work is over.
-using Slice = std::function<bool()>;
-
-// `between` runs with the GIL before each slice, and throws to stop.
-void wait_in_slices(const Slice& slice, const std::function<void()>& between);
-
 // Drops a stream's queued work. False if the library would not.
 bool abort_stream(aclrtStream stream);
 
+struct InitOptions {
+  Timeout timeout;
+  int32_t job_rank = -1;  // If known.
+};
+
 // Runs an init on a second thread with the caller's context, so that Ctrl-C and the time-out can
 // end the wait. `init` must own all that it uses. Communicators that come too late are destroyed.
-std::vector<HcclComm> run_init(std::function<std::vector<HcclComm>()> init, Timeout timeout);
+std::vector<HcclComm> run_init(std::function<std::vector<HcclComm>()> init,
+                               const InitOptions& options);
 
 }  // namespace hccl4py

@@ -3,8 +3,9 @@
 #include <array>
 
 #include "abi/failure.h"
-#include "abi/resources.h"
+#include "arrays/device_memory.h"
 #include "arrays/dlpack.h"
+#include "hooks.h"
 
 namespace hccl4py {
 namespace {
@@ -31,26 +32,6 @@ void check_writable(const Array& array, Role role, bool is_writable) {
   raise(PyExc_ValueError, array.name,
         " has foreign byte order; convert it with .astype(dtype.newbyteorder('='))");
 }
-
-// A class of a library that the program may have imported. This never imports one.
-class ForeignType {
- public:
-  constexpr ForeignType(const char* module, const char* name) : module_(module), name_(name) {}
-
-  PyTypeObject* known() const { return type_; }
-  PyTypeObject* find() {
-    if (type_ != nullptr) return type_;
-    const nb::handle module = PyDict_GetItemString(PyImport_GetModuleDict(), module_);
-    if (module && nb::hasattr(module, name_))
-      type_ = reinterpret_cast<PyTypeObject*>(immortal(module.attr(name_)).ptr());
-    return type_;
-  }
-
- private:
-  const char* module_;
-  const char* name_;
-  PyTypeObject* type_ = nullptr;
-};
 
 ForeignType ndarray_type("numpy", "ndarray");
 ForeignType tensor_type("torch", "Tensor");
@@ -145,8 +126,7 @@ void read_dlpack(Array& array, const dlpack::Tensor& tensor) {
 
 // Any tensor, an NPU's included, by its attributes.
 [[gnu::noinline]] void describe_tensor_slowly(Array& array, Role role) {
-  static constinit Imported describe("hccl4py._tensors", "describe");
-  const nb::object found = (*describe)(array.object, array.name, role == Role::kOutput);
+  const nb::object found = hooks.describe_tensor(array.object, array.name, role == Role::kOutput);
   array.data = reinterpret_cast<std::byte*>(nb::cast<uintptr_t>(found[0]));
   array.count = nb::cast<size_t>(found[1]);
   array.element = &Element::named(text_of(found[2]), nb::cast<size_t>(found[3]));
@@ -173,12 +153,16 @@ TorchInterface find_torch_interface() {
   return found;
 }
 
+const TorchInterface& torch_interface() {
+  static constinit TorchInterface torch;
+  if (torch.is_neg == nullptr) torch = find_torch_interface();
+  return torch;
+}
+
 // A plain CPU tensor, through torch's C interface. Anything unusual takes the slow way, which has
 // the explanations.
 [[gnu::noinline]] void describe_tensor(Array& array, Role role) {
-  static constinit TorchInterface torch;
-  if (torch.is_neg == nullptr) torch = find_torch_interface();
-  const auto [api, is_neg, requires_grad] = torch;
+  const auto [api, is_neg, requires_grad] = torch_interface();
   dlpack::Tensor tensor{};
   if (api == nullptr || api->view(array.object.ptr(), &tensor) != 0) {
     PyErr_Clear();
@@ -230,7 +214,7 @@ void describe_buffer(Array& array, Role role) {
 
 // The capsule is kept, not consumed, so it frees the tensor itself.
 void describe_dlpack(Array& array, Role role) {
-  array.keeper = package_attribute("_arrays", "export_dlpack")(array.object, array.name);
+  array.keeper = hooks.export_dlpack(array.object, array.name);
   PyObject* const capsule = array.keeper.ptr();
   const dlpack::Tensor* tensor = nullptr;
   if (PyCapsule_IsValid(capsule, "dltensor_versioned") != 0) {
@@ -257,24 +241,25 @@ void describe_dlpack(Array& array, Role role) {
   PyTypeObject* const type = Py_TYPE(object.ptr());
   if (nb::isinstance<DeviceMemory>(object)) {
     const auto& memory = nb::cast<const DeviceMemory&>(object);
+    memory.check_process();
     array.data = static_cast<std::byte*>(memory.address);
     array.count = memory.count;
     array.element = memory.element;
     array.device = memory.device;
     array.kind = Array::Kind::kDeviceArray;
-  } else if (ndarray_type.find() != nullptr && PyType_IsSubtype(type, ndarray_type.known()) != 0) {
-    if (nb::hasattr(object, "_mask"))
+  } else if (ndarray_type.includes(object)) {
+    if (has_attribute(object, "_mask"))
       raise(PyExc_TypeError, array.name,
             " is a masked array, whose mask would be ignored; pass .filled() or .data");
     describe_numpy(array, role);
   } else if (tensor_type.find() != nullptr &&
              (type == tensor_type.known() || type == parameter_type.find())) {
     describe_tensor(array, role);
-  } else if (nb::hasattr(object, "data_ptr") && nb::hasattr(object, "is_conj")) {
+  } else if (has_attribute(object, "data_ptr") && has_attribute(object, "is_conj")) {
     describe_tensor_slowly(array, role);
   } else if (PyObject_CheckBuffer(object.ptr()) != 0) {
     describe_buffer(array, role);
-  } else if (nb::hasattr(object, "__dlpack__")) {
+  } else if (has_attribute(object, "__dlpack__")) {
     describe_dlpack(array, role);
   } else {
     raise(PyExc_TypeError, array.name,
@@ -297,16 +282,25 @@ Array::Array(nb::handle source, const char* argument, Role role)
   }
 }
 
-void Array::pin() {
-  if (kind == Kind::kTensor) keeper = package_attribute("_tensors", "Pin")(object);
-  if (kind != Kind::kNumpy) return;
-  // NumPy will not resize an array that has a weak reference, even with refcheck=False.
+bool Array::is_torch_tensor() const {
+  return kind == Kind::kTensor && tensor_type.includes(object);
+}
+
+void Array::refresh_address() {
+  if (device || count == 0 || !is_torch_tensor()) return;
+  const dlpack::ExchangeApi* const api = torch_interface().api;
+  dlpack::Tensor tensor{};
+  if (api == nullptr || api->view(object.ptr(), &tensor) != 0) return PyErr_Clear();
+  if (tensor.data != nullptr) data = static_cast<std::byte*>(tensor.data) + tensor.byte_offset;
+}
+
+nb::handle Array::numpy_owner() const {
   PyObject* owner = object.ptr();
-  for (PyObject* base = owner; base != nullptr && PyObject_TypeCheck(base, ndarray_type.known());
+  for (PyObject* base = owner; base != nullptr && ndarray_type.includes(base);
        base = reinterpret_cast<NumpyArray*>(base)->base) {
     owner = base;
   }
-  keeper = nb::weakref(nb::handle(owner));
+  return owner;
 }
 
 Array host_array(nb::handle source, const char* argument, Role role) {
@@ -320,24 +314,7 @@ bool is_number(nb::handle object) {
   if (type == ndarray_type.known() || type == tensor_type.known() ||
       PyNumber_Check(object.ptr()) == 0)
     return false;
-  static constinit Imported test("hccl4py._arrays", "is_number");
-  return (*test)(object).is(Py_True);
-}
-
-DeviceMemory::DeviceMemory(size_t elements, const Element& type, int32_t on_device,
-                           aclrtContext in_context)
-    : count(elements), element(&type), device(on_device), context(in_context) {
-  size_t bytes = 0;
-  if (__builtin_mul_overflow(count, type.bytes, &bytes))
-    raise(PyExc_OverflowError, "the array is too large");
-  const ContextScope scope(context);
-  const WithoutGil released;
-  call(the_library.aclrtMalloc, &address, std::max<size_t>(bytes, 1), ACL_MEM_MALLOC_HUGE_FIRST);
-}
-
-DeviceMemory::~DeviceMemory() {
-  const ContextScope scope(context);
-  AclReleaser<&Library::aclrtFree>()(address);
+  return hooks.is_number(object).is(Py_True);
 }
 
 }  // namespace hccl4py

@@ -20,9 +20,13 @@ struct Array {
   // Raises TypeError or ValueError, naming the argument and the fix. It never copies.
   Array(nb::handle source, const char* argument, Role role);
 
-  // Makes resizing it an error for as long as this lives, where a reference alone does not.
-  void pin();
+  // Another thread may have moved a tensor's storage, if Python code has run since it was
+  // described.
+  void refresh_address();
+  // The NumPy array whose memory this one views.
+  nb::handle numpy_owner() const;
 
+  bool is_torch_tensor() const;
   bool is_npu_tensor() const { return device && kind == Kind::kTensor; }
   size_t bytes() const { return count * element->bytes; }
   explicit operator bool() const { return element != nullptr; }
@@ -43,19 +47,5 @@ struct Array {
 Array host_array(nb::handle source, const char* argument, Role role);
 
 bool is_number(nb::handle object);
-
-// The base of Python's DeviceArray: it owns memory from aclrtMalloc.
-struct DeviceMemory {
-  DeviceMemory(size_t elements, const Element& type, int32_t on_device, aclrtContext in_context);
-  DeviceMemory(const DeviceMemory&) = delete;
-  DeviceMemory& operator=(const DeviceMemory&) = delete;
-  ~DeviceMemory();
-
-  void* address = nullptr;
-  size_t count;
-  const Element* element;
-  int32_t device;
-  aclrtContext context;
-};
 
 }  // namespace hccl4py

@@ -24,7 +24,8 @@ class Buffer {
   static Buffer try_get(nb::handle object, int flags) {
     try {
       return get(object, flags);
-    } catch (const nb::python_error&) {
+    } catch (const nb::python_error& error) {
+      if (!error.matches(PyExc_BufferError) && !error.matches(PyExc_ValueError)) throw;
       return {};
     }
   }

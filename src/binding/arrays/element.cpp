@@ -3,46 +3,60 @@
 #include <cstring>
 #include <map>
 
+#include "data_types.h"
 #include "float_mode.h"
 #include "half.h"
 
 namespace hccl4py {
 namespace {
 
+struct Known {
+  const char* name;
+  Element::Kind kind;
+  HcclDataType type;  // For a complex number, that of its parts.
+};
+
+// The one table of the element types that have a meaning here. Any other travels as bytes.
+constexpr auto kKnown = std::to_array<Known>({
+    {"int8", Element::kInteger, HCCL_DATA_TYPE_INT8},
+    {"int16", Element::kInteger, HCCL_DATA_TYPE_INT16},
+    {"int32", Element::kInteger, HCCL_DATA_TYPE_INT32},
+    {"int64", Element::kInteger, HCCL_DATA_TYPE_INT64},
+    {"uint8", Element::kInteger, HCCL_DATA_TYPE_UINT8},
+    {"uint16", Element::kInteger, HCCL_DATA_TYPE_UINT16},
+    {"uint32", Element::kInteger, HCCL_DATA_TYPE_UINT32},
+    {"uint64", Element::kInteger, HCCL_DATA_TYPE_UINT64},
+    {"float16", Element::kFloat, HCCL_DATA_TYPE_FP16},
+    {"bfloat16", Element::kFloat, HCCL_DATA_TYPE_BFP16},
+    {"float32", Element::kFloat, HCCL_DATA_TYPE_FP32},
+    {"float64", Element::kFloat, HCCL_DATA_TYPE_FP64},
+    {"float8_e4m3fn", Element::kOpaque, HCCL_DATA_TYPE_FP8E4M3},
+    {"float8_e5m2", Element::kOpaque, HCCL_DATA_TYPE_FP8E5M2},
+    {"float8_e8m0fnu", Element::kOpaque, HCCL_DATA_TYPE_FP8E8M0},
+    {"complex32", Element::kComplex, HCCL_DATA_TYPE_FP16},
+    {"complex64", Element::kComplex, HCCL_DATA_TYPE_FP32},
+    {"complex128", Element::kComplex, HCCL_DATA_TYPE_FP64},
+    {"bool", Element::kBool, HCCL_DATA_TYPE_INT8},  // No chip reduces UINT8.
+});
+
+Element element_of(const Known& known) {
+  const size_t parts = known.kind == Element::kComplex ? 2 : 1;
+  const size_t bytes = parts * element_bytes(known.type);
+  const bool is_native = known.kind != Element::kComplex && known.kind != Element::kBool;
+  return {known.name, bytes,
+          known.kind, is_native ? known.type : HCCL_DATA_TYPE_UINT8,
+          known.type, is_native ? 1 : bytes,
+          parts};
+}
+
 using Elements = std::map<std::pair<std::string, size_t>, Element>;
 
 Elements known_elements() {
   Elements elements;
-  const auto add = [&](const char* name, size_t bytes, Element::Kind kind, HcclDataType type) {
-    const bool is_native = kind != Element::kComplex && kind != Element::kBool;
-    elements[{name, bytes}] = {name,
-                               bytes,
-                               kind,
-                               is_native ? type : HCCL_DATA_TYPE_UINT8,
-                               type,
-                               is_native ? 1 : bytes,
-                               kind == Element::kComplex ? 2U : 1U};
-  };
-  add("int8", 1, Element::kInteger, HCCL_DATA_TYPE_INT8);
-  add("int16", 2, Element::kInteger, HCCL_DATA_TYPE_INT16);
-  add("int32", 4, Element::kInteger, HCCL_DATA_TYPE_INT32);
-  add("int64", 8, Element::kInteger, HCCL_DATA_TYPE_INT64);
-  add("uint8", 1, Element::kInteger, HCCL_DATA_TYPE_UINT8);
-  add("uint16", 2, Element::kInteger, HCCL_DATA_TYPE_UINT16);
-  add("uint32", 4, Element::kInteger, HCCL_DATA_TYPE_UINT32);
-  add("uint64", 8, Element::kInteger, HCCL_DATA_TYPE_UINT64);
-  add("float16", 2, Element::kFloat, HCCL_DATA_TYPE_FP16);
-  add("bfloat16", 2, Element::kFloat, HCCL_DATA_TYPE_BFP16);
-  add("float32", 4, Element::kFloat, HCCL_DATA_TYPE_FP32);
-  add("float64", 8, Element::kFloat, HCCL_DATA_TYPE_FP64);
-  add("float8_e4m3fn", 1, Element::kOpaque, HCCL_DATA_TYPE_FP8E4M3);
-  add("float8_e5m2", 1, Element::kOpaque, HCCL_DATA_TYPE_FP8E5M2);
-  add("float8_e8m0fnu", 1, Element::kOpaque, HCCL_DATA_TYPE_FP8E8M0);
-  add("complex32", 4, Element::kComplex, HCCL_DATA_TYPE_FP16);
-  add("complex64", 8, Element::kComplex, HCCL_DATA_TYPE_FP32);
-  add("complex128", 16, Element::kComplex, HCCL_DATA_TYPE_FP64);
-  // No chip reduces UINT8.
-  add("bool", 1, Element::kBool, HCCL_DATA_TYPE_INT8);
+  for (const Known& known : kKnown) {
+    const Element element = element_of(known);
+    elements[{element.name, element.bytes}] = element;
+  }
   return elements;
 }
 
@@ -63,6 +77,12 @@ const Element& Element::named(std::string_view name, size_t bytes) {
   const Element opaque{std::string(name),       bytes, kOpaque, HCCL_DATA_TYPE_UINT8,
                        HCCL_DATA_TYPE_RESERVED, bytes, 1};
   return elements.try_emplace({opaque.name, bytes}, opaque).first->second;
+}
+
+std::map<std::string, size_t> element_sizes() {
+  std::map<std::string, size_t> sizes;
+  for (const Known& known : kKnown) sizes[known.name] = element_of(known).bytes;
+  return sizes;
 }
 
 void divide(const Element& element, void* data, size_t bytes, uint32_t divisor) {

@@ -1,6 +1,7 @@
 // The types of array elements, and what HCCL calls them.
 #pragma once
 
+#include <map>
 #include <string>
 #include <string_view>
 
@@ -23,6 +24,9 @@ struct Element {
   // By NumPy's and torch's name. An unknown one is opaque: it only moves. Needs the GIL.
   static const Element& named(std::string_view name, size_t bytes);
 };
+
+// The known types, by name, and their sizes in bytes.
+std::map<std::string, size_t> element_sizes();
 
 // Divides floats of type `reduced_as` in host memory, rounding once.
 void divide(const Element& element, void* data, size_t bytes, uint32_t divisor);

@@ -1,7 +1,6 @@
-// Communicator's methods: each operator's size rule, and its call.
-
-#include "comm/communicator.h"
-#include "comm/rules.h"
+// Communicator's collectives. In a launch, operand 0 is the input and operand 1 the output.
+#include "comm/methods.h"
+#include "hooks.h"
 
 namespace hccl4py {
 namespace {
@@ -15,9 +14,6 @@ struct Pair {
   std::array<Operand, 2> both;
 };
 
-Operand input(Object x) { return {x, "x", Role::kInput}; }
-Operand output(Object out) { return {out, "out", Role::kOutput}; }
-
 Operand in_place(Object x) {
   Operand operand(x, "x", Role::kOutput);
   operand.is_read = true;
@@ -27,8 +23,7 @@ Operand in_place(Object x) {
 // `out`, or a new array of x's kind with `times / parts` as many elements.
 Operand output_like(Communicator& self, Object out, Object x, uint32_t times, uint32_t parts) {
   if (!out.is_none()) return output(out);
-  static constinit Imported allocate_like("hccl4py._arrays", "allocate_like");
-  return output((*allocate_like)(nb::find(self), x, times, parts));
+  return output(hooks.allocate_like(nb::find(self), x, times, parts));
 }
 
 // Describes `x`, and an output that is `times / parts` as large.
@@ -58,21 +53,27 @@ bool is_block_of(const Operand& part, const Operand& whole, uint32_t index) {
   return part.array.data == whole.array.data + index * part.array.bytes();
 }
 
+template <class Callable>
+nb::object submit(Communicator& self, Operands operands, Object result, Mode mode,
+                  const Callable& launch) {
+  return self.submit(LaneId::kCollectives, operands, result, mode, launch);
+}
+
 nb::object all_reduce(Communicator& self, Object x, Object out, Object op, bool is_async,
                       Object stream) {
   if (is_number(x)) [[unlikely]] {
     if (!out.is_none() || is_async || !stream.is_none())
       raise(PyExc_TypeError, "x is a number, which takes no out, async_op or stream");
-    return nb::find(self).attr("_all_reduce_number")(x, operation_name(op));
+    return hooks.all_reduce_number(nb::find(self), x, operation_name(op));
   }
   Pair pair = reduction_pair(x, out);
-  Operand& target = pair.out().array ? pair.out() : pair.x();
-  const Reducing how(op, pair.x(), target, self.size());
-  return self.submit(pair.both, result_of(target), {is_async, stream},
-                     [&](HcclComm comm, aclrtStream on) {
-                       launch(the_library.HcclAllReduce, comm, on, pair.x().address, target.address,
-                              pair.x().array.count * how.units, how.type, how.op);
-                     });
+  const size_t target = pair.out().array ? 1 : 0;
+  const Reducing how(op, pair.x(), pair.both[target], self.size());
+  return submit(self, pair.both, result_of(pair.both[target]), {is_async, stream},
+                [=](const Operand* at, HcclComm comm, aclrtStream on) {
+                  launch(the_library.HcclAllReduce, comm, on, at[0].address(), at[target].address(),
+                         at[0].array.count * how.units, how.type, how.op);
+                });
 }
 
 nb::object reduce(Communicator& self, Object x, Object out, Object root_object, Object op,
@@ -81,15 +82,15 @@ nb::object reduce(Communicator& self, Object x, Object out, Object root_object, 
   const bool is_root = root == self.rank();
   Pair pair = is_root ? reduction_pair(x, out) : Pair{{input(x), {}}};
   // HCCL wants a receive buffer on every rank, and a chip may write to it.
-  const bool needs_scratch = !is_root && pair.x().array.device && the_library.needs_device_memory;
-  if (needs_scratch) self.give_scratch(pair.out(), pair.x().array.bytes());
-  Operand& target = pair.out().array || needs_scratch ? pair.out() : pair.x();
-  const Reducing how(op, pair.x(), target, is_root ? self.size() : 1);
-  return self.submit(pair.both, is_root ? result_of(target) : nb::none(), {is_async, stream},
-                     [&](HcclComm comm, aclrtStream on) {
-                       launch(the_library.HcclReduce, comm, on, pair.x().address, target.address,
-                              pair.x().array.count * how.units, how.type, how.op, root);
-                     });
+  if (!is_root && pair.x().array.device && the_library.needs_device_memory)
+    pair.out().scratch_bytes = pair.x().array.bytes();
+  const size_t target = pair.out().array || pair.out().scratch_bytes != 0 ? 1 : 0;
+  const Reducing how(op, pair.x(), pair.both[target], is_root ? self.size() : 1);
+  return submit(self, pair.both, is_root ? result_of(pair.both[target]) : nb::none(),
+                {is_async, stream}, [=](const Operand* at, HcclComm comm, aclrtStream on) {
+                  launch(the_library.HcclReduce, comm, on, at[0].address(), at[target].address(),
+                         at[0].array.count * how.units, how.type, how.op, root);
+                });
 }
 
 nb::object broadcast(Communicator& self, Object x, Object root_object, bool is_async,
@@ -97,20 +98,22 @@ nb::object broadcast(Communicator& self, Object x, Object root_object, bool is_a
   const uint32_t root = to_member(root_object, "root", self.size());
   Operand operand(x, "x", root == self.rank() ? Role::kInput : Role::kOutput);
   const Moving how(operand);
-  return self.submit({&operand, 1}, x, {is_async, stream}, [&](HcclComm comm, aclrtStream on) {
-    launch(the_library.HcclBroadcast, comm, on, operand.address, how.count, how.type, root);
-  });
+  return submit(self, {&operand, 1}, x, {is_async, stream},
+                [=](const Operand* at, HcclComm comm, aclrtStream on) {
+                  launch(the_library.HcclBroadcast, comm, on, at[0].address(), how.count, how.type,
+                         root);
+                });
 }
 
 nb::object all_gather(Communicator& self, Object x, Object out, bool is_async, Object stream) {
   Pair pair = scaled_pair(self, x, out, self.size(), 1);
   check_apart(pair.x(), pair.out(), is_block_of(pair.x(), pair.out(), self.rank()));
   const Moving how(pair.x());
-  return self.submit(pair.both, result_of(pair.out()), {is_async, stream},
-                     [&](HcclComm comm, aclrtStream on) {
-                       launch(the_library.HcclAllGather, comm, on, pair.x().address,
-                              pair.out().address, how.count, how.type);
-                     });
+  return submit(self, pair.both, result_of(pair.out()), {is_async, stream},
+                [=](const Operand* at, HcclComm comm, aclrtStream on) {
+                  launch(the_library.HcclAllGather, comm, on, at[0].address(), at[1].address(),
+                         how.count, how.type);
+                });
 }
 
 nb::object reduce_scatter(Communicator& self, Object x, Object out, Object op, bool is_async,
@@ -118,11 +121,11 @@ nb::object reduce_scatter(Communicator& self, Object x, Object out, Object op, b
   Pair pair = scaled_pair(self, x, out, 1, self.size());
   check_apart(pair.x(), pair.out(), is_block_of(pair.out(), pair.x(), self.rank()));
   const Reducing how(op, pair.x(), pair.out(), self.size());
-  return self.submit(
-      pair.both, result_of(pair.out()), {is_async, stream}, [&](HcclComm comm, aclrtStream on) {
-        launch(the_library.HcclReduceScatter, comm, on, pair.x().address, pair.out().address,
-               pair.out().array.count * how.units, how.type, how.op);
-      });
+  return submit(self, pair.both, result_of(pair.out()), {is_async, stream},
+                [=](const Operand* at, HcclComm comm, aclrtStream on) {
+                  launch(the_library.HcclReduceScatter, comm, on, at[0].address(), at[1].address(),
+                         at[1].array.count * how.units, how.type, how.op);
+                });
 }
 
 nb::object scatter(Communicator& self, Object x, Object out, Object root_object, bool is_async,
@@ -135,11 +138,11 @@ nb::object scatter(Communicator& self, Object x, Object out, Object root_object,
                 is_block_of(pair.out(), pair.x(), root) || is_block_of(pair.out(), pair.x(), 0));
   }
   const Moving how(pair.out());
-  return self.submit(pair.both, result_of(pair.out()), {is_async, stream},
-                     [&](HcclComm comm, aclrtStream on) {
-                       launch(the_library.HcclScatter, comm, on, pair.x().address,
-                              pair.out().address, how.count, how.type, root);
-                     });
+  return submit(self, pair.both, result_of(pair.out()), {is_async, stream},
+                [=](const Operand* at, HcclComm comm, aclrtStream on) {
+                  launch(the_library.HcclScatter, comm, on, at[0].address(), at[1].address(),
+                         how.count, how.type, root);
+                });
 }
 
 nb::object all_to_all(Communicator& self, Object x, Object out, bool is_async, Object stream) {
@@ -147,11 +150,11 @@ nb::object all_to_all(Communicator& self, Object x, Object out, bool is_async, O
   check_apart(pair.x(), pair.out(), false);
   const Moving how(pair.x());
   const uint64_t count = how.count / self.size();
-  return self.submit(pair.both, result_of(pair.out()), {is_async, stream},
-                     [&](HcclComm comm, aclrtStream on) {
-                       launch(the_library.HcclAlltoAll, comm, on, pair.x().address, count, how.type,
-                              pair.out().address, count, how.type);
-                     });
+  return submit(self, pair.both, result_of(pair.out()), {is_async, stream},
+                [=](const Operand* at, HcclComm comm, aclrtStream on) {
+                  launch(the_library.HcclAlltoAll, comm, on, at[0].address(), count, how.type,
+                         at[1].address(), count, how.type);
+                });
 }
 
 // For the V forms, whose sizes come from their counts.
@@ -168,10 +171,11 @@ nb::object all_gather_v(Communicator& self, Object x, Object out, Object counts,
   const Moving how(pair.x());
   const Blocks blocks(pair.out(), {counts, "counts"}, {displs, "displs"}, self.size(), how.units);
   blocks.check_own(pair.x(), self.rank());
-  return self.submit(pair.both, out, {is_async, stream}, [&](HcclComm comm, aclrtStream on) {
-    launch(the_library.HcclAllGatherV, comm, on, pair.x().address, how.count, pair.out().address,
-           blocks.counts(), blocks.displs(), how.type);
-  });
+  return submit(self, pair.both, out, {is_async, stream},
+                [=](const Operand* at, HcclComm comm, aclrtStream on) {
+                  launch(the_library.HcclAllGatherV, comm, on, at[0].address(), how.count,
+                         at[1].address(), blocks.counts(), blocks.displs(), how.type);
+                });
 }
 
 nb::object reduce_scatter_v(Communicator& self, Object x, Object out, Object counts, Object op,
@@ -180,16 +184,17 @@ nb::object reduce_scatter_v(Communicator& self, Object x, Object out, Object cou
   const Reducing how(op, pair.x(), pair.out(), self.size());
   const Blocks blocks(pair.x(), {counts, "counts"}, {displs, "displs"}, self.size(), how.units);
   blocks.check_own(pair.out(), self.rank());
-  return self.submit(pair.both, out, {is_async, stream}, [&](HcclComm comm, aclrtStream on) {
-    launch(the_library.HcclReduceScatterV, comm, on, pair.x().address, blocks.counts(),
-           blocks.displs(), pair.out().address, pair.out().array.count * how.units, how.type,
-           how.op);
-  });
+  return submit(self, pair.both, out, {is_async, stream},
+                [=](const Operand* at, HcclComm comm, aclrtStream on) {
+                  launch(the_library.HcclReduceScatterV, comm, on, at[0].address(), blocks.counts(),
+                         blocks.displs(), at[1].address(), at[1].array.count * how.units, how.type,
+                         how.op);
+                });
 }
 
 // HCCL compares the two pointers even where nothing is sent.
 const void* unless_empty(const Operand& operand) {
-  return operand.array && operand.array.bytes() != 0 ? operand.address : nullptr;
+  return operand.array && operand.array.bytes() != 0 ? operand.address() : nullptr;
 }
 
 nb::object all_to_all_v(Communicator& self, Object x, Object out, Object send_counts,
@@ -205,11 +210,12 @@ nb::object all_to_all_v(Communicator& self, Object x, Object out, Object send_co
     raise(PyExc_ValueError, "send_counts[", self.rank(), "] and recv_counts[", self.rank(),
           "] must be equal: both are what this rank sends itself");
   }
-  return self.submit(pair.both, out, {is_async, stream}, [&](HcclComm comm, aclrtStream on) {
-    launch(the_library.HcclAlltoAllV, comm, on, unless_empty(pair.x()), sent.counts(),
-           sent.displs(), how.type, unless_empty(pair.out()), received.counts(), received.displs(),
-           how.type);
-  });
+  return submit(self, pair.both, out, {is_async, stream},
+                [=](const Operand* at, HcclComm comm, aclrtStream on) {
+                  launch(the_library.HcclAlltoAllV, comm, on, unless_empty(at[0]), sent.counts(),
+                         sent.displs(), how.type, unless_empty(at[1]), received.counts(),
+                         received.displs(), how.type);
+                });
 }
 
 nb::object all_to_all_vc(Communicator& self, Object x, Object out, Object matrix, bool is_async,
@@ -221,10 +227,12 @@ nb::object all_to_all_vc(Communicator& self, Object x, Object out, Object matrix
   check_total(pair.x(), "this rank's row of matrix", counts.data() + self.rank() * size, size, 1);
   check_total(pair.out(), "this rank's column of matrix", counts.data() + self.rank(), size, size);
   for (size_t i = 0; i < size * size; ++i) counts[i] *= how.units;
-  return self.submit(pair.both, out, {is_async, stream}, [&](HcclComm comm, aclrtStream on) {
-    launch(the_library.HcclAlltoAllVC, comm, on, unless_empty(pair.x()), counts.data(), how.type,
-           unless_empty(pair.out()), how.type);
-  });
+  return submit(
+      self, pair.both, out, {is_async, stream},
+      [how, counts = std::move(counts)](const Operand* at, HcclComm comm, aclrtStream on) {
+        launch(the_library.HcclAlltoAllVC, comm, on, unless_empty(at[0]), counts.data(), how.type,
+               unless_empty(at[1]), how.type);
+      });
 }
 
 // HCCL has no gather. As an all-to-all, it is compared across the ranks like any collective.
@@ -243,93 +251,28 @@ nb::object gather(Communicator& self, Object x, Object out, Object root_object, 
     received[rank] = how.count;
     places[rank] = rank * how.count;
   }
-  check_apart(pair.x(), pair.out(), is_root && is_block_of(pair.x(), pair.out(), root));
-  return self.submit(
-      pair.both, result_of(pair.out()), {is_async, stream}, [&](HcclComm comm, aclrtStream on) {
-        const bool is_in_place =
-            is_root && pair.x().address == pair.out().address + root * pair.x().array.bytes();
-        if (is_in_place) sent[root] = received[root] = 0;
-        launch(the_library.HcclAlltoAllV, comm, on, is_in_place ? nullptr : unless_empty(pair.x()),
-               sent.data(), zeros.data(), how.type, unless_empty(pair.out()), received.data(),
-               places.data(), how.type);
-      });
-}
-
-nb::object transfer(Communicator& self, const Function<decltype(HcclSend)>& function,
-                    Operand operand, Object peer_object, Mode mode) {
-  const uint32_t peer = to_member(peer_object, "peer", self.size());
-  if (peer == self.rank())
-    raise(PyExc_ValueError, "peer is ", peer,
-          ", this rank itself; only batch_send_recv can send to oneself");
-  const Moving how(operand);
-  return self.submit({&operand, 1}, operand.is_written ? result_of(operand) : nb::none(), mode,
-                     [&](HcclComm comm, aclrtStream on) {
-                       launch(function, comm, on, operand.address, how.count, how.type, peer);
-                     });
-}
-
-nb::object send(Communicator& self, Object x, Object peer, bool is_async, Object stream) {
-  return transfer(self, the_library.HcclSend, input(x), peer, {is_async, stream});
-}
-
-nb::object recv(Communicator& self, Object out, Object peer, bool is_async, Object stream) {
-  return transfer(self, the_library.HcclRecv, output(out), peer, {is_async, stream});
-}
-
-nb::object batch_send_recv(Communicator& self, Object sends, Object recvs, bool is_async,
-                           Object stream) {
-  std::vector<Operand> operands;
-  std::vector<HcclSendRecvItem> items;
-  nb::list outputs;
-  for (const HcclSendRecvType direction : {HCCL_SEND, HCCL_RECV}) {
-    const bool is_send = direction == HCCL_SEND;
-    for (const Object entry : is_send ? sends : recvs) {
-      if (!(nb::isinstance<nb::tuple>(entry) || nb::isinstance<nb::list>(entry)) ||
-          nb::len(entry) != 2) {
-        raise(PyExc_TypeError, "each entry of ", is_send ? "sends" : "recvs",
-              " must be a pair (array, peer)");
-      }
-      const nb::object array = entry[0];
-      const Moving how(operands.emplace_back(array,
-                                             is_send ? "an array in sends" : "an array in recvs",
-                                             is_send ? Role::kInput : Role::kOutput));
-      items.push_back(
-          {direction, nullptr, how.count, how.type, to_member(entry[1], "peer", self.size())});
-      if (!is_send) outputs.append(array);
-    }
-  }
-  check_all_apart(operands);
-  return self.submit(operands, outputs, {is_async, stream}, [&](HcclComm comm, aclrtStream on) {
-    // HCCL wants a pointer even for an empty item.
-    for (size_t i = 0; i < items.size(); ++i)
-      items[i].buf = items[i].count != 0 ? static_cast<void*>(operands[i].address) : &items;
-    if (!items.empty())
-      launch(the_library.HcclBatchSendRecv, comm, on, items.data(),
-             static_cast<uint32_t>(items.size()));
-  });
+  const bool is_in_place = is_root && is_block_of(pair.x(), pair.out(), root);
+  check_apart(pair.x(), pair.out(), is_in_place);
+  const bool skips_own = is_in_place && !needs_host_work(pair.out());
+  if (skips_own) sent[root] = received[root] = 0;
+  return submit(self, pair.both, result_of(pair.out()), {is_async, stream},
+                [=](const Operand* at, HcclComm comm, aclrtStream on) {
+                  launch(the_library.HcclAlltoAllV, comm, on,
+                         skips_own ? nullptr : unless_empty(at[0]), sent.data(), zeros.data(),
+                         how.type, unless_empty(at[1]), received.data(), places.data(), how.type);
+                });
 }
 
 nb::object barrier(Communicator& self, bool is_async, Object stream) {
-  return self.submit({}, nb::none(), {is_async, stream}, [&](HcclComm comm, aclrtStream on) {
-    launch(the_library.HcclBarrier, comm, on);
-  });
-}
-
-template <class Method, class... Parameters>
-void bind_method(nb::class_<Communicator>& type, const char* name, Method method,
-                 const std::string& summary, const Parameters&... parameters) {
-  const std::string doc =
-      summary +
-      "\n\nWith async_op=True, or on the caller's `stream`, it returns a Work at once.\n"
-      "Raises TypeError or ValueError, before anything is sent, for an unsuitable argument,\n"
-      "and HcclError if the operation fails.";
-  type.def(name, method, parameters..., "async_op"_a = false, any("stream") = nb::none(),
-           doc.c_str());
+  return submit(self, {}, nb::none(), {is_async, stream},
+                [](const Operand* /*at*/, HcclComm comm, aclrtStream on) {
+                  launch(the_library.HcclBarrier, comm, on);
+                });
 }
 
 }  // namespace
 
-void bind_methods(nb::class_<Communicator>& type) {
+void bind_collectives(nb::class_<Communicator>& type) {
   const auto x = any("x");
   const auto out = any("out");
   const auto optional_out = any("out") = nb::none();
@@ -338,13 +281,11 @@ void bind_methods(nb::class_<Communicator>& type) {
   const auto optional = [](const char* name) { return any(name) = nb::none(); };
   const nb::kw_only keywords;
 
-  bind_method(
-      type, "all_reduce", all_reduce,
-      "Reduce `x` across the ranks into `out`, or in place, and return that.\n\n"
-      "`out` has as many elements as `x`. A Python number gives a Python number.\n"
-      "`op` is 'sum', 'prod', 'max', 'min', an HcclReduceOp, or 'avg' for floats. A later call\n"
-      "on the result of an unfinished 'avg' waits for it, even with async_op.",
-      x, optional_out, keywords, op);
+  bind_method(type, "all_reduce", all_reduce,
+              "Reduce `x` across the ranks into `out`, or in place, and return that.\n\n"
+              "`out` has as many elements as `x`. A Python number gives a Python number.\n"
+              "`op` is 'sum', 'prod', 'max', 'min', an HcclReduceOp, or 'avg' for floats.",
+              x, optional_out, keywords, op);
   bind_method(type, "reduce", reduce,
               "Reduce `x` onto `root`, into `out` or in place, and return that; None on the other "
               "ranks.\n\n"
@@ -396,18 +337,6 @@ void bind_methods(nb::class_<Communicator>& type) {
       "Return on `root` every rank's `x`, joined along the first axis; None on the other ranks.\n\n"
       "`out` has `size` times as many elements as `x`, and is used on the root only.",
       x, optional_out, keywords, root);
-  bind_method(
-      type, "send", send,
-      "Send `x` to `peer`. It completes only once the peer's recv of the same size has begun.", x,
-      any("peer"), keywords);
-  bind_method(type, "recv", recv,
-              "Fill `out` from `peer`, who sends exactly that many elements, and return it.", out,
-              any("peer"), keywords);
-  bind_method(type, "batch_send_recv", batch_send_recv,
-              "Run sends and receives together, so that their order cannot deadlock.\n\n"
-              "Each entry is (array, peer), of the size of its partner. Returns the list of "
-              "received arrays.",
-              any("sends") = nb::tuple(), any("recvs") = nb::tuple(), keywords);
   bind_method(type, "barrier", barrier, "Wait until every rank has called barrier.", keywords);
 }
 

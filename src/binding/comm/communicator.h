@@ -1,12 +1,14 @@
-// The base of Python's Communicator: it queues calls in order, keeps their arrays alive, waits, and
-// makes the first failure stick. The GIL guards it, except where a field says otherwise.
+// The base of Python's Communicator. The GIL guards it.
+//
+// Its life is in communicator.cpp, the start of a call in submission.cpp, and the end of one in
+// completion.cpp.
 #pragma once
 
-#include <span>
+#include <map>
 
 #include "abi/arguments.h"
-#include "abi/waiting.h"
-#include "comm/request.h"
+#include "comm/stall_clock.h"
+#include "fork.h"
 
 namespace hccl4py {
 
@@ -14,28 +16,26 @@ namespace hccl4py {
 struct Mode {
   bool is_async;
   nb::handle stream;
+
+  bool blocks() const { return !is_async && stream.is_none(); }
 };
 
-// A non-owning reference to the code that calls the operator. It runs without the GIL.
-class Launch {
- public:
-  template <class Callable>
-  Launch(const Callable& callable)  // NOLINT(google-explicit-constructor)
-      : callable_(&callable), invoke_([](const void* target, HcclComm comm, aclrtStream stream) {
-          (*static_cast<const Callable*>(target))(comm, stream);
-        }) {}
-  void operator()(HcclComm comm, aclrtStream stream) const { invoke_(callable_, comm, stream); }
-
- private:
-  const void* callable_;
-  void (*invoke_)(const void*, HcclComm, aclrtStream);
+// One C call of a method.
+struct Call {
+  LaneId lane;
+  Operands operands;
+  Launch launch;
 };
+
+using Requests = std::span<const RequestPtr>;
 
 class Communicator {
  public:
   // From a root info, or if `table` is not None from that path.
   Communicator(uint32_t size, nb::handle root_info, nb::handle table, uint32_t rank, int32_t device,
-               Timeout timeout, nb::handle config);
+               const InitOptions& options, nb::handle config);
+  // On an HcclComm that stays its maker's.
+  Communicator(nb::handle handle, Timeout timeout);
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
   ~Communicator();
@@ -43,97 +43,165 @@ class Communicator {
   uint32_t rank() const { return rank_; }
   uint32_t size() const { return size_; }
   int32_t device() const { return device_; }
+  uint32_t local_rank() const { return local_rank_; }
+  const std::string& name() const { return name_; }
+  // Each member's rank in the job; empty if the library cannot say.
+  const std::vector<uint32_t>& job_ranks() const { return job_ranks_; }
   aclrtContext context() const { return context_; }
   Timeout timeout() const { return timeout_; }
   nb::object handle() const { return handle_object_; }
+  bool is_closed() const { return state_ == State::kClosed || handle_->pointer == nullptr; }
 
   // Raises if it is closed, has failed, or belongs to a parent process.
   void check_usable() const {
-    if (is_closed_ || failure_ || forks_ != fork_count() || handle_->pointer == nullptr)
-        [[unlikely]]
+    if (state_ != State::kOpen || forks_ != fork_count || handle_->pointer == nullptr) [[unlikely]]
       refuse_use();
   }
-
   [[noreturn]] void refuse_use() const;
 
-  // Returns `result` once the call is over, or at once a Work for it.
-  nb::object submit(std::span<Operand> operands, nb::handle result, Mode mode, Launch launch);
+  // Returns `result` once the call is over, or at once a Work for it. `launch` is a Launch.
+  template <class Callable>
+  nb::object submit(LaneId lane, Operands operands, nb::handle result, Mode mode,
+                    const Callable& launch) {
+    if (runs_directly(operands, mode)) [[likely]] {
+      const Launch borrowed = std::cref(launch);  // Allocates nothing.
+      return run_directly(lane, operands, result, borrowed);
+    }
+    Call call{lane, operands, launch};
+    return submit({&call, 1}, result, mode);
+  }
+  // The same for calls that are independent of one another.
+  nb::object submit(std::span<Call> calls, nb::handle result, Mode mode);
+  // Whether a batch must go whole on one stream, and not as a call for each item.
+  bool takes_whole_batch(Operands operands, Mode mode) const;
 
-  // Device memory that a call may scribble on, for as long as the operand lives.
-  void give_scratch(Operand& operand, size_t bytes);
+  // These three say whether the requests have finished, and fail the communicator at its time-out.
+  bool poll(Requests requests, StallClock& clock);
+  bool wait(Requests requests, StallClock& clock, Timeout patience = {});
+  void wait(const RequestPtr& request);
+  // Raises the failure if one of these finished requests has failed.
+  void check_succeeded(Requests requests) const;
 
-  // Finishes the jobs that are over, in order. Returns whether any remain.
-  bool reap();
-  void wait(const std::shared_ptr<Job>& job);
-  // Returns false at once if there is none.
-  bool wait_for_oldest();
-  // Gives up the duty of reaping, unless jobs remain.
-  bool dismiss_janitor();
+  // Calls `callback` once the requests have finished. Until then the program counts as waiting.
+  uint64_t watch(Requests requests, nb::object callback);
+  void unwatch(uint64_t id) { watches_.extract(id); }
+
+  // For the completion thread: finishes what is over, and says how soon it should look again.
+  enum class Attention : uint8_t { kNone, kOccasional, kPolling };
+  Attention collect();
 
   void close();
   void abort();
-  // Aborts one that was never closed, and says on stderr what that hides.
-  void abandon();
+  // The program is ending. Unfinished work gets `grace_seconds` with no progress, and is then
+  // dropped.
+  void leave(double grace_seconds);
 
  private:
+  enum class State : uint8_t { kOpen, kFailed, kClosed };
   class Visit;
+  class LaunchLock;
 
-  aclrtStream choose_stream(std::span<Operand> operands, Mode mode);
-  aclrtStream stream_of(nb::handle given) const;
-  void await_averages(std::span<const Operand> operands);
-  void follow_last_call(aclrtStream stream);
-  std::optional<Failure> queue(Job& job, HcclComm comm, const Staging& staging, Launch launch);
-  void run_directly(Launch launch);
-  bool wait_for_direct_call();
-  void start_janitor();
-  nb::object run_as_job(std::span<Operand> operands, nb::handle result, Mode mode, Launch launch);
-  std::shared_ptr<Job> start_job(std::span<Operand> operands, aclrtStream stream, Launch launch);
+  // A blocking call that has no request, since nothing else was under way.
+  struct DirectCall {
+    Lane& lane;
+    Operands operands;
+    RequestPtr request{};  // Once it has been promoted to one.
+  };
 
-  void keep_waiting(aclrtStream stream, const Slice& slice, double elapsed_seconds = 0);
-  Failure time_out() const;
+  struct Watch {
+    std::vector<RequestPtr> requests;
+    size_t unfinished;
+    nb::object callback;
+    StallClock clock{};
+  };
+
+  // communicator.cpp
+  void enter_device();
+  void read_membership();
+  Failure own_failure(uint32_t result, std::string explanation) const;
   void note_failure(const Failure& failure);
-  void cancel(const Failure& reason, aclrtStream also = nullptr);
-  void check_chip_is_well(const Job& job) const;
-  void finish(Job& job, bool has_failed);
+  bool drain(Timeout patience);
   void release();
 
-  const uint32_t size_;
-  const uint32_t rank_;
-  const int32_t device_;
+  // submission.cpp
+  bool runs_directly(Operands operands, Mode mode) const;
+  nb::object run_directly(LaneId lane, Operands operands, nb::handle result, const Launch& launch);
+  void promote_direct_call();
+  aclrtStream foreign_stream(std::span<const Call> calls, Mode mode) const;
+  aclrtStream stream_of(nb::handle given) const;
+  RequestPtr start(Call& call, aclrtStream foreign, Mode mode);
+  void await_launches_on_device();
+  std::optional<Failure> launch(Request& request);
+  void launch_deferred();
+  void make_urgent(Request& request);
+
+  // completion.cpp
+  bool advance(const Request& request);
+  void advance_all();
+  bool is_over(Request& request);
+  bool has_failed(Request& request);
+  void finish(Request& request, bool is_failure);
+  void notify_watches(Request& request);
+  void sleep_on(Request& request, int32_t milliseconds);
+  void check_interrupts();
+  void check_stall(Requests requests, StallClock& clock);
+  void cancel(const Failure& reason);
+  void abort_streams(Requests dropped);
+
+  uint32_t size_ = 0;
+  uint32_t rank_ = 0;
+  int32_t device_ = 0;
+  uint32_t local_rank_ = 0;
+  std::string name_;
+  std::vector<uint32_t> job_ranks_;
   const Timeout timeout_;
-  const unsigned forks_ = fork_count();
-  std::mutex& queuing_mutex_;
+  const unsigned forks_ = fork_count;
   aclrtContext context_ = nullptr;
-  OwnedStream stream_;
   nb::object handle_object_;
   CommHandle* handle_ = nullptr;
+  const bool owns_handle_;
 
-  // Guarded by queuing_mutex_: where the last call went, and its event if it has one.
-  aclrtStream last_stream_ = nullptr;
-  SharedEvent last_event_;
-  SharedEvent direct_event_;  // Follows the last direct call, once a job has been queued behind it.
-
-  Jobs jobs_;
-  StagingPool pool_;
-  std::optional<Failure> failure_;
+  State state_ = State::kOpen;
+  std::optional<Failure> failure_;         // The first.
   mutable bool is_failure_known_ = false;  // It has been raised.
-  // Threads inside a call. The last one out of a closed communicator frees it.
+  bool is_aborted_ = false;                // No request may stay on a stream.
+  bool may_still_run_ = false;             // An abort was refused, so no buffer can ever be let go.
   size_t visitors_ = 0;
-  bool is_closed_ = false;
-  bool is_cancelled_ = false;
-  bool may_still_run_ = false;  // An abort was refused, so no buffer can ever be let go.
-  bool has_janitor_ = false;
+
+  Ordering ordering_;
+  StagingPool pool_;
+  DirectCall* direct_ = nullptr;
+  std::map<uint64_t, Watch> watches_;  // The oldest first.
+  uint64_t last_watch_ = 0;
 };
 
-// Python's Work.
-struct Work {
-  nb::object communicator;
-  std::shared_ptr<Job> job;
-  nb::object result;
+// A thread's stay inside the communicator, with its context current. The last one out of a closed
+// communicator frees it.
+class Communicator::Visit {
+ public:
+  explicit Visit(Communicator& communicator)
+      : communicator_(communicator), context_(communicator.context_) {
+    if (communicator_.direct_ != nullptr) [[unlikely]]
+      communicator_.promote_direct_call();
+    ++communicator_.visitors_;
+  }
+  Visit(const Visit&) = delete;
+  Visit& operator=(const Visit&) = delete;
+  ~Visit() {
+    if (--communicator_.visitors_ == 0 && communicator_.state_ == State::kClosed)
+      communicator_.release();
+  }
 
-  nb::object wait() const;
+ private:
+  Communicator& communicator_;
+  ContextScope context_;
 };
 
-void bind_methods(nb::class_<Communicator>& type);
+// For memory that a device may yet write to.
+template <class T>
+void keep_for_ever(T&& value) {
+  static auto& kept = *new std::vector<std::remove_cvref_t<T>>;
+  kept.push_back(std::forward<T>(value));
+}
 
 }  // namespace hccl4py

@@ -1,87 +1,71 @@
-// The arrays of one call, from before it is queued until its results are in place.
+// A request is one call, from when it is made until it has ended. It owns all that the call needs.
+// The GIL guards it.
 #pragma once
 
-#include <deque>
+#include <functional>
 #include <memory>
-#include <span>
-#include <vector>
 
-#include "abi/resources.h"
-#include "arrays/array.h"
+#include "arrays/hold.h"
+#include "comm/staging.h"
 
 namespace hccl4py {
 
-struct ByteRange {
-  size_t offset;
-  size_t bytes;
+struct Lane;
+struct Request;
+using RequestPtr = std::shared_ptr<Request>;
+
+// Makes the C call. It owns its count arrays, and may run without the GIL.
+using Launch = std::function<void(const Operand* operands, HcclComm comm, aclrtStream stream)>;
+
+struct MemoryUse {
+  const std::byte* begin;
+  const std::byte* end;
+  bool is_written;
 };
 
-struct Operand {
-  Operand() = default;
-  Operand(nb::handle source, const char* name, Role role)
-      : array(source, name, role),
-        is_read(role == Role::kInput),
-        is_written(role == Role::kOutput),
-        address(array.data) {}
-
-  bool overlaps(const Operand& other) const {
-    return array && other.array && array.bytes() != 0 && other.array.bytes() != 0 &&
-           std::less()(array.data, other.array.data + other.array.bytes()) &&
-           std::less()(other.array.data, array.data + array.bytes());
-  }
-
-  Array array;
-  bool is_read = false;
-  bool is_written = false;
-  std::optional<std::vector<ByteRange>> written_parts;  // If not all of it.
-  uint32_t divisor = 1;                                 // For an average.
-
-  std::byte* address = nullptr;  // What the operator is given.
-  std::shared_ptr<StagingBuffer> staging;
+// An earlier request that uses the same memory, where one of the two writes.
+struct Prerequisite {
+  RequestPtr request;
+  // The host has work to do between the two, so an event cannot order them.
+  bool must_finish;
 };
 
-// A queued call that is tracked by an event. Guarded by the GIL.
-struct Job {
-  std::vector<Operand> operands;
-  std::vector<std::shared_ptr<StagingBuffer>> buffers;
-  aclrtStream stream = nullptr;
-  bool is_stream_given = false;  // By the caller, who may destroy it once the work is over.
-  SharedEvent event;
-  bool is_finished = false;
-  bool has_failed = false;  // The communicator has the cause.
-};
-
-using Jobs = std::deque<std::shared_ptr<Job>>;
-
-// Takes host arrays to a device and back, for a library that accepts device memory only.
-class Staging {
- public:
-  // Needs the GIL. Inputs are copied now, except where an unfinished job will write them: those
-  // parts are taken from its device buffer, in stream order.
-  void prepare(std::span<Operand> operands, StagingPool& pool, const Jobs& unfinished);
-
-  // Before and after the operator.
-  void queue_uploads(aclrtStream stream) const { queue(uploads_, stream); }
-  void queue_downloads(aclrtStream stream) const { queue(downloads_, stream); }
-
-  // The buffers that must outlive the queued copies.
-  std::vector<std::shared_ptr<StagingBuffer>> buffers;
-
- private:
-  struct Copy {
-    void* to;
-    const void* from;
-    size_t bytes;
-    aclrtMemcpyKind kind;
+struct Request : std::enable_shared_from_this<Request> {
+  // In the three states that end in -ing, one thread has the request and may be without the GIL.
+  enum class State : uint8_t {
+    kDeferred,  // Behind a prerequisite that must finish, or a deferred request in its lane.
+    kLaunching,
+    kLaunched,  // On its stream, with an event behind it.
+    kAborting,
+    kReleasing,  // Out of its lane, and letting go of its arrays.
+    kDone,
+    kFailed,  // The communicator has the cause.
   };
-  static void queue(const std::vector<Copy>& copies, aclrtStream stream);
-  void forward(const Operand& earlier, const Operand& later);
 
-  std::vector<Copy> uploads_;
-  std::vector<Copy> downloads_;
+  bool is_outstanding() const { return state < State::kReleasing; }
+  bool is_finished() const { return state >= State::kDone; }
+
+  State state = State::kDeferred;
+  uint64_t number = 0;  // Among its communicator's, in the order made.
+  Lane* lane = nullptr;
+  std::vector<MemoryUse> uses;
+  std::vector<Prerequisite> prerequisites;
+
+  Launch launch;
+  std::vector<Operand> operands;
+  std::vector<MemoryHold> holds;
+  std::vector<StagingLease> buffers;
+  bool has_host_work = false;  // Before its launch or after its event: staging, or a division.
+
+  aclrtStream stream = nullptr;
+  bool is_stream_foreign = false;  // The caller's or torch's, which others use too.
+  bool is_stream_given = false;    // The caller's, who may destroy it once the work is over.
+  SharedEvent event;
+  std::optional<Failure> stream_failure;  // What a wait for the event has reported.
+
+  bool is_urgent = false;  // Something passive depends on its end: a future, or a deferred call.
+  std::vector<uint64_t> watches;
+  PyThreadState* releaser = nullptr;
 };
-
-// Once the queued work is over: copies staged results back, and divides averages.
-void deliver(const Operand& operand);
 
 }  // namespace hccl4py

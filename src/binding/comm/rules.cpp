@@ -125,15 +125,14 @@ void Blocks::place(Operand& whole, Argument displs, size_t ranks) {
     }
     ranges.push_back({given[rank] * array.element->bytes, counts_[rank] * array.element->bytes});
   }
-  if (!whole.is_written) return;
   std::ranges::sort(ranges, {}, &ByteRange::offset);
-  if (std::ranges::adjacent_find(ranges, [](ByteRange a, ByteRange b) {
-        return a.offset + a.bytes > b.offset;
-      }) != ranges.end()) {
+  if (whole.is_written && std::ranges::adjacent_find(ranges, [](ByteRange a, ByteRange b) {
+                            return a.offset + a.bytes > b.offset;
+                          }) != ranges.end()) {
     raise(PyExc_ValueError, displs.name,
           " makes two blocks of out overlap; give each rank's block its own place");
   }
-  whole.written_parts = std::move(ranges);
+  whole.parts = std::move(ranges);
 }
 
 void Blocks::check_own(const Operand& own, uint32_t rank) const {

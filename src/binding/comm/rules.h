@@ -4,7 +4,7 @@
 #include <span>
 
 #include "abi/arguments.h"
-#include "comm/request.h"
+#include "comm/operand.h"
 
 namespace hccl4py {
 

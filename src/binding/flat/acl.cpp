@@ -34,11 +34,10 @@ void synchronize_stream(Object stream, Object comm) {
   const WaitTarget target{to_address(stream, "stream")};
   to_comm(comm, library().aclrtSynchronizeStreamWithTimeout.name);
   try {
-    {
+    for (;; check_signals()) {
       const WithoutGil released;
       if (target.wait_slice()) return;
     }
-    wait_in_slices([&] { return target.wait_slice(); }, check_signals);
   } catch (const Failure& failure) {
     // Another thread may have destroyed the communicator meanwhile.
     const CommHandle* const handle = CommHandle::in(comm);

@@ -30,11 +30,6 @@ nb::bytes bytes_of(const HcclRootInfo& info) {
 
 nb::object wrap(HcclComm comm) { return nb::cast(CommHandle{comm}); }
 
-nb::object decode(const char* text) {
-  return steal_or_raise(
-      PyUnicode_DecodeUTF8(text, static_cast<Py_ssize_t>(std::strlen(text)), "replace"));
-}
-
 // Calls the plain init if no option is set, and else the one that takes a config.
 template <class Plain, class Configured, class... Arguments>
 HcclComm init_with(const Plain& plain, const Configured& configured, ConfigImage config,
@@ -46,14 +41,6 @@ HcclComm init_with(const Plain& plain, const Configured& configured, ConfigImage
     call(configured, arguments..., config.get(), &comm);
   }
   return comm;
-}
-
-HcclRootInfo get_root_info() {
-  const auto& function = library().HcclGetRootInfo;
-  HcclRootInfo info{};
-  const WithoutGil released;
-  call(function, &info);
-  return info;
 }
 
 nb::object create_sub_comm_config(Object comm, Object rank_ids, Object id, Object rank,
@@ -88,7 +75,7 @@ nb::list init_all(Object device_ids) {
     return comms;
   };
   nb::list created;
-  for (HcclComm comm : run_init(init, std::nullopt)) created.append(wrap(comm));
+  for (HcclComm comm : run_init(init, {})) created.append(wrap(comm));
   return created;
 }
 
@@ -161,26 +148,31 @@ void bind_handles(nb::module_& module) {
 
 }  // namespace
 
+HcclRootInfo get_root_info() {
+  const auto& function = library().HcclGetRootInfo;
+  HcclRootInfo info{};
+  const WithoutGil released;
+  call(function, &info);
+  return info;
+}
+
 nb::object init_from_root_info(uint32_t size, Object root_info, uint32_t rank, ConfigImage config,
-                               Timeout timeout) {
+                               const InitOptions& options) {
   const auto init = [size, info = to_root_info(root_info, "root_info"), rank, config] {
     return Comms{init_with(the_library.HcclCommInitRootInfo, the_library.HcclCommInitRootInfoConfig,
                            config, size, &info, rank)};
   };
-  return wrap(run_init(init, timeout).front());
+  return wrap(run_init(init, options).front());
 }
 
 nb::object init_from_table(Object cluster_info, uint32_t rank, ConfigImage config,
-                           Timeout timeout) {
-  PyObject* encoded = nullptr;
-  if (PyUnicode_FSConverter(cluster_info.ptr(), static_cast<void*>(&encoded)) == 0)
-    throw nb::python_error();
-  const std::string path = nb::steal<nb::bytes>(encoded).c_str();
+                           const InitOptions& options) {
+  const std::string path = to_path(cluster_info);
   const auto init = [path, rank, config] {
     return Comms{init_with(the_library.HcclCommInitClusterInfo,
                            the_library.HcclCommInitClusterInfoConfig, config, path.c_str(), rank)};
   };
-  return wrap(run_init(init, timeout).front());
+  return wrap(run_init(init, options).front());
 }
 
 void destroy_comm(Object comm) {
@@ -208,7 +200,7 @@ void bind_communicator_calls(nb::module_& module) {
       "init_rank_config",
       [](Object size, Object root_info, Object rank, Object config) {
         return init_from_root_info(to_rank(size, "nranks"), root_info, to_rank(rank, "rank"),
-                                   ConfigImage(config), std::nullopt);
+                                   ConfigImage(config), {});
       },
       any("nranks"), any("root_info"), any("rank"), any("config") = nb::none(),
       "Wait for all `nranks` ranks, and return this one's HcclComm "
@@ -217,7 +209,7 @@ void bind_communicator_calls(nb::module_& module) {
   module.def(
       "init_cluster_config",
       [](Object path, Object rank, Object config) {
-        return init_from_table(path, to_rank(rank, "rank"), ConfigImage(config), std::nullopt);
+        return init_from_table(path, to_rank(rank, "rank"), ConfigImage(config), {});
       },
       any("cluster_info"), any("rank"), any("config") = nb::none(),
       "Return an HcclComm from the rank table at the path `cluster_info` "
@@ -235,7 +227,7 @@ void bind_communicator_calls(nb::module_& module) {
       "destroy_comm",
       [](Object comm) {
         destroy_comm(comm);
-        return nb::borrow(success);
+        return nb::borrow(hooks.success);
       },
       any("comm"),
       "Destroy a communicator, clear its handle and return HCCL_SUCCESS "
@@ -253,7 +245,7 @@ void bind_communicator_calls(nb::module_& module) {
       [](Object comm) {
         const uint32_t code = ask(library().HcclGetCommAsyncError, comm);
         recent_explanation();
-        return package_attribute("_errors", "named_result")(code);
+        return hooks.named_result(code);
       },
       any("hccl_comm"),
       "Return the code of the communicator's failure, or HCCL_SUCCESS "

@@ -3,21 +3,21 @@
 
 #include "abi/config.h"
 #include "abi/waiting.h"
-#include "python.h"
+#include "hooks.h"
 
 namespace hccl4py {
 
 void bind_operators(nb::module_& module);
 void bind_communicator_calls(nb::module_& module);
 void bind_acl(nb::module_& module);
+void bind_engine_calls(nb::module_& module);
 
-// HcclResult.HCCL_SUCCESS.
-inline nb::handle success;
-
+HcclRootInfo get_root_info();
 // These return an HcclComm.
 nb::object init_from_root_info(uint32_t size, nb::handle root_info, uint32_t rank,
-                               ConfigImage config, Timeout timeout);
-nb::object init_from_table(nb::handle path, uint32_t rank, ConfigImage config, Timeout timeout);
+                               ConfigImage config, const InitOptions& options);
+nb::object init_from_table(nb::handle path, uint32_t rank, ConfigImage config,
+                           const InitOptions& options);
 void destroy_comm(nb::handle comm);
 
 }  // namespace hccl4py

@@ -29,7 +29,7 @@ class Launcher {
       const WithoutGil released;
       launch(function_, comm_, stream_, arguments...);
     }
-    return nb::borrow(success);
+    return nb::borrow(hooks.success);
   }
 
   size_t ranks() {

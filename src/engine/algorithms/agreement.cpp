@@ -77,16 +77,16 @@ void Collective::check_closely(Rank self, Rank peer, const Signature& theirs) co
   if (!recv_blocks.empty())
     counts +=
         concat("; rank ", self, " has recv counts ", list_counts(recv_blocks, signature.recv_type));
-  fail(HCCL_E_PARA, "the ranks disagree on collective #", signature.number, ": ",
-       both_calls(self, signature_for(peer), peer, theirs), counts);
+  blame({self, peer}, HCCL_E_PARA, "the ranks disagree on collective #", signature.number, ": ",
+        both_calls(self, signature_for(peer), peer, theirs), counts);
 }
 
 void Transfer::check_against(Rank self, const Header& header) const {
   const Signature theirs = Signature::from(header);
   if (theirs.count != signature.count || theirs.type != signature.type ||
       theirs.number != signature.number) {
-    fail(HCCL_E_PARA, "a send and its receive disagree (transfer #", signature.number,
-         " of this pair): ", both_calls(self, signature, peer(), theirs));
+    blame({self, peer()}, HCCL_E_PARA, "a send and its receive disagree (transfer #",
+          signature.number, " of this pair): ", both_calls(self, signature, peer(), theirs));
   }
 }
 

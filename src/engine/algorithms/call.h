@@ -8,10 +8,19 @@
 #include <vector>
 
 #include "algorithms/operators.h"
-#include "kernels/data_types.h"
+#include "data_types.h"
 #include "transport/link.h"
 
 namespace hccl4py::engine {
+
+inline std::string name_of(HcclDataType type) {
+  return element_bytes(type) != 0 ? kTypes[type].name : std::to_string(type);
+}
+
+inline std::string name_of(HcclReduceOp op) {
+  constexpr std::array kNames{"SUM", "PROD", "MAX", "MIN"};
+  return op < kNames.size() ? kNames[op] : std::to_string(op);
+}
 
 struct Signature {
   uint64_t count = 0;   // In the V forms, what goes to this one peer.

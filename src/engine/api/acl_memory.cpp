@@ -27,8 +27,9 @@ void release(const char* call, void* address, MemoryKind kind) {
          kind == MemoryKind::kDevice ? "aclrtMalloc" : "aclrtMallocHost",
          " in this process, or has been freed");
   }
-  Hazards::instance().check({allocation->address, allocation->address + allocation->bytes,
-                             Access::kWrite, call, "the address"});
+  Hazards::instance().check({allocation->address, allocation->address,
+                             allocation->address + allocation->bytes, Access::kWrite, call,
+                             "the address"});
   Heap::instance().release(*allocation);
 }
 

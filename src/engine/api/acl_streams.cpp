@@ -2,6 +2,7 @@
 #include "api/acl_streams.h"
 
 #include <acl/acl.h>
+#include <hccl4py/host.h>
 
 #include "api/boundary.h"
 #include "rehearsal/rules.h"
@@ -149,4 +150,12 @@ aclError aclrtEventElapsedTime(float* ms, aclrtEvent start, aclrtEvent end) {
     *required(ms, "ms") =
         std::chrono::duration<float, std::milli>(event_at(end)->since(*event_at(start))).count();
   });
+}
+
+aclError Hccl4pyStreamGetMoves(aclrtStream stream, uint64_t* moves) {
+  return acl_call([&] { *required(moves, "moves") = stream_at(stream)->moves(); });
+}
+
+aclError Hccl4pyEventNotify(aclrtEvent event, void (*callback)()) {
+  return acl_call([&] { event_at(event)->notify(required(callback, "callback")); });
 }

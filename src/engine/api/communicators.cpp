@@ -5,6 +5,7 @@
 #include <array>
 #include <atomic>
 
+#include "api/acl_streams.h"
 #include "api/boundary.h"
 #include "communicator/creation.h"
 #include "rehearsal/rules.h"
@@ -14,7 +15,7 @@ using namespace hccl4py::engine;
 
 namespace {
 
-thread_local InitWatch init_watch;
+thread_local InitOptions init_options;
 std::atomic<int32_t> deterministic_setting{0};  // Any thread; relaxed. It changes no result.
 
 Ref<Communicator> communicator_at(HcclComm comm) {
@@ -26,14 +27,14 @@ void init_from_root_info(uint32_t size, const HcclRootInfo* info, uint32_t rank,
   check_rank_count(size, rank);
   required(info, "root_info");
   required(comm, "comm");
-  *comm = create_from_root_info(*info, size, rank, Config::read(config), init_watch).handle();
+  *comm = create_from_root_info(*info, size, rank, Config::read(config), init_options).handle();
 }
 
 void init_from_table(const char* path, uint32_t rank, const HcclCommConfig* config,
                      HcclComm* comm) {
   required(path, "cluster_info");
   required(comm, "comm");
-  *comm = create_from_table(path, rank, Config::read(config), init_watch).handle();
+  *comm = create_from_table(path, rank, Config::read(config), init_options).handle();
 }
 
 }  // namespace
@@ -188,16 +189,35 @@ HcclResult HcclGetConfig(HcclConfig config, HcclConfigValue* configValue) {
   });
 }
 
-void Hccl4pySetInitWatch(HcclResult (*verdict)(void*), void* argument) {
-  init_watch = nullptr;
-  if (verdict == nullptr) return;
-  init_watch = [verdict, argument] {
+void Hccl4pySetInitOptions(const Hccl4pyInitOptions* options) {
+  init_options = {};
+  if (options == nullptr) return;
+  if (options->jobRank >= 0) init_options.job_rank = options->jobRank;
+  if (options->verdict == nullptr) return;
+  init_options.watch = [verdict = options->verdict, argument = options->argument] {
     const HcclResult result = verdict(argument);
     if (result != HCCL_SUCCESS)
       fail(result, result == HCCL_E_TIMEOUT ? "the timeout argument" : "its init was interrupted");
   };
 }
 
-HcclResult Hccl4pyCommExpire(HcclComm comm, const char* setting) {
-  return hccl_call([&] { communicator_at(comm)->expire(required(setting, "setting")); });
+HcclResult Hccl4pyCommGetMember(HcclComm comm, uint32_t rank, Hccl4pyMember* member) {
+  return hccl_call([&] {
+    const Ref<Communicator> communicator = communicator_at(comm);
+    const Topology& layout = communicator->layout();
+    if (rank >= layout.size()) fail(HCCL_E_PARA, "the communicator has no rank ", rank);
+    const Member& found = layout.member(rank);
+    *required(member, "member") = {static_cast<uint32_t>(found.job_rank),
+                                   static_cast<uint32_t>(layout.local_rank_of(rank)), found.device,
+                                   layout.is_local(rank) ? found.pid : 0};
+  });
+}
+
+HcclResult Hccl4pyCommExpire(HcclComm comm, aclrtStream stream, const char* setting) {
+  return hccl_call(
+      [&] { communicator_at(comm)->expire(*own_stream_at(stream), required(setting, "setting")); });
+}
+
+HcclResult Hccl4pyCommAbort(HcclComm comm, aclrtStream stream) {
+  return hccl_call([&] { communicator_at(comm)->abort(*own_stream_at(stream)); });
 }

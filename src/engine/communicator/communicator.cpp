@@ -5,6 +5,7 @@
 #include "communicator/operation.h"
 #include "diagnostics/explain.h"
 #include "runtime/progress_thread.h"
+#include "runtime/stream.h"
 
 namespace hccl4py::engine {
 
@@ -22,7 +23,8 @@ std::unique_ptr<Communicator> Communicator::make_sub(Identity identity, std::spa
                                                      uint64_t id) {
   Digest purpose = Digest().add(id);
   for (const Rank rank : ranks) purpose.add(rank);
-  const Member self = Member::describe_self(identity.device, identity.config.buffer_ceiling_bytes);
+  const Member self = Member::describe_self(identity.device, identity.config.buffer_ceiling_bytes,
+                                            layout_.member(rank()).job_rank);
   std::unique_lock lock(lock_);
   if (!membership_) throw_failure();
   // The same sub-communicator may be made again after it has been destroyed.
@@ -76,23 +78,39 @@ std::optional<Error> Communicator::failure() {
   return failure_;
 }
 
-void Communicator::expire(const std::string& setting) {
-  const std::lock_guard lock(lock_);
-  try {
-    if (failure_) return;
-    if (!mesh_)
-      fail(HCCL_E_TIMEOUT, "rank ", rank(), " timed out (", setting,
-           ") before the other ranks had made the sub-communicator");
-    mesh_->throw_announcement();
-    if (running_ == nullptr)
-      fail(HCCL_E_TIMEOUT, "rank ", rank(), " timed out (", setting,
-           ") behind other work on its stream");
-    fail(HCCL_E_TIMEOUT, "rank ", rank(), " timed out (", setting, ") ",
-         explain(*mesh_, running_->inspect(*mesh_)));
-  } catch (const Error& error) {
-    record_failure(error);
-  }
+void Communicator::fail_expired(Task* stalled, const std::string& setting) {
+  if (!mesh_)
+    fail(HCCL_E_TIMEOUT, "rank ", rank(), " timed out (", setting,
+         ") before the other ranks had made the sub-communicator");
+  mesh_->throw_announcement();
+  auto* const operation = dynamic_cast<Operation*>(stalled);
+  if (operation == nullptr || !operation->belongs_to(*this))
+    fail(HCCL_E_TIMEOUT, "rank ", rank(), " timed out (", setting,
+         ") behind other work on its stream");
+  Stall stall = operation->inspect(*mesh_);
+  stall.is_blocked = true;
+  fail_timed_out(*mesh_, stall, setting);
+}
+
+void Communicator::expire(Stream& stream, const std::string& setting) {
+  stream.visit_head([&](Task* stalled) {
+    const std::lock_guard lock(lock_);
+    try {
+      if (!failure_) fail_expired(stalled, setting);
+    } catch (const Error& error) {
+      record_failure(error);
+    }
+  });
   ProgressThread::instance().wake();
+}
+
+void Communicator::abort(Stream& stream) {
+  stream.abort([this](const Task& task) {
+    const auto* const operation = dynamic_cast<const Operation*>(&task);
+    return operation != nullptr && operation->belongs_to(*this);
+  });
+  const std::lock_guard lock(lock_);
+  record_failure({HCCL_E_UNAVAIL, "the communicator was aborted"}).mark_reported();
 }
 
 void Communicator::close() {

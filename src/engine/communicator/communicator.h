@@ -16,6 +16,7 @@
 namespace hccl4py::engine {
 
 class Operation;
+class Stream;
 
 enum class Origin : uint8_t { kRootInfo, kRankTable, kParent };
 
@@ -55,8 +56,10 @@ class Communicator {
   // Includes what peers have announced.
   std::optional<Error> failure();
 
-  // Fails with TIMEOUT, at a limit that the caller keeps.
-  void expire(const std::string& setting);
+  // Fails with TIMEOUT, at a limit that the caller keeps, in a wait for `stream`.
+  void expire(Stream& stream, const std::string& setting);
+  // Fails with UNAVAIL, and drops its calls on `stream`. Other work there goes on.
+  void abort(Stream& stream);
   // Local and quick. Queued work fails, and touches no buffer afterwards.
   void close();
 
@@ -75,6 +78,7 @@ class Communicator {
   }
   [[noreturn]] void throw_failure() const;
   bool take_connection();
+  [[noreturn]] void fail_expired(Task* stalled, const std::string& setting);
   // Makes the first failure stick, tells the peers, and returns it.
   const Error& record_failure(const Error& error);
 
@@ -94,7 +98,7 @@ class Communicator {
   std::unique_ptr<Schedule> schedule_;
   uint32_t collectives_finished_ = 0;
   uint64_t moves_ = 0;
-  Operation* running_ = nullptr;  // The unfinished operation that ran last.
+  Operation* reporter_ = nullptr;  // The stalled call that this rank's status tells of.
   std::map<Digest, uint64_t> subs_made_;
 
   std::unique_ptr<Connector> connector_;  // In a sub-communicator, until it has its mesh.

@@ -10,9 +10,11 @@
 namespace hccl4py::engine {
 namespace {
 
-Ref<Communicator> join(const Endpoint& endpoint, Identity identity, const InitDeadline& deadline) {
+Ref<Communicator> join(const Endpoint& endpoint, Identity identity, const InitOptions& options,
+                       const InitDeadline& deadline) {
   rehearsal::check_device_has_room(identity);
-  const Member self = Member::describe_self(identity.device, identity.config.buffer_ceiling_bytes);
+  const Member self = Member::describe_self(identity.device, identity.config.buffer_ceiling_bytes,
+                                            options.job_rank.value_or(identity.rank));
   Connection connection = connect(endpoint, identity.size, identity.rank, self, deadline);
   return HandleTable<Communicator>::instance().insert(
       std::make_unique<Communicator>(std::move(identity), std::move(connection)));
@@ -50,25 +52,26 @@ void check_rank_count(Rank size, Rank rank) {
 }
 
 Ref<Communicator> create_from_root_info(const HcclRootInfo& info, Rank size, Rank rank,
-                                        Config config, const InitWatch& watch) {
+                                        Config config, const InitOptions& options) {
   const int32_t device = current_device();
   const Endpoint endpoint = read_root_info(info);
   if (config.name.empty()) config.name = "hccl4py_" + endpoint.place.hex();
-  return join(endpoint, {rank, size, device, Origin::kRootInfo, std::move(config)},
-              {.watch = watch});
+  return join(endpoint, {rank, size, device, Origin::kRootInfo, std::move(config)}, options,
+              {.watch = options.watch});
 }
 
 Ref<Communicator> create_from_table(const std::string& path, Rank rank, Config config,
-                                    const InitWatch& watch) {
+                                    const InitOptions& options) {
   const int32_t device = current_device();
-  const InitDeadline deadline{.watch = watch};
+  const InitDeadline deadline{.watch = options.watch};
   const RankTable table = await_table(path, deadline);
   const auto size = static_cast<Rank>(table.ranks.size());
   check_rank_count(size, rank);
   rehearsal::check_table_device(path, rank, table.ranks[rank].device);
   if (config.name.empty()) config.name = "hccl_world_group";
   const Endpoint endpoint = table.endpoint(config.name, job_identity(config.job));
-  return join(endpoint, {rank, size, device, Origin::kRankTable, std::move(config)}, deadline);
+  return join(endpoint, {rank, size, device, Origin::kRankTable, std::move(config)}, options,
+              deadline);
 }
 
 Ref<Communicator> create_sub(Communicator& parent, std::span<const Rank> ranks, uint64_t id,
@@ -122,7 +125,7 @@ std::vector<Ref<Communicator>> create_all(std::span<const int32_t> devices) {
   const auto init = [&](Rank rank) {
     try {
       bind_device(devices[rank]);
-      communicators[rank] = create_from_root_info(info, size, rank, config, throw_failure);
+      communicators[rank] = create_from_root_info(info, size, rank, config, {throw_failure});
     } catch (const std::exception&) {
       keep_failure();
     }

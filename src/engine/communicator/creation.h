@@ -8,15 +8,18 @@
 
 namespace hccl4py::engine {
 
-// Polled while an init waits; see InitDeadline.
-using InitWatch = std::function<void()>;
+// What HCCL's init calls cannot say.
+struct InitOptions {
+  std::function<void()> watch;     // See InitDeadline.
+  std::optional<Rank> job_rank{};  // If it differs from the rank.
+};
 
 void check_rank_count(Rank size, Rank rank);
 
 Ref<Communicator> create_from_root_info(const HcclRootInfo& info, Rank size, Rank rank,
-                                        Config config, const InitWatch& watch);
+                                        Config config, const InitOptions& options);
 Ref<Communicator> create_from_table(const std::string& path, Rank rank, Config config,
-                                    const InitWatch& watch);
+                                    const InitOptions& options);
 Ref<Communicator> create_sub(Communicator& parent, std::span<const Rank> ranks, uint64_t id,
                              Rank rank, Config config);
 // One for each device, in this process.

@@ -13,13 +13,25 @@ Progress Operation::guarded(const Action& action) {
   try {
     return communicator.is_ready() ? action(*communicator.mesh_) : Progress::kStalled;
   } catch (const std::exception&) {
-    retire();
+    stop_reporting(nullptr);
     throw Error(communicator.record_failure(current_error()));
   }
 }
 
-void Operation::retire() {
-  if (communicator_->running_ == this) communicator_->running_ = nullptr;
+// A rank has one status for its peers to read. Of several stalled calls, one that the program waits
+// for says the most.
+void Operation::report(Mesh& mesh, const Stall& stall) {
+  Operation*& reporter = communicator_->reporter_;
+  if (stall.awaited == kNoRank) return;
+  if (reporter == nullptr || (is_awaited_ && !reporter->is_awaited_)) reporter = this;
+  if (reporter == this) mesh.publish({stall.call.header(), stall.awaited, stall.is_blocked});
+}
+
+// With no mesh, the last status stays for the peers to explain the failure by.
+void Operation::stop_reporting(Mesh* mesh) {
+  if (communicator_->reporter_ != this) return;
+  communicator_->reporter_ = nullptr;
+  if (mesh != nullptr) mesh->publish({signature().header(), kNoRank});
 }
 
 Progress Operation::advance(size_t& budget_bytes) {
@@ -32,7 +44,6 @@ Progress Operation::advance(size_t& budget_bytes) {
     }
     const Progress progress = run(mesh, budget_bytes);
     mesh.flush();
-    communicator_->running_ = progress == Progress::kDone ? nullptr : this;
     if (progress == Progress::kStalled) {
       // A call that has all it needs may finish; one that has to wait shares the first failure.
       mesh.throw_announcement();
@@ -42,13 +53,14 @@ Progress Operation::advance(size_t& budget_bytes) {
     }
     has_moved_ = true;
     ++communicator_->moves_;
-    if (std::exchange(is_known_to_wait_, false)) mesh.publish({signature().header(), kNoRank});
+    stop_reporting(&mesh);
     return progress;
   });
 }
 
-void Operation::watchdog(Instant now) {
+void Operation::watchdog(Instant now, bool is_awaited) {
   guarded([&](Mesh& mesh) {
+    is_awaited_ = is_awaited;
     watch(mesh, now);
     return Progress::kStalled;
   });
@@ -57,7 +69,8 @@ void Operation::watchdog(Instant now) {
 void Operation::watch(Mesh& mesh, Instant now) {
   if (!has_begun_) return;
   const Config& config = communicator_->identity().config;
-  const Stall stall = inspect(mesh);
+  Stall stall = inspect(mesh);
+  stall.is_blocked = is_awaited_;
   // A peer may have finished its part just before it left. So its leaving counts only if the call
   // is still stalled in a pass that began afterwards.
   departed_.clear();
@@ -71,17 +84,14 @@ void Operation::watch(Mesh& mesh, Instant now) {
     stalled_since_ = now;
     warning_ = config.warning;
   }
-  mesh.publish({stall.call.header(), stall.awaited});
-  is_known_to_wait_ = true;
+  report(mesh, stall);
 
   const Duration waited = now - stalled_since_;
-  if (config.exec_limit.duration && waited >= *config.exec_limit.duration) {
-    fail(HCCL_E_TIMEOUT, "rank ", communicator_->rank(), " timed out (", config.exec_limit.setting,
-         ") ", explain(mesh, stall));
-  }
+  if (config.exec_limit.duration && waited >= *config.exec_limit.duration)
+    fail_timed_out(mesh, stall, config.exec_limit.setting);
   if (warning_ && warning_->is_due(waited) && is_first_waiter(mesh)) {
     StallWarning::print(concat("rank ", communicator_->rank(), " has waited ",
-                               whole_seconds(waited), " s ", explain(mesh, stall)));
+                               whole_seconds(waited), " s ", explain(mesh, stall).text));
   }
 }
 
@@ -102,7 +112,7 @@ void Operation::before_sleep(Sleep& sleep) {
 // The call has its number, so without it the ranks are out of step for good.
 void Operation::cancel(const Error& reason) {
   const std::lock_guard lock(communicator_->lock_);
-  retire();
+  stop_reporting(nullptr);
   const Error error(HCCL_E_UNAVAIL,
                     concat(signature().describe(), " was cancelled: ", reason.what()));
   error.mark_reported();

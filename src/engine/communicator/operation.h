@@ -12,11 +12,14 @@ class Operation : public Task {
   explicit Operation(Ref<Communicator> communicator) : communicator_(std::move(communicator)) {}
 
   Progress advance(size_t& budget_bytes) final;
-  void watchdog(Instant now) final;
+  void watchdog(Instant now, bool is_awaited) final;
   void before_sleep(Sleep& sleep) final;
   void cancel(const Error& reason) final;
   bool is_oversubscribed() const final { return communicator_->layout().is_oversubscribed(); }
 
+  bool belongs_to(const Communicator& communicator) const {
+    return &*communicator_ == &communicator;
+  }
   virtual Stall inspect(Mesh& mesh) = 0;
 
  protected:
@@ -31,13 +34,14 @@ class Operation : public Task {
   Progress guarded(const Action& action);
   void watch(Mesh& mesh, Instant now);
   void confirm_departure(Mesh& mesh);
-  void retire();
+  void report(Mesh& mesh, const Stall& stall);
+  void stop_reporting(Mesh* mesh);
 
   bool has_begun_ = false;
-  bool is_known_to_wait_ = false;  // The peers have been told whom it waits for.
-  bool has_moved_ = true;          // Since the watchdog's last visit.
-  uint64_t moves_seen_ = 0;        // The communicator's, at the watchdog's last visit.
-  std::vector<Rank> departed_;     // Needed peers that the watchdog's last visit found gone.
+  bool is_awaited_ = false;
+  bool has_moved_ = true;       // Since the watchdog's last visit.
+  uint64_t moves_seen_ = 0;     // The communicator's, at the watchdog's last visit.
+  std::vector<Rank> departed_;  // Needed peers that the watchdog's last visit found gone.
   Instant stalled_since_;
   std::optional<StallWarning> warning_;
 };

@@ -2,22 +2,27 @@
 
 #include <algorithm>
 
+#include "rehearsal/chip.h"
+
 namespace hccl4py::engine {
 namespace {
 
 struct Activity {
   Signature call;
   Rank awaited;
+  bool is_blocked;
 };
 
 std::vector<Activity> survey(Mesh& mesh, const Stall& stall) {
   const Topology& topology = mesh.topology();
   std::vector<Activity> activities;
   for (const Rank rank : topology.everyone()) {
-    const Status status =
-        rank == topology.rank() ? Status{stall.call.header(), stall.awaited} : mesh.status(rank);
+    const Status status = rank == topology.rank()
+                              ? Status{stall.call.header(), stall.awaited, stall.is_blocked}
+                              : mesh.status(rank);
     activities.push_back({Signature::from(status.last_call),
-                          status.waiting_for < topology.size() ? status.waiting_for : kNoRank});
+                          status.waiting_for < topology.size() ? status.waiting_for : kNoRank,
+                          status.is_blocked});
   }
   return activities;
 }
@@ -44,17 +49,24 @@ std::vector<Rank> follow_waits(const std::vector<Activity>& activities, Rank sel
 std::string name_cycle(const std::vector<Activity>& activities, const std::vector<Rank>& path) {
   const auto start = std::ranges::find(path, path.back());
   if (start + 1 == path.end()) return "";
+  // From its lowest rank, so that every rank tells it in the same words.
+  std::vector<Rank> cycle(start, path.end() - 1);
+  std::ranges::rotate(cycle, std::ranges::min_element(cycle));
   std::string links;
-  for (auto rank = start; rank + 1 != path.end(); ++rank) {
-    if (serves(activities, rank[1], *rank)) return "";
-    if (rank - start < 8) {
-      links += concat(links.empty() ? "" : ", ", "rank ", *rank, " waits in ",
-                      name_of(activities[*rank].call.kind), " for rank ", rank[1]);
+  for (size_t i = 0; i < cycle.size(); ++i) {
+    const Activity& activity = activities[cycle[i]];
+    if (!activity.is_blocked || serves(activities, activity.awaited, cycle[i])) return "";
+    if (i < 8) {
+      links += concat(links.empty() ? "" : ", ", "rank ", cycle[i], " waits in ",
+                      name_of(activity.call.kind), " for rank ", activity.awaited);
     }
   }
-  return concat("Deadlock, a cycle of ", path.end() - start - 1, " ranks: ", links,
-                ". A send completes only once its receive has started; use batch_send_recv to "
-                "exchange in both directions. ");
+  return concat("Deadlock, a cycle of ", cycle.size(), " ranks: ", links,
+                ". A send completes only once its receive has started",
+                rehearsing() ? ", and on a chip HCCL runs a communicator's calls one after "
+                               "another, even asynchronous ones; use"
+                             : "; make one of them asynchronous, or use",
+                " batch_send_recv to exchange in both directions. ");
 }
 
 std::string list_last_calls(const std::vector<Activity>& activities) {
@@ -77,10 +89,10 @@ std::string list_last_calls(const std::vector<Activity>& activities) {
 
 }  // namespace
 
-std::string explain(Mesh& mesh, const Stall& stall) {
+Explanation explain(Mesh& mesh, const Stall& stall) {
   const std::string opening = concat("in ", stall.call.describe_numbered(), ". ");
   if (stall.awaited == kNoRank)
-    return opening + "It waits for an earlier call of this communicator, on another stream";
+    return {opening + "It waits for an earlier call of this communicator, on another stream", {}};
   const std::vector<Activity> activities = survey(mesh, stall);
   const std::vector<Rank> path = follow_waits(activities, mesh.topology().rank());
   const std::string cycle = name_cycle(activities, path);
@@ -95,8 +107,15 @@ std::string explain(Mesh& mesh, const Stall& stall) {
   const char* const state = !all_present ? ""
                             : all_local  ? " (alive, but absent)"
                                          : " (absent, or cut off)";
-  return concat(opening, "Missing: ", name_ranks(missing), state, ". ", cycle,
-                list_last_calls(activities));
+  return {concat(opening, "Missing: ", name_ranks(missing), state, ". ", cycle,
+                 list_last_calls(activities)),
+          missing};
+}
+
+void fail_timed_out(Mesh& mesh, const Stall& stall, const std::string& setting) {
+  const Explanation why = explain(mesh, stall);
+  blame(why.missing, HCCL_E_TIMEOUT, "rank ", mesh.topology().rank(), " timed out (", setting, ") ",
+        why.text);
 }
 
 void fail_departed(Mesh& mesh, Rank peer, const Stall& stall) {
@@ -105,10 +124,10 @@ void fail_departed(Mesh& mesh, Rank peer, const Stall& stall) {
   const char* const fate = state == PeerState::kDestroyed ? "destroyed its communicator"
                            : state == PeerState::kDead    ? "exited or was killed"
                                                           : "exited, was killed or was cut off";
-  fail(HCCL_E_REMOTE, "rank ", peer, " ", fate, " while rank ", mesh.topology().rank(),
-       " needed it in ", stall.call.describe_numbered(), ". Its last call, as process ",
-       mesh.topology().member(peer).pid, ": ",
-       Signature::from(mesh.status(peer).last_call).describe_numbered());
+  blame({peer}, HCCL_E_REMOTE, "rank ", peer, " ", fate, " while rank ", mesh.topology().rank(),
+        " needed it in ", stall.call.describe_numbered(), ". Its last call, as process ",
+        mesh.topology().member(peer).pid, ": ",
+        Signature::from(mesh.status(peer).last_call).describe_numbered());
 }
 
 bool is_first_waiter(Mesh& mesh) {

@@ -8,9 +8,15 @@
 
 namespace hccl4py::engine {
 
-// Continues "rank 0 timed out ": the call, who is missing, any deadlock, and each rank's last call.
-std::string explain(Mesh& mesh, const Stall& stall);
+struct Explanation {
+  // Continues "rank 0 timed out ": the call, who is missing, any deadlock, and each rank's last
+  // call.
+  std::string text;
+  std::vector<Rank> missing;
+};
+Explanation explain(Mesh& mesh, const Stall& stall);
 
+[[noreturn]] void fail_timed_out(Mesh& mesh, const Stall& stall, const std::string& setting);
 [[noreturn]] void fail_departed(Mesh& mesh, Rank peer, const Stall& stall);
 
 // Whether no lower rank is waiting too, so that a warning is printed once.

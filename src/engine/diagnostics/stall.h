@@ -12,6 +12,7 @@ struct Stall {
   Rank awaited = kNoRank;     // Whom it is blocked on; nobody while an earlier call has the turn.
   std::vector<Rank> needed;   // Those it cannot finish without.
   std::vector<Rank> unheard;  // Those of them that have not begun the matching call.
+  bool is_blocked = false;    // The program waits for it.
 };
 
 }  // namespace hccl4py::engine

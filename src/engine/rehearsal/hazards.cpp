@@ -25,21 +25,40 @@ void Hazards::Entry::refuse(const Use& attempt) const {
 
 void Hazards::record(std::span<const Use> uses, uint64_t stream, uint64_t position) {
   const std::lock_guard lock(mutex_);
-  for (const Use& use : uses) entries_.push_back({use, stream, position});
+  for (const Use& use : uses)
+    by_stream_[stream].emplace(position,
+                               entries_.emplace(use.allocation, Entry{use, stream, position}));
+}
+
+void Hazards::erase(uint64_t stream, uint64_t first, uint64_t last) {
+  const auto found = by_stream_.find(stream);
+  if (found == by_stream_.end()) return;
+  Positions& positions = found->second;
+  for (auto use = positions.lower_bound(first); use != positions.end() && use->first <= last;
+       use = positions.erase(use))
+    entries_.erase(use->second);
+  if (positions.empty()) by_stream_.erase(found);
 }
 
 void Hazards::learn(const Knowledge& known) {
   const std::lock_guard lock(mutex_);
-  std::erase_if(entries_, [&](const Entry& entry) { return entry.is_covered_by(known); });
+  for (const auto& [stream, position] : known) erase(stream, 0, position);
+}
+
+void Hazards::forget(uint64_t stream, std::span<const uint64_t> positions) {
+  const std::lock_guard lock(mutex_);
+  for (const uint64_t position : positions) erase(stream, position, position);
 }
 
 std::vector<Hazards::Entry> Hazards::conflicts(const Use& attempt) {
   std::vector<Entry> found;
   const std::lock_guard lock(mutex_);
-  std::ranges::copy_if(entries_, std::back_inserter(found), [&](const Entry& entry) {
-    return entry.use.begin < attempt.end && attempt.begin < entry.use.end &&
-           (entry.use.access == Access::kWrite || attempt.access == Access::kWrite);
-  });
+  for (auto [next, end] = entries_.equal_range(attempt.allocation); next != end; ++next) {
+    const Use& use = next->second.use;
+    if (use.begin < attempt.end && attempt.begin < use.end &&
+        (use.access == Access::kWrite || attempt.access == Access::kWrite))
+      found.push_back(next->second);
+  }
   return found;
 }
 

@@ -17,6 +17,7 @@ namespace hccl4py::engine {
 enum class Access : uint8_t { kRead, kWrite };
 
 struct Use {
+  uintptr_t allocation;  // The start of the one that holds the range.
   uintptr_t begin;
   uintptr_t end;
   Access access;
@@ -44,6 +45,8 @@ class Hazards {
 
   void record(std::span<const Use> uses, uint64_t stream, uint64_t position);
   void learn(const Knowledge& known);
+  // The work at these positions will never run.
+  void forget(uint64_t stream, std::span<const uint64_t> positions);
 
   // Recorded uses that overlap `attempt`, where at least one of the two writes.
   std::vector<Entry> conflicts(const Use& attempt);
@@ -51,8 +54,14 @@ class Hazards {
   void check(const Use& attempt);
 
  private:
+  using Entries = std::multimap<uintptr_t, Entry>;
+  using Positions = std::multimap<uint64_t, Entries::iterator>;
+
+  void erase(uint64_t stream, uint64_t first, uint64_t last);
+
   std::mutex mutex_;
-  std::vector<Entry> entries_;
+  Entries entries_;  // By allocation.
+  std::map<uint64_t, Positions> by_stream_;
 };
 
 }  // namespace hccl4py::engine

@@ -36,7 +36,7 @@ std::byte* Operands::resolve_strictly(const char* argument, const void* address,
     fail(HCCL_E_PARA, argument, " (", address, ") is not aligned to its ", alignment,
          "-byte elements, which a chip needs in order to reduce");
   }
-  uses_.push_back({begin, begin + bytes, access, call_, argument});
+  uses_.push_back({allocation->address, begin, begin + bytes, access, call_, argument});
   return allocation->data + inside;
 }
 

@@ -117,8 +117,7 @@ std::vector<std::string> RendezvousClient::gather(const std::string& share, bool
 
 std::optional<Frame> RendezvousClient::take_frame() {
   auto frame = Frame::take(buffer_, (size_ + 1) * (kMostShareBytes + sizeof(uint32_t)));
-  if (frame && frame->kind == Frame::kFailure)
-    fail(static_cast<HcclResult>(frame->code), frame->body);
+  if (frame && frame->kind == Frame::kFailure) throw frame->failure();
   return frame;
 }
 
@@ -161,10 +160,7 @@ void RendezvousClient::check() {
 }
 
 void RendezvousClient::abandon(const Error& error) {
-  const Error told = as_seen_by_peers(error, name_);
-  send_all(socket_, Frame{Frame::kFailure, told.result(),
-                          std::string(told.what()).substr(0, kMostShareBytes)}
-                        .encode());
+  send_all(socket_, Frame::of(as_seen_by_peers(error, name_)).encode());
 }
 
 }  // namespace hccl4py::engine

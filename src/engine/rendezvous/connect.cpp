@@ -83,8 +83,8 @@ void await_hellos(NetworkTransport& remote, Rank rank, const InitDeadline& deadl
       deadline.check();
     } catch (const Error& reason) {
       if (reason.result() != HCCL_E_TIMEOUT) throw;
-      fail(HCCL_E_TIMEOUT, "init timed out on rank ", rank, " (", reason.what(),
-           "); UCX did not reach ", name_ranks(remote.unreached()));
+      blame(remote.unreached(), HCCL_E_TIMEOUT, "init timed out on rank ", rank, " (",
+            reason.what(), "); UCX did not reach ", name_ranks(remote.unreached()));
     }
     std::this_thread::sleep_for(200us);
   }

@@ -19,7 +19,7 @@
 namespace hccl4py::engine {
 
 // Changes with any format that two ranks must share, the segment's included.
-inline constexpr uint64_t kProtocol = 0x0179'7034'6C63'6368;
+inline constexpr uint64_t kProtocol = 0x0279'7034'6C63'6368;
 
 struct Hello {
   uint64_t protocol;
@@ -34,6 +34,9 @@ struct Frame {
   Kind kind;
   uint32_t code;     // Of kFailure.
   std::string body;  // Of kGiveUp: the limit that the client has reached.
+
+  static Frame of(const Error& error) { return {kFailure, error.result(), error.encode()}; }
+  Error failure() const { return Error::decode(static_cast<HcclResult>(code), body); }
 
   std::string encode() const;
   // Removes a frame from the front of `buffer`, if a whole one is there. Fails on one whose body

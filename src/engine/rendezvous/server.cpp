@@ -121,12 +121,16 @@ class Server {
       first_arrival_ = Clock::now();
     }
     if (!failure_ && hello.size != size_) {
-      fail_all({HCCL_E_PARA, concat("the ranks disagree on their number: rank ",
-                                    name(clients_.begin()->first), " gave nranks=", size_,
-                                    ", but rank ", name(hello.rank), " gave nranks=", hello.size)});
+      fail_all({HCCL_E_PARA,
+                concat("the ranks disagree on their number: rank ", name(clients_.begin()->first),
+                       " gave nranks=", size_, ", but rank ", name(hello.rank),
+                       " gave nranks=", hello.size),
+                {name(clients_.begin()->first), name(hello.rank)}});
     } else if (clients_.contains(hello.rank)) {
-      fail_all({HCCL_E_PARA, concat("two callers joined as rank ", name(hello.rank),
-                                    endpoint_.advice_on_repeats)});
+      fail_all(
+          {HCCL_E_PARA,
+           concat("two callers joined as rank ", name(hello.rank), endpoint_.advice_on_repeats),
+           {name(hello.rank)}});
     }
     if (failure_) {
       send_all(client.socket, *failure_);
@@ -138,13 +142,13 @@ class Server {
 
   void read_from(uint32_t rank, Connection& client) {
     if (!receive_some(client.socket, client.buffer, kMostShareBytes)) {
-      fail(HCCL_E_REMOTE, "rank ", name(rank), " died during the rendezvous");
+      blame({name(rank)}, HCCL_E_REMOTE, "rank ", name(rank), " died during the rendezvous");
     }
     while (auto frame = Frame::take(client.buffer, kMostShareBytes)) {
-      if (frame->kind == Frame::kFailure) fail(static_cast<HcclResult>(frame->code), frame->body);
+      if (frame->kind == Frame::kFailure) throw frame->failure();
       if (frame->kind == Frame::kGiveUp) {
-        fail(HCCL_E_TIMEOUT, "init timed out on rank ", name(rank), " (", frame->body,
-             "); missing: ", name_ranks(absentees()), " of ", size_);
+        blame(absentees(), HCCL_E_TIMEOUT, "init timed out on rank ", name(rank), " (", frame->body,
+              "); missing: ", name_ranks(absentees()), " of ", size_);
       }
       if (client.share || (frame->kind != Frame::kShare && frame->kind != Frame::kLastShare))
         fail_protocol();
@@ -180,7 +184,7 @@ class Server {
 
   void fail_all(const Error& error) {
     if (failure_ || (error.result() != HCCL_E_PARA && spare_)) listeners_.clear();
-    failure_ = Frame{Frame::kFailure, error.result(), error.what()}.encode();
+    failure_ = Frame::of(error).encode();
     end_ = Clock::now() + kLinger;
     tell_all(*failure_);
     clients_.clear();

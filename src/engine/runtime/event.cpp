@@ -11,6 +11,9 @@ struct Mark {
   Instant time;
   std::optional<Error> failure;
   Knowledge known;
+  // Guarded by the event's mutex.
+  bool is_over = false;
+  void (*callback)() = nullptr;
 
   bool is_reached() const { return stream->has_reached(position); }
 };
@@ -19,6 +22,13 @@ class Event::RecordTask : public Task {
  public:
   RecordTask(std::shared_ptr<State> state, std::shared_ptr<Mark> mark)
       : state_(std::move(state)), mark_(std::move(mark)) {}
+
+  // Only now does the stream count the task as finished.
+  ~RecordTask() override {
+    const std::lock_guard lock(state_->mutex);
+    mark_->is_over = true;
+    if (mark_->callback != nullptr) mark_->callback();
+  }
 
   void on_queued(uint64_t position) noexcept override { mark_->position = position; }
 
@@ -120,6 +130,15 @@ bool Event::synchronize(Timeout timeout) {
   if (mark->failure) mark->stream->failures().mark_seen(mark->position);
   throw_if(mark->failure);
   return true;
+}
+
+void Event::notify(void (*callback)()) {
+  std::unique_lock lock(state_->mutex);
+  const std::shared_ptr<Mark> mark = state_->latest;
+  if (!mark || mark->is_over) return callback();
+  mark->callback = callback;
+  lock.unlock();
+  mark->stream->await_passively(mark->position);
 }
 
 Duration Event::since(Event& start) {

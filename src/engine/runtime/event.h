@@ -29,6 +29,9 @@ class Event {
   // False if the time ran out. Throws the failure of the work that the event follows.
   bool synchronize(Timeout timeout);
 
+  // Calls `callback` once the latest recording is complete: now, or later from any thread.
+  void notify(void (*callback)());
+
   Duration since(Event& start);
 
  private:

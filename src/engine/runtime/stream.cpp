@@ -76,7 +76,8 @@ Progress Stream::advance(size_t budget_bytes) {
     try {
       if (!failures_.is_empty()) [[unlikely]]
         drop_if_stopped(*task);
-      progress = task->advance(budget_bytes);
+      if (!task->is_dropped_) [[likely]]
+        progress = task->advance(budget_bytes);
       if (progress == Progress::kDone) finish_head();
     } catch (const std::exception&) {
       progress = Progress::kDone;
@@ -88,7 +89,10 @@ Progress Stream::advance(size_t budget_bytes) {
     if (progress != Progress::kDone || budget_bytes <= kTaskBytes) break;
     budget_bytes -= kTaskBytes;
   }
-  if (overall == Progress::kMoved) wake_sleepers();
+  if (overall == Progress::kMoved) {
+    moves_.store(moves() + 1, std::memory_order_relaxed);
+    wake_sleepers();
+  }
   return overall;
 }
 
@@ -96,7 +100,7 @@ template <class Action>
 void Stream::drive_head(const Action& action) {
   const std::unique_lock driver(driver_lock_, std::try_to_lock);
   Task* const task = driver ? head_.load(std::memory_order_acquire) : nullptr;
-  if (task == nullptr) return;
+  if (task == nullptr || task->is_dropped_) return;
   try {
     action(*task);
   } catch (const std::exception&) {
@@ -106,7 +110,9 @@ void Stream::drive_head(const Action& action) {
 }
 
 void Stream::watchdog(Instant now) {
-  drive_head([&](Task& task) { task.watchdog(now); });
+  drive_head([&](Task& task) {
+    task.watchdog(now, !has_reached(awaited_.load(std::memory_order_relaxed)));
+  });
 }
 
 void Stream::before_sleep(Sleep& sleep) {
@@ -157,6 +163,32 @@ void Stream::abort() {
   if (rehearsing()) Hazards::instance().learn({{identity_, queued()}});
   wake_sleepers();
   ProgressThread::instance().nudge(false);
+}
+
+void Stream::abort(const std::function<bool(const Task&)>& matches) {
+  std::vector<uint64_t> dropped;
+  {
+    const std::lock_guard driver(driver_lock_);
+    const std::lock_guard queue(queue_lock_);
+    uint64_t position = finished_.load(std::memory_order_relaxed) + 1;
+    for (Task* task = head_.load(std::memory_order_acquire); task != nullptr;
+         task = task->next_, ++position) {
+      if (!matches(*task) || std::exchange(task->is_dropped_, true)) continue;
+      if (dropped.empty()) aborts_.fetch_add(1, std::memory_order_relaxed);
+      dropped.push_back(position);
+      if (task->queuing_thread_ != this_thread())
+        failures_.note(task->queuing_thread_, position, aborted(), false);
+      task->cancel(aborted());
+    }
+  }
+  if (rehearsing()) Hazards::instance().forget(identity_, dropped);
+  advance(kQueuingBytes);
+  ProgressThread::instance().nudge(!is_idle());
+}
+
+void Stream::visit_head(const std::function<void(Task*)>& visit) {
+  const std::lock_guard driver(driver_lock_);
+  visit(head_.load(std::memory_order_acquire));
 }
 
 bool Stream::synchronize(Timeout timeout) {

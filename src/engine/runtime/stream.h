@@ -5,6 +5,7 @@
 
 #include <atomic>
 #include <condition_variable>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -41,6 +42,9 @@ class Stream {
   bool is_idle() const { return has_reached(queued()); }
   bool is_polled() const { return pollers_.load(std::memory_order_relaxed) != 0; }
 
+  // Changes whenever a task moves data or ends.
+  uint64_t moves() const { return moves_.load(std::memory_order_relaxed); }
+
   void enqueue(std::unique_ptr<Task> task, std::span<const Use> uses = {});
 
   // Each of these does nothing if another thread is driving the stream.
@@ -49,6 +53,8 @@ class Stream {
   void watchdog(Instant now);
   void before_sleep(Sleep& sleep);
 
+  // The program wants the stream to reach `position`, and leaves that to the progress thread.
+  void await_passively(uint64_t position);
   // Drives or sleeps until the stream reaches `position`. False if the time ran out.
   bool wait(uint64_t position, Timeout timeout);
   // Waits for all that is queued, then throws the failure, if any, that this thread has to learn.
@@ -60,6 +66,10 @@ class Stream {
 
   // Drops all queued work. Once it returns, that work touches no buffer.
   void abort();
+  // The same for the tasks that match. The others go on, in their order.
+  void abort(const std::function<bool(const Task&)>& matches);
+  // Shows the task that has the turn, or null, while nobody drives it.
+  void visit_head(const std::function<void(Task*)>& visit);
   FailureLog& failures() { return failures_; }
 
   // Rehearsal: what is known to have finished once `position` has.
@@ -90,12 +100,14 @@ class Stream {
   std::atomic<uint64_t> queued_{0};    // Sequentially consistent; see ProgressThread::nudge.
   std::atomic<uint64_t> finished_{0};  // Release/acquire: publishes the tasks' results.
 
-  SpinLock driver_lock_;  // Held while a task runs, and to remove one.
+  SpinLock driver_lock_;            // Held while a task runs, and to remove one.
+  std::atomic<uint64_t> moves_{0};  // Written under driver_lock_; relaxed.
 
   // Hints, written by any thread; relaxed.
   std::atomic<int> pollers_{0};          // Threads that are driving or spinning.
   std::atomic<bool> is_dormant_{false};  // A waiter gave up spinning, and nothing has moved since.
   std::atomic<bool> oversubscribed_{false};
+  std::atomic<uint64_t> awaited_{0};  // The position that was last slept for.
   // When a stall will have been spun on for long enough, over however many waits.
   std::atomic<Instant> yield_ends_{Instant::max()};
 

@@ -34,7 +34,8 @@ class Task {
   virtual Progress advance(size_t& budget_bytes) = 0;
 
   // The checks too slow for advance: deadlines and dead peers. Called a few times a second.
-  virtual void watchdog(Instant /*now*/) {}
+  // `is_awaited` if the program has waited for this task or a later one.
+  virtual void watchdog(Instant /*now*/, bool /*is_awaited*/) {}
 
   // Arranges that whatever the task waits for will end the sleep.
   virtual void before_sleep(Sleep& /*sleep*/) {}
@@ -52,6 +53,7 @@ class Task {
   friend class Stream;
   Task* next_ = nullptr;
   uint64_t queuing_thread_ = 0;
+  bool is_dropped_ = false;  // Guarded by the stream's driver lock.
 };
 
 }  // namespace hccl4py::engine

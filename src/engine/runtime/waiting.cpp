@@ -52,6 +52,11 @@ class Stream::Deadline {
   Instant instant_;
 };
 
+void Stream::await_passively(uint64_t position) {
+  awaited_.store(position, std::memory_order_relaxed);
+  ProgressThread::instance().wake();
+}
+
 bool Stream::wait(uint64_t position, Timeout timeout) {
   Deadline deadline(timeout);
   while (!has_reached(position)) {
@@ -97,6 +102,7 @@ void Stream::poll(uint64_t position, Deadline& deadline) {
 }
 
 void Stream::sleep(uint64_t position, Deadline& deadline) {
+  awaited_.store(position, std::memory_order_relaxed);
   std::unique_lock queue(queue_lock_);
   const ScopedCount sleeping(sleepers_);
   queue.unlock();

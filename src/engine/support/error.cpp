@@ -38,13 +38,38 @@ std::string limit_of(decltype(RLIMIT_AS) resource) {
 
 }  // namespace
 
-Error::Error(HcclResult result, const std::string& text)
-    : std::runtime_error(text), result_(result), acl_code_(acl_code_for(result)) {}
+Error::Error(HcclResult result, const std::string& text, std::vector<uint32_t> peers)
+    : std::runtime_error(text), result_(result), acl_code_(acl_code_for(result)) {
+  std::ranges::sort(peers);
+  peers.erase(std::ranges::unique(peers).begin(), peers.end());
+  shared_->peers = std::move(peers);
+}
 
 Error::Error(aclError acl_code, const std::string& text)
     : std::runtime_error(text),
       result_(acl_code == ACL_ERROR_RT_INVALID_HANDLE ? HCCL_E_PARA : HCCL_E_RUNTIME),
       acl_code_(acl_code) {}
+
+// The number of peers, each peer, and then the text.
+std::string Error::encode() const {
+  std::vector<uint32_t> words{static_cast<uint32_t>(peers().size())};
+  words.insert(words.end(), peers().begin(), peers().end());
+  const std::string numbers(reinterpret_cast<const char*>(words.data()),
+                            words.size() * sizeof(uint32_t));
+  return (numbers + what()).substr(0, kMostEncodedBytes);
+}
+
+Error Error::decode(HcclResult result, std::string_view bytes) {
+  const auto take_word = [&] {
+    uint32_t word = 0;
+    bytes.remove_prefix(bytes.copy(reinterpret_cast<char*>(&word), sizeof word));
+    return word;
+  };
+  const size_t count = take_word();
+  std::vector<uint32_t> peers(std::min(count, bytes.size() / sizeof(uint32_t)));
+  std::ranges::generate(peers, take_word);
+  return {result, std::string(bytes), std::move(peers)};
+}
 
 Error current_error() {
   try {
@@ -62,7 +87,8 @@ Error as_seen_by_peers(const Error& error, uint32_t rank) {
   const HcclResult result = error.result();
   if (result == HCCL_E_PARA || result == HCCL_E_TIMEOUT || result == HCCL_E_REMOTE) return error;
   return {HCCL_E_REMOTE,
-          concat("rank ", rank, " gave up, as process ", getpid(), ": ", error.what())};
+          concat("rank ", rank, " gave up, as process ", getpid(), ": ", error.what()),
+          {rank}};
 }
 
 void fail_system(int error_number, const std::string& action) {

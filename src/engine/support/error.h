@@ -12,26 +12,40 @@
 #include <sstream>
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 namespace hccl4py::engine {
 
 // Either ABI may end up reporting a failure, so it carries a code for each.
 class Error : public std::runtime_error {
  public:
-  Error(HcclResult result, const std::string& text);
+  Error(HcclResult result, const std::string& text, std::vector<uint32_t> peers = {});
   Error(aclError acl_code, const std::string& text);
 
   HcclResult result() const { return result_; }
   aclError acl_code() const { return acl_code_; }
+  // The ranks at fault, as their communicator numbers them, in order.
+  const std::vector<uint32_t>& peers() const { return shared_->peers; }
+
+  // The peers and the text, for another rank. Only the text is ever cut short.
+  static constexpr size_t kMostEncodedBytes = 8000;
+  std::string encode() const;
+  // Any bytes are safe to decode.
+  static Error decode(HcclResult result, std::string_view bytes);
 
   // Whether this error, or a copy of it, has reached the caller yet.
-  bool reported() const { return reported_->load(std::memory_order_relaxed); }
-  void mark_reported() const { reported_->store(true, std::memory_order_relaxed); }
+  bool reported() const { return shared_->is_reported.load(std::memory_order_relaxed); }
+  void mark_reported() const { shared_->is_reported.store(true, std::memory_order_relaxed); }
 
  private:
+  struct Shared {
+    std::vector<uint32_t> peers;
+    std::atomic<bool> is_reported{false};  // Any thread; relaxed.
+  };
+
   HcclResult result_;
   aclError acl_code_;
-  std::shared_ptr<std::atomic<bool>> reported_ = std::make_shared<std::atomic<bool>>(false);
+  std::shared_ptr<Shared> shared_ = std::make_shared<Shared>();
 };
 
 inline void throw_if(const std::optional<Error>& failure) {
@@ -57,6 +71,13 @@ std::string concat(const Parts&... parts) {
 template <class Code, class... Parts>
 [[noreturn, gnu::cold, gnu::noinline]] void fail(Code code, const Parts&... parts) {
   throw Error(code, concat(parts...));
+}
+
+// The same, naming the ranks at fault.
+template <class... Parts>
+[[noreturn, gnu::cold, gnu::noinline]] void blame(std::vector<uint32_t> peers, HcclResult code,
+                                                  const Parts&... parts) {
+  throw Error(code, concat(parts...), std::move(peers));
 }
 
 // Fails for a system call, naming the limit behind an exhausted resource.

@@ -3,13 +3,13 @@
 #include <pthread.h>
 #include <unistd.h>
 
-#include <csignal>
 #include <mutex>
 #include <system_error>
 #include <unordered_map>
 #include <unordered_set>
 #include <vector>
 
+#include "blocked_signals.h"
 #include "support/error.h"
 
 namespace hccl4py::engine {
@@ -41,21 +41,6 @@ Inheritance& inheritance() {
   }();
   return *state;
 }
-
-class BlockedSignals {
- public:
-  BlockedSignals() {
-    sigset_t all;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &previous_);
-  }
-  BlockedSignals(const BlockedSignals&) = delete;
-  BlockedSignals& operator=(const BlockedSignals&) = delete;
-  ~BlockedSignals() { pthread_sigmask(SIG_SETMASK, &previous_, nullptr); }
-
- private:
-  sigset_t previous_{};
-};
 
 }  // namespace
 

@@ -86,7 +86,8 @@ class Link {
 };
 
 [[noreturn]] inline void fail_corrupt(Rank peer) {
-  fail(HCCL_E_INTERNAL, "rank ", peer, " sent a malformed message; its memory may be corrupt");
+  blame({peer}, HCCL_E_INTERNAL, "rank ", peer,
+        " sent a malformed message; its memory may be corrupt");
 }
 
 }  // namespace hccl4py::engine

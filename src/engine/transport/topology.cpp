@@ -35,9 +35,16 @@ const Digest& machine_identity() {
   return per_process<Identity>().digest;
 }
 
-Member Member::describe_self(int32_t device, uint64_t buffer_ceiling_bytes) {
-  Member self{machine_identity(), kernel_identity(),    process_identity(), {},
-              cache_sizes(),      buffer_ceiling_bytes, getpid(),           device};
+Member Member::describe_self(int32_t device, uint64_t buffer_ceiling_bytes, uint64_t job_rank) {
+  Member self{machine_identity(),
+              kernel_identity(),
+              process_identity(),
+              {},
+              cache_sizes(),
+              buffer_ceiling_bytes,
+              getpid(),
+              device,
+              job_rank};
   if (sched_getaffinity(0, sizeof self.cpus, reinterpret_cast<cpu_set_t*>(self.cpus.data())) != 0) {
     self.cpus.fill(UINT64_MAX);  // The machine has more processors than the mask has bits.
   }

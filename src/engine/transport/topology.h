@@ -25,8 +25,9 @@ struct Member {
   uint64_t buffer_ceiling_bytes;
   int32_t pid;
   int32_t device;
+  uint64_t job_rank;
 
-  static Member describe_self(int32_t device, uint64_t buffer_ceiling_bytes);
+  static Member describe_self(int32_t device, uint64_t buffer_ceiling_bytes, uint64_t job_rank);
 };
 
 class Topology {

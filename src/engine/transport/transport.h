@@ -15,6 +15,7 @@ enum class PeerState : uint8_t { kPresent, kDestroyed, kDead, kUnreachable };
 struct Status {
   Header last_call{};
   Rank waiting_for = kNoRank;
+  bool is_blocked = false;  // The program waits for that call, and has not merely queued it.
 };
 
 class Transport {

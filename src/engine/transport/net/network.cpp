@@ -89,6 +89,7 @@ void Network::send(const std::shared_ptr<Channel>& channel, Node to, Packet pack
   }
   Remote& remote = channel->remotes[to];
   if (packet.kind == Packet::kMessage) remote.lanes[packet.lane].in_flight.push_back(true);
+  if (packet.kind == Packet::kAck) ++remote.unsent_acks;
   ++remote.unsent;
   ++unsent_;
   const auto prefix = std::as_bytes(std::span(&sending->packet, 1));
@@ -122,6 +123,7 @@ void Network::finish_sending() {
 void Network::on_sent(void* cookie) noexcept {
   const std::unique_ptr<Sending> sending(static_cast<Sending*>(cookie));
   Remote& remote = sending->channel->remotes[sending->to];
+  if (sending->packet.kind == Packet::kAck) --remote.unsent_acks;
   --remote.unsent;
   --unsent_;
   if (sending->copy.size() > kInlineBytes) recycle(std::move(sending->copy));
@@ -165,14 +167,14 @@ void Network::deliver(Channel& channel, const Packet& packet, std::span<const st
       break;
     }
     case Packet::kStatus:
-      remote.status = {packet.header, static_cast<Rank>(packet.number)};
+      remote.status = {packet.header, static_cast<Rank>(packet.number), packet.is_blocked != 0};
       break;
     case Packet::kFailure:
       if (static_cast<HcclResult>(packet.number) == HCCL_SUCCESS) fail_corrupt(packet.from);
       if (!channel.failure) {
-        channel.failure.emplace(
-            static_cast<HcclResult>(packet.number),
-            std::string(reinterpret_cast<const char*>(payload.data()), payload.size()));
+        channel.failure =
+            Error::decode(static_cast<HcclResult>(packet.number),
+                          {reinterpret_cast<const char*>(payload.data()), payload.size()});
       }
       break;
     case Packet::kGoodbye:

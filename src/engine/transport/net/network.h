@@ -38,7 +38,8 @@ struct Packet {
   Node from;
   Kind kind;
   uint8_t lane;
-  uint16_t wants_ack;
+  uint8_t wants_ack;
+  uint8_t is_blocked;  // Of kStatus.
 };
 
 // What a channel knows of one node.
@@ -59,6 +60,7 @@ struct Remote {
 
   std::array<LaneState, kLanes> lanes;
   size_t unsent = 0;
+  size_t unsent_acks = 0;
   Status status;
   bool has_left = false;
   bool has_said_hello = false;

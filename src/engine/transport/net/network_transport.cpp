@@ -72,7 +72,8 @@ class NetworkTransport::Queue final : public Link {
         queue->transmit(make_packet(Packet::kAck), {});
     }
     transport_.owing_.clear();
-    return remote_.unsent == 0 && state_.acknowledged >= last_to_confirm_;
+    return state_.in_flight.empty() && remote_.unsent_acks == 0 &&
+           state_.acknowledged >= last_to_confirm_;
   }
 
   const Message* peek() override {
@@ -182,8 +183,8 @@ std::vector<Rank> NetworkTransport::unreached() {
   std::vector<Rank> missing;
   for (const Rank peer : remote_ranks_) {
     if (network_->is_lost(nodes_[peer])) {
-      fail(HCCL_E_NETWORK, "UCX could not connect to rank ", peer,
-           "; check that no firewall lies between the machines, and HCCL_SOCKET_IFNAME");
+      blame({peer}, HCCL_E_NETWORK, "UCX could not connect to rank ", peer,
+            "; check that no firewall lies between the machines, and HCCL_SOCKET_IFNAME");
     }
     const Remote& remote = channel_->remotes[nodes_[peer]];
     if (!remote.has_said_hello || remote.unsent != 0) missing.push_back(peer);
@@ -213,8 +214,8 @@ void NetworkTransport::announce(const Error& error) {
   const std::lock_guard lock(network_->mutex());
   if (std::exchange(has_announced_, true)) return;
   // Passed on even if it came from a peer: this rank's goodbye must not overtake the cause.
-  const std::string_view text = error.what();
-  tell_all(make_packet(Packet::kFailure, {}, error.result()), std::as_bytes(std::span(text)));
+  const std::string encoded = error.encode();
+  tell_all(make_packet(Packet::kFailure, {}, error.result()), std::as_bytes(std::span(encoded)));
   network_->finish_sending();
 }
 
@@ -236,10 +237,13 @@ Status NetworkTransport::status(Rank peer) {
 
 // Peers learn of calls from the messages. Only a stall, and its end, are worth a message.
 void NetworkTransport::publish(const Status& status) {
-  if (status.waiting_for == published_.waiting_for) return;
+  if (status.waiting_for == published_.waiting_for && status.is_blocked == published_.is_blocked)
+    return;
   published_ = status;
   const std::lock_guard lock(network_->mutex());
-  tell_all(make_packet(Packet::kStatus, status.last_call, status.waiting_for));
+  Packet packet = make_packet(Packet::kStatus, status.last_call, status.waiting_for);
+  packet.is_blocked = status.is_blocked ? 1 : 0;
+  tell_all(packet);
 }
 
 }  // namespace hccl4py::engine

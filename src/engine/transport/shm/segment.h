@@ -51,10 +51,12 @@ struct Record {
   // Written on every call, and read only to explain a stall. Relaxed, so possibly torn.
   alignas(kApart) std::array<std::atomic<uint64_t>, 3> last_call;
   std::atomic<uint32_t> waiting_for_plus_one;
+  std::atomic<bool> is_blocked;
 
   // Written once, before this local rank competes for SegmentHeader::first_failed_plus_one.
   alignas(kApart) uint32_t failure_code;
-  std::array<char, 3000> failure_text;
+  uint32_t failure_bytes;
+  std::array<char, Error::kMostEncodedBytes> failure;
 };
 
 struct SegmentHeader {

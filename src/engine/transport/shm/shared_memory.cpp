@@ -271,7 +271,8 @@ void SharedMemoryTransport::before_sleep(Sleep& /*sleep*/) {
 void SharedMemoryTransport::announce(const Error& error) {
   if (record_.state.load() != Record::kWorking) return;
   record_.failure_code = error.result();
-  std::string_view(error.what()).copy(record_.failure_text.data(), record_.failure_text.size() - 1);
+  record_.failure_bytes =
+      static_cast<uint32_t>(error.encode().copy(record_.failure.data(), record_.failure.size()));
   uint32_t nobody = 0;
   segment_header_.first_failed_plus_one.compare_exchange_strong(
       nobody, static_cast<uint32_t>(local_rank_) + 1);
@@ -287,19 +288,19 @@ Error SharedMemoryTransport::read_failure(size_t local_rank) const {
     return {HCCL_E_INTERNAL, "the shared memory is corrupt"};
   }
   const Record& record = segment_->record(local_rank);
-  const char* const text = record.failure_text.data();
-  return {static_cast<HcclResult>(record.failure_code),
-          {text, strnlen(text, record.failure_text.size())}};
+  return Error::decode(static_cast<HcclResult>(record.failure_code),
+                       std::string_view(record.failure.data(), record.failure.size())
+                           .substr(0, record.failure_bytes));
 }
 
 void SharedMemoryTransport::fail_withdrawn(const Peer& peer) {
   const PeerState found = state_of(peer.rank);
   throw_if(announcement());
-  fail(HCCL_E_REMOTE, "rank ", peer.rank,
-       found == PeerState::kDestroyed ? " destroyed its communicator"
-                                      : " died, or freed its buffer,",
-       " while rank ", topology_.rank(), " was reading from its process ",
-       topology_.member(peer.rank).pid);
+  blame({peer.rank}, HCCL_E_REMOTE, "rank ", peer.rank,
+        found == PeerState::kDestroyed ? " destroyed its communicator"
+                                       : " died, or freed its buffer,",
+        " while rank ", topology_.rank(), " was reading from its process ",
+        topology_.member(peer.rank).pid);
 }
 
 void SharedMemoryTransport::publish_heap() {
@@ -324,6 +325,7 @@ Status SharedMemoryTransport::status(Rank peer) {
     status.last_call[i] = record.last_call[i].load(std::memory_order_relaxed);
   }
   status.waiting_for = record.waiting_for_plus_one.load(std::memory_order_relaxed) - 1;
+  status.is_blocked = record.is_blocked.load(std::memory_order_relaxed);
   return status;
 }
 

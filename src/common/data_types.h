@@ -1,11 +1,11 @@
+// HCCL's element types.
 #pragma once
 
 #include <hccl/hccl_types.h>
 
 #include <array>
-#include <string>
 
-namespace hccl4py::engine {
+namespace hccl4py {
 
 struct TypeInfo {
   const char* name;
@@ -42,13 +42,4 @@ constexpr bool is_half(HcclDataType type) {
   return type == HCCL_DATA_TYPE_FP16 || type == HCCL_DATA_TYPE_BFP16;
 }
 
-inline std::string name_of(HcclDataType type) {
-  return element_bytes(type) != 0 ? kTypes[type].name : std::to_string(type);
-}
-
-inline std::string name_of(HcclReduceOp op) {
-  constexpr std::array kNames{"SUM", "PROD", "MAX", "MIN"};
-  return op < kNames.size() ? kNames[op] : std::to_string(op);
-}
-
-}  // namespace hccl4py::engine
+}  // namespace hccl4py

@@ -1,0 +1,94 @@
+"""Which rank's failure caused the others': the one rule of `hccl4py run` and spawn().
+
+A rank whose error is REMOTE has only noticed another's. Under `hccl4py run`, a rank says so in a
+report to the launcher as it exits.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import socket
+import struct
+import sys
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from typing import TypeVar
+
+from .. import _errors
+from .._enums import HcclResult
+
+# How long the real cause may take to show after a rank that only noticed it.
+CAUSE_SECONDS = 3.0
+
+_MOST_REPORT_BYTES = 1 << 16
+_CREDENTIALS = struct.Struct("iII")
+
+Rank = TypeVar("Rank")
+
+
+@dataclass
+class Report:
+    """What is known of why a rank failed."""
+
+    summary: str = ""
+    only_noticed: bool = False
+    pids_at_fault: list[int] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, error: BaseException) -> Report:
+        """Judge an exception, and those that led to it."""
+        summary = f"{type(error).__name__}: {error}".removesuffix(": ").splitlines()[0][:4000]
+        seen: list[BaseException] = []
+        cause: BaseException | None = error
+        while cause is not None and cause not in seen:
+            if isinstance(cause, _errors.HcclError) and cause._cause() == HcclResult.HCCL_E_REMOTE:
+                return cls(summary, True, list(cause._peer_pids))
+            seen.append(cause)
+            cause = cause.__cause__ or cause.__context__
+        return cls(summary)
+
+
+def is_known(reports: Iterable[Report]) -> bool:
+    """Return whether a real cause is among these, so that there is no need to wait for one."""
+    return any(not report.only_noticed for report in reports)
+
+
+def choose(failures: list[tuple[Rank, Report]]) -> tuple[Rank, Report]:
+    """Return the first cause among failures in the order in which they happened."""
+    return min(failures, key=lambda failure: failure[1].only_noticed)
+
+
+def send_report(address: str) -> None:
+    """In a rank that is exiting: report its uncaught exception, or a failure that it noticed."""
+    if uncaught := getattr(sys, "last_value", None):
+        report = Report.of(uncaught)
+    elif not _errors.latest or not (report := Report.of(_errors.latest)).only_noticed:
+        return
+    with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as link:
+        link.settimeout(1)
+        link.sendto(json.dumps(asdict(report)).encode(), f"\0{address}")
+
+
+class Inbox(socket.socket):
+    """Where the ranks of `hccl4py run` send their reports."""
+
+    def __init__(self) -> None:
+        super().__init__(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
+        self.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
+        self.bind("")
+        self.address: str = self.getsockname()[1:].decode()
+
+    def take(self, pids: Iterable[int]) -> dict[int, Report]:
+        """Return the waiting reports of these processes. The kernel says who sent each."""
+        reports = {}
+        wanted = set(pids)
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                data, ancillary, _, _ = self.recvmsg(
+                    _MOST_REPORT_BYTES, socket.CMSG_LEN(_CREDENTIALS.size)
+                )
+                pid, _, _ = _CREDENTIALS.unpack(ancillary[0][2])
+                if pid in wanted:
+                    reports[pid] = Report(**json.loads(data))
+        return reports

@@ -1,0 +1,166 @@
+#include "arrays/hold.h"
+
+#include <algorithm>
+#include <cstring>
+#include <unordered_map>
+#include <vector>
+
+namespace hccl4py {
+namespace {
+
+// An attribute's name, interned on first use.
+class Name {
+ public:
+  constexpr explicit Name(const char* text) : text_(text) {}
+  nb::handle operator*() {
+    if (object_ == nullptr) object_ = PyUnicode_InternFromString(text_);
+    return object_;
+  }
+
+ private:
+  const char* text_;
+  PyObject* object_ = nullptr;
+};
+
+constinit Name untyped_storage("untyped_storage"), data_ptr("data_ptr"), nbytes("nbytes"),
+    device("device"), is_shared("is_shared"), swap_data_ptr("_swap_data_ptr_"), cdata("_cdata"),
+    base("_base"), use_count("_use_count");
+
+// Null in a release whose storages cannot be swapped.
+struct TorchCalls {
+  PyObject* make_unowned_storage = nullptr;
+  PyObject* storage_use_count = nullptr;
+};
+
+const TorchCalls& torch_calls(nb::handle storage) {
+  static constinit std::optional<TorchCalls> calls;
+  if (calls) return *calls;
+  if (!has_attribute(storage, "_swap_data_ptr_")) return calls.emplace();
+  const nb::object internals = nb::module_::import_("torch._C");
+  return calls.emplace(
+      TorchCalls{immortal(internals.attr("_construct_storage_from_data_pointer")).ptr(),
+                 immortal(internals.attr("_storage_Use_Count")).ptr()});
+}
+
+std::byte* address_of(nb::handle storage) {
+  return reinterpret_cast<std::byte*>(nb::cast<uintptr_t>(storage.attr(*data_ptr)()));
+}
+
+}  // namespace
+
+// A reference to a torch storage does not keep its memory: resize_ and share_memory_ replace it.
+// So the ownership moves into a second storage, for as long as any call uses the first. That one
+// still points at the memory, cannot be resized, and frees nothing when it is replaced.
+class MemoryHold::Storage {
+ public:
+  static std::shared_ptr<Storage> of(nb::handle tensor, bool is_on_host) {
+    nb::object storage = tensor.attr(*untyped_storage)();
+    nb::object root = tensor.attr(*base);
+    if (root.is_none()) root = nb::borrow(tensor);
+    if (const auto found = held().find(storage.ptr()); found != held().end()) {
+      auto shared = found->second.lock();
+      shared->add_root(std::move(root));
+      return shared;
+    }
+    auto made = std::make_shared<Storage>(std::move(storage));
+    // Shared memory is never replaced. A device's allocator must see its own blocks, and reuses
+    // them only in stream order.
+    if (!is_on_host || torch_calls(made->storage_).make_unowned_storage == nullptr ||
+        made->storage_.attr(*is_shared)().is(Py_True))
+      return made;
+    nb::object owner = nb::handle(torch_calls(made->storage_).make_unowned_storage)(
+        reinterpret_cast<uintptr_t>(made->address_), made->storage_.attr(*device),
+        made->storage_.attr(*nbytes)());
+    // Allocating may have run the collector, and so another thread.
+    if (held().contains(made->storage_.ptr()) || address_of(made->storage_) != made->address_)
+      return of(tensor, is_on_host);
+    made->storage_.attr (*swap_data_ptr)(owner);
+    made->owner_ = std::move(owner);
+    held().emplace(made->storage_.ptr(), made);
+    made->add_root(std::move(root));
+    return made;
+  }
+
+  explicit Storage(nb::object storage)
+      : storage_(std::move(storage)), address_(address_of(storage_)) {}
+  Storage(const Storage&) = delete;
+  Storage& operator=(const Storage&) = delete;
+
+  ~Storage() {
+    if (!owner_) return;
+    held().erase(storage_.ptr());
+    const nb::error_scope pending_exception;
+    try {
+      if (address_of(storage_) != address_) return;
+      const bool may_have_numpy_view = count_aliases() > aliases_;
+      storage_.attr (*swap_data_ptr)(owner_);
+      if (may_have_numpy_view) forbid_resizing();
+    } catch (nb::python_error& error) {
+      error.discard_as_unraisable(storage_);
+    }
+  }
+
+  void follow(const std::byte* data, size_t bytes) const {
+    if (!owner_) return;
+    if (std::byte* const moved = address_of(storage_); moved != address_)
+      std::memcpy(moved + (data - address_), data, bytes);
+  }
+
+ private:
+  // By the storage's Python object, of which there is only one.
+  static std::unordered_map<PyObject*, std::weak_ptr<Storage>>& held() {
+    static auto& storages = *new std::unordered_map<PyObject*, std::weak_ptr<Storage>>;
+    return storages;
+  }
+
+  // Tensor.numpy() forbids resizing for good, and swapping back would undo that. Its only other
+  // trace is a new alias: a tensor on this storage that is no view of those in our calls.
+  int64_t count_aliases() const {
+    auto count = nb::cast<int64_t>(
+        nb::handle(torch_calls(storage_).storage_use_count)(storage_.attr(*cdata)));
+    for (const nb::object& root : roots_) count -= nb::cast<int64_t>(root.attr(*use_count)());
+    return count;
+  }
+
+  void add_root(nb::object root) {
+    if (std::ranges::any_of(roots_, [&](const nb::object& known) { return known.is(root); }))
+      return;
+    // With many, the count would cost more than the calls; the last ones then pass for aliases.
+    constexpr size_t kMostRoots = 64;
+    if (roots_.size() == kMostRoots) return static_cast<void>(++aliases_);
+    roots_.push_back(std::move(root));
+    aliases_ = std::min(aliases_, count_aliases());
+  }
+
+  void forbid_resizing() const {
+    if (PyDict_GetItemString(PyImport_GetModuleDict(), "numpy") == nullptr) return;
+    const nb::object torch = nb::module_::import_("torch");
+    torch.attr("empty")(0, "dtype"_a = torch.attr("uint8"), "device"_a = "cpu")
+        .attr("set_")(storage_)
+        .attr("numpy")();
+  }
+
+  nb::object storage_;
+  std::byte* address_;
+  nb::object owner_;  // Null if the storage keeps its memory by itself.
+  std::vector<nb::object> roots_;
+  int64_t aliases_ = INT64_MAX;
+};
+
+MemoryHold::MemoryHold(Array& array, bool is_written) {
+  if (array.kind == Array::Kind::kNumpy) {
+    // NumPy will not resize an array that has a weak reference, even with refcheck=False.
+    weak_reference_ = nb::weakref(array.numpy_owner());
+  } else if (array.is_torch_tensor() && array.count != 0) {
+    storage_ = Storage::of(array.object, !array.device);
+    array.refresh_address();
+    written_ = array.data;
+    written_bytes_ = is_written ? array.bytes() : 0;
+  }
+}
+
+void MemoryHold::deliver() const {
+  if (written_bytes_ != 0) storage_->follow(written_, written_bytes_);
+}
+
+}  // namespace hccl4py

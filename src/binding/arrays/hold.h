@@ -1,0 +1,29 @@
+// Keeping an array's memory in place while a call uses it, where a reference alone does not.
+#pragma once
+
+#include <memory>
+
+#include "arrays/array.h"
+
+namespace hccl4py {
+
+// While it lives, the memory stays allocated, and resizing the array raises. Needs the GIL, and no
+// other lock: making one can run any Python code.
+class MemoryHold {
+ public:
+  // Does nothing for an array that its description holds already. Refreshes its address.
+  MemoryHold(Array& array, bool is_written);
+
+  // If share_memory_ has moved the tensor meanwhile, its results follow it.
+  void deliver() const;
+
+ private:
+  class Storage;
+
+  nb::object weak_reference_;
+  std::shared_ptr<Storage> storage_;
+  const std::byte* written_ = nullptr;
+  size_t written_bytes_ = 0;
+};
+
+}  // namespace hccl4py

@@ -1,0 +1,270 @@
+// The end of a call. Whoever waits does this work, and the completion thread does it for requests
+// that nobody waits for. Every request ends in finish.
+#include <algorithm>
+#include <set>
+
+#include "comm/communicator.h"
+#include "comm/completion_thread.h"
+
+namespace hccl4py {
+namespace {
+
+// An array's finaliser may wait for the very call that is letting go of it.
+bool has_ended(const Request& request) {
+  return request.is_finished() ||
+         (request.state == Request::State::kReleasing && request.releaser == PyThreadState_Get());
+}
+
+}  // namespace
+
+// In this order: the results are put in place, the arrays are let go, and only then has it
+// finished.
+void Communicator::finish(Request& request, bool is_failure) {
+  try {
+    if (!is_failure) {
+      deliver(request.operands);
+      for (const MemoryHold& hold : request.holds) hold.deliver();
+    }
+  } catch (const Failure& failure) {
+    note_failure(failure);
+    is_failure = true;
+  }
+  ordering_.remove(request);
+  request.state = Request::State::kReleasing;
+  request.releaser = PyThreadState_Get();
+  request.event.reset();
+  request.prerequisites.clear();
+  request.launch = nullptr;
+  if (may_still_run_) {
+    keep_for_ever(std::tuple(std::move(request.operands), std::move(request.holds),
+                             std::move(request.buffers)));
+  }
+  pool_.give_back(request.buffers);
+  // From here on any Python code can run, in this thread or another.
+  request.holds.clear();
+  request.operands.clear();
+  request.state = is_failure ? Request::State::kFailed : Request::State::kDone;
+  CompletionThread::instance().announce_change();
+  notify_watches(request);
+}
+
+// The completion thread runs the callbacks, since no signal handler can interrupt them there.
+void Communicator::notify_watches(Request& request) {
+  for (const uint64_t id : std::exchange(request.watches, {})) {
+    const auto watch = watches_.find(id);
+    if (watch == watches_.end() || --watch->second.unfinished != 0) continue;
+    CompletionThread::instance().call_soon(std::move(watch->second.callback));
+    watches_.erase(watch);
+  }
+}
+
+// Whether a launched request's event has passed. Never blocks.
+bool Communicator::is_over(Request& request) {
+  if (request.stream_failure) return true;
+  try {
+    aclrtEventRecordedStatus status = ACL_EVENT_RECORDED_STATUS_NOT_READY;
+    call(the_library.aclrtQueryEventStatus, request.event.get(), &status);
+    // Only a synchronise reports a failure.
+    if (status != ACL_EVENT_RECORDED_STATUS_COMPLETE ||
+        !WaitTarget{request.stream, request.event.get()}.wait_slice(1))
+      return false;
+    // Huawei does not promise that an event reports the failure of the work before it.
+    if (!the_library.is_engine() && !request.is_stream_given && request.lane->requests.size() == 1)
+      WaitTarget{request.stream}.wait_slice(1);
+  } catch (const Failure& failure) {
+    request.stream_failure = failure;
+  }
+  return true;
+}
+
+// For a request that is over. Notes the cause.
+bool Communicator::has_failed(Request& request) {
+  HcclComm comm = handle_->pointer;
+  if (the_library.is_engine()) {
+    if (!request.stream_failure) return false;
+    // On a stream that others use, the failure may be of their work.
+    if (request.is_stream_foreign && request.buffers.empty() && comm != nullptr &&
+        !failure_of(comm))
+      return false;
+  }
+  if (request.stream_failure) {
+    note_failure(*request.stream_failure);
+  } else if (const std::optional<Failure> own = comm != nullptr ? failure_of(comm) : std::nullopt) {
+    note_failure(*own);
+  }
+  return failure_.has_value();
+}
+
+// Finishes what is over, up to this request, and says whether that has ended. Never blocks.
+bool Communicator::advance(const Request& request) {
+  while (request.is_outstanding()) {
+    const RequestPtr obstacle = Ordering::obstacle_of(request);
+    if (obstacle->state == Request::State::kLaunched && is_over(*obstacle)) {
+      finish(*obstacle, has_failed(*obstacle));
+    } else if (obstacle->state != Request::State::kDeferred || !ordering_.next_to_launch()) {
+      break;
+    }
+    launch_deferred();
+  }
+  return has_ended(request);
+}
+
+void Communicator::advance_all() {
+  for (const RequestPtr& request : ordering_.newest()) advance(*request);
+}
+
+// Without the GIL, until the request may have got further.
+void Communicator::sleep_on(Request& request, int32_t milliseconds) {
+  const RequestPtr obstacle = request.is_outstanding() ? Ordering::obstacle_of(request) : nullptr;
+  if (!obstacle || obstacle->state != Request::State::kLaunched)
+    return CompletionThread::instance().await_change(milliseconds);
+  // Its own event passes last, so one wait then covers all that is before it.
+  Request& target = request.state == Request::State::kLaunched ? request : *obstacle;
+  const SharedEvent event = target.event;
+  try {
+    const WaitTarget wait{target.stream, event.get()};
+    const WithoutGil released;
+    wait.wait_slice(milliseconds);
+  } catch (const Failure& failure) {
+    target.stream_failure = failure;
+  }
+}
+
+void Communicator::check_interrupts() {
+  try {
+    check_signals();
+  } catch (const nb::python_error&) {
+    cancel(own_failure(HCCL_E_UNAVAIL,
+                       "an earlier call was interrupted, which aborted the communicator"));
+    is_failure_known_ = true;
+    throw;
+  }
+}
+
+void Communicator::check_stall(Requests requests, StallClock& clock) {
+  if (!timeout_ || !clock.has_run_out(ordering_, *timeout_)) return;
+  const auto stalled = std::ranges::find_if(requests, &Request::is_outstanding);
+  if (stalled == requests.end()) return;
+  aclrtStream stream = Ordering::obstacle_of(**stalled)->stream;
+  const std::string setting = text_of(nb::str("timeout={:g} s").format(*timeout_));
+  // The engine can say who is missing, and tells the other ranks.
+  std::optional<Failure> explained;
+  if (the_library.Hccl4pyCommExpire(handle_->pointer, stream, setting.c_str()) == HCCL_SUCCESS)
+    explained = failure_of(handle_->pointer);
+  cancel(explained.value_or(
+      own_failure(HCCL_E_TIMEOUT, "the other ranks did not all take part within " + setting)));
+}
+
+bool Communicator::poll(Requests requests, StallClock& clock) {
+  const auto have_ended = [&] {
+    return std::ranges::all_of(requests,
+                               [&](const RequestPtr& request) { return advance(*request); });
+  };
+  if (std::ranges::all_of(requests, &Request::is_finished)) return true;
+  if (forks_ != fork_count) refuse_use();
+  const Visit visit(*this);
+  if (have_ended()) return true;
+  check_stall(requests, clock);
+  return failure_ && have_ended();
+}
+
+bool Communicator::wait(Requests requests, StallClock& clock, Timeout patience) {
+  if (std::ranges::all_of(requests, &Request::is_finished)) return true;
+  if (forks_ != fork_count) refuse_use();
+  const Visit visit(*this);
+  const Deadline deadline(patience);
+  if (timeout_ && !patience) clock.resume(ordering_);
+  for (const RequestPtr& request : requests) {
+    for (bool has_slept = false; !advance(*request); has_slept = true) {
+      if (has_slept) check_interrupts();
+      check_stall(requests, clock);
+      if (has_ended(*request)) break;
+      if (deadline.has_passed()) return false;
+      sleep_on(*request, deadline.slice_ms());
+    }
+  }
+  return true;
+}
+
+void Communicator::wait(const RequestPtr& request) {
+  StallClock clock;
+  wait({&request, 1}, clock);
+}
+
+void Communicator::check_succeeded(Requests requests) const {
+  if (std::ranges::any_of(requests, [](const RequestPtr& request) {
+        return request->state == Request::State::kFailed;
+      }))
+    refuse_use();
+}
+
+uint64_t Communicator::watch(Requests requests, nb::object callback) {
+  if (forks_ != fork_count) refuse_use();
+  const Visit visit(*this);
+  CompletionThread::instance().start();
+  Watch watch{{requests.begin(), requests.end()}, 0, std::move(callback)};
+  const uint64_t id = ++last_watch_;
+  for (const RequestPtr& request : requests) {
+    if (request->is_finished()) continue;
+    ++watch.unfinished;
+    request->watches.push_back(id);
+    make_urgent(*request);
+  }
+  if (watch.unfinished == 0) {
+    CompletionThread::instance().call_soon(std::move(watch.callback));
+  } else {
+    if (timeout_) watch.clock.resume(ordering_);
+    watches_.emplace(id, std::move(watch));
+  }
+  return id;
+}
+
+Communicator::Attention Communicator::collect() {
+  if (ordering_.is_idle()) return Attention::kNone;
+  const Visit visit(*this);
+  advance_all();
+  // Progress for the oldest watch is progress for the others, so its time runs out first.
+  if (timeout_ && !watches_.empty()) {
+    Watch& oldest = watches_.begin()->second;
+    check_stall(std::vector(oldest.requests), oldest.clock);
+  }
+  const bool is_urgent = !watches_.empty() || ordering_.has_deferred();
+  return the_library.needs_device_memory && is_urgent ? Attention::kPolling
+                                                      : Attention::kOccasional;
+}
+
+// Fails the communicator. Afterwards nothing that was queued touches a buffer.
+void Communicator::cancel(const Failure& reason) {
+  // What is over already has succeeded.
+  if (!failure_) advance_all();
+  note_failure(reason);
+  is_aborted_ = true;
+  std::vector<RequestPtr> dropped = ordering_.all();
+  std::erase_if(dropped, [](const RequestPtr& request) {
+    return request->state != Request::State::kDeferred &&
+           request->state != Request::State::kLaunched;
+  });
+  // Taken first, so that no other thread mistakes an aborted request for one that is over.
+  for (const RequestPtr& request : dropped) request->state = Request::State::kAborting;
+  abort_streams(dropped);
+  for (const RequestPtr& request : dropped) finish(*request, true);
+}
+
+// A chip can only abort a stream whole. The engine can leave other people's work on it.
+void Communicator::abort_streams(Requests dropped) {
+  std::set<aclrtStream> streams{ordering_.lane(LaneId::kCollectives).stream.get()};
+  std::set<aclrtStream> whole = streams;
+  for (const RequestPtr& request : dropped) {
+    streams.insert(request->stream);
+    if (!request->is_stream_foreign || !request->buffers.empty() || !the_library.is_engine())
+      whole.insert(request->stream);
+  }
+  for (aclrtStream stream : streams) {
+    if (handle_->pointer != nullptr &&
+        the_library.Hccl4pyCommAbort(handle_->pointer, stream) != HCCL_SUCCESS)
+      recent_explanation();
+  }
+  for (aclrtStream stream : whole) may_still_run_ |= !abort_stream(stream);
+}
+
+}  // namespace hccl4py

@@ -1,0 +1,32 @@
+// Which outstanding requests use which memory. A lookup costs the logarithm of their number.
+#pragma once
+
+#include <map>
+
+#include "comm/request.h"
+
+namespace hccl4py {
+
+class MemoryIndex {
+ public:
+  // Those that `request` must follow. It follows the rest through them, or through its lane.
+  std::vector<Prerequisite> prerequisites_of(const Request& request) const;
+  void add(Request& request);
+  void remove(const Request& request);
+
+ private:
+  // Memory with the same users throughout. No two overlap.
+  struct Span {
+    const std::byte* end;
+    Request* writer = nullptr;        // The last.
+    std::vector<Request*> readers{};  // Since then: the last of each lane.
+  };
+  using Spans = std::map<const std::byte*, Span>;
+
+  void split_at(const std::byte* address);
+  void add_reader(const MemoryUse& use, Request& request);
+
+  Spans spans_;  // By their start.
+};
+
+}  // namespace hccl4py

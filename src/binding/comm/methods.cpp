@@ -1,0 +1,53 @@
+// The Python class.
+#include "comm/methods.h"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/vector.h>
+
+#include "flat/flat.h"
+
+namespace hccl4py {
+
+void bind_communicator(nb::module_& module) {
+  using Object = nb::handle;
+  nb::class_<Communicator> type(module, "Communicator", "The data path of hccl4py.Communicator.");
+  type.def(
+          "__init__",
+          [](Communicator* self, Object size, Object root_info, Object table, Object rank,
+             Object device, Timeout timeout, Object config, int32_t job_rank) {
+            new (self) Communicator(to_rank(size, "size"), root_info, table, to_rank(rank, "rank"),
+                                    to_int32(device, "device"), {timeout, job_rank}, config);
+          },
+          any("size"), any("root_info"), any("table"), any("rank"), any("device"), any("timeout"),
+          any("config"), "job_rank"_a)
+      .def(nb::init<Object, Timeout>(), any("handle"), any("timeout"))
+      .def_prop_ro("rank", &Communicator::rank, "This rank's number, from 0.")
+      .def_prop_ro("size", &Communicator::size, "The number of ranks.")
+      .def_prop_ro("local_rank", &Communicator::local_rank,
+                   "This rank's place among the members on its machine; on a chip, its device.")
+      .def_prop_ro(
+          "name", [](const Communicator& self) { return decode(self.name()); },
+          "Its name, as errors give it.")
+      .def_prop_ro("device", &Communicator::device, "The index of this rank's device.")
+      .def_prop_ro("timeout", &Communicator::timeout,
+                   "The longest that a caller waits with no progress, in seconds, or None.")
+      .def_prop_ro("handle", &Communicator::handle, "The HcclComm, for the flat API.")
+      .def("close", &Communicator::close,
+           "Wait for queued work, then free the communicator. It may be repeated.\n\nRaises "
+           "HcclError if queued work failed and nothing has reported that yet.")
+      .def("abort", &Communicator::abort,
+           "Drop queued work and free the communicator, without waiting for peers.\n\nCalls that "
+           "are under way, in any thread, raise HcclError.")
+      .def_prop_ro("_job_ranks", &Communicator::job_ranks)
+      .def_prop_ro("_is_closed", &Communicator::is_closed)
+      .def("_leave", &Communicator::leave, "grace"_a)
+      .def("_get_root_info", [](Communicator& self) {
+        self.check_usable();
+        const ContextScope context(self.context());
+        return get_root_info();
+      });
+  bind_collectives(type);
+  bind_point_to_point(type);
+}
+
+}  // namespace hccl4py

@@ -1,0 +1,121 @@
+#include "comm/ordering.h"
+
+#include <algorithm>
+
+namespace hccl4py {
+namespace {
+
+RequestPtr unmet_prerequisite(const Request& request) {
+  for (const auto& [earlier, must_finish] : request.prerequisites) {
+    if (earlier->is_outstanding() && (must_finish || !earlier->event)) return earlier;
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+Lane& Ordering::make_lane(size_t index) {
+  if (index >= lanes_.size()) lanes_.resize(index + 1);
+  lanes_[index] = std::make_unique<Lane>(Lane{static_cast<LaneId>(index), create_stream()});
+  return *lanes_[index];
+}
+
+RequestPtr Ordering::what_defers(const Request& request) const {
+  if (deferred_ != 0) {
+    // The engine matches transfers in the order of their launches, and a batch may have any peer.
+    for (const Lane* lane : busy_) {
+      if (lane->deferred != 0 && (lane == request.lane || request.lane->id == LaneId::kBatches))
+        return lane->requests.back();
+    }
+  }
+  return unmet_prerequisite(request);
+}
+
+void Ordering::add(const RequestPtr& request) {
+  request->number = ++last_number_;
+  Lane& lane = *request->lane;
+  if (lane.requests.empty()) busy_.push_back(&lane);
+  lane.requests.push_back(request);
+  memory_.add(*request);
+  if (request->state != Request::State::kDeferred) return;
+  ++lane.deferred;
+  ++deferred_;
+}
+
+void Ordering::mark_launched(Request& request) {
+  request.state = Request::State::kLaunched;
+  --request.lane->deferred;
+  --deferred_;
+}
+
+void Ordering::remove(const Request& request) {
+  Lane& lane = *request.lane;
+  memory_.remove(request);
+  // It is the first, except in an abort that leaves another to the thread that is launching it.
+  const auto place = std::ranges::find(lane.requests, &request, &RequestPtr::get);
+  if (static_cast<size_t>(lane.requests.end() - place) <= lane.deferred) {
+    --lane.deferred;
+    --deferred_;
+  }
+  lane.requests.erase(place);
+  if (lane.requests.empty()) std::erase(busy_, &lane);
+}
+
+RequestPtr Ordering::next_to_launch() const {
+  for (const Lane* lane : busy_) {
+    if (lane->deferred == 0) continue;
+    const RequestPtr& next = lane->requests[lane->requests.size() - lane->deferred];
+    if (next->state == Request::State::kDeferred && !unmet_prerequisite(*next)) return next;
+  }
+  return nullptr;
+}
+
+// Each step leads to an older request at the head of another lane, so there are few.
+RequestPtr Ordering::obstacle_of(const Request& request) {
+  for (const Lane* lane = request.lane;;) {
+    const RequestPtr& head = lane->requests.front();
+    std::vector<Prerequisite>& prerequisites = head->prerequisites;
+    while (!prerequisites.empty() && !prerequisites.back().request->is_outstanding())
+      prerequisites.pop_back();
+    if (prerequisites.empty()) return head;
+    lane = prerequisites.back().request->lane;
+  }
+}
+
+std::vector<RequestPtr> Ordering::newest() const {
+  std::vector<RequestPtr> found;
+  found.reserve(busy_.size());
+  for (const Lane* lane : busy_) found.push_back(lane->requests.back());
+  return found;
+}
+
+std::vector<RequestPtr> Ordering::all() const {
+  std::vector<RequestPtr> found;
+  for (const Lane* lane : busy_)
+    found.insert(found.end(), lane->requests.begin(), lane->requests.end());
+  return found;
+}
+
+uint64_t Ordering::progress(uint64_t horizon) const {
+  uint64_t sum = 0;
+  for (const Lane* lane : busy_) {
+    const Request& head = *lane->requests.front();
+    if (head.number > horizon) continue;
+    uint64_t moves = 0;  // A chip does not say.
+    if (head.event && the_library.Hccl4pyStreamGetMoves(head.stream, &moves) != ACL_SUCCESS)
+      recent_explanation();
+    constexpr uint64_t kOddMixer = 0x9E3779B97F4A7C15;
+    sum += head.number * kOddMixer + moves;
+  }
+  return sum;
+}
+
+std::vector<OwnedStream> Ordering::take_streams() {
+  std::vector<OwnedStream> streams;
+  for (const auto& lane : lanes_) {
+    if (lane && lane->stream) streams.push_back(std::move(lane->stream));
+  }
+  return streams;
+}
+
+}  // namespace hccl4py

@@ -1,0 +1,82 @@
+// The order of one communicator's outstanding requests. The GIL guards it.
+//
+// A *lane* is a queue of requests that run one after another, with a stream of its own. The
+// collectives share one, and each peer has one for sends and one for receives. Between lanes, a
+// request waits only for earlier ones that use its memory. A chip has a single lane, because HCCL
+// runs a communicator's calls one after another.
+#pragma once
+
+#include <deque>
+
+#include "comm/memory_index.h"
+
+namespace hccl4py {
+
+enum class LaneId : uint32_t {
+  kCollectives,
+  kBatches,  // Those that go whole on one stream. The engine keeps their items in order.
+  kToSelf,
+  kFirstPeer,
+};
+inline LaneId lane_for(HcclSendRecvType direction, uint32_t peer) {
+  return LaneId{static_cast<uint32_t>(LaneId::kFirstPeer) + 2 * peer + direction};
+}
+
+struct Lane {
+  LaneId id;
+  OwnedStream stream;
+  std::deque<RequestPtr> requests{};
+  size_t deferred = 0;  // How many of the last requests have yet to be launched.
+
+  // The one that the next launch follows, if it is still outstanding.
+  Request* last_launched() const {
+    return deferred < requests.size() ? requests[requests.size() - deferred - 1].get() : nullptr;
+  }
+};
+
+class Ordering {
+ public:
+  // Makes it on first use, in the current context.
+  Lane& lane(LaneId id) {
+    const auto index = the_library.needs_device_memory ? 0 : static_cast<size_t>(id);
+    return index < lanes_.size() && lanes_[index] ? *lanes_[index] : make_lane(index);
+  }
+
+  bool is_idle() const { return busy_.empty(); }
+  bool has_deferred() const { return deferred_ != 0; }
+  uint64_t last_number() const { return last_number_; }
+
+  // For a request that is about to be added.
+  void find_prerequisites(Request& request) const {
+    request.prerequisites = memory_.prerequisites_of(request);
+  }
+  // An earlier request that must get further before this new one can be launched; null if none.
+  RequestPtr what_defers(const Request& request) const;
+  void add(const RequestPtr& request);
+  void mark_launched(Request& request);
+  void remove(const Request& request);
+
+  // A deferred request that can be launched now; null if none.
+  RequestPtr next_to_launch() const;
+  // The request that must end next if this outstanding one is ever to. It may be that one itself.
+  static RequestPtr obstacle_of(const Request& request);
+
+  // The last request of each lane that has any.
+  std::vector<RequestPtr> newest() const;
+  std::vector<RequestPtr> all() const;
+  // Changes whenever a request numbered up to `horizon` moves data or ends.
+  uint64_t progress(uint64_t horizon) const;
+
+  std::vector<OwnedStream> take_streams();
+
+ private:
+  Lane& make_lane(size_t index);
+
+  std::vector<std::unique_ptr<Lane>> lanes_;  // By LaneId.
+  std::vector<Lane*> busy_;                   // Those with requests.
+  MemoryIndex memory_;
+  size_t deferred_ = 0;
+  uint64_t last_number_ = 0;
+};
+
+}  // namespace hccl4py

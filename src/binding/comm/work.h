@@ -1,0 +1,21 @@
+#pragma once
+
+#include "comm/communicator.h"
+
+namespace hccl4py {
+
+// Python's Work: the caller's handle on the requests of one method. They go on without it.
+struct Work {
+  Communicator& owner() const { return nb::cast<Communicator&>(communicator); }
+  nb::object wait(Timeout patience = {});
+
+  nb::object communicator;
+  nb::object result;
+  std::vector<RequestPtr> requests{};
+  StallClock clock{};
+  nb::object future{};  // Once asked for.
+};
+
+void bind_work(nb::module_& module);
+
+}  // namespace hccl4py

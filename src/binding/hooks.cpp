@@ -1,0 +1,28 @@
+#include "hooks.h"
+
+namespace hccl4py {
+
+void bind_hooks(nb::module_& module) {
+  module.def(
+      "set_hooks",
+      [](nb::handle given) {
+#define HCCL4PY_TAKE(name) hooks.name = immortal(given.attr(#name))
+        HCCL4PY_TAKE(success);
+        HCCL4PY_TAKE(load_backend);
+        HCCL4PY_TAKE(open_engine);
+        HCCL4PY_TAKE(named_result);
+        HCCL4PY_TAKE(make_error);
+        HCCL4PY_TAKE(is_number);
+        HCCL4PY_TAKE(allocate_like);
+        HCCL4PY_TAKE(export_dlpack);
+        HCCL4PY_TAKE(describe_tensor);
+        HCCL4PY_TAKE(stream_address);
+        HCCL4PY_TAKE(all_reduce_number);
+        HCCL4PY_TAKE(make_future);
+        HCCL4PY_TAKE(make_awaitable);
+#undef HCCL4PY_TAKE
+      },
+      "hooks"_a);
+}
+
+}  // namespace hccl4py

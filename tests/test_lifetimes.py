@@ -1,0 +1,220 @@
+"""Requests among the interpreter's hazards: the collector, signals, fork and exit."""
+
+import gc
+import os
+import random
+import signal
+import sys
+import threading
+import time
+import weakref
+
+import numpy as np
+import pytest
+
+import hccl4py
+from harness import (
+    COMMAND,
+    UNAVAIL,
+    assert_error,
+    eventually,
+    failure_of,
+    floats,
+    fresh,
+    on_both_engines,
+    resources,
+    run,
+    two_ranks,
+)
+
+
+class Tagged(np.ndarray):
+    pass
+
+
+def test_a_work_kept_on_its_own_array_or_communicator_is_collected():
+    comm = hccl4py.init()
+    x = floats(4).view(Tagged)
+    x.work = comm.last = comm.all_reduce(x, async_op=True)
+    x.work.future().result()
+    watched = [weakref.ref(x), weakref.ref(comm)]
+    del x, comm
+    eventually(lambda: gc.collect() >= 0 and not any(each() for each in watched))
+
+
+@on_both_engines
+def test_after_wait_the_arrays_are_free_even_if_another_thread_ended_the_call():
+    class SlowToGo(bytearray):
+        def __del__(self):
+            going.set()
+            time.sleep(0.2)
+
+    with two_ranks() as (first, second):
+        going, kept = threading.Event(), bytearray(2)
+        work = first.batch_send_recv([(SlowToGo(1), 1), (kept, 1)], async_op=True)
+        second.batch_send_recv(recvs=[(bytearray(1), 0), (bytearray(2), 0)])
+        assert going.wait(10)
+        work.wait()
+        assert sys.getrefcount(kept) == 2
+        kept.extend(b"more")
+
+
+def test_a_finaliser_may_use_the_communicator_and_wait_for_its_own_call():
+    class Busy(bytearray):
+        def __del__(self):
+            seen.extend([works[0].wait(), comm.all_reduce(5)])
+
+    with hccl4py.init() as comm:
+        seen, works = [], []
+        works.append(comm.batch_send_recv([(Busy(1), 0)], [(bytearray(1), 0)], async_op=True))
+        works[0].wait()
+        assert seen == [[b"\0"], 5]
+
+
+def threads_of_many_communicators():
+    comms = [hccl4py.init() for _ in range(10)]
+    eventually(lambda: resources()[0] <= 2)
+    for comm in comms:
+        comm.barrier(async_op=True)
+    busy = resources()[0]
+    eventually(lambda: resources()[0] <= 2)
+    return busy
+
+
+def test_one_thread_finishes_the_calls_of_all_communicators_and_then_ends():
+    assert fresh(threads_of_many_communicators) <= 3
+
+
+class HandlerError(Exception):
+    pass
+
+
+def interrupt_at_random_moments():
+    def handler(*_):
+        raise HandlerError
+
+    def calls(comm, other):
+        comm.all_reduce(floats(2), async_op=True).future()
+        comm.all_gather(bytearray(3), async_op=True).wait()
+        comm.all_reduce(1)
+        failure_of(other.barrier)
+
+    signal.signal(signal.SIGALRM, handler)
+    chance, closed = random.Random(1), hccl4py.init()
+    closed.close()
+    for _ in range(400):
+        with hccl4py.init() as comm, pytest.raises(HandlerError):  # noqa: PT012
+            signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-5, 4e-4))
+            for _ in range(1_000_000):
+                calls(comm, closed)
+
+
+def test_a_signal_handlers_exception_comes_out_as_itself():
+    fresh(interrupt_at_random_moments)
+
+
+def test_a_handler_that_raises_while_a_failure_is_being_built(monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    with hccl4py.init() as comm:
+        pass
+    monkeypatch.setattr(hccl4py.HcclError, "__init__", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        comm.barrier()
+
+
+def fork_beside_busy_threads():
+    import torch
+
+    sys.setswitchinterval(1e-5)
+    comm, x, stop = hccl4py.init(), torch.ones(4), threading.Event()
+    owned = comm.empty(4, "float32")
+
+    def work():
+        while not stop.is_set():
+            recvs = [(torch.ones(4), 0) for _ in range(20)]
+            comm.batch_send_recv([(x, 0)] * 20, recvs, async_op=True).future().result()
+
+    def child():
+        signal.alarm(60)
+        own = hccl4py.Communicator(1, hccl4py.get_root_info(), 0)
+        assert own.all_gather(x, async_op=True).future().result().tolist() == [1] * 4
+        for use in (
+            owned.to_numpy,
+            lambda: owned.copy_from(floats(4)),
+            lambda: np.asarray(owned),
+            lambda: own.all_reduce(owned),
+        ):
+            assert_error(failure_of(use), UNAVAIL, "DeviceArray", "after fork")
+
+    thread = threading.Thread(target=work)
+    thread.start()
+    statuses = []
+    for _ in range(30):
+        if (pid := os.fork()) == 0:
+            try:
+                child()
+                os._exit(0)
+            finally:
+                os._exit(1)
+        statuses.append(os.waitpid(pid, 0)[1])
+    stop.set()
+    thread.join()
+    return statuses
+
+
+def test_a_forked_child_makes_its_own_calls_and_cannot_use_the_parents_device_arrays():
+    assert fresh(fork_beside_busy_threads) == [0] * 30
+
+
+def run_two(tmp_path, text):
+    path = tmp_path / "script.py"
+    path.write_text(f"import atexit, sys, time, numpy as np, hccl4py\n{text}")
+    return run(*COMMAND, "run", "-n", 2, path)
+
+
+def test_exit_handlers_may_use_a_communicator_whenever_they_were_registered(tmp_path):
+    done = run_two(
+        tmp_path,
+        """
+atexit.register(lambda: print("before", comm.all_reduce(1)))
+comm = hccl4py.init()
+atexit.register(lambda: print("after", comm.all_reduce(np.ones(1), async_op=True).future().result()))
+half = comm.split(0)
+""",
+    )
+    assert sorted(done.stdout.splitlines()) == ["after [2.]"] * 2 + ["before 2"] * 2
+
+
+@pytest.mark.parametrize("ending", ["pass", "sys.exit()", "with comm: sys.exit(0)"])
+def test_a_clean_exit_delivers_unfinished_sends_for_as_long_as_they_make_progress(tmp_path, ending):
+    done = run_two(
+        tmp_path,
+        f"""
+comm = hccl4py.init()
+if comm.rank == 0:
+    for step in range(10):
+        comm.send(np.array([step]), 1, async_op=True)
+    {ending}
+else:
+    print([(time.sleep(0.25), int(comm.recv(np.array([0]), 0)[0]))[1] for _ in range(10)])
+""",
+    )
+    assert (done.returncode, done.stdout, done.stderr) == (0, f"{list(range(10))}\n", "")
+
+
+def test_a_send_that_is_dropped_at_exit_is_reported_on_both_sides(tmp_path):
+    done = run_two(
+        tmp_path,
+        """
+with hccl4py.init() as comm:
+    if comm.rank == 0:
+        comm.send(np.ones(4), 1, async_op=True)
+        sys.exit(0)
+    comm.barrier()
+""",
+    )
+    assert done.returncode == 1
+    assert "rank 0 never closed its communicator, nor waited for a call" in done.stderr
+    assert "rank 0 left first" in done.stderr

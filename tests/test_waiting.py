@@ -1,0 +1,207 @@
+"""The ways to wait for a Work, and the one meaning of timeout=."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import math
+import threading
+import time
+
+import numpy as np
+import pytest
+
+from harness import (
+    PARA,
+    PATIENCE,
+    TIMEOUT,
+    assert_error,
+    comm_threads,
+    eventually,
+    failure_of,
+    floats,
+    on_both_engines,
+    two_ranks,
+)
+
+
+@on_both_engines
+def test_wait_with_a_timeout_leaves_the_call_queued():
+    with two_ranks() as (first, second):
+        work = first.all_reduce(floats(2), async_op=True)
+        for seconds in (0, 0.06):
+            with pytest.raises(TimeoutError, match="still queued"):
+                work.wait(seconds)
+        second.all_reduce(floats(2))
+        assert work.wait(timeout=math.inf).tolist() == work.wait(0).tolist() == [2, 2]
+        for timeout, kind in [(-1, ValueError), (math.nan, ValueError), ("1", TypeError)]:
+            with pytest.raises(kind, match="timeout"):
+                work.wait(timeout)
+
+
+@on_both_engines
+def test_a_future_gives_the_result_or_the_error():
+    with two_ranks() as (first, second):
+        work = first.all_reduce(floats(2), async_op=True)
+        future = work.future()
+        assert isinstance(future, concurrent.futures.Future)
+        assert (work.future(), future.cancel(), future.done()) == (future, False, False)
+        other = second.all_reduce(floats(2), async_op=True)
+        assert work.wait() is future.result(0)
+        other.wait()
+        assert other.future().result(0).tolist() == [2, 2]
+
+        futures = [
+            c.all_reduce(floats(c.rank + 1), async_op=True).future() for c in (first, second)
+        ]
+        assert [future.exception(PATIENCE).result for future in futures] == [PARA, PARA]
+
+
+@on_both_engines
+def test_a_callback_may_make_calls_and_wait_for_them_in_any_way():
+    def body(comm):
+        done = concurrent.futures.Future()
+
+        def callback(future):
+            x = comm.all_reduce(future.result())
+            comm.all_reduce(x, async_op=True).wait()
+            comm.all_reduce(x, async_op=True).future().result()
+            concurrent.futures.wait([comm.all_reduce(x, async_op=True).future()])
+            done.set_result(x.tolist())
+
+        time.sleep(0.1 * comm.rank)
+        comm.all_reduce(floats(1), async_op=True).future().add_done_callback(callback)
+        return done.result(PATIENCE)
+
+    assert comm_threads(2, body) == [[32], [32]]
+
+
+def test_callbacks_run_in_the_order_of_their_calls_whoever_waits(caplog):
+    with two_ranks() as (first, second):
+        order = []
+
+        def callback(index):
+            time.sleep(0.002 * (index % 3))
+            order.append(index)
+            assert index != 5, "a callback's own fault"
+
+        works = [first.barrier(async_op=True) for _ in range(30)]
+        for index, work in enumerate(works):
+            work.future().add_done_callback(lambda _, index=index: callback(index))
+            second.barrier(async_op=True)
+            if index % 4 == 0:
+                work.wait()
+        eventually(lambda: len(order) == 30)
+        assert order == list(range(30))
+        assert "a callback's own fault" in caplog.text
+
+
+def test_a_blocked_callback_holds_up_no_other_lane():
+    with two_ranks() as (first, second):
+        released = threading.Event()
+        first.barrier(async_op=True).future().add_done_callback(lambda _: released.wait(PATIENCE))
+        receiving = first.recv(bytearray(1), 1, async_op=True).future()
+        receiving.add_done_callback(lambda _: released.set())
+        second.barrier()
+        second.send(b"x", 0)
+        assert released.wait(10)
+
+
+def by_polling(work):
+    eventually(work.is_completed)
+    work.wait()
+
+
+def by_short_waits(work):
+    for _ in range(10_000):
+        with contextlib.suppress(TimeoutError):
+            return work.wait(0.01)
+
+
+def by_await(work):
+    async def main():
+        return await work
+
+    asyncio.run(main())
+
+
+WAYS = {
+    "wait": lambda work: work.wait(),
+    "polling": by_polling,
+    "short waits": by_short_waits,
+    "future": lambda work: work.future().result(PATIENCE),
+    "await": by_await,
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_the_timeout_ends_every_way_of_waiting(way):
+    with two_ranks(timeout=0.3) as (first, _):
+        error = failure_of(WAYS[way], first.recv(bytearray(1), 1, async_op=True))
+        assert_error(error, TIMEOUT, "timeout=0.3 s", "recv(count=1", "Missing: rank 1")
+        assert (error.communicator, error.peers) == (first.name, (1,))
+
+
+def test_a_call_that_nobody_waits_for_outlives_the_timeout():
+    async def give_up(work):
+        with pytest.raises(asyncio.TimeoutError):
+            await asyncio.wait_for(work, 0.01)
+
+    with two_ranks(timeout=1) as (first, second):
+        works = [first.recv(bytearray(1), 1, async_op=True) for _ in range(2)]
+        assert not works[0].is_completed()
+        asyncio.run(give_up(works[1]))
+        time.sleep(1.5)
+        assert not works[0].is_completed()
+        second.send(b"a", 0), second.send(b"b", 0)
+        assert [work.wait() for work in works] == [b"a", b"b"]
+
+
+def test_the_timeout_names_the_call_that_is_waited_for():
+    def body(comm):
+        if comm.rank == 0:
+            comm.recv(bytearray(1), 1, async_op=True)
+            error = failure_of(comm.recv, bytearray(2), 2)
+            done.set()
+            return error
+        return done.wait(PATIENCE)
+
+    done = threading.Event()
+    error = comm_threads(3, body, timeout=1.5)[0]
+    assert error.peers == (2,)
+    assert "in transfer #1, recv(count=2" in error.explanation
+
+
+def test_the_progress_of_earlier_calls_counts_and_that_of_later_ones_does_not():
+    with two_ranks(timeout=1) as (first, second):
+        for _ in range(8):
+            first.send(b"x", 1, async_op=True)
+        answer = first.recv(bytearray(1), 1, async_op=True).future()
+        for _ in range(8):
+            time.sleep(0.2)
+            second.recv(bytearray(1), 0)
+        second.send(b"y", 0)
+        assert answer.result() == b"y"
+
+        lost = first.recv(bytearray(1), 1, async_op=True).future()
+
+        def keep_busy():
+            for _ in range(3000):
+                first.send(b"x", 1, async_op=True)
+                second.recv(bytearray(1), 0)
+                time.sleep(0.01)
+
+        assert failure_of(keep_busy).result == lost.exception(PATIENCE).result == TIMEOUT
+
+
+def test_a_failure_is_data():
+    def body(comm):
+        with comm.split(0, key=-comm.rank, name="reversed") as part:
+            error = failure_of(part.all_reduce, np.ones(2 if part.rank == 2 else 1))
+        return error.communicator, 2 in error.peers, len(error.peers)
+
+    assert comm_threads(3, body) == [("reversed", True, 2)] * 3
+    with two_ranks() as (first, second):
+        second.close()
+        error = failure_of(first.barrier)
+        assert (error.communicator, error.peers) == (first.name, (1,))
+        assert failure_of(second.barrier).peers == ()
