@@ -128,6 +128,30 @@ def test_the_summary_points_at_the_first_cause(script, action, status, summary):
     assert f"hccl4py run: {summary}" in done.stderr
 
 
+@pytest.mark.parametrize(
+    "reaction",
+    [
+        "raise RuntimeError('in other words') from error",
+        "print('giving up', file=sys.stderr); sys.exit(1)",
+    ],
+)
+def test_the_first_cause_does_not_depend_on_what_the_ranks_print(script, reaction):
+    path = script(f"""
+        import sys, time, hccl4py
+        comm = hccl4py.init()
+        if comm.rank == 1:
+            comm.abort()
+            time.sleep(1)
+            raise KeyError("HcclResult=21 is only text here")
+        try:
+            comm.barrier()
+        except hccl4py.HcclError as error:
+            {reaction}
+    """)
+    done = run(*COMMAND, "run", "-n", 2, path)
+    assert "hccl4py run: rank 1 failed first: it exited with status 1: KeyError" in done.stderr
+
+
 def test_the_summary_gives_the_rank_in_the_job_and_not_in_a_split(script):
     path = script("""
         import hccl4py
@@ -335,7 +359,9 @@ def wait_in_vain():
 def test_init_says_who_did_not_come():
     with job(3, wait_in_vain) as ranks:
         for rank in ranks[:2]:
-            assert_error(rank.result(), TIMEOUT, "timeout=4 s", "missing: rank 2")
+            error = rank.result()
+            assert_error(error, TIMEOUT, "timeout=4 s", "missing: rank 2")
+            assert error.peers == (2,)
 
 
 def scaled_sum(comm, factor):

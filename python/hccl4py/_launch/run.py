@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import re
 import selectors
 import signal
 import subprocess
@@ -14,20 +13,13 @@ import time
 from collections.abc import Callable
 from typing import IO, BinaryIO
 
-from . import processes
+from . import first_cause, processes
 
-# How long the real cause may take to exit after a rank that only noticed it.
-_CAUSE_SECONDS = 3.0
 # How long the others get to end by themselves, and then to obey a signal.
 _NOTICE_SECONDS = 0.5
 _SIGNAL_SECONDS = 2.0
 _PROMPT_SECONDS = 0.5
 _LONGEST_LINE_BYTES = 16 << 20
-
-_EXCEPTION = re.compile(rb"[A-Za-z_][\w.]*(?:Error|Exception|Interrupt|Exit)\b")
-_NOTICED = re.compile(r"HcclResult=21 |ACL code 507057")
-# An error gives ranks within its own communicator, so only the process tells who is meant.
-_DEPARTED = re.compile(r"process (\d+)")
 
 
 class _Relay:
@@ -38,7 +30,7 @@ class _Relay:
         self._tag = tag
         self._partial = bytearray()
         self._fed_at = 0.0
-        self.last_words = b""
+        self.last_line = b""
 
     def feed(self, data: bytes) -> None:
         """Take more output; none means its end."""
@@ -64,9 +56,7 @@ class _Relay:
 
     def _write(self, text: bytes) -> None:
         lines = text.splitlines(keepends=True)
-        for line in lines[-50:]:
-            if _EXCEPTION.match(line) or (line.strip() and not _EXCEPTION.match(self.last_words)):
-                self.last_words = line.strip()
+        self.last_line = next(filter(None, map(bytes.strip, reversed(lines))), self.last_line)
         self._target.write(b"".join(self._tag + line for line in lines))
         self._target.flush()
 
@@ -78,14 +68,7 @@ class _Rank:
         self.process = process
         self.output = _Relay(sys.stdout.buffer, prefix)
         self.errors = _Relay(sys.stderr.buffer, prefix)
-
-    @property
-    def last_words(self) -> str:
-        return self.errors.last_words.decode(errors="replace")
-
-    @property
-    def only_noticed(self) -> bool:
-        return bool(_NOTICED.search(self.last_words))
+        self.report = first_cause.Report()
 
 
 class _Job:
@@ -93,6 +76,7 @@ class _Job:
         self._group = group
         self._cleanup = cleanup
         self._selector = cleanup.enter_context(selectors.PollSelector())
+        self._inbox = cleanup.enter_context(first_cause.Inbox())
         self.ranks: list[_Rank] = []
         self.failed: list[_Rank] = []
         self.received: signal.Signals | None = None
@@ -102,7 +86,12 @@ class _Job:
         stdin = subprocess.DEVNULL if self.ranks else subprocess.PIPE if _is_foreground() else None
         process = subprocess.Popen(
             command,
-            env={"PYTHONUNBUFFERED": "1", **os.environ, **environment},
+            env={
+                "PYTHONUNBUFFERED": "1",
+                **os.environ,
+                **environment,
+                "HCCL4PY_REPORT_SOCKET": self._inbox.address,
+            },
             stdin=subprocess.DEVNULL if stdin is None and os.isatty(0) else stdin,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -136,9 +125,15 @@ class _Job:
                 self.ranks[0].output.show_prompt()
                 self.ranks[0].errors.show_prompt()
             exited = [rank for rank in self.running() if rank.process.poll() is not None]
+            self._read_reports()
             if exited:
                 self.drain()
             self.failed += [rank for rank in exited if rank.process.returncode]
+
+    def _read_reports(self) -> None:
+        by_pid = {rank.process.pid: rank for rank in self.ranks}
+        for pid, report in self._inbox.take(by_pid).items():
+            by_pid[pid].report = report
 
     def drain(self) -> None:
         """Relay what is in the pipes now."""
@@ -180,15 +175,15 @@ def _pass_on(pipe: IO[bytes], data: bytes) -> None:
 
 def _summarise(job: _Job) -> tuple[str, int]:
     """Return the first cause in words, and the status to exit with."""
-    first = next((rank for rank in job.failed if not rank.only_noticed), job.failed[0])
+    first, report = first_cause.choose([(rank, rank.report) for rank in job.failed])
     status = first.process.returncode
     text = f"rank {first.number} failed first: it {processes.describe_exit(status)}"
-    named = _DEPARTED.findall(first.last_words) if first.only_noticed else []
-    if departed := [rank.number for rank in job.ranks if str(rank.process.pid) in named]:
+    if departed := [rank.number for rank in job.ranks if rank.process.pid in report.pids_at_fault]:
         text = f"rank {departed[0]} left first, while the others needed it"
         text += f"; rank {first.number} noticed"
-    if first.last_words and status > 0:
-        text += f": {first.last_words}"
+    words = report.summary or first.errors.last_line.decode(errors="replace")
+    if words and status > 0:
+        text += f": {words}"
     finished = ", ".join(str(rank.number) for rank in job.ranks if rank.process.returncode == 0)
     if finished and not departed:
         text += f"\nhccl4py run: ranks that exited with status 0: {finished}"
@@ -211,8 +206,8 @@ def run(size: int, command: list[str], tag: bool) -> int:
 
         job.pump_until(lambda: job.failed or job.received)
         job.pump_until(
-            lambda: job.received or not all(rank.only_noticed for rank in job.failed),
-            _CAUSE_SECONDS,
+            lambda: job.received or first_cause.is_known(rank.report for rank in job.failed),
+            first_cause.CAUSE_SECONDS,
         )
         if job.received:
             job.end(job.received)

@@ -20,10 +20,8 @@ from typing import Any
 from .._bootstrap import init
 from .._enums import HcclResult
 from .._errors import HcclError
-from . import processes
+from . import first_cause, processes
 
-# How long the real cause may take to arrive after a rank that only noticed it.
-_CAUSE_SECONDS = 2.0
 _EXIT_SECONDS = 5.0
 
 
@@ -39,10 +37,7 @@ class SpawnTimeoutError(HcclError, TimeoutError):
 class _Failure:
     time: float
     error: BaseException
-
-    @property
-    def only_noticed(self) -> bool:
-        return isinstance(self.error, HcclError) and self.error._cause() == HcclResult.HCCL_E_REMOTE
+    report: first_cause.Report
 
 
 class _Rank:
@@ -55,7 +50,6 @@ class _Rank:
         self.is_done = False
         self.result: Any = None
         self.failure: _Failure | None = None
-        self.has_died = False
         self.stack = ""
 
     def hear(self) -> None:
@@ -70,9 +64,10 @@ class _Rank:
             error = HcclError(
                 HcclResult.HCCL_E_REMOTE,
                 explanation=f"rank {self.number} {fate} before it had returned",
+                peers=[self.number],
             )
-            self.failure = _Failure(time.monotonic(), error)
-            self.has_died = self.is_done = True
+            self.failure = _Failure(time.monotonic(), error, first_cause.Report())
+            self.is_done = True
             return
         if kind == "stack":
             self.stack = text
@@ -81,7 +76,8 @@ class _Rank:
         if kind == "result":
             self.result = pickle.loads(payload)
             return
-        self.failure = _Failure(when, pickle.loads(payload))
+        pickled_error, report = pickle.loads(payload)
+        self.failure = _Failure(when, pickle.loads(pickled_error), report)
         self.failure.error.__cause__ = RankTraceback(f"on rank {self.number}:\n{text.rstrip()}")
 
 
@@ -151,21 +147,20 @@ def _hear_any(ranks: list[_Rank], deadline: float) -> bool:
 
 
 def _collect(ranks: list[_Rank], deadline: float, timeout: float | None) -> None:
+    failures: list[_Failure] = []
     while running := [rank for rank in ranks if not rank.is_done]:
-        failures = [(rank, rank.failure) for rank in ranks if rank.failure]
-        if any(rank.has_died or not failure.only_noticed for rank, failure in failures):
-            break
-        deadline = min([deadline, *(failure.time + _CAUSE_SECONDS for _, failure in failures)])
         if not _hear_any(running, deadline):
             if failures:
                 break
             raise _time_out(running, timeout)
-    failures = [(rank, rank.failure) for rank in ranks if rank.failure]
+        failures = sorted((rank.failure for rank in ranks if rank.failure), key=lambda f: f.time)
+        if first_cause.is_known(failure.report for failure in failures):
+            break
+        if failures:
+            deadline = min(deadline, failures[0].time + first_cause.CAUSE_SECONDS)
     if failures:
-        _, first = min(
-            failures, key=lambda pair: (pair[1].only_noticed and not pair[0].has_died, pair[1].time)
-        )
-        raise first.error
+        error, _ = first_cause.choose([(failure.error, failure.report) for failure in failures])
+        raise error
 
 
 def _time_out(running: list[_Rank], timeout: float | None) -> HcclError:
@@ -205,7 +200,8 @@ def _be_rank(group: int, environment: dict[str, str], pipe: Connection) -> None:
         tell("result", pickle.dumps(result))
     except BaseException as error:
         # The parent hears of the cause before the other ranks can notice anything.
-        tell("error", _pickle_error(error, environment["RANK"]), traceback.format_exc())
+        payload = _pickle_error(error, environment["RANK"]), first_cause.Report.of(error)
+        tell("error", pickle.dumps(payload), traceback.format_exc())
         if comm is not None:
             comm.abort()
 
