@@ -10,6 +10,10 @@ C_FILES := $(shell find include src tests examples benchmarks -name '*.cpp' -o -
 INSTALL := pip install --quiet --no-build-isolation --no-deps -Cbuild-dir=$(BUILD) \
 	-Ccmake.define.HCCL4PY_WERROR=$(WERROR)
 
+# Those that give the binding and the network code the most to get wrong.
+SANITIZED_TESTS := $(addprefix tests/test_,arrays.py work.py ordering.py waiting.py random_programs.py \
+	torch.py machines.py) -k 'not operator_suite and not torchrun'
+
 .PHONY: demo test lint format sanitize bench release-check clean
 
 demo: $(VENV)/.demo
@@ -30,8 +34,8 @@ format: $(VENV)/.group-lint
 	clang-format -i $(C_FILES)
 	ruff format .
 
-sanitize: $(VENV)/.group-build $(VENV)/.debian
-	tools/engine-tests asan -DHCCL4PY_SANITIZE=address,undefined
+sanitize: $(VENV)/.tested
+	tools/address-sanitizer $(SANITIZED_TESTS)
 	tools/engine-tests tsan -DHCCL4PY_SANITIZE=thread
 
 bench: $(VENV)/.tested $(VENV)/.group-bench
