@@ -246,6 +246,26 @@ def overlap() -> list[float]:
     return [min(times) for times in zip(*rounds, strict=True)]
 
 
+def queuing_microseconds(world: Communicator, outstanding: int) -> float:
+    """Return the processor time to queue one more call behind so many, each on its own array."""
+    times = []
+    with world.split(0) as comm:
+        for _ in range(9):
+            arrays = [np.ones(4, np.float32) for _ in range(outstanding + 100)]
+            if comm.rank == 1:
+                world.barrier()
+            for x in arrays[:outstanding]:
+                comm.all_reduce(x, async_op=True)
+            start = time.thread_time()
+            for x in arrays[outstanding:]:
+                comm.all_reduce(x, async_op=True)
+            times.append((time.thread_time() - start) / 100)
+            if comm.rank == 0:
+                world.barrier()
+            comm.barrier()
+    return sorted(times)[len(times) // 2] * 1e6
+
+
 def reactions(world: Communicator) -> list[float]:
     """Return a waiter's share of a core, and its seconds to see Ctrl-C and a death."""
     comm = world.split(0)
@@ -301,7 +321,13 @@ def others() -> str:
         ),
         ("Queuing a 128 MiB all-reduce", f"{queuing * 1e6:.0f} us", "under 100 us"),
         (
-            "That call alone / some computing alone / both at once (1 rank)",
+            "Queuing a small call behind 100 / 32,000 outstanding ones",
+            " / ".join(f"{spawn(queuing_microseconds, 2, n)[0]:.1f}" for n in (100, 32_000))
+            + " us",
+            "flat",
+        ),
+        (
+            "The 128 MiB call alone / some computing alone / both at once (1 rank)",
             " / ".join(f"{t * 1e3:.1f}" for t in (alone, computing, both)) + " ms",
             "they overlap",
         ),
