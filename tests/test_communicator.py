@@ -318,3 +318,32 @@ def test_from_handle_takes_arrays_and_leaves_the_handle_alive():
     flat_threads(2, body)
     assert_error(failure_of(hccl4py.Communicator.from_handle, None), PTR, "null")
     assert_error(failure_of(hccl4py.Communicator.from_handle, 12345), PARA, "not valid")
+
+
+def test_a_misplaced_argument_gets_one_sentence():
+    x = np.ones(2)
+    with hccl4py.init() as comm:
+        for call, sentence in [
+            (
+                lambda: comm.broadcast(x, 0),
+                "broadcast() takes 1 argument by position, but got 2; give root by name, as root=...",
+            ),
+            (
+                lambda: comm.barrier(asynch=True),
+                "barrier() has no argument 'asynch'; it takes async_op, stream",
+            ),
+            (lambda: comm.scatter(x), "scatter() needs the argument out"),
+            (lambda: comm.all_reduce(x, x=x), "all_reduce() got x both by position and by name"),
+            (lambda: comm.barrier(async_op="yes"), "async_op must be True or False, not str"),
+            (lambda: comm.close(True), "close() takes 0 arguments by position, but got 1"),
+            (lambda: hccl4py.barrier(comm.handle), "barrier() needs the argument stream"),
+            (lambda: hccl4py.HcclSendRecvItem(0, 1), "HcclSendRecvItem() needs the argument count"),
+            (
+                hccl4py.Communicator.__new__(hccl4py.Communicator).barrier,
+                "this Communicator was never initialised",
+            ),
+        ]:
+            with pytest.raises(TypeError) as raised:
+                call()
+            assert str(raised.value) == sentence
+        assert comm.all_reduce(**{"".join("x"): x, "".join(["async", "_op"]): np.True_}).wait() is x

@@ -5,6 +5,7 @@ JSON block, are saved for the shell blocks that follow; any other Python block r
 Each line of a text block must be in the output of the block before it, where `...` is any text.
 """
 
+import inspect
 import os
 import re
 import sys
@@ -92,11 +93,12 @@ def test_the_reference_has_every_name_and_the_real_parameters():
     rows = re.findall(r"^\| (Hccl\w+) \| `(\w+)\((.*)\)` \|$", text, re.MULTILINE)
     assert len(rows) == 28
     for symbol, name, parameters in rows:
-        signature, summary = getattr(hccl4py, name).__doc__.split("\n", 1)
-        assert re.findall(r"(\w+)(?:=None)?", parameters) == re.findall(
-            r"(\w+): ", signature.replace("**fields", "fields: ")
-        )
-        assert f"({symbol})" in summary
+        function = getattr(hccl4py, name)
+        if name == "config_init":
+            assert function.__doc__.startswith(f"{name}({parameters})")
+        else:
+            assert f"({parameters})" == str(inspect.signature(function))
+        assert f"({symbol})" in function.__doc__
 
 
 def found_in_source(pattern, *places):

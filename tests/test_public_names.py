@@ -34,6 +34,12 @@ def shape(function):
     )
 
 
+def signature_of(function):
+    if text := getattr(function, "__text_signature__", None):
+        return "f" + re.sub(r"\$module, /,?|\$", "", text)
+    return function.__doc__.splitlines()[0]
+
+
 def compare(node, owner):
     names = declared(node)
     assert {name for name in names if not name.startswith("_")} == {
@@ -47,9 +53,7 @@ def compare(node, owner):
         if isinstance(item, ast.ClassDef):
             count += compare(item, real)
         elif isinstance(item, ast.FunctionDef) and not isinstance(real, property):
-            assert shape(item) == shape(
-                ast.parse(f"def {real.__doc__.splitlines()[0]}: ...").body[0]
-            ), name
+            assert shape(item) == shape(ast.parse(f"def {signature_of(real)}: ...").body[0]), name
             count += 1
     return count
 

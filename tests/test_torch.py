@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 import torch
 
-from harness import comm_threads, eventually, fresh, two_ranks
+import hccl4py
+from harness import comm_threads, eventually, fresh, results, two_ranks
 from hccl4py import acl
 
 
@@ -140,6 +141,26 @@ def test_a_storage_can_be_freed_straight_after_wait():
             x.untyped_storage().resize_(0)
 
     comm_threads(2, body)
+
+
+def compiled(steps):
+    class Layer(torch.nn.Module):
+        def __init__(self, comm):
+            super().__init__()
+            self.comm = comm
+
+        def forward(self, x):
+            total = self.comm.all_reduce(x * (self.comm.rank + 1))
+            work = self.comm.all_gather(total + 1, async_op=True)
+            return work.wait() * self.comm.size + self.comm.broadcast_object(self.comm.rank)
+
+    with hccl4py.init() as comm:
+        layer = torch.compile(Layer(comm), backend="eager")
+        return [layer(torch.full((1,), float(step))).tolist() for step in range(steps)]
+
+
+def test_methods_inside_torch_compile():
+    assert results(2, compiled, 2) == [[[2, 2], [8, 8]]] * 2
 
 
 def queue_under_another_default_type():

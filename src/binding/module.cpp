@@ -13,23 +13,11 @@
 namespace hccl4py {
 namespace {
 
-void raise_failure(const Failure& failure) {
-  const nb::object error = hooks.make_error(
-      failure.result, failure.function, decode(failure.explanation), failure.acl_code, failure.rank,
-      failure.communicator ? decode(*failure.communicator) : nb::none(), failure.peers,
-      failure.peer_pids);
-  PyErr_SetObject(error.type().ptr(), error.ptr());
-}
-
 void translate_failure(const std::exception_ptr& thrown, void* /*payload*/) {
   try {
     std::rethrow_exception(thrown);
-  } catch (const Failure& failure) {
-    try {
-      raise_failure(failure);
-    } catch (nb::python_error& from_signal_handler) {
-      from_signal_handler.restore();
-    }
+  } catch (const Failure&) {
+    raise_in_python();
   }
 }
 

@@ -79,7 +79,12 @@ inline bool has_other_threads() {
          PyInterpreterState_ThreadHead(PyThreadState_GetInterpreter(self)) != self;
 }
 
-inline std::string text_of(nb::handle object) { return nb::str(object).c_str(); }
+// Any object's str, even one with a lone surrogate.
+inline std::string text_of(nb::handle object) {
+  const nb::object bytes =
+      steal_or_raise(PyUnicode_AsEncodedString(nb::str(object).ptr(), "utf-8", "backslashreplace"));
+  return PyBytes_AS_STRING(bytes.ptr());
+}
 inline std::string type_name_of(nb::handle object) {
   return text_of(object.type().attr("__name__"));
 }

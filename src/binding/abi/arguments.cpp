@@ -71,6 +71,13 @@ uint64_t to_unsigned_slowly(nb::handle object, const char* name, uint64_t most) 
   return PyLong_AsUnsignedLongLong(index.ptr());
 }
 
+bool to_truth(nb::handle object, const char* name) {
+  if (object.is(Py_True)) return true;
+  if (PyNumber_Check(object.ptr()) == 0 || is_array_like(object))
+    raise(PyExc_TypeError, name, " must be True or False, not ", type_name_of(object));
+  return nb::bool_(object).is(Py_True);
+}
+
 int32_t to_int32(nb::handle object, const char* name) {
   const nb::object index = to_index(object, name);
   if (index < nb::int_(INT32_MIN) || index > nb::int_(INT32_MAX))

@@ -24,6 +24,7 @@ T to_unsigned(nb::handle object, const char* name) {
   return static_cast<T>(to_unsigned_slowly(object, name, std::numeric_limits<T>::max()));
 }
 
+bool to_truth(nb::handle object, const char* name);
 int32_t to_int32(nb::handle object, const char* name);
 
 inline uint64_t to_count(nb::handle object, const char* name) {

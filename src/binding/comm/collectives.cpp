@@ -59,17 +59,17 @@ nb::object submit(Communicator& self, Operands operands, Object result, Mode mod
   return self.submit(LaneId::kCollectives, operands, result, mode, launch);
 }
 
-nb::object all_reduce(Communicator& self, Object x, Object out, Object op, bool is_async,
+nb::object all_reduce(Communicator& self, Object x, Object out, Object op, Object async_op,
                       Object stream) {
   if (is_number(x)) [[unlikely]] {
-    if (!out.is_none() || is_async || !stream.is_none())
+    if (!out.is_none() || !Mode(async_op, stream).blocks())
       raise(PyExc_TypeError, "x is a number, which takes no out, async_op or stream");
     return hooks.all_reduce_number(nb::find(self), x, operation_name(op));
   }
   Pair pair = reduction_pair(x, out);
   const size_t target = pair.out().array ? 1 : 0;
   const Reducing how(op, pair.x(), pair.both[target], self.size());
-  return submit(self, pair.both, result_of(pair.both[target]), {is_async, stream},
+  return submit(self, pair.both, result_of(pair.both[target]), {async_op, stream},
                 [=](const Operand* at, HcclComm comm, aclrtStream on) {
                   launch(the_library.HcclAllReduce, comm, on, at[0].address(), at[target].address(),
                          at[0].array.count * how.units, how.type, how.op);
@@ -77,7 +77,7 @@ nb::object all_reduce(Communicator& self, Object x, Object out, Object op, bool 
 }
 
 nb::object reduce(Communicator& self, Object x, Object out, Object root_object, Object op,
-                  bool is_async, Object stream) {
+                  Object async_op, Object stream) {
   const uint32_t root = to_member(root_object, "root", self.size());
   const bool is_root = root == self.rank();
   Pair pair = is_root ? reduction_pair(x, out) : Pair{{input(x), {}}};
@@ -87,48 +87,48 @@ nb::object reduce(Communicator& self, Object x, Object out, Object root_object, 
   const size_t target = pair.out().array || pair.out().scratch_bytes != 0 ? 1 : 0;
   const Reducing how(op, pair.x(), pair.both[target], is_root ? self.size() : 1);
   return submit(self, pair.both, is_root ? result_of(pair.both[target]) : nb::none(),
-                {is_async, stream}, [=](const Operand* at, HcclComm comm, aclrtStream on) {
+                {async_op, stream}, [=](const Operand* at, HcclComm comm, aclrtStream on) {
                   launch(the_library.HcclReduce, comm, on, at[0].address(), at[target].address(),
                          at[0].array.count * how.units, how.type, how.op, root);
                 });
 }
 
-nb::object broadcast(Communicator& self, Object x, Object root_object, bool is_async,
+nb::object broadcast(Communicator& self, Object x, Object root_object, Object async_op,
                      Object stream) {
   const uint32_t root = to_member(root_object, "root", self.size());
   Operand operand(x, "x", root == self.rank() ? Role::kInput : Role::kOutput);
   const Moving how(operand);
-  return submit(self, {&operand, 1}, x, {is_async, stream},
+  return submit(self, {&operand, 1}, x, {async_op, stream},
                 [=](const Operand* at, HcclComm comm, aclrtStream on) {
                   launch(the_library.HcclBroadcast, comm, on, at[0].address(), how.count, how.type,
                          root);
                 });
 }
 
-nb::object all_gather(Communicator& self, Object x, Object out, bool is_async, Object stream) {
+nb::object all_gather(Communicator& self, Object x, Object out, Object async_op, Object stream) {
   Pair pair = scaled_pair(self, x, out, self.size(), 1);
   check_apart(pair.x(), pair.out(), is_block_of(pair.x(), pair.out(), self.rank()));
   const Moving how(pair.x());
-  return submit(self, pair.both, result_of(pair.out()), {is_async, stream},
+  return submit(self, pair.both, result_of(pair.out()), {async_op, stream},
                 [=](const Operand* at, HcclComm comm, aclrtStream on) {
                   launch(the_library.HcclAllGather, comm, on, at[0].address(), at[1].address(),
                          how.count, how.type);
                 });
 }
 
-nb::object reduce_scatter(Communicator& self, Object x, Object out, Object op, bool is_async,
+nb::object reduce_scatter(Communicator& self, Object x, Object out, Object op, Object async_op,
                           Object stream) {
   Pair pair = scaled_pair(self, x, out, 1, self.size());
   check_apart(pair.x(), pair.out(), is_block_of(pair.out(), pair.x(), self.rank()));
   const Reducing how(op, pair.x(), pair.out(), self.size());
-  return submit(self, pair.both, result_of(pair.out()), {is_async, stream},
+  return submit(self, pair.both, result_of(pair.out()), {async_op, stream},
                 [=](const Operand* at, HcclComm comm, aclrtStream on) {
                   launch(the_library.HcclReduceScatter, comm, on, at[0].address(), at[1].address(),
                          at[1].array.count * how.units, how.type, how.op);
                 });
 }
 
-nb::object scatter(Communicator& self, Object x, Object out, Object root_object, bool is_async,
+nb::object scatter(Communicator& self, Object x, Object out, Object root_object, Object async_op,
                    Object stream) {
   const uint32_t root = to_member(root_object, "root", self.size());
   Pair pair = root == self.rank() ? scaled_pair(self, x, out, 1, self.size())
@@ -138,19 +138,19 @@ nb::object scatter(Communicator& self, Object x, Object out, Object root_object,
                 is_block_of(pair.out(), pair.x(), root) || is_block_of(pair.out(), pair.x(), 0));
   }
   const Moving how(pair.out());
-  return submit(self, pair.both, result_of(pair.out()), {is_async, stream},
+  return submit(self, pair.both, result_of(pair.out()), {async_op, stream},
                 [=](const Operand* at, HcclComm comm, aclrtStream on) {
                   launch(the_library.HcclScatter, comm, on, at[0].address(), at[1].address(),
                          how.count, how.type, root);
                 });
 }
 
-nb::object all_to_all(Communicator& self, Object x, Object out, bool is_async, Object stream) {
+nb::object all_to_all(Communicator& self, Object x, Object out, Object async_op, Object stream) {
   Pair pair = scaled_pair(self, x, out, self.size(), self.size());
   check_apart(pair.x(), pair.out(), false);
   const Moving how(pair.x());
   const uint64_t count = how.count / self.size();
-  return submit(self, pair.both, result_of(pair.out()), {is_async, stream},
+  return submit(self, pair.both, result_of(pair.out()), {async_op, stream},
                 [=](const Operand* at, HcclComm comm, aclrtStream on) {
                   launch(the_library.HcclAlltoAll, comm, on, at[0].address(), count, how.type,
                          at[1].address(), count, how.type);
@@ -166,12 +166,12 @@ Pair uneven_pair(Object x, Object out) {
 }
 
 nb::object all_gather_v(Communicator& self, Object x, Object out, Object counts, Object displs,
-                        bool is_async, Object stream) {
+                        Object async_op, Object stream) {
   Pair pair = uneven_pair(x, out);
   const Moving how(pair.x());
   const Blocks blocks(pair.out(), {counts, "counts"}, {displs, "displs"}, self.size(), how.units);
   blocks.check_own(pair.x(), self.rank());
-  return submit(self, pair.both, out, {is_async, stream},
+  return submit(self, pair.both, out, {async_op, stream},
                 [=](const Operand* at, HcclComm comm, aclrtStream on) {
                   launch(the_library.HcclAllGatherV, comm, on, at[0].address(), how.count,
                          at[1].address(), blocks.counts(), blocks.displs(), how.type);
@@ -179,12 +179,12 @@ nb::object all_gather_v(Communicator& self, Object x, Object out, Object counts,
 }
 
 nb::object reduce_scatter_v(Communicator& self, Object x, Object out, Object counts, Object op,
-                            Object displs, bool is_async, Object stream) {
+                            Object displs, Object async_op, Object stream) {
   Pair pair = uneven_pair(x, out);
   const Reducing how(op, pair.x(), pair.out(), self.size());
   const Blocks blocks(pair.x(), {counts, "counts"}, {displs, "displs"}, self.size(), how.units);
   blocks.check_own(pair.out(), self.rank());
-  return submit(self, pair.both, out, {is_async, stream},
+  return submit(self, pair.both, out, {async_op, stream},
                 [=](const Operand* at, HcclComm comm, aclrtStream on) {
                   launch(the_library.HcclReduceScatterV, comm, on, at[0].address(), blocks.counts(),
                          blocks.displs(), at[1].address(), at[1].array.count * how.units, how.type,
@@ -198,7 +198,7 @@ const void* unless_empty(const Operand& operand) {
 }
 
 nb::object all_to_all_v(Communicator& self, Object x, Object out, Object send_counts,
-                        Object recv_counts, Object send_displs, Object recv_displs, bool is_async,
+                        Object recv_counts, Object send_displs, Object recv_displs, Object async_op,
                         Object stream) {
   Pair pair = uneven_pair(x, out);
   const Moving how(pair.x());
@@ -210,7 +210,7 @@ nb::object all_to_all_v(Communicator& self, Object x, Object out, Object send_co
     raise(PyExc_ValueError, "send_counts[", self.rank(), "] and recv_counts[", self.rank(),
           "] must be equal: both are what this rank sends itself");
   }
-  return submit(self, pair.both, out, {is_async, stream},
+  return submit(self, pair.both, out, {async_op, stream},
                 [=](const Operand* at, HcclComm comm, aclrtStream on) {
                   launch(the_library.HcclAlltoAllV, comm, on, unless_empty(at[0]), sent.counts(),
                          sent.displs(), how.type, unless_empty(at[1]), received.counts(),
@@ -218,7 +218,7 @@ nb::object all_to_all_v(Communicator& self, Object x, Object out, Object send_co
                 });
 }
 
-nb::object all_to_all_vc(Communicator& self, Object x, Object out, Object matrix, bool is_async,
+nb::object all_to_all_vc(Communicator& self, Object x, Object out, Object matrix, Object async_op,
                          Object stream) {
   Pair pair = uneven_pair(x, out);
   const Moving how(pair.x());
@@ -228,7 +228,7 @@ nb::object all_to_all_vc(Communicator& self, Object x, Object out, Object matrix
   check_total(pair.out(), "this rank's column of matrix", counts.data() + self.rank(), size, size);
   for (size_t i = 0; i < size * size; ++i) counts[i] *= how.units;
   return submit(
-      self, pair.both, out, {is_async, stream},
+      self, pair.both, out, {async_op, stream},
       [how, counts = std::move(counts)](const Operand* at, HcclComm comm, aclrtStream on) {
         launch(the_library.HcclAlltoAllVC, comm, on, unless_empty(at[0]), counts.data(), how.type,
                unless_empty(at[1]), how.type);
@@ -236,7 +236,7 @@ nb::object all_to_all_vc(Communicator& self, Object x, Object out, Object matrix
 }
 
 // HCCL has no gather. As an all-to-all, it is compared across the ranks like any collective.
-nb::object gather(Communicator& self, Object x, Object out, Object root_object, bool is_async,
+nb::object gather(Communicator& self, Object x, Object out, Object root_object, Object async_op,
                   Object stream) {
   const uint32_t root = to_member(root_object, "root", self.size());
   const bool is_root = root == self.rank();
@@ -255,7 +255,7 @@ nb::object gather(Communicator& self, Object x, Object out, Object root_object, 
   check_apart(pair.x(), pair.out(), is_in_place);
   const bool skips_own = is_in_place && !needs_host_work(pair.out());
   if (skips_own) sent[root] = received[root] = 0;
-  return submit(self, pair.both, result_of(pair.out()), {is_async, stream},
+  return submit(self, pair.both, result_of(pair.out()), {async_op, stream},
                 [=](const Operand* at, HcclComm comm, aclrtStream on) {
                   launch(the_library.HcclAlltoAllV, comm, on,
                          skips_own ? nullptr : unless_empty(at[0]), sent.data(), zeros.data(),
@@ -263,8 +263,8 @@ nb::object gather(Communicator& self, Object x, Object out, Object root_object, 
                 });
 }
 
-nb::object barrier(Communicator& self, bool is_async, Object stream) {
-  return submit(self, {}, nb::none(), {is_async, stream},
+nb::object barrier(Communicator& self, Object async_op, Object stream) {
+  return submit(self, {}, nb::none(), {async_op, stream},
                 [](const Operand* /*at*/, HcclComm comm, aclrtStream on) {
                   launch(the_library.HcclBarrier, comm, on);
                 });
@@ -272,72 +272,60 @@ nb::object barrier(Communicator& self, bool is_async, Object stream) {
 
 }  // namespace
 
-void bind_collectives(nb::class_<Communicator>& type) {
-  const auto x = any("x");
-  const auto out = any("out");
-  const auto optional_out = any("out") = nb::none();
-  const auto root = any("root") = 0;
-  const auto op = any("op") = default_operation();
-  const auto optional = [](const char* name) { return any(name) = nb::none(); };
-  const nb::kw_only keywords;
-
-  bind_method(type, "all_reduce", all_reduce,
-              "Reduce `x` across the ranks into `out`, or in place, and return that.\n\n"
-              "`out` has as many elements as `x`. A Python number gives a Python number.\n"
-              "`op` is 'sum', 'prod', 'max', 'min', an HcclReduceOp, or 'avg' for floats.",
-              x, optional_out, keywords, op);
-  bind_method(type, "reduce", reduce,
-              "Reduce `x` onto `root`, into `out` or in place, and return that; None on the other "
-              "ranks.\n\n"
-              "`out` has as many elements as `x`, and is used on the root only.",
-              x, optional_out, keywords, root, op);
-  bind_method(type, "broadcast", broadcast,
-              "Overwrite `x`, of the same size on every rank, with the root's, and return it.", x,
-              keywords, root);
-  bind_method(
-      type, "all_gather", all_gather,
+void bind_collectives(nb::handle type) {
+  bind_method<all_reduce>(
+      type, "all_reduce", "x, out=None, *, op='sum'",
+      "Reduce `x` across the ranks into `out`, or in place, and return that.\n\n"
+      "`out` has as many elements as `x`. A Python number gives a Python number.\n"
+      "`op` is 'sum', 'prod', 'max', 'min', an HcclReduceOp, or 'avg' for floats.");
+  bind_method<reduce>(
+      type, "reduce", "x, out=None, *, root=0, op='sum'",
+      "Reduce `x` onto `root`, into `out` or in place, and return that; None on the other "
+      "ranks.\n\n"
+      "`out` has as many elements as `x`, and is used on the root only.");
+  bind_method<broadcast>(
+      type, "broadcast", "x, *, root=0",
+      "Overwrite `x`, of the same size on every rank, with the root's, and return it.");
+  bind_method<all_gather>(
+      type, "all_gather", "x, out=None, *",
       "Return every rank's `x`, joined in rank order along the first axis.\n\n"
-      "`out` has `size` times as many elements as `x`, which may be this rank's block of it.",
-      x, optional_out, keywords);
-  bind_method(type, "reduce_scatter", reduce_scatter,
-              "Reduce `x` across the ranks, and return this rank's block of the result.\n\n"
-              "`out` has one `size`th of the elements of `x`, and may be this rank's block of it.",
-              x, optional_out, keywords, op);
-  bind_method(type, "scatter", scatter,
-              "Fill `out` with this rank's block of the root's `x`, and return it.\n\n"
-              "`out` has one `size`th of the elements of `x`, which may be None off the root.",
-              x, out, keywords, root);
-  bind_method(type, "all_to_all", all_to_all,
-              "Send block i of `x` to rank i, and return the blocks received, in rank order.\n\n"
-              "`x` has `size` equal blocks, and `out` as many elements as `x`.",
-              x, optional_out, keywords);
-  bind_method(type, "all_gather_v", all_gather_v,
-              "Fill `out` with counts[i] elements from each rank i, and return it.\n\n"
-              "`x` has counts[rank] elements. The blocks are packed, and fill `out`, unless "
-              "`displs` places them.",
-              x, out, any("counts"), keywords, optional("displs"));
-  bind_method(
-      type, "reduce_scatter_v", reduce_scatter_v,
+      "`out` has `size` times as many elements as `x`, which may be this rank's block of it.");
+  bind_method<reduce_scatter>(
+      type, "reduce_scatter", "x, out=None, *, op='sum'",
+      "Reduce `x` across the ranks, and return this rank's block of the result.\n\n"
+      "`out` has one `size`th of the elements of `x`, and may be this rank's block of it.");
+  bind_method<scatter>(
+      type, "scatter", "x, out, *, root=0",
+      "Fill `out` with this rank's block of the root's `x`, and return it.\n\n"
+      "`out` has one `size`th of the elements of `x`, which may be None off the root.");
+  bind_method<all_to_all>(
+      type, "all_to_all", "x, out=None, *",
+      "Send block i of `x` to rank i, and return the blocks received, in rank order.\n\n"
+      "`x` has `size` equal blocks, and `out` as many elements as `x`.");
+  bind_method<all_gather_v>(
+      type, "all_gather_v", "x, out, counts, *, displs=None",
+      "Fill `out` with counts[i] elements from each rank i, and return it.\n\n"
+      "`x` has counts[rank] elements. The blocks are packed, and fill `out`, unless "
+      "`displs` places them.");
+  bind_method<reduce_scatter_v>(
+      type, "reduce_scatter_v", "x, out, counts, *, op='sum', displs=None",
       "Reduce `x`, give rank i its block of counts[i] elements in `out`, and return that.\n\n"
-      "The blocks are packed, and fill `x`, unless `displs` places them.",
-      x, out, any("counts"), keywords, op, optional("displs"));
-  bind_method(
-      type, "all_to_all_v", all_to_all_v,
+      "The blocks are packed, and fill `x`, unless `displs` places them.");
+  bind_method<all_to_all_v>(
+      type, "all_to_all_v",
+      "x, out, send_counts, recv_counts, *, send_displs=None, recv_displs=None",
       "Send send_counts[i] elements to each rank i, receive recv_counts[i], and return `out`.\n\n"
-      "The blocks are packed, and fill their array, unless displacements place them.",
-      x, out, any("send_counts"), any("recv_counts"), keywords, optional("send_displs"),
-      optional("recv_displs"));
-  bind_method(type, "all_to_all_vc", all_to_all_vc,
-              "Exchange packed blocks, rank i sending matrix[i][j] elements to rank j, and return "
-              "`out`.\n\n"
-              "`x` has the sum of this rank's row, and `out` the sum of its column.",
-              x, out, any("matrix"), keywords);
-  bind_method(
-      type, "gather", gather,
+      "The blocks are packed, and fill their array, unless displacements place them.");
+  bind_method<all_to_all_vc>(
+      type, "all_to_all_vc", "x, out, matrix, *",
+      "Exchange packed blocks, rank i sending matrix[i][j] elements to rank j, and return "
+      "`out`.\n\n"
+      "`x` has the sum of this rank's row, and `out` the sum of its column.");
+  bind_method<gather>(
+      type, "gather", "x, out=None, *, root=0",
       "Return on `root` every rank's `x`, joined along the first axis; None on the other ranks.\n\n"
-      "`out` has `size` times as many elements as `x`, and is used on the root only.",
-      x, optional_out, keywords, root);
-  bind_method(type, "barrier", barrier, "Wait until every rank has called barrier.", keywords);
+      "`out` has `size` times as many elements as `x`, and is used on the root only.");
+  bind_method<barrier>(type, "barrier", "*", "Wait until every rank has called barrier.");
 }
 
 }  // namespace hccl4py

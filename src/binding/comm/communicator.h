@@ -14,6 +14,9 @@ namespace hccl4py {
 
 // How the caller wants a call run.
 struct Mode {
+  Mode(nb::handle async_op, nb::handle given_stream)
+      : is_async(!async_op.is(Py_False) && to_truth(async_op, "async_op")), stream(given_stream) {}
+
   bool is_async;
   nb::handle stream;
 

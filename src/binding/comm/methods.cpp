@@ -8,6 +8,13 @@
 
 namespace hccl4py {
 
+namespace {
+
+void close_method(Communicator& self) { self.close(); }
+void abort_method(Communicator& self) { self.abort(); }
+
+}  // namespace
+
 void bind_communicator(nb::module_& module) {
   using Object = nb::handle;
   nb::class_<Communicator> type(module, "Communicator", "The data path of hccl4py.Communicator.");
@@ -32,12 +39,6 @@ void bind_communicator(nb::module_& module) {
       .def_prop_ro("timeout", &Communicator::timeout,
                    "The longest that a caller waits with no progress, in seconds, or None.")
       .def_prop_ro("handle", &Communicator::handle, "The HcclComm, for the flat API.")
-      .def("close", &Communicator::close,
-           "Wait for queued work, then free the communicator. It may be repeated.\n\nRaises "
-           "HcclError if queued work failed and nothing has reported that yet.")
-      .def("abort", &Communicator::abort,
-           "Drop queued work and free the communicator, without waiting for peers.\n\nCalls that "
-           "are under way, in any thread, raise HcclError.")
       .def_prop_ro("_job_ranks", &Communicator::job_ranks)
       .def_prop_ro("_is_closed", &Communicator::is_closed)
       .def("_leave", &Communicator::leave, "grace"_a)
@@ -46,6 +47,14 @@ void bind_communicator(nb::module_& module) {
         const ContextScope context(self.context());
         return get_root_info();
       });
+  define<close_method>(
+      type, "close", "",
+      "Wait for queued work, then free the communicator. It may be repeated.\n\nRaises "
+      "HcclError if queued work failed and nothing has reported that yet.");
+  define<abort_method>(
+      type, "abort", "",
+      "Drop queued work and free the communicator, without waiting for peers.\n\nCalls that "
+      "are under way, in any thread, raise HcclError.");
   bind_collectives(type);
   bind_point_to_point(type);
 }

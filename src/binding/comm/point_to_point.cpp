@@ -41,12 +41,12 @@ nb::object transfer(Communicator& self, Operand operand, Object peer, Object res
                      single_launch(item));
 }
 
-nb::object send(Communicator& self, Object x, Object peer, bool is_async, Object stream) {
-  return transfer(self, input(x), peer, nb::none(), {is_async, stream});
+nb::object send(Communicator& self, Object x, Object peer, Object async_op, Object stream) {
+  return transfer(self, input(x), peer, nb::none(), {async_op, stream});
 }
 
-nb::object recv(Communicator& self, Object out, Object peer, bool is_async, Object stream) {
-  return transfer(self, output(out), peer, out, {is_async, stream});
+nb::object recv(Communicator& self, Object out, Object peer, Object async_op, Object stream) {
+  return transfer(self, output(out), peer, out, {async_op, stream});
 }
 
 // A call for each item, in its own lane, so that none holds up a later send or receive.
@@ -71,7 +71,7 @@ nb::object submit_apart(Communicator& self, Operands operands,
   return self.submit(calls, result, mode);
 }
 
-nb::object batch_send_recv(Communicator& self, Object sends, Object recvs, bool is_async,
+nb::object batch_send_recv(Communicator& self, Object sends, Object recvs, Object async_op,
                            Object stream) {
   std::vector<Operand> operands;
   std::vector<HcclSendRecvItem> items;
@@ -91,7 +91,7 @@ nb::object batch_send_recv(Communicator& self, Object sends, Object recvs, bool 
     }
   }
   check_all_apart(operands);
-  const Mode mode{is_async, stream};
+  const Mode mode{async_op, stream};
   if (!self.takes_whole_batch(operands, mode))
     return submit_apart(self, operands, items, outputs, mode);
   return self.submit(LaneId::kBatches, operands, outputs, mode, batch_launch(std::move(items)));
@@ -99,22 +99,17 @@ nb::object batch_send_recv(Communicator& self, Object sends, Object recvs, bool 
 
 }  // namespace
 
-void bind_point_to_point(nb::class_<Communicator>& type) {
-  const auto x = any("x");
-  const auto out = any("out");
-  const nb::kw_only keywords;
-  bind_method(
-      type, "send", send,
-      "Send `x` to `peer`. It completes only once the peer's recv of the same size has begun.", x,
-      any("peer"), keywords);
-  bind_method(type, "recv", recv,
-              "Fill `out` from `peer`, who sends exactly that many elements, and return it.", out,
-              any("peer"), keywords);
-  bind_method(type, "batch_send_recv", batch_send_recv,
-              "Run sends and receives together, so that their order cannot deadlock.\n\n"
-              "Each entry is (array, peer), of the size of its partner. Returns the list of "
-              "received arrays.",
-              any("sends") = nb::tuple(), any("recvs") = nb::tuple(), keywords);
+void bind_point_to_point(nb::handle type) {
+  bind_method<send>(
+      type, "send", "x, peer, *",
+      "Send `x` to `peer`. It completes only once the peer's recv of the same size has begun.");
+  bind_method<recv>(type, "recv", "out, peer, *",
+                    "Fill `out` from `peer`, who sends exactly that many elements, and return it.");
+  bind_method<batch_send_recv>(
+      type, "batch_send_recv", "sends=(), recvs=(), *",
+      "Run sends and receives together, so that their order cannot deadlock.\n\n"
+      "Each entry is (array, peer), of the size of its partner. Returns the list of "
+      "received arrays.");
 }
 
 }  // namespace hccl4py

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "comm/completion_thread.h"
+#include "define.h"
 #include "hooks.h"
 
 namespace hccl4py {
@@ -19,14 +20,18 @@ Timeout to_patience(nb::handle timeout) {
   return seconds;
 }
 
-nb::object future_of(nb::pointer_and_handle<Work> self) {
-  if (!self.p->future) {
-    nb::object made = hooks.make_future(self.h, self.p->communicator);
-    if (!self.p->future) self.p->future = std::move(made);
+nb::object wait_for(Work& self, nb::handle timeout) { return self.wait(to_patience(timeout)); }
+
+bool is_completed(Work& self) { return self.owner().poll(self.requests, self.clock); }
+
+nb::object future(Work& self) {
+  if (!self.future) {
+    nb::object made = hooks.make_future(nb::find(self), self.communicator);
+    if (!self.future) self.future = std::move(made);
   }
-  if (std::ranges::all_of(self.p->requests, &Request::is_finished))
+  if (std::ranges::all_of(self.requests, &Request::is_finished))
     CompletionThread::instance().await_callbacks();
-  return self.p->future;
+  return self.future;
 }
 
 // A program may keep a Work on its own array or communicator.
@@ -65,47 +70,47 @@ void bind_work(nb::module_& module) {
       {{Py_tp_traverse, reinterpret_cast<void*>(traverse)},
        {Py_tp_clear, reinterpret_cast<void*>(clear)},
        {0, nullptr}}};
-  nb::class_<Work>(module, "Work", nb::is_final(), nb::is_weak_referenceable(),
-                   nb::type_slots(slots.data()),
-                   "A call that has been queued. Its arrays stay alive until it is over, with or "
-                   "without this object.")
-      .def(
-          "wait", [](Work& self, nb::handle timeout) { return self.wait(to_patience(timeout)); },
-          any("timeout") = nb::none(),
-          "Wait for the call, and return what its blocking form returns.\n\n"
-          "Raises HcclError if it failed. After `timeout` seconds it raises TimeoutError, and the "
-          "call\n"
-          "stays queued. Ctrl-C aborts the communicator.")
-      .def(
-          "is_completed", [](Work& self) { return self.owner().poll(self.requests, self.clock); },
-          "Return whether the call is over, its results in place. If it failed, wait raises the "
-          "error.\n\n"
-          "Asking again and again is waiting, so the communicator's time-out applies.")
-      .def("future", future_of,
-           "Return a concurrent.futures.Future of what wait returns or raises. It cannot be "
-           "cancelled.\n\n"
-           "Its callbacks run on a thread of their own, and may make calls and wait for them.")
-      .def(
-          "__await__",
-          [](nb::handle self) { return hooks.make_awaitable(self).attr("__await__")(); },
-          "Like wait, but the event loop keeps running. Cancelling it leaves the call queued.")
-      .def_static("__class_getitem__",
-                  [](nb::handle item) {
-                    return steal_or_raise(Py_GenericAlias(nb::type<Work>().ptr(), item.ptr()));
-                  })
-      .def_prop_ro("_lane",
-                   [](const Work& self) {
-                     return static_cast<uint32_t>(self.requests.empty()
-                                                      ? LaneId::kBatches
-                                                      : self.requests.front()->lane->id);
-                   })
-      .def(
-          "_watch",
-          [](Work& self, nb::object callback) {
-            return self.owner().watch(self.requests, std::move(callback));
-          },
-          "callback"_a)
-      .def("_unwatch", [](Work& self, uint64_t id) { self.owner().unwatch(id); }, "id"_a);
+  const nb::handle type =
+      nb::class_<Work>(
+          module, "Work", nb::is_final(), nb::is_weak_referenceable(), nb::type_slots(slots.data()),
+          "A call that has been queued. Its arrays stay alive until it is over, with or "
+          "without this object.")
+          .def(
+              "__await__",
+              [](nb::handle self) { return hooks.make_awaitable(self).attr("__await__")(); },
+              "Like wait, but the event loop keeps running. Cancelling it leaves the call queued.")
+          .def_static("__class_getitem__",
+                      [](nb::handle item) {
+                        return steal_or_raise(Py_GenericAlias(nb::type<Work>().ptr(), item.ptr()));
+                      })
+          .def_prop_ro("_lane",
+                       [](const Work& self) {
+                         return static_cast<uint32_t>(self.requests.empty()
+                                                          ? LaneId::kBatches
+                                                          : self.requests.front()->lane->id);
+                       })
+          .def(
+              "_watch",
+              [](Work& self, nb::object callback) {
+                return self.owner().watch(self.requests, std::move(callback));
+              },
+              "callback"_a)
+          .def("_unwatch", [](Work& self, uint64_t id) { self.owner().unwatch(id); }, "id"_a);
+  define<wait_for>(type, "wait", "timeout=None",
+                   "Wait for the call, and return what its blocking form returns.\n\n"
+                   "Raises HcclError if it failed. After `timeout` seconds it raises TimeoutError, "
+                   "and the call\n"
+                   "stays queued. Ctrl-C aborts the communicator.");
+  define<is_completed>(
+      type, "is_completed", "",
+      "Return whether the call is over, its results in place. If it failed, wait raises the "
+      "error.\n\n"
+      "Asking again and again is waiting, so the communicator's time-out applies.");
+  define<future>(
+      type, "future", "",
+      "Return a concurrent.futures.Future of what wait returns or raises. It cannot be "
+      "cancelled.\n\n"
+      "Its callbacks run on a thread of their own, and may make calls and wait for them.");
 }
 
 }  // namespace hccl4py

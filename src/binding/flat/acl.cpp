@@ -67,69 +67,72 @@ void copy(void* to, const void* from, size_t bytes, aclrtMemcpyKind kind) {
   copy_now(to, from, bytes, kind);
 }
 
+uint32_t device_count() {
+  uint32_t count = 0;
+  call_without_gil(library().aclrtGetDeviceCount, &count);
+  return count;
+}
+
+uintptr_t new_stream() {
+  library();
+  const WithoutGil released;
+  return reinterpret_cast<uintptr_t>(create_stream().release());
+}
+
+uintptr_t allocate(Object bytes) {
+  void* address = nullptr;
+  call_without_gil(library().aclrtMalloc, &address, to_count(bytes, "nbytes"),
+                   ACL_MEM_MALLOC_HUGE_FIRST);
+  return reinterpret_cast<uintptr_t>(address);
+}
+
+void release(Object address) {
+  call_without_gil(library().aclrtFree, to_address(address, "address"));
+}
+
+void copy_to_device(Object address, Object source) {
+  const Array array = host_array(source, "source", Role::kInput);
+  copy(to_address(address, "address"), array.data, array.bytes(), ACL_MEMCPY_HOST_TO_DEVICE);
+}
+
+void copy_to_host(Object destination, Object address) {
+  const Array array = host_array(destination, "destination", Role::kOutput);
+  copy(array.data, to_address(address, "address"), array.bytes(), ACL_MEMCPY_DEVICE_TO_HOST);
+}
+
 }  // namespace
 
 void bind_acl(nb::module_& module) {
-  module.def(
-      "device_count",
-      [] {
-        uint32_t count = 0;
-        call_without_gil(library().aclrtGetDeviceCount, &count);
-        return count;
-      },
-      "Return the number of devices. Raises AclError.");
-  module.def("set_device", set_device, any("i"),
-             "Make device `i` this thread's, starting the runtime if need be. Raises AclError.");
-  module.def("soc_name", soc_name,
-             "Return the chip's name, such as 'Ascend910B3'. Raises AclError.");
-  module.def(
-      "create_stream",
-      [] {
-        library();
-        const WithoutGil released;
-        return reinterpret_cast<uintptr_t>(create_stream().release());
-      },
-      "Return a new stream on this thread's device, as an int. Raises AclError.");
-  module.def(
-      "synchronize_stream", synchronize_stream, any("stream"), any("comm") = nb::none(),
+  define<device_count>(module, "device_count", "",
+                       "Return the number of devices. Raises AclError.");
+  define<set_device>(
+      module, "set_device", "i",
+      "Make device `i` this thread's, starting the runtime if need be. Raises AclError.");
+  define<soc_name>(module, "soc_name", "",
+                   "Return the chip's name, such as 'Ascend910B3'. Raises AclError.");
+  define<new_stream>(module, "create_stream", "",
+                     "Return a new stream on this thread's device, as an int. Raises AclError.");
+  define<synchronize_stream>(
+      module, "synchronize_stream", "stream, comm=None",
       "Wait for the work queued on a stream.\n\n"
       "If it failed, raises HcclError with the code of `comm`, or AclError if that has none.\n"
       "Ctrl-C aborts the stream, and so drops its queued work.");
-  module.def("destroy_stream", destroy_stream, any("stream"),
-             "Wait for a stream's work, and destroy it. Raises AclError, also for work that failed "
-             "unnoticed.");
-  module.def(
-      "malloc",
-      [](Object bytes) {
-        void* address = nullptr;
-        call_without_gil(library().aclrtMalloc, &address, to_count(bytes, "nbytes"),
-                         ACL_MEM_MALLOC_HUGE_FIRST);
-        return reinterpret_cast<uintptr_t>(address);
-      },
-      any("nbytes"),
+  define<destroy_stream>(
+      module, "destroy_stream", "stream",
+      "Wait for a stream's work, and destroy it. Raises AclError, also for work that failed "
+      "unnoticed.");
+  define<allocate>(
+      module, "malloc", "nbytes",
       "Return the address of `nbytes` (at least 1) of uninitialised device memory. Raises "
       "AclError.");
-  module.def(
-      "free",
-      [](Object address) { call_without_gil(library().aclrtFree, to_address(address, "address")); },
-      any("address"),
-      "Free what malloc returned. It does not wait for queued work. Raises AclError.");
-  module.def(
-      "copy_to_device",
-      [](Object address, Object source) {
-        const Array array = host_array(source, "source", Role::kInput);
-        copy(to_address(address, "address"), array.data, array.bytes(), ACL_MEMCPY_HOST_TO_DEVICE);
-      },
-      any("address"), any("source"),
+  define<release>(module, "free", "address",
+                  "Free what malloc returned. It does not wait for queued work. Raises AclError.");
+  define<copy_to_device>(
+      module, "copy_to_device", "address, source",
       "Copy all of a C-contiguous buffer to device memory. It does not wait for queued "
       "work.\n\nRaises AclError, or ValueError for a strided buffer.");
-  module.def(
-      "copy_to_host",
-      [](Object destination, Object address) {
-        const Array array = host_array(destination, "destination", Role::kOutput);
-        copy(array.data, to_address(address, "address"), array.bytes(), ACL_MEMCPY_DEVICE_TO_HOST);
-      },
-      any("destination"), any("address"),
+  define<copy_to_host>(
+      module, "copy_to_host", "destination, address",
       "Fill a C-contiguous buffer from device memory. It does not wait for queued work.\n\nRaises "
       "AclError, or ValueError for a strided or read-only buffer.");
 }

@@ -102,6 +102,35 @@ nb::object get_error_string(Object result) {
   return decode(text != nullptr ? text : "");
 }
 
+nb::object init_rank_config(Object size, Object root_info, Object rank, Object config) {
+  return init_from_root_info(to_rank(size, "nranks"), root_info, to_rank(rank, "rank"),
+                             ConfigImage(config), {});
+}
+
+nb::object init_cluster_config(Object path, Object rank, Object config) {
+  return init_from_table(path, to_rank(rank, "rank"), ConfigImage(config), {});
+}
+
+nb::object destroy(Object comm) {
+  destroy_comm(comm);
+  return nb::borrow(hooks.success);
+}
+
+uint32_t get_rank_size(Object comm) { return ask(library().HcclGetRankSize, comm); }
+
+uint32_t get_rank_id(Object comm) { return ask(library().HcclGetRankId, comm); }
+
+nb::object get_comm_async_error(Object comm) {
+  const uint32_t code = ask(library().HcclGetCommAsyncError, comm);
+  recent_explanation();
+  return hooks.named_result(code);
+}
+
+uint32_t get_comm_config_capability() {
+  require(library().HcclGetCommConfigCapability);
+  return the_library.HcclGetCommConfigCapability();
+}
+
 void bind_handles(nb::module_& module) {
   nb::class_<HcclRootInfo>(
       module, "HcclRootInfo",
@@ -192,73 +221,47 @@ void destroy_comm(Object comm) {
 
 void bind_communicator_calls(nb::module_& module) {
   bind_handles(module);
-  module.def("get_root_info", get_root_info,
-             "Return a new HcclRootInfo, to be sent to every rank (HcclGetRootInfo).\n\n"
-             "It serves one communicator, and this process must live until the ranks have "
-             "met.\nRaises HcclError.");
-  module.def(
-      "init_rank_config",
-      [](Object size, Object root_info, Object rank, Object config) {
-        return init_from_root_info(to_rank(size, "nranks"), root_info, to_rank(rank, "rank"),
-                                   ConfigImage(config), {});
-      },
-      any("nranks"), any("root_info"), any("rank"), any("config") = nb::none(),
-      "Wait for all `nranks` ranks, and return this one's HcclComm "
-      "(HcclCommInitRootInfoConfig).\n\n"
-      "`root_info` is an HcclRootInfo or its 4108 bytes. Raises HcclError.");
-  module.def(
-      "init_cluster_config",
-      [](Object path, Object rank, Object config) {
-        return init_from_table(path, to_rank(rank, "rank"), ConfigImage(config), {});
-      },
-      any("cluster_info"), any("rank"), any("config") = nb::none(),
-      "Return an HcclComm from the rank table at the path `cluster_info` "
-      "(HcclCommInitClusterInfoConfig).\n\nRaises HcclError.");
-  module.def("create_sub_comm_config", create_sub_comm_config, any("hccl_comm"), any("rank_ids"),
-             any("sub_comm_id"), any("sub_comm_rank_id"), any("config") = nb::none(),
-             "Return an HcclComm for some of a communicator's ranks (HcclCreateSubCommConfig).\n\n"
-             "`sub_comm_rank_id` is the caller's position in `rank_ids`. A rank that is no member "
-             "need not\n"
-             "call; with rank_ids=None and sub_comm_id=0xFFFFFFFF it gets None. Raises HcclError.");
-  module.def("init_all", init_all, any("devices"),
-             "Return a list of HcclComm, one for each of `devices`, in this process "
-             "(HcclCommInitAll).\n\nRaises HcclError.");
-  module.def(
-      "destroy_comm",
-      [](Object comm) {
-        destroy_comm(comm);
-        return nb::borrow(hooks.success);
-      },
-      any("comm"),
-      "Destroy a communicator, clear its handle and return HCCL_SUCCESS "
-      "(HcclCommDestroy).\n\nRaises HcclError, also on a second call.");
-  module.def(
-      "get_rank_size", [](Object comm) { return ask(library().HcclGetRankSize, comm); },
-      any("hccl_comm"), "Return the number of ranks (HcclGetRankSize). Raises HcclError.");
-  module.def(
-      "get_rank_id", [](Object comm) { return ask(library().HcclGetRankId, comm); },
-      any("hccl_comm"), "Return the caller's rank (HcclGetRankId). Raises HcclError.");
-  module.def("get_comm_name", get_comm_name, any("hccl_comm"),
-             "Return the communicator's name (HcclGetCommName). Raises HcclError.");
-  module.def(
-      "get_comm_async_error",
-      [](Object comm) {
-        const uint32_t code = ask(library().HcclGetCommAsyncError, comm);
-        recent_explanation();
-        return hooks.named_result(code);
-      },
-      any("hccl_comm"),
+  define<get_root_info>(
+      module, "get_root_info", "",
+      "Return a new HcclRootInfo, to be sent to every rank (HcclGetRootInfo).\n\n"
+      "It serves one communicator, and this process must live until the ranks have "
+      "met.\nRaises HcclError.");
+  define<init_rank_config>(module, "init_rank_config", "nranks, root_info, rank, config=None",
+                           "Wait for all `nranks` ranks, and return this one's HcclComm "
+                           "(HcclCommInitRootInfoConfig).\n\n"
+                           "`root_info` is an HcclRootInfo or its 4108 bytes. Raises HcclError.");
+  define<init_cluster_config>(module, "init_cluster_config", "cluster_info, rank, config=None",
+                              "Return an HcclComm from the rank table at the path `cluster_info` "
+                              "(HcclCommInitClusterInfoConfig).\n\nRaises HcclError.");
+  define<create_sub_comm_config>(
+      module, "create_sub_comm_config",
+      "hccl_comm, rank_ids, sub_comm_id, sub_comm_rank_id, config=None",
+      "Return an HcclComm for some of a communicator's ranks (HcclCreateSubCommConfig).\n\n"
+      "`sub_comm_rank_id` is the caller's position in `rank_ids`. A rank that is no member "
+      "need not\n"
+      "call; with rank_ids=None and sub_comm_id=0xFFFFFFFF it gets None. Raises HcclError.");
+  define<init_all>(module, "init_all", "devices",
+                   "Return a list of HcclComm, one for each of `devices`, in this process "
+                   "(HcclCommInitAll).\n\nRaises HcclError.");
+  define<destroy>(module, "destroy_comm", "comm",
+                  "Destroy a communicator, clear its handle and return HCCL_SUCCESS "
+                  "(HcclCommDestroy).\n\nRaises HcclError, also on a second call.");
+  define<get_rank_size>(module, "get_rank_size", "hccl_comm",
+                        "Return the number of ranks (HcclGetRankSize). Raises HcclError.");
+  define<get_rank_id>(module, "get_rank_id", "hccl_comm",
+                      "Return the caller's rank (HcclGetRankId). Raises HcclError.");
+  define<get_comm_name>(module, "get_comm_name", "hccl_comm",
+                        "Return the communicator's name (HcclGetCommName). Raises HcclError.");
+  define<get_comm_async_error>(
+      module, "get_comm_async_error", "hccl_comm",
       "Return the code of the communicator's failure, or HCCL_SUCCESS "
       "(HcclGetCommAsyncError).\n\nRaises HcclError if the query itself fails.");
-  module.def("get_error_string", get_error_string, any("result"),
-             "Return the library's phrase for a code (HcclGetErrorString).\n\nRaises HcclError on "
-             "a release without the call.");
-  module.def(
-      "get_comm_config_capability",
-      [] {
-        require(library().HcclGetCommConfigCapability);
-        return the_library.HcclGetCommConfigCapability();
-      },
+  define<get_error_string>(
+      module, "get_error_string", "result",
+      "Return the library's phrase for a code (HcclGetErrorString).\n\nRaises HcclError on "
+      "a release without the call.");
+  define<get_comm_config_capability>(
+      module, "get_comm_config_capability", "",
       "Return how many config features the release has (HcclGetCommConfigCapability).\n\nRaises "
       "HcclError on a release without the call.");
 }

@@ -3,6 +3,7 @@
 
 #include "abi/config.h"
 #include "abi/waiting.h"
+#include "define.h"
 #include "hooks.h"
 
 namespace hccl4py {

@@ -213,15 +213,17 @@ void bind_item(nb::module_& module) {
   item_type = type;
   type.def(
           "__init__",
-          [](HcclSendRecvItem* self, Object direction, Object buffer, Object count,
-             Object data_type, Object peer) {
+          [](HcclSendRecvItem* self, const nb::args& positional, const nb::kwargs& keywords) {
+            static const auto& signature = *new Signature(
+                "HcclSendRecvItem", "send_recv_type, buf, count, data_type, remote_rank");
+            const std::vector<Object> given = match(signature, positional, keywords);
             *self = {
-                static_cast<HcclSendRecvType>(to_unsigned<uint32_t>(direction, "send_recv_type")),
-                to_address(buffer, "buf"), to_count(count, "count"),
-                static_cast<HcclDataType>(to_unsigned<uint32_t>(data_type, "data_type")),
-                to_rank(peer, "remote_rank")};
+                static_cast<HcclSendRecvType>(to_unsigned<uint32_t>(given[0], "send_recv_type")),
+                to_address(given[1], "buf"), to_count(given[2], "count"),
+                static_cast<HcclDataType>(to_unsigned<uint32_t>(given[3], "data_type")),
+                to_rank(given[4], "remote_rank")};
           },
-          any("send_recv_type"), any("buf"), any("count"), any("data_type"), any("remote_rank"))
+          nb::sig("def __init__(self, send_recv_type, buf, count, data_type, remote_rank) -> None"))
       .def("__repr__", [](Object self) {
         return nb::str(
                    "HcclSendRecvItem({0.send_recv_type}, {0.buf:#x}, {0.count}, {0.data_type}, "
@@ -237,81 +239,79 @@ void bind_item(nb::module_& module) {
                                                  "The peer, which may be this rank.");
 }
 
-template <class Callable, class... Names>
-void bind_operator(nb::module_& module, const char* name, Callable function,
-                   const std::string& summary, Names... names) {
+template <auto Function>
+void bind_operator(nb::module_& module, const char* name, const std::string& parameters,
+                   const std::string& summary) {
   const std::string doc =
       summary +
       "\n\nReturns HCCL_SUCCESS once the work is queued on the stream. Raises HcclError if the "
       "library\n"
       "refuses it, and TypeError, ValueError or OverflowError for an argument that C cannot hold.";
-  module.def(name, function, any("hccl_comm"), any(names)..., any("stream"), doc.c_str());
+  define<Function>(module, name,
+                   "hccl_comm, " + parameters + (parameters.empty() ? "" : ", ") + "stream", doc);
 }
 
 }  // namespace
 
 void bind_operators(nb::module_& module) {
   bind_item(module);
-  bind_operator(module, "all_reduce", all_reduce,
-                "Reduce `count` elements across the ranks, onto every rank (HcclAllReduce).\nThe "
-                "buffers may be the same.",
-                "send_data", "recv_data", "count", "data_type", "reduce_op");
-  bind_operator(module, "reduce", reduce,
-                "Reduce `count` elements across the ranks, onto `root` (HcclReduce).\nThe buffers "
-                "may be the same; `recv_data` must not be null on any rank.",
-                "send_data", "recv_data", "count", "data_type", "reduce_op", "root");
-  bind_operator(module, "broadcast", broadcast,
-                "Copy `count` elements from `root` to every rank (HcclBroadcast).", "buf", "count",
-                "data_type", "root");
-  bind_operator(module, "all_gather", all_gather,
-                "Give every rank every rank's `send_count` elements (HcclAllGather).\n`recv_data` "
-                "holds nranks * send_count; `send_data` may be this rank's block of it.",
-                "send_data", "recv_data", "send_count", "data_type");
-  bind_operator(module, "all_gather_v", all_gather_v,
-                "Put rank i's recv_counts[i] elements at recv_displs[i] on every rank "
-                "(HcclAllGatherV).\n`send_count` is this rank's entry in `recv_counts`.",
-                "send_data", "send_count", "recv_data", "recv_counts", "recv_displs", "data_type");
-  bind_operator(
-      module, "scatter", scatter,
+  bind_operator<all_reduce>(
+      module, "all_reduce", "send_data, recv_data, count, data_type, reduce_op",
+      "Reduce `count` elements across the ranks, onto every rank (HcclAllReduce).\nThe "
+      "buffers may be the same.");
+  bind_operator<reduce>(
+      module, "reduce", "send_data, recv_data, count, data_type, reduce_op, root",
+      "Reduce `count` elements across the ranks, onto `root` (HcclReduce).\nThe buffers "
+      "may be the same; `recv_data` must not be null on any rank.");
+  bind_operator<broadcast>(module, "broadcast", "buf, count, data_type, root",
+                           "Copy `count` elements from `root` to every rank (HcclBroadcast).");
+  bind_operator<all_gather>(
+      module, "all_gather", "send_data, recv_data, send_count, data_type",
+      "Give every rank every rank's `send_count` elements (HcclAllGather).\n`recv_data` "
+      "holds nranks * send_count; `send_data` may be this rank's block of it.");
+  bind_operator<all_gather_v>(
+      module, "all_gather_v",
+      "send_data, send_count, recv_data, recv_counts, recv_displs, data_type",
+      "Put rank i's recv_counts[i] elements at recv_displs[i] on every rank "
+      "(HcclAllGatherV).\n`send_count` is this rank's entry in `recv_counts`.");
+  bind_operator<scatter>(
+      module, "scatter", "send_data, recv_data, recv_count, data_type, root",
       "Give each rank its `recv_count` elements of the root's data (HcclScatter).\n`send_data` "
-      "holds nranks * recv_count on the root, and may be null elsewhere.",
-      "send_data", "recv_data", "recv_count", "data_type", "root");
-  bind_operator(
-      module, "reduce_scatter", reduce_scatter,
+      "holds nranks * recv_count on the root, and may be null elsewhere.");
+  bind_operator<reduce_scatter>(
+      module, "reduce_scatter", "send_data, recv_data, recv_count, data_type, reduce_op",
       "Reduce, and give each rank its `recv_count` elements (HcclReduceScatter).\n`send_data` "
-      "holds nranks * recv_count; `recv_data` may be this rank's block of it.",
-      "send_data", "recv_data", "recv_count", "data_type", "reduce_op");
-  bind_operator(module, "reduce_scatter_v", reduce_scatter_v,
-                "Reduce, and give rank i the send_counts[i] elements at send_displs[i] "
-                "(HcclReduceScatterV).\n`recv_count` is this rank's entry in `send_counts`.",
-                "send_data", "send_counts", "send_displs", "recv_data", "recv_count", "data_type",
-                "reduce_op");
-  bind_operator(module, "all_to_all", all_to_all,
-                "Exchange `send_count` elements with each rank (HcclAlltoAll).\nEach buffer holds "
-                "nranks * send_count. The counts and types must be equal, the buffers distinct.",
-                "send_data", "send_count", "send_type", "recv_data", "recv_count", "recv_type");
-  bind_operator(module, "all_to_all_v", all_to_all_v,
-                "Send rank i the send_counts[i] elements at send_displs[i], and receive likewise "
-                "(HcclAlltoAllV).",
-                "send_data", "send_counts", "send_displs", "send_type", "recv_data", "recv_counts",
-                "recv_displs", "recv_type");
-  bind_operator(module, "all_to_all_vc", all_to_all_vc,
-                "Exchange packed blocks: rank i sends matrix[i][j] elements to rank j "
-                "(HcclAlltoAllVC).\nEvery rank passes the whole matrix, nested or flat.",
-                "send_data", "send_count_matrix", "send_type", "recv_data", "recv_type");
-  bind_operator(
-      module, "send", send,
-      "Send `count` elements to another rank (HcclSend). The stream waits for the matching recv.",
-      "send_data", "count", "data_type", "dest_rank");
-  bind_operator(module, "recv", recv,
-                "Receive exactly `count` elements from another rank (HcclRecv).", "recv_data",
-                "count", "data_type", "src_rank");
-  bind_operator(module, "batch_send_recv", batch_send_recv,
-                "Run a sequence of HcclSendRecvItem together, so that their order cannot deadlock "
-                "(HcclBatchSendRecv).",
-                "items");
-  bind_operator(module, "barrier", barrier,
-                "Hold the stream until every rank has reached its barrier (HcclBarrier).");
+      "holds nranks * recv_count; `recv_data` may be this rank's block of it.");
+  bind_operator<reduce_scatter_v>(
+      module, "reduce_scatter_v",
+      "send_data, send_counts, send_displs, recv_data, recv_count, data_type, reduce_op",
+      "Reduce, and give rank i the send_counts[i] elements at send_displs[i] "
+      "(HcclReduceScatterV).\n`recv_count` is this rank's entry in `send_counts`.");
+  bind_operator<all_to_all>(
+      module, "all_to_all", "send_data, send_count, send_type, recv_data, recv_count, recv_type",
+      "Exchange `send_count` elements with each rank (HcclAlltoAll).\nEach buffer holds "
+      "nranks * send_count. The counts and types must be equal, the buffers distinct.");
+  bind_operator<all_to_all_v>(
+      module, "all_to_all_v",
+      "send_data, send_counts, send_displs, send_type, recv_data, recv_counts, recv_displs, "
+      "recv_type",
+      "Send rank i the send_counts[i] elements at send_displs[i], and receive likewise "
+      "(HcclAlltoAllV).");
+  bind_operator<all_to_all_vc>(
+      module, "all_to_all_vc", "send_data, send_count_matrix, send_type, recv_data, recv_type",
+      "Exchange packed blocks: rank i sends matrix[i][j] elements to rank j "
+      "(HcclAlltoAllVC).\nEvery rank passes the whole matrix, nested or flat.");
+  bind_operator<send>(
+      module, "send", "send_data, count, data_type, dest_rank",
+      "Send `count` elements to another rank (HcclSend). The stream waits for the matching recv.");
+  bind_operator<recv>(module, "recv", "recv_data, count, data_type, src_rank",
+                      "Receive exactly `count` elements from another rank (HcclRecv).");
+  bind_operator<batch_send_recv>(
+      module, "batch_send_recv", "items",
+      "Run a sequence of HcclSendRecvItem together, so that their order cannot deadlock "
+      "(HcclBatchSendRecv).");
+  bind_operator<barrier>(module, "barrier", "",
+                         "Hold the stream until every rank has reached its barrier (HcclBarrier).");
 }
 
 }  // namespace hccl4py
