@@ -152,6 +152,25 @@ def test_the_first_cause_does_not_depend_on_what_the_ranks_print(script, reactio
     assert "hccl4py run: rank 1 failed first: it exited with status 1: KeyError" in done.stderr
 
 
+def test_the_first_cause_of_ranks_that_run_the_program_as_a_child(script):
+    path = script("""
+        import subprocess, sys, time
+        if not sys.argv[1:]:
+            sys.exit(subprocess.call([sys.executable, __file__, "child"]))
+        import hccl4py
+        comm = hccl4py.init()
+        if comm.rank == 1:
+            comm.abort()
+            time.sleep(1)
+            raise KeyError("the cause")
+        comm.barrier()
+    """)
+    assert (
+        "rank 1 failed first: it exited with status 1: KeyError"
+        in run(*COMMAND, "run", "-n", 2, path).stderr
+    )
+
+
 def test_the_summary_gives_the_rank_in_the_job_and_not_in_a_split(script):
     path = script("""
         import hccl4py

@@ -216,5 +216,65 @@ with hccl4py.init() as comm:
 """,
     )
     assert done.returncode == 1
-    assert "rank 0 never closed its communicator, nor waited for a call" in done.stderr
+    assert "rank 0 left its communicator without waiting for a call" in done.stderr
     assert "rank 0 left first" in done.stderr
+
+
+def test_wait_does_not_depend_on_a_finaliser_that_needs_the_waiters_lock():
+    def finalise():
+        entered.set()
+        with lock:
+            pass
+
+    with two_ranks() as (first, second):
+        lock, entered, x = threading.RLock(), threading.Event(), floats(1)
+        weakref.finalize(x, finalise)
+        work = first.send(x, 1, async_op=True)
+        del x
+        with lock:
+            second.recv(floats(1), 0)
+            assert entered.wait(10)
+            work.wait(10)
+
+
+@pytest.mark.parametrize("ending", ["pass", "comm.close()"])
+def test_leaving_waits_for_callbacks_and_the_calls_that_they_make(tmp_path, ending):
+    done = run_two(
+        tmp_path,
+        f"""
+comm = hccl4py.init()
+if comm.rank == 0:
+    reply = lambda future: (time.sleep(0.2), comm.send(future.result() + 1, 1, async_op=True))
+    future = comm.recv(np.zeros(1), 1, async_op=True).future()
+    future.add_done_callback(reply)
+    future.result()
+    {ending}
+else:
+    time.sleep(0.2)
+    comm.send(np.ones(1), 0)
+    print(comm.recv(np.zeros(1), 0))
+""",
+    )
+    assert (done.returncode, done.stdout, done.stderr) == (0, "[2.]\n", "")
+
+
+def test_neither_a_blocked_callback_nor_a_busy_daemon_thread_keeps_a_program_alive(tmp_path):
+    done = run_two(
+        tmp_path,
+        """
+import contextlib, threading
+comm = hccl4py.init()
+def block(_):
+    with contextlib.suppress(hccl4py.HcclError):
+        comm.recv(np.zeros(1), 1 - comm.rank)
+def churn():
+    with contextlib.suppress(hccl4py.HcclError):
+        for _ in range(10**7):
+            comm.all_reduce(np.ones(1 << 19))
+time.sleep(0.2 * comm.rank)
+comm.barrier(async_op=True).future().add_done_callback(block if comm.rank == 0 else id)
+threading.Thread(target=churn, daemon=True).start()
+time.sleep(0.5)
+""",
+    )
+    assert done.returncode == 0

@@ -101,6 +101,31 @@ def test_memory_that_torch_moves_under_a_queued_call_stays_valid_and_gets_its_re
         del gate, litter
 
 
+def test_calls_stay_in_order_across_a_move_of_their_tensor():
+    with two_ranks() as (comm, peer):
+        x = torch.zeros(1000)
+        works = [comm.recv(x, 1, async_op=True)]
+        x.share_memory_()
+        works += [comm.all_reduce(x, async_op=True), comm.send(x, 1, async_op=True)]
+        peer.send(torch.full((1000,), 7.0), 0)
+        peer.all_reduce(torch.ones(1000))
+        assert peer.recv(torch.zeros(1000), 0).unique().tolist() == [8]
+        works[1].wait()
+        assert x.unique().tolist() == [8]
+
+
+def test_a_gradient_that_is_dropped_while_queued_can_be_resized_afterwards():
+    with two_ranks() as (comm, peer):
+        weight = torch.ones(4, requires_grad=True)
+        weight.sum().backward()
+        gradient = weight.grad
+        work = comm.all_reduce(gradient, async_op=True)
+        weight.grad = None
+        peer.all_reduce(torch.ones(4))
+        work.wait()
+        gradient.untyped_storage().resize_(0)
+
+
 @pytest.mark.parametrize("count", [100, 1 << 22])
 def test_another_thread_may_move_the_input_of_a_blocking_call(count):
     with two_ranks() as (comm, peer), ThreadPoolExecutor(1) as pool:
@@ -120,6 +145,7 @@ def test_a_numpy_view_made_while_a_call_is_queued_forbids_resizing_but_a_torch_v
         works = [comm.send(x, 1, async_op=True) for x in (viewed, sliced, sliced.data, shared)]
         views = viewed.numpy(), sliced[2:].view(2, 3)
         assert shared.is_shared()
+        assert not shared.untyped_storage().resizable()
         for work, count in zip(works, (1 << 20, 8, 8, 8), strict=True):
             peer.recv(torch.empty(count), 0)
             work.wait()

@@ -95,6 +95,32 @@ def test_callbacks_run_in_the_order_of_their_calls_whoever_waits(caplog):
         assert "a callback's own fault" in caplog.text
 
 
+def test_a_callback_added_by_a_callback_takes_its_turn_even_on_a_future_that_is_done():
+    with two_ranks() as (first, second):
+        order, futures = [], [first.barrier(async_op=True).future() for _ in range(3)]
+
+        def chain(_):
+            futures[2].result()
+            futures[2].add_done_callback(lambda _: order.append(2))
+
+        futures[0].add_done_callback(chain)
+        futures[1].add_done_callback(lambda _: order.append(1))
+        for _ in futures:
+            second.barrier()
+        first.close()
+        assert order == [1, 2]
+        futures[0].add_done_callback(lambda _: order.append(threading.get_ident()))
+        assert order[2] == threading.get_ident()
+
+
+def test_close_raises_a_failure_whose_future_nobody_read():
+    with two_ranks() as comms:
+        futures = [c.all_reduce(floats(c.rank + 1), async_op=True).future() for c in comms]
+        concurrent.futures.wait(futures)
+        assert failure_of(comms[0].close).result == futures[1].exception().result == PARA
+        comms[1].close()
+
+
 def test_a_blocked_callback_holds_up_no_other_lane():
     with two_ranks() as (first, second):
         released = threading.Event()

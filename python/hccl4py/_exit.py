@@ -36,10 +36,10 @@ def _leave_all() -> None:
 
 
 def _report() -> None:
-    if address := os.environ.get("HCCL4PY_REPORT_SOCKET"):
+    if destination := os.environ.get("HCCL4PY_REPORT_SOCKET"):
         from ._launch import first_cause
 
-        first_cause.send_report(address)
+        first_cause.send_report(destination)
 
 
 atexit.register(_report)

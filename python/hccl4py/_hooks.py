@@ -45,5 +45,11 @@ class _Hooks:
 
         return _futures.completion(work)
 
+    @staticmethod
+    def join_callbacks(comm: _core.Communicator, seconds: float | None) -> None:
+        from . import _futures
+
+        _futures.join_callbacks(comm, seconds)
+
 
 _core.set_hooks(_Hooks)

@@ -20,6 +20,7 @@ void bind_hooks(nb::module_& module) {
         HCCL4PY_TAKE(all_reduce_number);
         HCCL4PY_TAKE(make_future);
         HCCL4PY_TAKE(make_awaitable);
+        HCCL4PY_TAKE(join_callbacks);
 #undef HCCL4PY_TAKE
       },
       "hooks"_a);

@@ -20,6 +20,7 @@ struct Hooks {
   nb::handle all_reduce_number;
   nb::handle make_future;
   nb::handle make_awaitable;
+  nb::handle join_callbacks;
 };
 
 inline Hooks hooks;

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 import socket
 import struct
 import sys
@@ -59,15 +60,16 @@ def choose(failures: list[tuple[Rank, Report]]) -> tuple[Rank, Report]:
     return min(failures, key=lambda failure: failure[1].only_noticed)
 
 
-def send_report(address: str) -> None:
+def send_report(destination: str) -> None:
     """In a rank that is exiting: report its uncaught exception, or a failure that it noticed."""
     if uncaught := getattr(sys, "last_value", None):
         report = Report.of(uncaught)
     elif not _errors.latest or not (report := Report.of(_errors.latest)).only_noticed:
         return
+    rank, _, address = destination.partition("@")
     with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as link:
         link.settimeout(1)
-        link.sendto(json.dumps(asdict(report)).encode(), f"\0{address}")
+        link.sendto(json.dumps([int(rank), asdict(report)]).encode(), f"\0{address}")
 
 
 class Inbox(socket.socket):
@@ -77,18 +79,20 @@ class Inbox(socket.socket):
         super().__init__(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
         self.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
         self.bind("")
-        self.address: str = self.getsockname()[1:].decode()
 
-    def take(self, pids: Iterable[int]) -> dict[int, Report]:
-        """Return the waiting reports of these processes. The kernel says who sent each."""
+    def destination_for(self, rank: int) -> str:
+        """Return what send_report needs in that rank, or in a program that the rank runs."""
+        return f"{rank}@{self.getsockname()[1:].decode()}"
+
+    def take(self) -> dict[int, Report]:
+        """Return the waiting reports, by rank. Those of other users are dropped."""
         reports = {}
-        wanted = set(pids)
         with contextlib.suppress(BlockingIOError):
             while True:
                 data, ancillary, _, _ = self.recvmsg(
                     _MOST_REPORT_BYTES, socket.CMSG_LEN(_CREDENTIALS.size)
                 )
-                pid, _, _ = _CREDENTIALS.unpack(ancillary[0][2])
-                if pid in wanted:
-                    reports[pid] = Report(**json.loads(data))
+                if _CREDENTIALS.unpack(ancillary[0][2])[1] == os.getuid():
+                    rank, fields = json.loads(data)
+                    reports[rank] = Report(**fields)
         return reports

@@ -90,7 +90,7 @@ class _Job:
                 "PYTHONUNBUFFERED": "1",
                 **os.environ,
                 **environment,
-                "HCCL4PY_REPORT_SOCKET": self._inbox.address,
+                "HCCL4PY_REPORT_SOCKET": self._inbox.destination_for(len(self.ranks)),
             },
             stdin=subprocess.DEVNULL if stdin is None and os.isatty(0) else stdin,
             stdout=subprocess.PIPE,
@@ -125,15 +125,11 @@ class _Job:
                 self.ranks[0].output.show_prompt()
                 self.ranks[0].errors.show_prompt()
             exited = [rank for rank in self.running() if rank.process.poll() is not None]
-            self._read_reports()
+            for number, report in self._inbox.take().items():
+                self.ranks[number].report = report
             if exited:
                 self.drain()
             self.failed += [rank for rank in exited if rank.process.returncode]
-
-    def _read_reports(self) -> None:
-        by_pid = {rank.process.pid: rank for rank in self.ranks}
-        for pid, report in self._inbox.take(by_pid).items():
-            by_pid[pid].report = report
 
     def drain(self) -> None:
         """Relay what is in the pipes now."""

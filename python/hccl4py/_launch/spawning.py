@@ -181,6 +181,7 @@ def _time_out(running: list[_Rank], timeout: float | None) -> HcclError:
 def _be_rank(group: int, environment: dict[str, str], pipe: Connection) -> None:
     os.setpgid(0, group)
     os.environ.update(environment)
+    os.environ.pop("HCCL4PY_REPORT_SOCKET", None)  # That of an outer job's rank.
     lock = threading.Lock()
 
     def tell(kind: str, payload: bytes = b"", text: str = "") -> None:

@@ -63,11 +63,13 @@ class MemoryHold::Storage {
       return shared;
     }
     auto made = std::make_shared<Storage>(std::move(storage));
-    // Shared memory is never replaced. A device's allocator must see its own blocks, and reuses
-    // them only in stream order.
-    if (!is_on_host || torch_calls(made->storage_).make_unowned_storage == nullptr ||
-        made->storage_.attr(*is_shared)().is(Py_True))
+    // A device's allocator must see its own blocks, and reuses them only in stream order.
+    if (!is_on_host || torch_calls(made->storage_).make_unowned_storage == nullptr) return made;
+    // Swapped, it would no longer count as shared. Nothing but a resize replaces it.
+    if (made->storage_.attr(*is_shared)().is(Py_True)) {
+      if (made->storage_.attr("resizable")().is(Py_True)) made->forbid_resizing();
       return made;
+    }
     nb::object owner = nb::handle(torch_calls(made->storage_).make_unowned_storage)(
         reinterpret_cast<uintptr_t>(made->address_), made->storage_.attr(*device),
         made->storage_.attr(*nbytes)());
@@ -92,7 +94,8 @@ class MemoryHold::Storage {
     const nb::error_scope pending_exception;
     try {
       if (address_of(storage_) != address_) return;
-      const bool may_have_numpy_view = count_aliases() > aliases_;
+      const Counts now = count();
+      const bool may_have_numpy_view = now.tensors > least_.tensors && now.aliases > least_.aliases;
       storage_.attr (*swap_data_ptr)(owner_);
       if (may_have_numpy_view) forbid_resizing();
     } catch (nb::python_error& error) {
@@ -100,11 +103,8 @@ class MemoryHold::Storage {
     }
   }
 
-  void follow(const std::byte* data, size_t bytes) const {
-    if (!owner_) return;
-    if (std::byte* const moved = address_of(storage_); moved != address_)
-      std::memcpy(moved + (data - address_), data, bytes);
-  }
+  // How far torch has moved the tensors' memory since it was first held.
+  ptrdiff_t shift() const { return owner_ ? address_of(storage_) - address_ : 0; }
 
  private:
   // By the storage's Python object, of which there is only one.
@@ -114,12 +114,18 @@ class MemoryHold::Storage {
   }
 
   // Tensor.numpy() forbids resizing for good, and swapping back would undo that. Its only other
-  // trace is a new alias: a tensor on this storage that is no view of those in our calls.
-  int64_t count_aliases() const {
-    auto count = nb::cast<int64_t>(
+  // trace is a new alias: one more tensor on this storage, and no view of those in our calls.
+  struct Counts {
+    int64_t tensors;
+    int64_t aliases;  // Each view also refers to its root. So may autograd, which shifts this.
+  };
+  Counts count() const {
+    const auto tensors = nb::cast<int64_t>(
         nb::handle(torch_calls(storage_).storage_use_count)(storage_.attr(*cdata)));
-    for (const nb::object& root : roots_) count -= nb::cast<int64_t>(root.attr(*use_count)());
-    return count;
+    Counts counts{tensors, tensors};
+    for (const nb::object& root : roots_)
+      counts.aliases -= nb::cast<int64_t>(root.attr(*use_count)());
+    return counts;
   }
 
   void add_root(nb::object root) {
@@ -127,9 +133,10 @@ class MemoryHold::Storage {
       return;
     // With many, the count would cost more than the calls; the last ones then pass for aliases.
     constexpr size_t kMostRoots = 64;
-    if (roots_.size() == kMostRoots) return static_cast<void>(++aliases_);
+    if (roots_.size() == kMostRoots) return static_cast<void>(++least_.aliases);
     roots_.push_back(std::move(root));
-    aliases_ = std::min(aliases_, count_aliases());
+    const Counts now = count();
+    least_ = {std::min(least_.tensors, now.tensors), std::min(least_.aliases, now.aliases)};
   }
 
   void forbid_resizing() const {
@@ -144,7 +151,7 @@ class MemoryHold::Storage {
   std::byte* address_;
   nb::object owner_;  // Null if the storage keeps its memory by itself.
   std::vector<nb::object> roots_;
-  int64_t aliases_ = INT64_MAX;
+  Counts least_{INT64_MAX, INT64_MAX};
 };
 
 MemoryHold::MemoryHold(Array& array, bool is_written) {
@@ -154,13 +161,15 @@ MemoryHold::MemoryHold(Array& array, bool is_written) {
   } else if (array.is_torch_tensor() && array.count != 0) {
     storage_ = Storage::of(array.object, !array.device);
     array.refresh_address();
-    written_ = array.data;
-    written_bytes_ = is_written ? array.bytes() : 0;
+    shift_ = storage_->shift();
+    if (is_written && shift_ == 0) written_ = {array.data, array.bytes()};
   }
 }
 
 void MemoryHold::deliver() const {
-  if (written_bytes_ != 0) storage_->follow(written_, written_bytes_);
+  if (written_.empty()) return;
+  if (const ptrdiff_t shift = storage_->shift())
+    std::memcpy(written_.data() + shift, written_.data(), written_.size());
 }
 
 }  // namespace hccl4py

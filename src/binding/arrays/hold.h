@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <span>
 
 #include "arrays/array.h"
 
@@ -16,14 +17,16 @@ class MemoryHold {
 
   // If share_memory_ has moved the tensor meanwhile, its results follow it.
   void deliver() const;
+  // Not 0 if the tensor had moved already, so that earlier calls know it this far back.
+  ptrdiff_t shift() const { return shift_; }
 
  private:
   class Storage;
 
   nb::object weak_reference_;
   std::shared_ptr<Storage> storage_;
-  const std::byte* written_ = nullptr;
-  size_t written_bytes_ = 0;
+  ptrdiff_t shift_ = 0;
+  std::span<std::byte> written_;
 };
 
 }  // namespace hccl4py

@@ -1,6 +1,9 @@
 // A communicator's life: opening, failing and closing.
 #include "comm/communicator.h"
 
+#include <nanobind/stl/optional.h>
+
+#include "comm/completion_thread.h"
 #include "flat/flat.h"
 
 namespace hccl4py {
@@ -43,6 +46,7 @@ Communicator::Communicator(nb::handle handle, Timeout timeout)
 
 Communicator::~Communicator() {
   const nb::error_scope pending_exception;
+  last_watch_ = 0;  // A callback that could still use it would be keeping it alive.
   leave(0);
 }
 
@@ -94,14 +98,18 @@ void Communicator::note_failure(const Failure& failure) {
   if (state_ == State::kOpen) state_ = State::kFailed;
 }
 
-// Waits for every request, also those that other threads add meanwhile, or until one fails.
+// Waits for the requests made so far, or until one fails, and then for their futures' callbacks.
 bool Communicator::drain(Timeout patience) {
-  StallClock clock;
+  const std::vector<RequestPtr> last = ordering_.newest();
+  const Deadline deadline(patience);
   // In slices, since a failure in one lane makes it pointless to wait for another.
-  for (const Deadline deadline(patience); !ordering_.is_idle() && !failure_; advance_all()) {
+  for (StallClock clock; !failure_ && !wait(last, clock, deadline.slice_ms() / 1000.0);
+       advance_all()) {
     if (deadline.has_passed()) return false;
-    if (wait(ordering_.newest(), clock, deadline.slice_ms() / 1000.0)) clock = {};
   }
+  if (last_watch_ == 0 || failure_) return true;
+  CompletionThread::instance().await_callbacks();
+  hooks.join_callbacks(nb::find(*this), patience);
   return true;
 }
 
@@ -109,7 +117,10 @@ void Communicator::close() {
   if (state_ == State::kClosed || forks_ != fork_count) return;
   const Visit visit(*this);
   try {
-    drain(std::nullopt);
+    // Callbacks, and other threads, may add more.
+    do {
+      drain(std::nullopt);
+    } while (!failure_ && !ordering_.is_idle());
   } catch (const nb::python_error&) {
     state_ = State::kClosed;
     throw;
@@ -133,14 +144,18 @@ void Communicator::leave(double grace_seconds) {
   if (state_ == State::kClosed || forks_ != fork_count) return;
   {
     const Visit visit(*this);
-    const auto progress = [this] { return ordering_.progress(UINT64_MAX); };
+    // Calls that other threads go on making must not keep the program alive.
+    const uint64_t horizon = ordering_.last_number();
     advance_all();
-    for (uint64_t before = progress(); !drain(grace_seconds) && before != progress();)
-      before = progress();
+    for (uint64_t before = ordering_.progress(horizon);
+         !drain(grace_seconds) && before != ordering_.progress(horizon);)
+      before = ordering_.progress(horizon);
+    // Once more, for what the callbacks have queued.
+    if (last_watch_ != 0 && ordering_.progress(horizon) == 0) drain(grace_seconds);
     if (failure_ ? !is_failure_known_ : !ordering_.is_idle()) {
       PySys_FormatStderr(
-          "hccl4py: rank %u never closed its communicator, nor waited for a call that %s%s\n",
-          rank_, failure_ ? "failed: " : "is now dropped", failure_ ? failure_->what() : "");
+          "hccl4py: rank %u left its communicator without waiting for a call that %s%s\n", rank_,
+          failure_ ? "failed: " : "is now dropped", failure_ ? failure_->what() : "");
     }
   }
   abort();

@@ -84,9 +84,12 @@ class Communicator {
   void wait(const RequestPtr& request);
   // Raises the failure if one of these finished requests has failed.
   void check_succeeded(Requests requests) const;
+  // The same, but the program does not count as having been told.
+  void peek_at_outcome(Requests requests) const;
 
   // Calls `callback` once the requests have finished. Until then the program counts as waiting.
   uint64_t watch(Requests requests, nb::object callback);
+  void acknowledge_failure() const { is_failure_known_ = true; }
   void unwatch(uint64_t id) { watches_.extract(id); }
 
   // For the completion thread: finishes what is over, and says how soon it should look again.

@@ -9,10 +9,18 @@
 namespace hccl4py {
 namespace {
 
-// An array's finaliser may wait for the very call that is letting go of it.
-bool has_ended(const Request& request) {
-  return request.is_finished() ||
-         (request.state == Request::State::kReleasing && request.releaser == PyThreadState_Get());
+// Lets go of the arrays, except that it returns those which nobody else refers to. Dropping one of
+// them runs its finalisers, which may wait for anything, this call included.
+std::vector<nb::object> let_go_of(std::vector<Operand> operands) {
+  std::vector<nb::object> unreferenced;
+  for (Operand& operand : operands) {
+    std::array objects{std::move(operand.array.keeper), std::move(operand.array.object)};
+    operand.array.buffer = {};
+    for (nb::object& object : objects) {
+      if (object && Py_REFCNT(object.ptr()) == 1) unreferenced.push_back(std::move(object));
+    }
+  }
+  return unreferenced;
 }
 
 }  // namespace
@@ -31,7 +39,6 @@ void Communicator::finish(Request& request, bool is_failure) {
   }
   ordering_.remove(request);
   request.state = Request::State::kReleasing;
-  request.releaser = PyThreadState_Get();
   request.event.reset();
   request.prerequisites.clear();
   request.launch = nullptr;
@@ -40,9 +47,9 @@ void Communicator::finish(Request& request, bool is_failure) {
                              std::move(request.buffers)));
   }
   pool_.give_back(request.buffers);
-  // From here on any Python code can run, in this thread or another.
+  // torch lets other threads run while it frees anything.
   request.holds.clear();
-  request.operands.clear();
+  const std::vector<nb::object> unreferenced = let_go_of(std::move(request.operands));
   request.state = is_failure ? Request::State::kFailed : Request::State::kDone;
   CompletionThread::instance().announce_change();
   notify_watches(request);
@@ -95,7 +102,7 @@ bool Communicator::has_failed(Request& request) {
   return failure_.has_value();
 }
 
-// Finishes what is over, up to this request, and says whether that has ended. Never blocks.
+// Finishes what is over, up to this request, and says whether that has finished. Never blocks.
 bool Communicator::advance(const Request& request) {
   while (request.is_outstanding()) {
     const RequestPtr obstacle = Ordering::obstacle_of(request);
@@ -106,7 +113,7 @@ bool Communicator::advance(const Request& request) {
     }
     launch_deferred();
   }
-  return has_ended(request);
+  return request.is_finished();
 }
 
 void Communicator::advance_all() {
@@ -178,7 +185,7 @@ bool Communicator::wait(Requests requests, StallClock& clock, Timeout patience) 
     for (bool has_slept = false; !advance(*request); has_slept = true) {
       if (has_slept) check_interrupts();
       check_stall(requests, clock);
-      if (has_ended(*request)) break;
+      if (request->is_finished()) break;
       if (deadline.has_passed()) return false;
       sleep_on(*request, deadline.slice_ms());
     }
@@ -192,10 +199,11 @@ void Communicator::wait(const RequestPtr& request) {
 }
 
 void Communicator::check_succeeded(Requests requests) const {
-  if (std::ranges::any_of(requests, [](const RequestPtr& request) {
-        return request->state == Request::State::kFailed;
-      }))
-    refuse_use();
+  if (std::ranges::any_of(requests, &Request::has_failed)) refuse_use();
+}
+
+void Communicator::peek_at_outcome(Requests requests) const {
+  if (std::ranges::any_of(requests, &Request::has_failed)) throw Failure(*failure_);
 }
 
 uint64_t Communicator::watch(Requests requests, nb::object callback) {

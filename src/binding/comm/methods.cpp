@@ -41,6 +41,7 @@ void bind_communicator(nb::module_& module) {
       .def_prop_ro("handle", &Communicator::handle, "The HcclComm, for the flat API.")
       .def_prop_ro("_job_ranks", &Communicator::job_ranks)
       .def_prop_ro("_is_closed", &Communicator::is_closed)
+      .def("_acknowledge_failure", &Communicator::acknowledge_failure)
       .def("_leave", &Communicator::leave, "grace"_a)
       .def("_get_root_info", [](Communicator& self) {
         self.check_usable();

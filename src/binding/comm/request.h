@@ -43,6 +43,7 @@ struct Request : std::enable_shared_from_this<Request> {
   };
 
   bool is_outstanding() const { return state < State::kReleasing; }
+  bool has_failed() const { return state == State::kFailed; }
   bool is_finished() const { return state >= State::kDone; }
 
   State state = State::kDeferred;
@@ -65,7 +66,6 @@ struct Request : std::enable_shared_from_this<Request> {
 
   bool is_urgent = false;  // Something passive depends on its end: a future, or a deferred call.
   std::vector<uint64_t> watches;
-  PyThreadState* releaser = nullptr;
 };
 
 }  // namespace hccl4py

@@ -23,24 +23,25 @@ void check_reachable(const Array& on_device) {
 bool is_tensor(const Operand& operand) { return operand.array.kind == Array::Kind::kTensor; }
 
 // A blocking call's caller cannot resize anything, and only torch moves memory behind its back.
-std::vector<MemoryHold> hold_memory(Operands operands, bool is_blocking) {
+bool needs_hold(const Operand& operand, bool is_blocking) {
+  return operand.array && (!is_blocking || is_tensor(operand));
+}
+
+std::vector<MemoryHold> hold_tensors(Operands operands) {
   std::vector<MemoryHold> holds;
   for (Operand& operand : operands) {
-    if (operand.array && (!is_blocking || is_tensor(operand)))
-      holds.emplace_back(operand.array, operand.is_written);
+    if (needs_hold(operand, true)) holds.emplace_back(operand.array, operand.is_written);
   }
   return holds;
 }
 
-std::vector<MemoryUse> uses_of(Operands operands) {
-  std::vector<MemoryUse> uses;
+void add_uses(Operands operands, std::vector<MemoryUse>& uses) {
   for (const Operand& operand : operands) {
     const std::byte* const data = operand.array.data;
     operand.for_each_range([&](ByteRange range) {
       uses.push_back({data + range.offset, data + range.offset + range.bytes, operand.is_written});
     });
   }
-  return uses;
 }
 
 // Polls for a few microseconds with the GIL held, which costs less than holding a tensor's memory.
@@ -109,14 +110,14 @@ nb::object Communicator::run_directly(LaneId lane, Operands operands, nb::handle
     if (!memory_may_move) {
       released.emplace();
     } else if (!ends_at_once(target.stream, operands)) {
-      holds = hold_memory(operands, true);
+      holds = hold_tensors(operands);
       released.emplace();
     }
     const bool is_over = target.wait_slice();
     released.reset();
     if (direct_ == &call && is_over) direct_ = nullptr;
     if (direct_ == &call) promote_direct_call();
-    if (call.request && has_tensors && holds.empty()) holds = hold_memory(operands, true);
+    if (call.request && has_tensors && holds.empty()) holds = hold_tensors(operands);
   } catch (const Failure& failure) {
     if (direct_ == &call) direct_ = nullptr;
     cancel(failure);
@@ -141,7 +142,7 @@ void Communicator::promote_direct_call() {
   const auto request = std::make_shared<Request>();
   request->lane = &direct_->lane;
   request->stream = direct_->lane.stream.get();
-  request->uses = uses_of(direct_->operands);
+  add_uses(direct_->operands, request->uses);
   request->event = record_event(request->stream);
   request->state = Request::State::kLaunched;
   ordering_.add(request);
@@ -218,9 +219,18 @@ aclrtStream Communicator::stream_of(nb::handle given) const {
 
 RequestPtr Communicator::start(Call& call, aclrtStream foreign, Mode mode) {
   const auto request = std::make_shared<Request>();
-  request->holds = hold_memory(call.operands, mode.blocks());
-  request->uses = uses_of(call.operands);
   request->has_host_work = std::ranges::any_of(call.operands, needs_host_work);
+  for (Operand& operand : call.operands) {
+    if (!needs_hold(operand, mode.blocks())) continue;
+    const Array& array = operand.array;
+    // Results for the tensor's former memory reach the present one only as their calls finish.
+    if (const ptrdiff_t shift =
+            request->holds.emplace_back(operand.array, operand.is_written).shift()) {
+      request->uses.push_back({array.data - shift, array.data - shift + array.bytes(), false});
+      request->has_host_work = true;
+    }
+  }
+  add_uses(call.operands, request->uses);
   request->operands.assign(std::make_move_iterator(call.operands.begin()),
                            std::make_move_iterator(call.operands.end()));
   request->launch = std::move(call.launch);

@@ -95,6 +95,11 @@ void bind_work(nb::module_& module) {
                 return self.owner().watch(self.requests, std::move(callback));
               },
               "callback"_a)
+          .def("_peek",
+               [](const Work& self) {
+                 self.owner().peek_at_outcome(self.requests);
+                 return self.result;
+               })
           .def("_unwatch", [](Work& self, uint64_t id) { self.owner().unwatch(id); }, "id"_a);
   define<wait_for>(type, "wait", "timeout=None",
                    "Wait for the call, and return what its blocking form returns.\n\n"
@@ -106,11 +111,11 @@ void bind_work(nb::module_& module) {
       "Return whether the call is over, its results in place. If it failed, wait raises the "
       "error.\n\n"
       "Asking again and again is waiting, so the communicator's time-out applies.");
-  define<future>(
-      type, "future", "",
-      "Return a concurrent.futures.Future of what wait returns or raises. It cannot be "
-      "cancelled.\n\n"
-      "Its callbacks run on a thread of their own, and may make calls and wait for them.");
+  define<future>(type, "future", "",
+                 "Return a concurrent.futures.Future of what wait returns or raises. It cannot be "
+                 "cancelled.\n\n"
+                 "Its callbacks run one at a time, in the order of the calls, and may make calls "
+                 "and wait for them.");
 }
 
 }  // namespace hccl4py
