@@ -65,6 +65,30 @@ HCCL4PY_API aclError Hccl4pyStreamGetMoves(aclrtStream stream, uint64_t* moves);
  * not block, nor call the engine. */
 HCCL4PY_API aclError Hccl4pyEventNotify(aclrtEvent event, void (*callback)(void));
 
+/* Gives a number to an element type that HCCL lacks; the same name has the same one on every rank.
+ * An element has `bytes` bytes, and is reduced as `parts` numbers. */
+HCCL4PY_API HcclResult Hccl4pyRegisterElement(const char* name, uint64_t bytes, uint32_t parts,
+                                              uint32_t* element);
+
+typedef enum Hccl4pyReduction HCCL4PY_ENUM_BASE {
+  HCCL4PY_REDUCE_AS_GIVEN = 0,
+  HCCL4PY_REDUCE_AVERAGE = 1,        /* With SUM on floats: divides before the one rounding. */
+  HCCL4PY_REDUCE_SUM_TO_AVERAGE = 2, /* With SUM: the caller will divide. */
+  HCCL4PY_REDUCE_TRUTH = 3           /* With MAX or MIN on INT8: any or all, as 0 or 1. */
+} Hccl4pyReduction;
+
+/* What HCCL's arguments cannot say of a call. Ranks compare all of it, and errors show it. */
+typedef struct Hccl4pyCallDescription {
+  const char* method; /* The method that the call is part of, such as "gather"; or NULL. */
+  uint32_t element;   /* From Hccl4pyRegisterElement; 0 if the data type says it all. */
+  uint32_t tag;       /* Of a send or receive; a method's root; or a digest of its list. */
+  Hccl4pyReduction reduction;
+} Hccl4pyCallDescription;
+
+/* Describes this thread's operator calls, until it is called again with NULL. A batch has one
+ * description for each item. They are not copied. */
+HCCL4PY_API void Hccl4pyDescribeCalls(const Hccl4pyCallDescription* descriptions);
+
 /* Makes later inits span machines through this local address, unless HCCL_IF_IP or
  * HCCL_SOCKET_IFNAME chooses one. */
 HCCL4PY_API HcclResult Hccl4pySetDefaultAddress(const char* ip);

@@ -30,7 +30,8 @@
   X(Hccl4pyGetChip, 0) X(Hccl4pyCheckSupport, 4) X(Hccl4pyReadRankTable, 4) \
   X(Hccl4pySetDefaultAddress, 1) X(Hccl4pySetInitOptions, 1) X(Hccl4pyCommGetMember, 3) \
   X(Hccl4pyGetRecentPeers, 1) X(Hccl4pyCommExpire, 3) X(Hccl4pyCommAbort, 2) \
-  X(Hccl4pyStreamGetMoves, 2) X(Hccl4pyEventNotify, 2)
+  X(Hccl4pyStreamGetMoves, 2) X(Hccl4pyEventNotify, 2) X(Hccl4pyRegisterElement, 4) \
+  X(Hccl4pyDescribeCalls, 1)
 
 // The rest, which only C programs use.
 #define HCCL4PY_OTHER_HCCL_CALLS(X) \

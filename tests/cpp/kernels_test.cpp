@@ -111,7 +111,7 @@ void compare(ReduceKernel kernel, HcclDataType type, HcclReduceOp op) {
     Bytes memory(1400, std::byte{0xA5});
     std::byte* const line = on_a_line(memory);
     which({inputs.data(), 1 + variant % 3, line + shift, variant % 4 < 2 ? line + 643 : nullptr,
-           variant % 2 == 1},
+           variant % 2 == 1, std::array{1U, 1U, 3U, 4U, 1U, 1000U, 1U}[variant / 3 % 7]},
           0, bytes);
     return Bytes(line, line + 1300);
   };

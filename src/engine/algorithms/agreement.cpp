@@ -29,7 +29,7 @@ std::string both_calls(Rank self, const Signature& ours, Rank peer, const Signat
 
 Signature Collective::uneven_signature_for(Rank peer) const {
   Signature ours = signature;
-  ours.count = send_blocks[peer].bytes / bytes_of(ours.type);
+  ours.set_count(send_blocks[peer].bytes / bytes_of(ours.type));
   if (kind() == Operator::kAllToAllV) {
     ours.detail = static_cast<uint32_t>(recv_blocks[peer].bytes / bytes_of(ours.recv_type));
   }
@@ -40,10 +40,10 @@ bool Collective::agrees(Rank self, Rank peer, const Signature& theirs) const {
   Signature expected = signature;
   switch (kind()) {
     case Operator::kAllGatherV:
-      expected.count = recv_blocks[peer].bytes / bytes_of(signature.type);
+      expected.set_count(recv_blocks[peer].bytes / bytes_of(signature.type));
       break;
     case Operator::kReduceScatterV:
-      expected.count = send_blocks[self].bytes / bytes_of(signature.type);
+      expected.set_count(send_blocks[self].bytes / bytes_of(signature.type));
       break;
     case Operator::kAllToAllV:
     case Operator::kAllToAllVC: {
@@ -55,7 +55,7 @@ bool Collective::agrees(Rank self, Rank peer, const Signature& theirs) const {
       }
       std::tie(expected.type, expected.recv_type) = types;
       if (recv_blocks[peer].bytes % bytes_of(theirs.type) != 0) return false;
-      expected.count = recv_blocks[peer].bytes / bytes_of(theirs.type);
+      expected.set_count(recv_blocks[peer].bytes / bytes_of(theirs.type));
       if (kind() == Operator::kAllToAllV) {
         expected.detail =
             static_cast<uint32_t>(send_blocks[peer].bytes / bytes_of(theirs.recv_type));
@@ -71,10 +71,12 @@ bool Collective::agrees(Rank self, Rank peer, const Signature& theirs) const {
 void Collective::check_closely(Rank self, Rank peer, const Signature& theirs) const {
   if (agrees(self, peer, theirs)) return;
   std::string counts;
-  if (!send_blocks.empty())
+  // These are in HCCL's units, which the program may not know.
+  const bool shows_counts = signature.method == 0 && signature.element == 0;
+  if (shows_counts && !send_blocks.empty())
     counts +=
         concat("; rank ", self, " has send counts ", list_counts(send_blocks, signature.type));
-  if (!recv_blocks.empty())
+  if (shows_counts && !recv_blocks.empty())
     counts +=
         concat("; rank ", self, " has recv counts ", list_counts(recv_blocks, signature.recv_type));
   blame({self, peer}, HCCL_E_PARA, "the ranks disagree on collective #", signature.number, ": ",
@@ -84,7 +86,8 @@ void Collective::check_closely(Rank self, Rank peer, const Signature& theirs) co
 void Transfer::check_against(Rank self, const Header& header) const {
   const Signature theirs = Signature::from(header);
   if (theirs.count != signature.count || theirs.type != signature.type ||
-      theirs.number != signature.number) {
+      theirs.number != signature.number || theirs.element != signature.element ||
+      theirs.tag != signature.tag || theirs.method != signature.method) {
     blame({self, peer()}, HCCL_E_PARA, "a send and its receive disagree (transfer #",
           signature.number, " of this pair): ", both_calls(self, signature, peer(), theirs));
   }

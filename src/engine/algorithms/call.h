@@ -22,21 +22,38 @@ inline std::string name_of(HcclReduceOp op) {
   return op < kNames.size() ? kNames[op] : std::to_string(op);
 }
 
+// HcclReduceOp, and what a description can make of it.
+enum class Combine : uint8_t { kSum, kProd, kMax, kMin, kAverage, kSumToAverage, kAny, kAll };
+
 struct Signature {
-  uint64_t count = 0;   // In the V forms, what goes to this one peer.
-  uint32_t number = 0;  // From 1, among the collectives, or among the sends of one pair.
+  static constexpr uint64_t kCountMask = (uint64_t{1} << 36) - 1;
+  static constexpr uint32_t kElementMask = (1U << 28) - 1;
+
+  uint64_t count : 36 = 0;    // In the V forms, what goes to this one peer.
+  uint64_t element : 28 = 0;  // See diagnostics/names.h, as for `method`.
+  uint32_t number = 0;        // From 1, among the collectives, or among the sends of one pair.
   // The root; the peer of a send or receive; a digest of counts that every rank knows; or, for
   // all_to_all_v, the low bits of the count expected from this peer.
   uint32_t detail = 0;
+  uint32_t tag = 0;
   Operator kind = Operator::kNone;
   uint8_t type = 0;
-  uint8_t op = 0;
   uint8_t recv_type = 0;
-  uint32_t unused = 0;
+  Combine combine : 3 = Combine::kSum;
+  uint8_t method : 5 = 0;
+
+  void set_count(uint64_t value) { count = value & kCountMask; }
+  HcclReduceOp op() const {
+    constexpr std::array kBases{HCCL_REDUCE_SUM, HCCL_REDUCE_PROD, HCCL_REDUCE_MAX,
+                                HCCL_REDUCE_MIN, HCCL_REDUCE_SUM,  HCCL_REDUCE_SUM,
+                                HCCL_REDUCE_MAX, HCCL_REDUCE_MIN};
+    return kBases[static_cast<size_t>(combine)];
+  }
 
   static Signature from(const Header& header) { return std::bit_cast<Signature>(header); }
   Header header() const { return std::bit_cast<Header>(*this); }
 
+  std::string name() const;
   // Such as "all_reduce(count=8, type=FP32, op=SUM)".
   std::string describe() const;
   // The same after its number, such as "collective #3, all_reduce(...)".
@@ -68,7 +85,7 @@ struct Collective {
 
   Operator kind() const { return signature.kind; }
   HcclDataType type() const { return static_cast<HcclDataType>(signature.type); }
-  HcclReduceOp op() const { return static_cast<HcclReduceOp>(signature.op); }
+  HcclReduceOp op() const { return signature.op(); }
   Rank root() const { return signature.detail; }
 
   Block send_block(Rank peer) const {

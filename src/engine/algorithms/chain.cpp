@@ -32,6 +32,7 @@ class Chain {
               .sources = plan_.keep(std::move(sources)),
               .input = call_.send + slice.block.offset,
               .reduces = true,
+              .is_partial = machine_ != last_,
               .takes_wide = is_half(call_.type()) && machine_ != 0,
               .gives_wide = is_half(call_.type()) && machine_ != last_};
     if (machine_ != last_) {

@@ -3,7 +3,8 @@
 
 #include <algorithm>
 
-#include "api/boundary.h"
+#include "api/submission.h"
+#include "diagnostics/names.h"
 #include "rank_table/rank_table.h"
 #include "rehearsal/support_matrix.h"
 #include "rendezvous/interface.h"
@@ -47,4 +48,16 @@ HcclResult Hccl4pyReadRankTable(const char* path, const char* chip, uint32_t ran
 
 HcclResult Hccl4pySetDefaultAddress(const char* ip) {
   return hccl_call([&] { set_default_address(required(ip, "ip")); });
+}
+
+HcclResult Hccl4pyRegisterElement(const char* name, uint64_t bytes, uint32_t parts,
+                                  uint32_t* element) {
+  return hccl_call([&] {
+    *required(element, "element") =
+        register_element({required(name, "name"), bytes, std::max(parts, 1U)});
+  });
+}
+
+void Hccl4pyDescribeCalls(const Hccl4pyCallDescription* descriptions) {
+  call_descriptions = descriptions;
 }

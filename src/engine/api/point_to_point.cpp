@@ -15,8 +15,8 @@ struct Names {
 };
 
 Transfer make_transfer(Submission& submission, Operator kind, const Names& names, void* buffer,
-                       uint64_t count, HcclDataType type, Rank peer) {
-  Transfer transfer{make_signature(kind, count, type, HCCL_REDUCE_SUM, peer)};
+                       uint64_t count, HcclDataType type, Rank peer, size_t item = 0) {
+  Transfer transfer{make_signature(kind, count, type, HCCL_REDUCE_SUM, peer, item)};
   if (count != 0) {
     required(buffer, names.buffer);
     Submission::check_count(names.count, count);
@@ -104,7 +104,7 @@ HcclResult HcclBatchSendRecv(HcclSendRecvItem* sendRecvInfo, uint32_t itemNum, H
         transfers.push_back(make_transfer(
             submission, item.sendRecvType == HCCL_SEND ? Operator::kSend : Operator::kRecv,
             {"buf", "count", "data_type", "remote_rank"}, item.buf, item.count, item.dataType,
-            item.remoteRank));
+            item.remoteRank, transfers.size()));
       } catch (const Error& error) {
         fail(error.result(), "items[", transfers.size(), "].", error.what());
       }

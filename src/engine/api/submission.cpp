@@ -3,12 +3,34 @@
 #include <algorithm>
 #include <cstring>
 
+#include "diagnostics/names.h"
+
 namespace hccl4py::engine {
 
 uint64_t entry_of(const void* array, size_t index) {
   uint64_t entry = 0;
   std::memcpy(&entry, static_cast<const std::byte*>(array) + index * sizeof entry, sizeof entry);
   return entry;
+}
+
+void apply_description(const Hccl4pyCallDescription& description, Signature& signature) {
+  if (description.method != nullptr) signature.method = method_number(description.method) & 31U;
+  signature.element = description.element & Signature::kElementMask;
+  signature.tag = description.tag;
+  if (description.reduction == HCCL4PY_REDUCE_AS_GIVEN) return;
+  const auto type = static_cast<HcclDataType>(signature.type);
+  const bool is_float = is_half(type) || type == HCCL_DATA_TYPE_FP32 || type == HCCL_DATA_TYPE_FP64;
+  const Combine given = signature.combine;
+  if (description.reduction == HCCL4PY_REDUCE_TRUTH && type == HCCL_DATA_TYPE_INT8 &&
+      given >= Combine::kMax) {
+    signature.combine = given == Combine::kMax ? Combine::kAny : Combine::kAll;
+  } else if (description.reduction < HCCL4PY_REDUCE_TRUTH && is_float && given == Combine::kSum) {
+    signature.combine = description.reduction == HCCL4PY_REDUCE_AVERAGE ? Combine::kAverage
+                                                                        : Combine::kSumToAverage;
+  } else {
+    fail(HCCL_E_PARA, "the call's description does not suit ", name_of(signature.op()), " on ",
+         name_of(type));
+  }
 }
 
 size_t Submission::read_blocks(std::vector<Block>& blocks, const char* name, const void* counts,

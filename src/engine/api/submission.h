@@ -2,6 +2,8 @@
 // The order and the codes are those of Huawei's library on Atlas A2 and A3.
 #pragma once
 
+#include <hccl4py/host.h>
+
 #include <span>
 
 #include "api/boundary.h"
@@ -79,15 +81,25 @@ class Submission {
   Operands operands_;
 };
 
+// The descriptions from Hccl4pyDescribeCalls, or null.
+inline thread_local const Hccl4pyCallDescription* call_descriptions = nullptr;
+
+void apply_description(const Hccl4pyCallDescription& description, Signature& signature);
+
+// `item` is its place in a batch.
 inline Signature make_signature(Operator kind, uint64_t count, HcclDataType type,
-                                HcclReduceOp op = HCCL_REDUCE_SUM, uint32_t detail = 0) {
+                                HcclReduceOp op = HCCL_REDUCE_SUM, uint32_t detail = 0,
+                                size_t item = 0) {
   const auto narrow_type = static_cast<uint8_t>(type);
-  return {.count = count,
-          .detail = detail,
-          .kind = kind,
-          .type = narrow_type,
-          .op = static_cast<uint8_t>(op),
-          .recv_type = narrow_type};
+  Signature signature{.detail = detail,
+                      .kind = kind,
+                      .type = narrow_type,
+                      .recv_type = narrow_type,
+                      .combine = static_cast<Combine>(op % 4)};
+  signature.set_count(count);
+  if (call_descriptions != nullptr) [[unlikely]]
+    apply_description(call_descriptions[item], signature);
+  return signature;
 }
 
 // Entry `index` of a caller's uint64_t array, which need not be aligned.

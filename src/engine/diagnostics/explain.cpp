@@ -58,7 +58,7 @@ std::string name_cycle(const std::vector<Activity>& activities, const std::vecto
     if (!activity.is_blocked || serves(activities, activity.awaited, cycle[i])) return "";
     if (i < 8) {
       links += concat(links.empty() ? "" : ", ", "rank ", cycle[i], " waits in ",
-                      name_of(activity.call.kind), " for rank ", activity.awaited);
+                      activity.call.name(), " for rank ", activity.awaited);
     }
   }
   return concat("Deadlock, a cycle of ", cycle.size(), " ranks: ", links,

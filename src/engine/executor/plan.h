@@ -29,6 +29,7 @@ struct Step {
   std::span<const Rank> targets{};
   std::byte* output = nullptr;
   bool reduces = false;
+  bool is_partial = false;  // Other ranks have yet to be added, so an average is not divided here.
   ZeroCopy zero_copy = ZeroCopy::kNever;  // Of `input`, in a step that only copies it.
   // Whether the first source, and the result, are FP32 running sums of 16-bit floats.
   bool takes_wide = false;

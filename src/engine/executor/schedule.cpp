@@ -37,6 +37,12 @@ Schedule::Schedule(Mesh& mesh)
       plan_(mesh.topology()),
       inputs_(mesh.topology().size()) {}
 
+ReduceKernel Schedule::reducer_for(const Collective& call) const {
+  if (call.signature.combine == Combine::kAny) return reduce_any;
+  if (call.signature.combine == Combine::kAll) return reduce_all;
+  return kernels_.reducer(call.type(), call.op());
+}
+
 void Schedule::start(Collective& call) {
   if (overlaps_oddly(call, self_)) [[unlikely]] {
     snapshot_ = std::make_unique_for_overwrite<std::byte[]>(call.send_bytes);
@@ -44,7 +50,7 @@ void Schedule::start(Collective& call) {
     call.send = snapshot_.get();
   }
   call_ = &call;
-  if (reduces(call.kind())) reducer_ = kernels_.reducer(call.type(), call.op());
+  if (reduces(call.kind())) reducer_ = reducer_for(call);
   plan_.make(call);
   round_ = step_ = gathered_ = settled_ = 0;
 }
@@ -140,6 +146,8 @@ bool Schedule::gather(const Step& step, Chunk chunk) {
 void Schedule::reduce(const Step& step, size_t bytes, std::byte* output,
                       const Reservation& outgoing) {
   Reduction job{inputs_.data(), step.sources.size(), output, outgoing.buffer, plan_.is_streaming()};
+  if (call_->signature.combine == Combine::kAverage && !step.is_partial)
+    job.divisor = mesh_.topology().size();
   // Only one of the two destinations can bypass the cache.
   const bool outgoing_bypasses = sender_.bypasses_cache(outgoing);
   if (output == nullptr || (outgoing_bypasses && !job.streaming)) {

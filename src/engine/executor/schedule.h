@@ -26,6 +26,7 @@ class Schedule {
     size_t bytes;
   };
 
+  ReduceKernel reducer_for(const Collective& call) const;
   bool save_input(size_t& budget_bytes);
   bool run(const Step& step, Chunk chunk);
   bool gather(const Step& step, Chunk chunk);

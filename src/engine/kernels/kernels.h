@@ -16,8 +16,9 @@ struct Reduction {
   const std::byte* const* inputs;
   size_t input_count;
   std::byte* output;
-  std::byte* mirror;  // Receives the result too, unless null.
-  bool streaming;     // Write `output` past the cache.
+  std::byte* mirror;     // Receives the result too, unless null.
+  bool streaming;        // Write `output` past the cache.
+  uint32_t divisor = 1;  // Of a sum of floats, before its rounding.
 };
 
 // Reduces the bytes [begin, end) of each input.
@@ -43,6 +44,10 @@ extern const KernelSet kAvx512Kernels;
 #elif defined(__aarch64__)
 extern const KernelSet kNeonKernels;
 #endif
+
+// Any and all, on bytes that are true unless they are zero. The results are 0 and 1.
+void reduce_any(const Reduction& job, size_t begin, size_t end);
+void reduce_all(const Reduction& job, size_t begin, size_t end);
 
 // The widest set that this processor runs.
 const KernelSet& best_kernels();

@@ -28,6 +28,8 @@ void reduce_running_sum(const Reduction& job, HcclDataType type, HcclReduceOp op
       kernels.widen(type, term.data(), job.inputs[i] + at * kNarrow, batch);
       combine({pair.data(), pair.size(), sum.data(), nullptr, false}, 0, batch * kWide);
     }
+    if (job.divisor != 1)
+      combine({pair.data(), 1, sum.data(), nullptr, false, job.divisor}, 0, batch * kWide);
     for (std::byte* output : {job.output, job.mirror}) {
       if (output == nullptr) continue;
       if (gives_wide) {

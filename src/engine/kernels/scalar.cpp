@@ -68,6 +68,9 @@ struct ScalarKernel {
       for (size_t i = 1; i < job.input_count; ++i) {
         value = combine<Op>(value, load<T>(job.inputs[i] + at));
       }
+      if constexpr (Op == HCCL_REDUCE_SUM && std::is_floating_point_v<decltype(value)>) {
+        if (job.divisor != 1) value /= static_cast<decltype(value)>(job.divisor);
+      }
       store<T>(job.output + at, value);
       if (job.mirror != nullptr) store<T>(job.mirror + at, value);
     }

@@ -116,6 +116,20 @@ struct VectorKernels {
     }
   }
 
+  // By a power of two, multiplying gives the same bits in far less time.
+  template <class V>
+  static V divide(V value, uint32_t divisor) {
+    if constexpr (std::is_same_v<V, FloatPair>) {
+      return {divide(value.first, divisor), divide(value.second, divisor)};
+    } else if constexpr (std::is_floating_point_v<std::remove_cvref_t<decltype(value[0])>>) {
+      using T = std::remove_cvref_t<decltype(value[0])>;
+      return (divisor & (divisor - 1)) == 0 ? value * (T{1} / static_cast<T>(divisor))
+                                            : value / static_cast<T>(divisor);
+    } else {
+      return value;
+    }
+  }
+
   static size_t bytes_to_line(const std::byte* at) {
     return -reinterpret_cast<uintptr_t>(at) % kLineBytes;
   }
@@ -155,6 +169,7 @@ struct VectorKernels {
         }
 #pragma GCC unroll 4
         for (size_t u = 0; u < Unroll; ++u) {
+          if (Op == HCCL_REDUCE_SUM && job.divisor != 1) values[u] = divide(values[u], job.divisor);
           const Words result = encode<T>(values[u]);
           put<Streaming>(job.output + at + u * kBytes, result);
           if (job.mirror != nullptr) store(job.mirror + at + u * kBytes, result);

@@ -122,11 +122,13 @@ std::string name_ranks(std::span<const uint32_t> ranks) {
   return text;
 }
 
-std::string in_quotes(std::string_view text) {
+std::string printable(std::string_view text) {
   constexpr size_t kShown = 300;
   std::string shown(text.substr(0, kShown));
   std::ranges::replace_if(shown, [](unsigned char c) { return c < ' ' || c == 0x7F; }, '?');
-  return concat('"', shown, text.size() > kShown ? "...\"" : "\"");
+  return text.size() > kShown ? shown + "..." : shown;
 }
+
+std::string in_quotes(std::string_view text) { return concat('"', printable(text), '"'); }
 
 }  // namespace hccl4py::engine

@@ -87,6 +87,7 @@ template <class... Parts>
 std::string name_ranks(std::span<const uint32_t> ranks);
 
 // Text from a user or a peer, made safe for one line of a message.
+std::string printable(std::string_view text);
 std::string in_quotes(std::string_view text);
 
 }  // namespace hccl4py::engine

@@ -1,0 +1,99 @@
+// A signature in words, as the program made the call.
+#include "algorithms/call.h"
+#include "diagnostics/names.h"
+
+namespace hccl4py::engine {
+namespace {
+
+class Arguments {
+ public:
+  template <class... Parts>
+  void add(const Parts&... parts) {
+    text_ += concat(text_.empty() ? "" : ", ", parts...);
+  }
+  const std::string& text() const { return text_; }
+
+ private:
+  std::string text_;
+};
+
+// `count` is in units of `type`.
+std::string elements(const Signature& call, uint64_t count, uint8_t type) {
+  const auto data_type = static_cast<HcclDataType>(type);
+  if (call.element == 0) return concat("count=", count, ", type=", name_of(data_type));
+  const uint64_t bytes = count * element_bytes(data_type);
+  const std::optional<ElementName> element = find_element(call.element);
+  if (!element) return concat("bytes=", bytes, ", type=one that this process has not used");
+  const uint64_t own_count =
+      reduces(call.kind) ? count / element->parts : bytes / std::max<uint64_t>(element->bytes, 1);
+  return concat("count=", own_count, ", type=", printable(element->name));
+}
+
+const char* spelling(Combine combine) {
+  constexpr std::array kNames{"SUM", "PROD", "MAX", "MIN", "AVG", "AVG", "MAX", "MIN"};
+  return kNames[static_cast<size_t>(combine)];
+}
+
+void add_operator_arguments(const Signature& call, Arguments& arguments) {
+  const std::string own = elements(call, call.count, call.type);
+  switch (call.kind) {
+    case Operator::kBarrier:
+      return;
+    case Operator::kAllToAllV:
+      return arguments.add("send ", own, "; recv ", elements(call, call.detail, call.recv_type));
+    case Operator::kAllGatherV:
+    case Operator::kReduceScatterV:
+    case Operator::kAllToAllVC:
+      arguments.add("send ", own);
+      if (reduces(call.kind)) arguments.add("op=", spelling(call.combine));
+      return arguments.add("digest of all counts=", std::hex, call.detail);
+    default:
+      arguments.add(own);
+  }
+  if (reduces(call.kind)) arguments.add("op=", spelling(call.combine));
+  if (call.kind == Operator::kReduce || call.kind == Operator::kBroadcast ||
+      call.kind == Operator::kScatter)
+    arguments.add("root=", call.detail);
+}
+
+void add_method_arguments(const Signature& call, const MethodName& method, Arguments& arguments) {
+  // A method with a root that HCCL lacks is an all-to-all, in which one direction is empty.
+  const bool is_exchange = call.kind == Operator::kAllToAllV;
+  if (*method.subject != '\0') arguments.add(method.subject);
+  if ((method.shows & MethodName::kList) != 0)
+    arguments.add("digest of its sizes and types=", std::hex, call.tag);
+  if ((method.shows & MethodName::kElements) != 0) {
+    const uint64_t count = std::max<uint64_t>(call.count, is_exchange ? call.detail : 0);
+    if (count != 0 || !is_exchange) arguments.add(elements(call, count, call.type));
+    if (reduces(call.kind)) arguments.add("op=", spelling(call.combine));
+  }
+  if ((method.shows & MethodName::kRoot) != 0)
+    arguments.add("root=", is_exchange ? call.tag : call.detail);
+}
+
+}  // namespace
+
+std::string Signature::name() const {
+  const MethodName* const named = find_method(method);
+  if (named == nullptr) return name_of(kind);
+  return named->name != nullptr ? named->name : concat(name_of(kind), "_object");
+}
+
+std::string Signature::describe() const {
+  Arguments arguments;
+  if (const MethodName* const named = find_method(method)) {
+    add_method_arguments(*this, *named, arguments);
+  } else {
+    add_operator_arguments(*this, arguments);
+  }
+  if (is_point_to_point(kind)) arguments.add("peer=", detail);
+  if (is_point_to_point(kind) && tag != 0) arguments.add("tag=", tag);
+  return concat(name(), "(", arguments.text(), ")");
+}
+
+std::string Signature::describe_numbered() const {
+  if (kind == Operator::kNone) return "none yet";
+  return concat(is_point_to_point(kind) ? "transfer #" : "collective #", number, ", ", describe());
+}
+
+}  // namespace hccl4py::engine
