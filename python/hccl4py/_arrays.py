@@ -34,7 +34,6 @@ class DeviceArray(_core.DeviceMemory):
         shape: SupportsIndex | Sequence[SupportsIndex],
         dtype: object,
     ) -> None:
-        import math
         import operator
 
         lengths: Any = shape if hasattr(shape, "__iter__") else (shape,)
@@ -42,7 +41,7 @@ class DeviceArray(_core.DeviceMemory):
         if any(length < 0 for length in self.shape):
             raise ValueError(f"shape is {self.shape}, but no length can be negative")
         self.dtype = _name_of(dtype)
-        super().__init__(comm, math.prod(self.shape), self.dtype, _ITEM_SIZES[self.dtype])
+        super().__init__(comm, product(self.shape), self.dtype, _ITEM_SIZES[self.dtype])
 
     def copy_from(self, source: object) -> None:
         """Fill it from a host array of the same type and number of elements.
@@ -103,34 +102,65 @@ def _name_of(dtype: Any) -> str:
 
 
 def allocate_like(comm: _core.Communicator, x: Any, times: int, parts: int) -> object:
-    """Return a new array of x's kind, `times / parts` as long on its first axis, or else flat."""
-    if hasattr(x, "shape"):
-        shape = _scaled(tuple(x.shape), times, parts)
-        if isinstance(x, DeviceArray):
-            return DeviceArray(comm, shape, x.dtype)
-        if hasattr(x, "new_empty"):
-            return x.new_empty(shape)
-        if (numpy := sys.modules.get("numpy")) and isinstance(x, numpy.ndarray | numpy.generic):
-            return numpy.empty(shape, x.dtype)
-    if isinstance(x, bytes | bytearray):
-        return bytearray(len(x) * times // parts)
+    """Return a new array of x's kind, `times / parts` as long on its first axis.
+
+    It is flat if its blocks would cut across rows.
+    """
+    shape = shape_of(x)
+    if times == parts == 1:
+        return allocate(comm, x, shape)
+    first, *rest = shape or (1,)
+    if first % parts == 0:
+        return allocate(comm, x, (first // parts * times, *rest))
+    return allocate(comm, x, (product(shape) // parts * times,))
+
+
+def allocate_blocks(comm: _core.Communicator, x: Any, counts: Sequence[int]) -> object:
+    """Return a new array of x's kind for these blocks; flat if one would cut across x's rows."""
+    rest = shape_of(x)[1:]
+    row = product(rest)
+    if row and not any(count % row for count in counts):
+        return allocate(comm, x, (sum(counts) // row, *rest))
+    return allocate(comm, x, (sum(counts),))
+
+
+def shape_of(x: Any) -> tuple[int, ...]:
+    """Return the shape of an array whose kind `allocate` can make, or refuse it."""
     if isinstance(x, memoryview):
-        view: Any = memoryview(bytearray(x.nbytes * times // parts))
-        return view.cast(x.format)
-    if hasattr(x, "typecode"):
-        return type(x)(x.typecode, bytes(len(x) * x.itemsize * times // parts))
+        return (x.nbytes // x.itemsize,)
+    if isinstance(x, bytes | bytearray) or hasattr(x, "typecode"):
+        return (len(x),)
+    numpy = sys.modules.get("numpy")
+    has_numpy_type = numpy and isinstance(getattr(x, "dtype", None), numpy.dtype)
+    if hasattr(x, "shape") and (
+        has_numpy_type or isinstance(x, DeviceArray) or hasattr(x, "new_empty")
+    ):
+        return tuple(x.shape)
     raise TypeError(f"out is needed, since a new {type(x).__name__} cannot be made for the result")
 
 
-def _scaled(shape: tuple[int, ...], times: int, parts: int) -> tuple[int, ...]:
-    if times == parts and (shape or times == 1):
-        return shape
-    first, *rest = shape or (1,)
-    if first * times % parts == 0:
-        return (first * times // parts, *rest)
-    for length in rest:
-        first *= length
-    return (first * times // parts,)
+def allocate(comm: _core.Communicator, x: Any, shape: tuple[int, ...]) -> object:
+    """Return a new array of x's kind and type. JAX's cannot be written, so they get NumPy's."""
+    if isinstance(x, DeviceArray):
+        return DeviceArray(comm, shape, x.dtype)
+    if hasattr(x, "new_empty"):
+        return x.new_empty(shape)
+    if isinstance(x, bytes | bytearray):
+        return bytearray(shape[0])
+    if isinstance(x, memoryview):
+        view: Any = memoryview(bytearray(max(shape[0], 1) * x.itemsize))
+        return view.cast(x.format)[: shape[0]]
+    if hasattr(x, "typecode"):
+        return type(x)(x.typecode, bytes(shape[0] * x.itemsize))
+    return sys.modules["numpy"].empty(shape, x.dtype)
+
+
+def product(lengths: Sequence[int]) -> int:
+    """math.prod, which would be one more import at start-up."""
+    count = 1
+    for length in lengths:
+        count *= length
+    return count
 
 
 def export_dlpack(array: Any, name: str) -> object:
@@ -140,7 +170,7 @@ def export_dlpack(array: Any, name: str) -> object:
             return array.__dlpack__(max_version=(1, 0), copy=False)
         except TypeError:  # A producer from before DLPack 1.0.
             return array.__dlpack__()
-    except BufferError as error:
+    except (BufferError, RuntimeError) as error:
         raise ValueError(f"{name} cannot be shared through DLPack: {error}") from None
 
 

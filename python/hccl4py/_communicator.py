@@ -141,6 +141,36 @@ class Communicator(_core.Communicator):
 
         return _objects.all_gather(self, obj)
 
+    def gather_object(self, obj: Any, *, root: int = 0) -> list[Any] | None:
+        """Return on `root` a list of every rank's `obj`, in rank order; None on the other ranks.
+
+        If one does not pickle, every rank raises. Raises HcclError if the operation fails.
+        """
+        from . import _objects
+
+        return _objects.gather(self, obj, root)
+
+    def scatter_object(self, objs: Sequence[Any] | None, *, root: int = 0) -> Any:
+        """Return this rank's entry of the root's `objs`, which may be None on the other ranks.
+
+        If one does not pickle, every rank raises. Raises HcclError if the operation fails.
+        """
+        from . import _objects
+
+        return _objects.scatter(self, objs, root)
+
+    def send_object(self, obj: Any, peer: int) -> None:
+        """Send `obj`, as a pickle, to a peer that calls recv_object. Raises HcclError."""
+        from . import _objects
+
+        _objects.send(self, obj, peer)
+
+    def recv_object(self, peer: int) -> Any:
+        """Return what `peer` gives to send_object. Raises HcclError."""
+        from . import _objects
+
+        return _objects.recv(self, peer)
+
     def split(self, color: object, key: int = 0, *, name: str | None = None) -> Communicator | None:
         """Return a new communicator for the ranks that give an equal `color`; None for None.
 
@@ -149,14 +179,16 @@ class Communicator(_core.Communicator):
         """
         import operator
 
+        from . import _objects
+
         config = _core.config_init(**{**self._config_fields, "hcclCommName": name or ""})
-        choices = self.all_gather_object((color, operator.index(key)))
+        choices = _objects.all_gather(self, (color, operator.index(key)), "split")
         members = sorted(
             (k, rank) for rank, (c, k) in enumerate(choices) if c == color or rank == self.rank
         )
         ranks = [rank for _, rank in members]
         leads = color is not None and ranks[0] == self.rank
-        root_infos = self.all_gather_object(self._get_root_info() if leads else None)
+        root_infos = _objects.all_gather(self, self._get_root_info() if leads else None, "split")
         if color is None:
             return None
         job_ranks = [self.ranks[rank] for rank in ranks]

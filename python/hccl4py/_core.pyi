@@ -31,12 +31,14 @@ class _TorchStream(Protocol):
 _Int: TypeAlias = SupportsIndex
 _Address: TypeAlias = SupportsIndex | c_void_p | None
 _Comm: TypeAlias = HcclComm | _Address
-_Array: TypeAlias = Buffer | _Tensor | _DLPack | DeviceMemory
+_Array: TypeAlias = Buffer | _Tensor | _DLPack | DeviceMemory | Part
 _List: TypeAlias = Sequence[SupportsIndex] | _Array
 _Matrix: TypeAlias = Sequence[_List] | _List
 _Op: TypeAlias = Literal["sum", "prod", "max", "min", "avg"] | HcclReduceOp
+_Transfer: TypeAlias = tuple[_Array, _Int] | tuple[_Array, _Int, _Int]
 _Stream: TypeAlias = SupportsIndex | c_void_p | _TorchStream
 _A = TypeVar("_A", bound=_Array)
+_As = TypeVar("_As", bound=_Array | list[Any] | tuple[_Array, ...])
 _N = TypeVar("_N", int, float, complex)
 _T_co = TypeVar("_T_co", covariant=True)
 
@@ -52,6 +54,10 @@ def set_hooks(hooks: object) -> None: ...
 def read_rank_table(path: str, chip: str, rank: int) -> tuple[int, int, int, int]: ...
 def chip_supports(chip: str, operator: str, data_type: int, reduce_op: int) -> bool: ...
 def set_default_address(ip: str) -> None: ...
+
+@final
+class Part:
+    def __init__(self, array: _Array, method: str) -> None: ...
 
 class HcclRootInfo:
     def __init__(self, data: Buffer | HcclRootInfo | None = None) -> None: ...
@@ -320,33 +326,33 @@ class Communicator:
     @overload
     def all_reduce(
         self,
-        x: _A,
-        out: _A | None = None,
+        x: _As,
+        out: _As | None = None,
         *,
         op: _Op = "sum",
         async_op: Literal[False] = False,
         stream: None = None,
-    ) -> _A: ...
+    ) -> _As: ...
     @overload
     def all_reduce(
         self,
-        x: _A,
-        out: _A | None = None,
+        x: _As,
+        out: _As | None = None,
         *,
         op: _Op = "sum",
         async_op: Literal[True],
         stream: None = None,
-    ) -> Work[_A]: ...
+    ) -> Work[_As]: ...
     @overload
     def all_reduce(
         self,
-        x: _A,
-        out: _A | None = None,
+        x: _As,
+        out: _As | None = None,
         *,
         op: _Op = "sum",
         async_op: bool = False,
         stream: _Stream | None = None,
-    ) -> Work[_A] | Any: ...
+    ) -> Work[_As] | Any: ...
     @overload
     def all_reduce(self, x: _N, *, op: _Op = "sum") -> _N: ...
     @overload
@@ -384,16 +390,20 @@ class Communicator:
     ) -> Work[_A | None] | Any: ...
     @overload
     def broadcast(
-        self, x: _A, *, root: _Int = 0, async_op: Literal[False] = False, stream: None = None
-    ) -> _A: ...
+        self, x: _As, *, root: _Int = 0, async_op: Literal[False] = False, stream: None = None
+    ) -> _As: ...
     @overload
     def broadcast(
-        self, x: _A, *, root: _Int = 0, async_op: Literal[True], stream: None = None
-    ) -> Work[_A]: ...
+        self, x: _As, *, root: _Int = 0, async_op: Literal[True], stream: None = None
+    ) -> Work[_As]: ...
     @overload
     def broadcast(
-        self, x: _A, *, root: _Int = 0, async_op: bool = False, stream: _Stream | None = None
-    ) -> Work[_A] | Any: ...
+        self, x: _As, *, root: _Int = 0, async_op: bool = False, stream: _Stream | None = None
+    ) -> Work[_As] | Any: ...
+    @overload
+    def broadcast(self, x: _N | None, *, root: _Int = 0) -> _N: ...
+    @overload
+    def all_gather(self, x: _N) -> list[_N]: ...
     @overload
     def all_gather(
         self, x: _A, out: _A | None = None, *, async_op: Literal[False] = False, stream: None = None
@@ -478,12 +488,14 @@ class Communicator:
     def all_to_all(
         self, x: _A, out: _A | None = None, *, async_op: bool = False, stream: _Stream | None = None
     ) -> Work[_A] | Any: ...
+    @overload
+    def all_gather_v(self, x: _A, out: None = None, counts: _List | None = None) -> _A: ...
     @overload
     def all_gather_v(
         self,
         x: _Array,
         out: _A,
-        counts: _List,
+        counts: _List | None = None,
         *,
         displs: _List | None = None,
         async_op: Literal[False] = False,
@@ -641,34 +653,124 @@ class Communicator:
         stream: _Stream | None = None,
     ) -> Work[_A | None] | Any: ...
     @overload
+    def gather_v(
+        self,
+        x: _Array,
+        out: _A | None,
+        counts: _List | None,
+        *,
+        root: _Int = 0,
+        async_op: Literal[False] = False,
+        stream: None = None,
+    ) -> _A | None: ...
+    @overload
+    def gather_v(
+        self,
+        x: _Array,
+        out: _A | None,
+        counts: _List | None,
+        *,
+        root: _Int = 0,
+        async_op: Literal[True],
+        stream: None = None,
+    ) -> Work[_A | None]: ...
+    @overload
+    def gather_v(
+        self,
+        x: _Array,
+        out: _A | None,
+        counts: _List | None,
+        *,
+        root: _Int = 0,
+        async_op: bool = False,
+        stream: _Stream | None = None,
+    ) -> Work[_A | None] | Any: ...
+    @overload
+    def scatter_v(
+        self,
+        x: _Array | None,
+        out: _A,
+        counts: _List | None,
+        *,
+        root: _Int = 0,
+        async_op: Literal[False] = False,
+        stream: None = None,
+    ) -> _A: ...
+    @overload
+    def scatter_v(
+        self,
+        x: _Array | None,
+        out: _A,
+        counts: _List | None,
+        *,
+        root: _Int = 0,
+        async_op: Literal[True],
+        stream: None = None,
+    ) -> Work[_A]: ...
+    @overload
+    def scatter_v(
+        self,
+        x: _Array | None,
+        out: _A,
+        counts: _List | None,
+        *,
+        root: _Int = 0,
+        async_op: bool = False,
+        stream: _Stream | None = None,
+    ) -> Work[_A] | Any: ...
+    @overload
     def send(
-        self, x: _Array, peer: _Int, *, async_op: Literal[False] = False, stream: None = None
+        self,
+        x: _Array,
+        peer: _Int,
+        *,
+        tag: _Int = 0,
+        async_op: Literal[False] = False,
+        stream: None = None,
     ) -> None: ...
     @overload
     def send(
-        self, x: _Array, peer: _Int, *, async_op: Literal[True], stream: None = None
+        self, x: _Array, peer: _Int, *, tag: _Int = 0, async_op: Literal[True], stream: None = None
     ) -> Work[None]: ...
     @overload
     def send(
-        self, x: _Array, peer: _Int, *, async_op: bool = False, stream: _Stream | None = None
+        self,
+        x: _Array,
+        peer: _Int,
+        *,
+        tag: _Int = 0,
+        async_op: bool = False,
+        stream: _Stream | None = None,
     ) -> Work[None] | Any: ...
     @overload
     def recv(
-        self, out: _A, peer: _Int, *, async_op: Literal[False] = False, stream: None = None
+        self,
+        out: _A,
+        peer: _Int,
+        *,
+        tag: _Int = 0,
+        async_op: Literal[False] = False,
+        stream: None = None,
     ) -> _A: ...
     @overload
     def recv(
-        self, out: _A, peer: _Int, *, async_op: Literal[True], stream: None = None
+        self, out: _A, peer: _Int, *, tag: _Int = 0, async_op: Literal[True], stream: None = None
     ) -> Work[_A]: ...
     @overload
     def recv(
-        self, out: _A, peer: _Int, *, async_op: bool = False, stream: _Stream | None = None
+        self,
+        out: _A,
+        peer: _Int,
+        *,
+        tag: _Int = 0,
+        async_op: bool = False,
+        stream: _Stream | None = None,
     ) -> Work[_A] | Any: ...
     @overload
     def batch_send_recv(
         self,
-        sends: Iterable[tuple[_Array, _Int]] = (),
-        recvs: Iterable[tuple[_Array, _Int]] = (),
+        sends: Iterable[_Transfer] = (),
+        recvs: Iterable[_Transfer] = (),
         *,
         async_op: Literal[False] = False,
         stream: None = None,
@@ -676,8 +778,8 @@ class Communicator:
     @overload
     def batch_send_recv(
         self,
-        sends: Iterable[tuple[_Array, _Int]] = (),
-        recvs: Iterable[tuple[_Array, _Int]] = (),
+        sends: Iterable[_Transfer] = (),
+        recvs: Iterable[_Transfer] = (),
         *,
         async_op: Literal[True],
         stream: None = None,
@@ -685,8 +787,8 @@ class Communicator:
     @overload
     def batch_send_recv(
         self,
-        sends: Iterable[tuple[_Array, _Int]] = (),
-        recvs: Iterable[tuple[_Array, _Int]] = (),
+        sends: Iterable[_Transfer] = (),
+        recvs: Iterable[_Transfer] = (),
         *,
         async_op: bool = False,
         stream: _Stream | None = None,

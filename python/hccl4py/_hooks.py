@@ -7,7 +7,17 @@ from ._enums import HcclResult
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
+
+
+def _lazily(module: str, name: str) -> Callable[..., Any]:
+    """For a module that is slow to import, and that many programs never need."""
+
+    def call(*arguments: object) -> Any:
+        return getattr(__import__(module, globals(), level=1, fromlist=[name]), name)(*arguments)
+
+    return call
 
 
 class _Hooks:
@@ -17,39 +27,25 @@ class _Hooks:
     make_error = _errors.make_error
     is_number = _arrays.is_number
     allocate_like = _arrays.allocate_like
+    allocate_blocks = _arrays.allocate_blocks
     export_dlpack = _arrays.export_dlpack
     describe_tensor = _tensors.describe
+    find_version_bump = _tensors.find_version_bump
+    pack_on_npu = _tensors.pack_on_npu
+    unpack_on_npu = _tensors.unpack_on_npu
     stream_address = _tensors.stream_address
 
     @staticmethod
     def open_engine() -> int:
         return _backend.open_engine()._handle
 
-    # The modules below are slow to import, and many programs never need them.
-
-    @staticmethod
-    def all_reduce_number(comm: _core.Communicator, number: Any, op: str) -> Any:
-        from . import _objects
-
-        return _objects.all_reduce_number(comm, number, op)
-
-    @staticmethod
-    def make_future(work: _core.Work[Any], comm: _core.Communicator) -> object:
-        from . import _futures
-
-        return _futures.WorkFuture(work, comm)
-
-    @staticmethod
-    def make_awaitable(work: _core.Work[Any]) -> object:
-        from . import _futures
-
-        return _futures.completion(work)
-
-    @staticmethod
-    def join_callbacks(comm: _core.Communicator, seconds: float | None) -> None:
-        from . import _futures
-
-        _futures.join_callbacks(comm, seconds)
+    all_reduce_number = _lazily("_numbers", "all_reduce")
+    all_gather_number = _lazily("_numbers", "all_gather")
+    broadcast_number = _lazily("_numbers", "broadcast")
+    all_gather_uneven = _lazily("_uneven", "all_gather")
+    make_future = _lazily("_futures", "WorkFuture")
+    make_awaitable = _lazily("_futures", "completion")
+    join_callbacks = _lazily("_futures", "join_callbacks")
 
 
 _core.set_hooks(_Hooks)

@@ -1,99 +1,121 @@
-"""Python objects and numbers, sent as bytes."""
+"""Python objects, sent as pickles: first their lengths, and then their bytes."""
 
 from __future__ import annotations
 
-import functools
-import math
-import operator
+import itertools
 import pickle
-import struct
+import threading
 from array import array
+from collections.abc import Sequence
 from typing import Any
 
-from ._core import Communicator
-from ._enums import HcclResult
-from ._errors import HcclError
+from ._core import Communicator, Part
 
+# In place of a length. The failure is raised only after the other ranks have been told.
 _UNPICKLABLE = -1
+_MOST_PADDING_BYTES = 1 << 16
 
 
-def _dump(obj: object) -> tuple[bytes, Exception | None]:
-    """Return the failure in place of raising it: the other ranks have to be told first."""
+def _dump(obj: object) -> tuple[bytes, int, Exception | None]:
     try:
-        return pickle.dumps(obj, pickle.HIGHEST_PROTOCOL), None
+        payload = pickle.dumps(obj, pickle.HIGHEST_PROTOCOL)
     except Exception as error:
-        return b"", error
+        return b"", _UNPICKLABLE, error
+    return payload, len(payload), None
 
 
-def _unpicklable_on(rank: int) -> Exception:
-    return pickle.PicklingError(f"the object of rank {rank} does not pickle; see that rank's error")
+def _check_pickled(lengths: Sequence[int], failure: Exception | None, first_rank: int = 0) -> None:
+    if failure is not None:
+        raise failure
+    if _UNPICKLABLE in lengths:
+        rank = first_rank + lengths.index(_UNPICKLABLE)
+        raise pickle.PicklingError(
+            f"the object of rank {rank} does not pickle; see that rank's error"
+        )
+
+
+def _load_all(joined: bytearray, strides: Sequence[int]) -> list[Any]:
+    """A pickle knows its own end."""
+    view = memoryview(joined)
+    return [pickle.loads(view[start:]) for start in itertools.accumulate(strides[:-1], initial=0)]
 
 
 def broadcast(comm: Communicator, obj: object, root: int) -> Any:
     """Return the root's object."""
-    payload, failure = _dump(obj) if comm.rank == root else (b"", None)
-    length = array("q", [_UNPICKLABLE if failure else len(payload)])
-    comm.broadcast(length, root=root)
-    if length[0] == _UNPICKLABLE:
-        raise failure or _unpicklable_on(root)
-    if comm.rank == root:
-        comm.broadcast(payload, root=root)
-        return obj
-    return pickle.loads(comm.broadcast(bytearray(length[0]), root=root))
+    method, is_root = "broadcast_object", comm.rank == root
+    payload, length, failure = _dump(obj) if is_root else (b"", 0, None)
+    lengths = array("q", [length])
+    comm.broadcast(Part(lengths, method), root=root)
+    _check_pickled(lengths, failure, root)
+    received = comm.broadcast(
+        Part(payload if is_root else bytearray(lengths[0]), method), root=root
+    )
+    return obj if is_root else pickle.loads(received)
 
 
-def all_gather(comm: Communicator, obj: object) -> list[Any]:
+def all_gather(comm: Communicator, obj: object, method: str = "all_gather_object") -> list[Any]:
     """Return every rank's object."""
-    payload, failure = _dump(obj)
-    lengths = comm.all_gather(array("q", [_UNPICKLABLE if failure else len(payload)]))
-    if _UNPICKLABLE in lengths:
-        raise failure or _unpicklable_on(lengths.index(_UNPICKLABLE))
-    # Padded, because not every chip and release has all_gather_v. A pickle knows its own end.
-    longest = max(lengths)
-    joined = memoryview(comm.all_gather(payload.ljust(longest, b"\0")))
-    return [pickle.loads(joined[rank * longest :]) for rank in range(comm.size)]
+    payload, length, failure = _dump(obj)
+    lengths = comm.all_gather(Part(array("q", [length]), method))
+    _check_pickled(lengths, failure)
+    # Not every chip and release has all_gather_v. Pickles of like sizes are padded, and others are
+    # exchanged pair by pair, so that one large object costs no more than its own size.
+    longest, total = max(lengths), sum(lengths)
+    if longest * comm.size <= 2 * total + _MOST_PADDING_BYTES:
+        joined: bytearray = comm.all_gather(Part(payload.ljust(longest, b"\0"), method))
+        return _load_all(joined, [longest] * comm.size)
+    joined = bytearray(total)
+    comm.all_to_all_v(
+        Part(payload, method), joined, [length] * comm.size, lengths, send_displs=[0] * comm.size
+    )
+    return _load_all(joined, lengths)
 
 
-_NUMBER = struct.Struct("<c7s16s")
+def gather(comm: Communicator, obj: object, root: int) -> list[Any] | None:
+    """Return every rank's object on the root."""
+    method = "gather_object"
+    payload, length, failure = _dump(obj)
+    lengths = comm.all_gather(Part(array("q", [length]), method))
+    _check_pickled(lengths, failure)
+    joined = comm.gather_v(Part(payload, method), None, lengths, root=root)
+    return None if joined is None else _load_all(joined, lengths)
 
 
-def all_reduce_number(comm: Communicator, number: Any, op: str) -> Any:
-    """Reduce by gathering: Atlas chips cannot reduce doubles, and ints should not wrap."""
-    if hasattr(number, "item"):
-        number = number.item()
-    if isinstance(number, int):
-        if not -(2**127) <= number < 2**127:
-            raise OverflowError("x does not fit in 128 bits; use all_gather_object")
-        kind, data = (
-            b"?" if isinstance(number, bool) else b"i",
-            number.to_bytes(16, "little", signed=True),
-        )
-    else:
-        kind, data = (
-            b"c" if isinstance(number, complex) else b"f",
-            struct.pack("<dd", number.real, number.imag),
-        )
-    records = list(_NUMBER.iter_unpack(comm.all_gather(_NUMBER.pack(kind, op.encode(), data))))
-    ops = [name.rstrip(b"\0").decode(errors="replace") for _, name, _ in records]
-    if odd := [rank for rank, other in enumerate(ops) if other != ops[0]]:
-        raise HcclError(
-            HcclResult.HCCL_E_PARA,
-            explanation="the ranks disagree: rank 0 called all_reduce on a number with "
-            f"op={ops[0]}, but rank {odd[0]} with op={ops[odd[0]]}",
-            rank=comm.rank,
-        )
-    numbers = [_decode(kind, data) for kind, _, data in records]
-    if op in ("max", "min"):
-        if any(isinstance(each, float) and math.isnan(each) for each in numbers):
-            return math.nan
-        return (max if op == "max" else min)(numbers, key=lambda x: (x, math.copysign(1, x)))
-    total = functools.reduce(operator.mul if op == "prod" else operator.add, numbers)
-    return total / comm.size if op == "avg" else total
+def scatter(comm: Communicator, objs: Sequence[Any] | None, root: int) -> Any:
+    """Return this rank's object of the root's."""
+    method = "scatter_object"
+    joined = lengths = failure = None
+    if comm.rank == root:
+        if not hasattr(objs, "__len__") or objs is None or len(objs) != comm.size:
+            raise ValueError(
+                f"objs must be a sequence of {comm.size} objects on the root, one for each rank"
+            )
+        payloads, sizes, failures = zip(*map(_dump, objs), strict=True)
+        failure = next((each for each in failures if each is not None), None)
+        lengths = array("q", sizes if failure is None else [_UNPICKLABLE] * comm.size)
+        joined = b"".join(payloads)
+    own = comm.scatter(lengths, Part(array("q", [0]), method), root=root)
+    _check_pickled(own, failure, root)
+    return pickle.loads(comm.scatter_v(joined, Part(bytearray(own[0]), method), lengths, root=root))
 
 
-def _decode(kind: bytes, data: bytes) -> Any:
-    if kind in b"i?":
-        whole = int.from_bytes(data, "little", signed=True)
-        return bool(whole) if kind == b"?" else whole
-    real, imaginary = struct.unpack("<dd", data)
-    return complex(real, imaginary) if kind == b"c" else real
+def _turn(comm: Communicator, direction: str, peer: int) -> threading.RLock:
+    """An object is two transfers, which another thread's must not come between."""
+    locks: dict[tuple[str, int], threading.RLock] = vars(comm).setdefault("_object_locks", {})
+    return locks.setdefault((direction, peer), threading.RLock())
+
+
+def send(comm: Communicator, obj: object, peer: int) -> None:
+    """Send an object."""
+    payload = pickle.dumps(obj, pickle.HIGHEST_PROTOCOL)
+    with _turn(comm, "send", peer):
+        comm.send(Part(array("q", [len(payload)]), "object"), peer)
+        comm.send(Part(payload, "object"), peer)
+
+
+def recv(comm: Communicator, peer: int) -> Any:
+    """Return the peer's next object."""
+    with _turn(comm, "recv", peer):
+        (length,) = comm.recv(Part(array("q", [0]), "object"), peer)
+        payload = comm.recv(Part(bytearray(length), "object"), peer)
+    return pickle.loads(payload)

@@ -6,14 +6,18 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator
     from typing import Any
 
 # NCHW, NHWC, ND and NCDHW. The others are tiled and padded, which the shape does not show.
 _PLAIN_NPU_FORMATS = (0, 1, 2, 30)
 
 
-def describe(tensor: Any, name: str, is_output: bool) -> tuple[int, int, str, int, int | None]:
-    """Return a tensor's address, count, type, element size and NPU, or refuse it."""
+def describe(tensor: Any, name: str) -> tuple[object, ...]:
+    """Refuse a tensor, or return what arrays/tensor.cpp reads of it.
+
+    That is its address, type, element size, shape, strides, NPU, storage and offset in bytes.
+    """
     kind = tensor.device.type
     if kind not in ("cpu", "npu"):
         raise ValueError(
@@ -26,16 +30,15 @@ def describe(tensor: Any, name: str, is_output: bool) -> tuple[int, int, str, in
         or getattr(tensor, "is_quantized", False)
     ):
         raise TypeError(f"{name} is a sparse, nested or quantized tensor; pass a dense one")
-    if not tensor.is_contiguous():
-        raise ValueError(f"{name} is not C-contiguous; pass {name}.contiguous()")
     if tensor.is_conj():
-        raise ValueError(f"{name} is lazily conjugated; pass {name}.resolve_conj()")
+        raise ValueError(f"{name} is lazily conjugated; use what its resolve_conj() returns")
     if tensor.is_neg():
-        raise ValueError(f"{name} is lazily negated; pass {name}.resolve_neg()")
-    if is_output and tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
+        raise ValueError(f"{name} is lazily negated; use what its resolve_neg() returns")
+    if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
         raise ValueError(
-            f"{name} requires grad, and autograd would not see it change; "
-            f"pass {name}.detach(), or call under torch.no_grad()"
+            f"{name} requires grad, but no gradient flows through this call. If none should, "
+            "pass it detached or call under torch.no_grad(); else make the call in a "
+            "torch.autograd.Function"
         )
     if (
         kind == "npu"
@@ -44,17 +47,84 @@ def describe(tensor: Any, name: str, is_output: bool) -> tuple[int, int, str, in
         raise ValueError(
             f"{name} has a private NPU format; pass torch_npu.npu_format_cast({name}, 2)"
         )
-    address, count = tensor.data_ptr(), tensor.numel()
-    if count and not address:
-        raise ValueError(f"{name} has no memory of its own; pass the local tensor that it wraps")
+    size, shape, strides = tensor.element_size(), tuple(tensor.shape), tuple(tensor.stride())
+    address, storage, offset = 0, None, tensor.storage_offset() * size
+    if 0 not in shape:
+        last = sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
+        address, storage = _memory_of(tensor, name, offset, offset + (last + 1) * size)
     element = str(tensor.dtype).removeprefix("torch.")
     return (
         address,
-        count,
         element,
-        tensor.element_size(),
+        size,
+        shape,
+        strides,
         tensor.device.index if kind == "npu" else None,
+        storage,
+        offset,
     )
+
+
+def _memory_of(tensor: Any, name: str, begin: int, end: int) -> tuple[int, object]:
+    """A tensor with no memory has an address all the same: its offset."""
+    try:
+        storage = tensor.untyped_storage()
+        base = 0 if storage.device.type == "meta" else storage.data_ptr()
+    except RuntimeError:  # torch's answer for the storage of a wrapper.
+        base = 0
+    if not base:
+        raise ValueError(
+            f"{name} has no memory of its own; pass the local tensor that it wraps, "
+            "or give its storage back its size"
+        )
+    if end > storage.nbytes():
+        raise ValueError(
+            f"{name} needs {end} bytes of its storage, which has only {storage.nbytes()}"
+        )
+    return base + begin, storage
+
+
+def find_version_bump() -> Callable[[list[Any]], None]:
+    """Return what tells autograd that a list of tensors is being written."""
+    torch = sys.modules["torch"]
+    if torch.__version__ >= "2.5":
+        # What torch.autograd.graph.increment_version calls, in half the time.
+        bump: Callable[[list[Any]], None] = torch._C._increment_version
+        return bump
+
+    def bump_each(tensors: list[Any]) -> None:
+        for tensor in tensors:
+            if not tensor.is_inference():
+                torch.autograd.graph.increment_version(tensor)
+
+    return bump_each
+
+
+def pack_on_npu(tensors: list[Any], widens: bool) -> Any:
+    """Return the tensors' elements in one new flat tensor, in float32 if `widens`."""
+    torch, first = sys.modules["torch"], tensors[0]
+    wide = torch.complex64 if first.dtype.is_complex else torch.float32
+    flat = first.new_empty(
+        (sum(each.numel() for each in tensors),), dtype=wide if widens else first.dtype
+    )
+    for tensor, part in _parts_of(flat, tensors):
+        part.copy_(tensor)
+    return flat
+
+
+def unpack_on_npu(tensors: list[Any], flat: Any, divisor: int) -> None:
+    """Divide the flat tensor, and copy it back into the tensors, if there are any."""
+    if divisor != 1:
+        flat.div_(divisor)
+    for tensor, part in _parts_of(flat, tensors):
+        tensor.copy_(part)
+
+
+def _parts_of(flat: Any, tensors: list[Any]) -> Iterator[tuple[Any, Any]]:
+    start = 0
+    for tensor in tensors:
+        yield tensor, flat[start : start + tensor.numel()].view(tensor.shape)
+        start += tensor.numel()
 
 
 def stream_address(stream: Any, device: int) -> object:

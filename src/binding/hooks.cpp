@@ -18,6 +18,13 @@ void bind_hooks(nb::module_& module) {
         HCCL4PY_TAKE(describe_tensor);
         HCCL4PY_TAKE(stream_address);
         HCCL4PY_TAKE(all_reduce_number);
+        HCCL4PY_TAKE(find_version_bump);
+        HCCL4PY_TAKE(pack_on_npu);
+        HCCL4PY_TAKE(unpack_on_npu);
+        HCCL4PY_TAKE(allocate_blocks);
+        HCCL4PY_TAKE(all_gather_number);
+        HCCL4PY_TAKE(broadcast_number);
+        HCCL4PY_TAKE(all_gather_uneven);
         HCCL4PY_TAKE(make_future);
         HCCL4PY_TAKE(make_awaitable);
         HCCL4PY_TAKE(join_callbacks);

@@ -18,6 +18,13 @@ struct Hooks {
   nb::handle describe_tensor;
   nb::handle stream_address;
   nb::handle all_reduce_number;
+  nb::handle find_version_bump;
+  nb::handle pack_on_npu;
+  nb::handle unpack_on_npu;
+  nb::handle allocate_blocks;
+  nb::handle all_gather_number;
+  nb::handle broadcast_number;
+  nb::handle all_gather_uneven;
   nb::handle make_future;
   nb::handle make_awaitable;
   nb::handle join_callbacks;

@@ -60,6 +60,7 @@ NB_MODULE(_core, module) {
   bind_engine_calls(module);
   bind_communicator(module);
   bind_work(module);
+  bind_part(module);
   bind_device_memory(module).def("__init__", make_device_memory, "comm"_a, "count"_a, "type"_a,
                                  "itemsize"_a);
 }

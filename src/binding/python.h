@@ -24,10 +24,12 @@ inline void take_gil(PyThreadState* state) {
 
 class WithoutGil {
  public:
-  WithoutGil() : state_(PyEval_SaveThread()) {}
+  explicit WithoutGil(bool releases = true) : state_(releases ? PyEval_SaveThread() : nullptr) {}
   WithoutGil(const WithoutGil&) = delete;
   WithoutGil& operator=(const WithoutGil&) = delete;
-  ~WithoutGil() { take_gil(state_); }
+  ~WithoutGil() {
+    if (state_ != nullptr) take_gil(state_);
+  }
 
  private:
   PyThreadState* state_;
@@ -49,6 +51,20 @@ inline bool has_attribute(nb::handle object, const char* name) {
   return false;
 }
 
+// An attribute's name, interned on first use.
+class Name {
+ public:
+  constexpr explicit Name(const char* text) : text_(text) {}
+  nb::handle operator*() {
+    if (object_ == nullptr) object_ = PyUnicode_InternFromString(text_);
+    return object_;
+  }
+
+ private:
+  const char* text_;
+  PyObject* object_ = nullptr;
+};
+
 // A class of a library that the program may have imported. This never imports one.
 class ForeignType {
  public:
@@ -57,6 +73,10 @@ class ForeignType {
   PyTypeObject* known() const { return type_; }
   bool includes(nb::handle object) {
     return find() != nullptr && PyObject_TypeCheck(object.ptr(), type_) != 0;
+  }
+  // Slower, but a class may count others as its instances.
+  bool has_instance(nb::handle object) {
+    return find() != nullptr && nb::isinstance(object, reinterpret_cast<PyObject*>(type_));
   }
   PyTypeObject* find() {
     if (type_ != nullptr) return type_;

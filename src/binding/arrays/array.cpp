@@ -1,25 +1,24 @@
 #include "arrays/array.h"
 
+#include <algorithm>
 #include <array>
+#include <cstring>
+#include <set>
 
 #include "abi/failure.h"
 #include "arrays/device_memory.h"
 #include "arrays/dlpack.h"
+#include "arrays/tensor.h"
 #include "hooks.h"
 
 namespace hccl4py {
 namespace {
 
-[[noreturn]] void refuse_strided(const Array& array) {
-  raise(
-      PyExc_ValueError, array.name,
-      " is not C-contiguous; pass a contiguous copy (numpy.ascontiguousarray, Tensor.contiguous)");
-}
-
 void check_writable(const Array& array, Role role, bool is_writable) {
   if (role == Role::kOutput && !is_writable) {
     raise(PyExc_ValueError, array.name,
-          " is read-only, but the result is written to it; pass a writable array");
+          " is read-only, but the result is written to it; pass a writable array, as out if the "
+          "method has one");
   }
 }
 
@@ -34,8 +33,8 @@ void check_writable(const Array& array, Role role, bool is_writable) {
 }
 
 ForeignType ndarray_type("numpy", "ndarray");
-ForeignType tensor_type("torch", "Tensor");
-ForeignType parameter_type("torch.nn", "Parameter");
+ForeignType numpy_scalar_type("numpy", "generic");
+ForeignType jax_array_type("jax", "Array");
 
 // The public head of a NumPy array, the same in NumPy 1 and 2. Reading it is ten times cheaper than
 // the buffer protocol, which also cannot describe bfloat16.
@@ -76,12 +75,13 @@ const Element& element_of_dtype(const Array& array, nb::handle dtype) {
 void describe_numpy(Array& array, Role role) {
   const auto& numpy = *reinterpret_cast<const NumpyArray*>(array.object.ptr());
   array.element = &element_of_dtype(array, numpy.dtype);
-  if ((numpy.flags & NumpyArray::kCContiguous) == 0) refuse_strided(array);
   check_writable(array, role, (numpy.flags & NumpyArray::kWritable) != 0);
   array.kind = Array::Kind::kNumpy;
   array.data = numpy.data;
   array.count = 1;
   for (int i = 0; i < numpy.dimensions; ++i) array.count *= static_cast<size_t>(numpy.shape[i]);
+  if ((numpy.flags & NumpyArray::kCContiguous) == 0) [[unlikely]]
+    set_shape(array, {numpy.shape, static_cast<size_t>(numpy.dimensions)}, numpy.strides, 1);
 }
 
 [[gnu::cold, gnu::noinline]] const Element& look_up_dlpack_type(const dlpack::Tensor& tensor) {
@@ -109,81 +109,7 @@ const Element& element_of_dlpack(const dlpack::Tensor& tensor) {
   return *entry.second;
 }
 
-void read_dlpack(Array& array, const dlpack::Tensor& tensor) {
-  if (tensor.bits * tensor.lanes % 8 != 0)
-    raise(PyExc_TypeError, array.name, " has elements smaller than a byte; view it as uint8");
-  array.element = &element_of_dlpack(tensor);
-  array.data = static_cast<std::byte*>(tensor.data) + tensor.byte_offset;
-  array.count = 1;
-  bool is_contiguous = true;
-  for (int32_t i = tensor.dimensions - 1; i >= 0; --i) {
-    is_contiguous &= tensor.strides == nullptr || tensor.shape[i] == 1 ||
-                     tensor.strides[i] == static_cast<int64_t>(array.count);
-    array.count *= static_cast<size_t>(tensor.shape[i]);
-  }
-  if (!is_contiguous && array.count != 0) refuse_strided(array);
-}
-
-// Any tensor, an NPU's included, by its attributes.
-[[gnu::noinline]] void describe_tensor_slowly(Array& array, Role role) {
-  const nb::object found = hooks.describe_tensor(array.object, array.name, role == Role::kOutput);
-  array.data = reinterpret_cast<std::byte*>(nb::cast<uintptr_t>(found[0]));
-  array.count = nb::cast<size_t>(found[1]);
-  array.element = &Element::named(text_of(found[2]), nb::cast<size_t>(found[3]));
-  if (!found[4].is_none()) array.device = nb::cast<int32_t>(found[4]);
-  array.kind = Array::Kind::kTensor;
-}
-
-struct TorchInterface {
-  const dlpack::ExchangeApi* api = nullptr;
-  PyObject* is_neg = nullptr;
-  PyObject* requires_grad = nullptr;  // The descriptor, which saves looking it up each time.
-};
-
-TorchInterface find_torch_interface() {
-  const nb::handle type = reinterpret_cast<PyObject*>(tensor_type.known());
-  TorchInterface found{nullptr, immortal(type.attr("is_neg")).ptr(),
-                       immortal(type.attr("requires_grad")).ptr()};
-  const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
-  if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") != 0) {
-    const auto* const api = static_cast<dlpack::ExchangeApi*>(
-        PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
-    if (api->major == 1 && api->view != nullptr) found.api = api;
-  }
-  return found;
-}
-
-const TorchInterface& torch_interface() {
-  static constinit TorchInterface torch;
-  if (torch.is_neg == nullptr) torch = find_torch_interface();
-  return torch;
-}
-
-// A plain CPU tensor, through torch's C interface. Anything unusual takes the slow way, which has
-// the explanations.
-[[gnu::noinline]] void describe_tensor(Array& array, Role role) {
-  const auto [api, is_neg, requires_grad] = torch_interface();
-  dlpack::Tensor tensor{};
-  if (api == nullptr || api->view(array.object.ptr(), &tensor) != 0) {
-    PyErr_Clear();
-    return describe_tensor_slowly(array, role);
-  }
-  if (tensor.device_type != dlpack::kCpu || tensor.data == nullptr)
-    return describe_tensor_slowly(array, role);
-  read_dlpack(array, tensor);
-  array.kind = Array::Kind::kTensor;
-  PyObject* const object = array.object.ptr();
-  const auto holds = [](PyObject* answer) { return steal_or_raise(answer).is(Py_True); };
-  if (array.element->kind == Element::kComplex ||
-      holds(PyObject_Vectorcall(is_neg, &object, 1, nullptr)) ||
-      (role == Role::kOutput &&
-       holds(Py_TYPE(requires_grad)->tp_descr_get(requires_grad, object, nullptr)))) {
-    describe_tensor_slowly(array, role);
-  }
-}
-
 void describe_buffer(Array& array, Role role) {
-  array.buffer = Buffer::get(array.object, PyBUF_FULL_RO);
   const Buffer& buffer = array.buffer;
   const std::string_view format = buffer.format();
   const auto bytes = static_cast<size_t>(buffer->itemsize);
@@ -193,7 +119,8 @@ void describe_buffer(Array& array, Role role) {
     if (!is_field_name && code == 'O') refuse_objects(array);
     if (!is_field_name && (code == '>' || code == '!') && bytes > 1) refuse_byte_order(array);
   }
-  if (!buffer.is_c_contiguous()) refuse_strided(array);
+  if (buffer->suboffsets != nullptr)
+    raise(PyExc_ValueError, array.name, " is an array of pointers; pass a copy");
   check_writable(array, role, buffer->readonly == 0);
 
   const auto is_one_of = [&](std::string_view codes) {
@@ -210,6 +137,8 @@ void describe_buffer(Array& array, Role role) {
   array.element = &Element::named(name, bytes);
   array.data = static_cast<std::byte*>(buffer->buf);
   array.count = bytes == 0 ? 0 : buffer.bytes() / bytes;
+  if (!buffer.is_c_contiguous())
+    set_shape(array, {buffer->shape, static_cast<size_t>(buffer->ndim)}, buffer->strides, 1);
 }
 
 // The capsule is kept, not consumed, so it frees the tensor itself.
@@ -224,6 +153,8 @@ void describe_dlpack(Array& array, Role role) {
                    (versioned->flags & (versioned->kReadOnly | versioned->kCopied)) == 0);
     tensor = &versioned->tensor;
   } else {
+    // This form has no flag for it, and JAX's arrays never change.
+    check_writable(array, role, !jax_array_type.has_instance(array.object));
     tensor = static_cast<dlpack::Tensor*>(PyCapsule_GetPointer(capsule, "dltensor"));
     if (tensor == nullptr) throw nb::python_error();
   }
@@ -234,11 +165,21 @@ void describe_dlpack(Array& array, Role role) {
           tensor->device_type, "); move it to the CPU or this rank's NPU");
   }
   read_dlpack(array, *tensor);
+  if (array.device && array.layout)
+    raise(PyExc_ValueError, array.name,
+          " is on an NPU and is not C-contiguous; pass a contiguous one");
+}
+
+// The buffer protocol has no code for some types that DLPack has, such as bfloat16.
+bool take_buffer(Array& array) {
+  if (PyObject_CheckBuffer(array.object.ptr()) == 0) return false;
+  const auto get = has_attribute(array.object, "__dlpack__") ? Buffer::try_get : Buffer::get;
+  array.buffer = get(array.object, PyBUF_FULL_RO);
+  return static_cast<bool>(array.buffer);
 }
 
 [[gnu::noinline]] void describe_otherwise(Array& array, Role role) {
   const nb::handle object = array.object;
-  PyTypeObject* const type = Py_TYPE(object.ptr());
   if (nb::isinstance<DeviceMemory>(object)) {
     const auto& memory = nb::cast<const DeviceMemory&>(object);
     memory.check_process();
@@ -252,12 +193,16 @@ void describe_dlpack(Array& array, Role role) {
       raise(PyExc_TypeError, array.name,
             " is a masked array, whose mask would be ignored; pass .filled() or .data");
     describe_numpy(array, role);
-  } else if (tensor_type.find() != nullptr &&
-             (type == tensor_type.known() || type == parameter_type.find())) {
-    describe_tensor(array, role);
+  } else if (is_plain_tensor(object)) {
+    describe_plain_tensor(array);
+  } else if (nb::isinstance<Part>(object)) {
+    const auto& part = nb::cast<const Part&>(object);
+    const char* const method = part.method;
+    array = Array(nb::object(part.array), array.name, role);
+    array.method = method;
   } else if (has_attribute(object, "data_ptr") && has_attribute(object, "is_conj")) {
-    describe_tensor_slowly(array, role);
-  } else if (PyObject_CheckBuffer(object.ptr()) != 0) {
+    describe_any_tensor(array);
+  } else if (take_buffer(array)) {
     describe_buffer(array, role);
   } else if (has_attribute(object, "__dlpack__")) {
     describe_dlpack(array, role);
@@ -276,22 +221,56 @@ Array::Array(nb::handle source, const char* argument, Role role)
   if (type == ndarray_type.known()) {
     describe_numpy(*this, role);
   } else if (type == tensor_type.known()) {
-    describe_tensor(*this, role);
+    describe_plain_tensor(*this);
   } else {
     describe_otherwise(*this, role);
   }
+  if (layout && role == Role::kOutput && layout->overlaps_itself()) [[unlikely]]
+    raise(PyExc_ValueError, name,
+          " has elements that overlap, so the result cannot be written to it; pass a copy");
 }
 
-bool Array::is_torch_tensor() const {
-  return kind == Kind::kTensor && tensor_type.includes(object);
+void set_shape(Array& array, std::span<const int64_t> shape, const int64_t* strides,
+               size_t stride_bytes) {
+  const size_t element_bytes = array.element->bytes;
+  bool is_contiguous = true;
+  bool is_too_large = false;
+  size_t bytes = element_bytes;
+  array.count = 1;
+  for (size_t i = shape.size(); i-- > 0;) {
+    is_contiguous &= strides == nullptr || shape[i] == 1 ||
+                     static_cast<size_t>(strides[i]) * stride_bytes == bytes;
+    is_too_large |= __builtin_mul_overflow(bytes, static_cast<size_t>(shape[i]), &bytes);
+    array.count *= static_cast<size_t>(shape[i]);
+  }
+  if ((is_too_large || bytes > PTRDIFF_MAX / 4) && std::ranges::count(shape, 0) == 0)
+    raise(PyExc_ValueError, array.name, " is larger than any memory");
+  array.layout.reset();
+  if (is_contiguous) return;
+  std::vector<Layout::Axis> axes;
+  for (size_t i = 0; i < shape.size(); ++i)
+    axes.push_back(
+        {static_cast<size_t>(shape[i]), strides[i] * static_cast<ptrdiff_t>(stride_bytes)});
+  array.layout = Layout::of(axes, element_bytes);
 }
 
-void Array::refresh_address() {
-  if (device || count == 0 || !is_torch_tensor()) return;
-  const dlpack::ExchangeApi* const api = torch_interface().api;
-  dlpack::Tensor tensor{};
-  if (api == nullptr || api->view(object.ptr(), &tensor) != 0) return PyErr_Clear();
-  if (tensor.data != nullptr) data = static_cast<std::byte*>(tensor.data) + tensor.byte_offset;
+void read_dlpack(Array& array, const dlpack::Tensor& tensor) {
+  if (tensor.bits * tensor.lanes % 8 != 0)
+    raise(PyExc_TypeError, array.name, " has elements smaller than a byte; view it as uint8");
+  array.element = &element_of_dlpack(tensor);
+  array.data = static_cast<std::byte*>(tensor.data) + tensor.byte_offset;
+  set_shape(array, {tensor.shape, static_cast<size_t>(tensor.dimensions)}, tensor.strides,
+            array.element->bytes);
+}
+
+void Array::pack(std::byte* packed) const {
+  if (layout) return layout->pack(packed, data);
+  if (count != 0) std::memcpy(packed, data, bytes());
+}
+
+void Array::unpack(const std::byte* packed) const {
+  if (layout) return layout->unpack(data, packed);
+  if (count != 0) std::memcpy(data, packed, bytes());
 }
 
 nb::handle Array::numpy_owner() const {
@@ -315,6 +294,19 @@ bool is_number(nb::handle object) {
       PyNumber_Check(object.ptr()) == 0)
     return false;
   return hooks.is_number(object).is(Py_True);
+}
+
+bool is_numpy_scalar(nb::handle object) { return numpy_scalar_type.includes(object); }
+
+void bind_part(nb::module_& module) {
+  nb::class_<Part>(module, "Part", nb::is_final())
+      .def(
+          "__init__",
+          [](Part* self, nb::object array, const nb::str& method) {
+            static auto& methods = *new std::set<std::string>;
+            new (self) Part{std::move(array), methods.insert(text_of(method)).first->c_str()};
+          },
+          "array"_a, "method"_a);
 }
 
 }  // namespace hccl4py

@@ -4,14 +4,16 @@
 #include <optional>
 
 #include "arrays/buffer.h"
+#include "arrays/dlpack.h"
 #include "arrays/element.h"
+#include "arrays/layout.h"
 #include "python.h"
 
 namespace hccl4py {
 
 enum class Role : uint8_t { kInput, kOutput };
 
-// C-contiguous memory, and whatever keeps it alive. Made and destroyed with the GIL held.
+// Memory, and whatever keeps it alive. Made and destroyed with the GIL held.
 struct Array {
   enum class Kind : uint8_t { kOther, kNumpy, kTensor, kDeviceArray };
 
@@ -20,32 +22,51 @@ struct Array {
   // Raises TypeError or ValueError, naming the argument and the fix. It never copies.
   Array(nb::handle source, const char* argument, Role role);
 
-  // Another thread may have moved a tensor's storage, if Python code has run since it was
-  // described.
-  void refresh_address();
   // The NumPy array whose memory this one views.
   nb::handle numpy_owner() const;
+  Region region() const { return Region::of(data, bytes(), layout); }
 
-  bool is_torch_tensor() const;
+  // For an array in host memory: its elements, to and from C order.
+  void pack(std::byte* packed) const;
+  void unpack(const std::byte* packed) const;
+
   bool is_npu_tensor() const { return device && kind == Kind::kTensor; }
   size_t bytes() const { return count * element->bytes; }
   explicit operator bool() const { return element != nullptr; }
 
   const char* name = nullptr;
   nb::object object;
-  std::byte* data = nullptr;
+  std::byte* data = nullptr;  // Of element 0.
   size_t count = 0;
   const Element* element = nullptr;
-  std::optional<int32_t> device;  // None for host memory.
+  std::shared_ptr<const Layout> layout;  // Null for C order.
+  std::optional<int32_t> device;         // None for host memory.
   Kind kind = Kind::kOther;
+  const char* method = nullptr;  // That of the Part that it came in, if any.
 
   Buffer buffer;
-  nb::object keeper;
+  nb::object keeper;          // A DLPack capsule, or a torch tensor's storage.
+  size_t storage_offset = 0;  // In bytes.
 };
 
-// The same, for an array that must be in host memory.
+// An array that travels for a method written in Python, which the ranks compare and errors show.
+struct Part {
+  nb::object array;
+  const char* method;  // Immortal.
+};
+
+// The same as Array's constructor, for an array that must be in host memory.
 Array host_array(nb::handle source, const char* argument, Role role);
 
 bool is_number(nb::handle object);
+// NumPy's scalars are both numbers and arrays.
+bool is_numpy_scalar(nb::handle object);
+
+void bind_part(nb::module_& module);
+
+// For the describers. `strides` are in units of `stride_bytes`; null means C order.
+void set_shape(Array& array, std::span<const int64_t> shape, const int64_t* strides,
+               size_t stride_bytes);
+void read_dlpack(Array& array, const dlpack::Tensor& tensor);
 
 }  // namespace hccl4py

@@ -16,11 +16,18 @@ void copy_array(const DeviceMemory& self, nb::handle object, bool to_device) {
     raise(PyExc_ValueError, "source has ", array.count, " elements, but the array has ",
           self.count);
 
+  // A chip reduces truth values as numbers.
+  const bool normalises =
+      to_device && array.element->kind == Element::kBool && the_library.needs_device_memory;
+  std::vector<std::byte> packed(array.layout || normalises ? array.bytes() : 0);
+  if (!packed.empty()) array.pack(packed.data());
+  if (normalises) normalise_truths(packed.data(), packed.size());
   const ContextScope context(self.context);
   const WithoutGil released;
-  if (to_device)
-    return copy_now(self.address, array.data, array.bytes(), ACL_MEMCPY_HOST_TO_DEVICE);
-  copy_now(array.data, self.address, array.bytes(), ACL_MEMCPY_DEVICE_TO_HOST);
+  if (!to_device)
+    return copy_now(array.data, self.address, array.bytes(), ACL_MEMCPY_DEVICE_TO_HOST);
+  copy_now(self.address, packed.empty() ? array.data : packed.data(), array.bytes(),
+           ACL_MEMCPY_HOST_TO_DEVICE);
 }
 
 }  // namespace

@@ -60,14 +60,12 @@ Elements known_elements() {
   return elements;
 }
 
-template <class Stored, class Quotient>
-void transform(void* data, size_t bytes, const Quotient& quotient) {
-  for (size_t at = 0; at < bytes; at += sizeof(Stored)) {
-    Stored value;
-    std::memcpy(&value, static_cast<char*>(data) + at, sizeof value);
-    value = quotient(value);
-    std::memcpy(static_cast<char*>(data) + at, &value, sizeof value);
-  }
+template <class From, class To, class Function>
+void convert(std::byte* data, size_t index, const Function& function) {
+  From from;
+  std::memcpy(&from, data + index * sizeof(From), sizeof from);
+  const To to = function(from);
+  std::memcpy(data + index * sizeof(To), &to, sizeof to);
 }
 
 }  // namespace
@@ -85,20 +83,44 @@ std::map<std::string, size_t> element_sizes() {
   return sizes;
 }
 
-void divide(const Element& element, void* data, size_t bytes, uint32_t divisor) {
+uint32_t Element::engine_number() const {
+  if (number == 0)
+    the_library.Hccl4pyRegisterElement(name.c_str(), bytes, static_cast<uint32_t>(reduced_units),
+                                       &number);
+  return number;
+}
+
+void register_known_elements() {
+  for (const auto& [name, bytes] : element_sizes()) {
+    const Element& element = Element::named(name, bytes);
+    element.number = 0;  // A forked child's engine starts afresh.
+    element.engine_number();
+  }
+}
+
+void normalise_truths(std::byte* data, size_t count) {
+  for (size_t i = 0; i < count; ++i) data[i] = std::byte{data[i] != std::byte{0}};
+}
+
+void widen(HcclDataType type, std::byte* data, size_t count) {
+  if (!is_half(type)) return;
+  const IeeeFloatMode mode;
+  const auto decode = type == HCCL_DATA_TYPE_FP16 ? Fp16::decode : Bfp16::decode;
+  for (size_t i = count; i-- > 0;) convert<uint16_t, float>(data, i, decode);
+}
+
+void divide_and_narrow(HcclDataType type, std::byte* data, size_t count, uint32_t divisor) {
   const IeeeFloatMode mode;
   const auto single = static_cast<float>(divisor);
-  switch (element.reduced_as) {
-    case HCCL_DATA_TYPE_FP16:
-      return transform<uint16_t>(
-          data, bytes, [=](uint16_t x) { return Fp16::encode(Fp16::decode(x) / single); });
-    case HCCL_DATA_TYPE_BFP16:
-      return transform<uint16_t>(
-          data, bytes, [=](uint16_t x) { return Bfp16::encode(Bfp16::decode(x) / single); });
-    case HCCL_DATA_TYPE_FP32:
-      return transform<float>(data, bytes, [=](float x) { return x / single; });
-    default:
-      return transform<double>(data, bytes, [=](double x) { return x / divisor; });
+  const auto encode = type == HCCL_DATA_TYPE_FP16 ? Fp16::encode : Bfp16::encode;
+  for (size_t i = 0; i < count; ++i) {
+    if (is_half(type)) {
+      convert<float, uint16_t>(data, i, [=](float sum) { return encode(sum / single); });
+    } else if (type == HCCL_DATA_TYPE_FP32) {
+      convert<float, float>(data, i, [=](float sum) { return sum / single; });
+    } else {
+      convert<double, double>(data, i, [=](double sum) { return sum / divisor; });
+    }
   }
 }
 

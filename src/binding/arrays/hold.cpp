@@ -5,26 +5,13 @@
 #include <unordered_map>
 #include <vector>
 
+#include "arrays/tensor.h"
+
 namespace hccl4py {
 namespace {
 
-// An attribute's name, interned on first use.
-class Name {
- public:
-  constexpr explicit Name(const char* text) : text_(text) {}
-  nb::handle operator*() {
-    if (object_ == nullptr) object_ = PyUnicode_InternFromString(text_);
-    return object_;
-  }
-
- private:
-  const char* text_;
-  PyObject* object_ = nullptr;
-};
-
-constinit Name untyped_storage("untyped_storage"), data_ptr("data_ptr"), nbytes("nbytes"),
-    device("device"), is_shared("is_shared"), swap_data_ptr("_swap_data_ptr_"), cdata("_cdata"),
-    base("_base"), use_count("_use_count");
+constinit Name data_ptr("data_ptr"), nbytes("nbytes"), device("device"), is_shared("is_shared"),
+    swap_data_ptr("_swap_data_ptr_"), cdata("_cdata"), base("_base"), use_count("_use_count");
 
 // Null in a release whose storages cannot be swapped.
 struct TorchCalls {
@@ -53,18 +40,17 @@ std::byte* address_of(nb::handle storage) {
 // still points at the memory, cannot be resized, and frees nothing when it is replaced.
 class MemoryHold::Storage {
  public:
-  static std::shared_ptr<Storage> of(nb::handle tensor, bool is_on_host) {
-    nb::object storage = tensor.attr(*untyped_storage)();
-    nb::object root = tensor.attr(*base);
-    if (root.is_none()) root = nb::borrow(tensor);
+  static std::shared_ptr<Storage> of(const Array& array) {
+    nb::object storage = array.keeper;
+    nb::object root = array.object.attr(*base);
+    if (root.is_none()) root = array.object;
     if (const auto found = held().find(storage.ptr()); found != held().end()) {
       auto shared = found->second.lock();
       shared->add_root(std::move(root));
       return shared;
     }
     auto made = std::make_shared<Storage>(std::move(storage));
-    // A device's allocator must see its own blocks, and reuses them only in stream order.
-    if (!is_on_host || torch_calls(made->storage_).make_unowned_storage == nullptr) return made;
+    if (torch_calls(made->storage_).make_unowned_storage == nullptr) return made;
     // Swapped, it would no longer count as shared. Nothing but a resize replaces it.
     if (made->storage_.attr(*is_shared)().is(Py_True)) {
       if (made->storage_.attr("resizable")().is(Py_True)) made->forbid_resizing();
@@ -75,7 +61,7 @@ class MemoryHold::Storage {
         made->storage_.attr(*nbytes)());
     // Allocating may have run the collector, and so another thread.
     if (held().contains(made->storage_.ptr()) || address_of(made->storage_) != made->address_)
-      return of(tensor, is_on_host);
+      return of(array);
     made->storage_.attr (*swap_data_ptr)(owner);
     made->owner_ = std::move(owner);
     held().emplace(made->storage_.ptr(), made);
@@ -158,9 +144,10 @@ MemoryHold::MemoryHold(Array& array, bool is_written) {
   if (array.kind == Array::Kind::kNumpy) {
     // NumPy will not resize an array that has a weak reference, even with refcheck=False.
     weak_reference_ = nb::weakref(array.numpy_owner());
-  } else if (array.is_torch_tensor() && array.count != 0) {
-    storage_ = Storage::of(array.object, !array.device);
-    array.refresh_address();
+  } else if (is_torch_tensor(array) && !array.device && array.count != 0) {
+    // An NPU's allocator must see its own blocks, and reuses them only in stream order.
+    storage_ = Storage::of(array);
+    require_storage(array);
     shift_ = storage_->shift();
     if (is_written && shift_ == 0) written_ = {array.data, array.bytes()};
   }

@@ -63,6 +63,7 @@ void Communicator::enter_device() {
 }
 
 void Communicator::read_membership() {
+  if (the_library.is_engine()) register_known_elements();
   name_ = name_of(handle_->pointer).value_or("");
   local_rank_ = static_cast<uint32_t>(device_);  // On a chip, each rank has a device of its own.
   for (uint32_t rank = 0; the_library.is_engine() && rank < size_; ++rank) {

@@ -1,7 +1,7 @@
 // The base of Python's Communicator. The GIL guards it.
 //
-// Its life is in communicator.cpp, the start of a call in submission.cpp, and the end of one in
-// completion.cpp.
+// Its life is in communicator.cpp, the start of a call in direct.cpp or submission.cpp, and its end
+// in completion.cpp.
 #pragma once
 
 #include <map>
@@ -129,11 +129,12 @@ class Communicator {
   bool drain(Timeout patience);
   void release();
 
-  // submission.cpp
+  // direct.cpp
   bool runs_directly(Operands operands, Mode mode) const;
   nb::object run_directly(LaneId lane, Operands operands, nb::handle result, const Launch& launch);
   void promote_direct_call();
-  aclrtStream foreign_stream(std::span<const Call> calls, Mode mode) const;
+
+  // submission.cpp
   aclrtStream stream_of(nb::handle given) const;
   RequestPtr start(Call& call, aclrtStream foreign, Mode mode);
   void await_launches_on_device();

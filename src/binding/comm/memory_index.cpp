@@ -22,14 +22,21 @@ std::vector<Prerequisite> MemoryIndex::prerequisites_of(const Request& request) 
       return;
     found.push_back({earlier->shared_from_this(), must_finish});
   };
-  for (const MemoryUse& use : request.uses) {
-    for (auto span = first_after(spans_, use.begin); span != spans_.end() && span->first < use.end;
-         ++span) {
-      if (Request* const writer = span->second.writer)
-        follow(writer, writer->has_host_work || request.has_host_work);
-      // The host reads an input at the launch, and writes an output after the event.
-      if (!use.is_written) continue;
+  // The host reads an input at the launch, and writes an output after the event.
+  const auto follow_writer = [&](Request* writer) {
+    follow(writer, writer->has_host_work || request.has_host_work);
+  };
+  for (const auto& [region, is_written] : request.uses) {
+    for (auto span = first_after(spans_, region.begin);
+         span != spans_.end() && span->first < region.end; ++span) {
+      if (region.layout && !region.overlaps({span->first, span->second.end})) continue;
+      if (span->second.writer != nullptr) follow_writer(span->second.writer);
+      if (!is_written) continue;
       for (Request* const reader : span->second.readers) follow(reader, false);
+    }
+    for (const auto& [use, user] : with_gaps_) {
+      if (!(is_written || use.is_written) || !region.overlaps(use.region)) continue;
+      use.is_written ? follow_writer(user) : follow(user, false);
     }
   }
   return found;
@@ -44,23 +51,33 @@ void MemoryIndex::split_at(const std::byte* address) {
 
 void MemoryIndex::add(Request& request) {
   for (const MemoryUse& use : request.uses) {
-    split_at(use.begin);
-    split_at(use.end);
+    const Region& region = use.region;
+    if (region.layout) {
+      std::erase_if(with_gaps_, [&](const auto& earlier) {
+        return earlier.second->lane == request.lane && earlier.first.is_written == use.is_written &&
+               earlier.first.region == region;
+      });
+      with_gaps_.emplace_back(use, &request);
+      continue;
+    }
+    split_at(region.begin);
+    split_at(region.end);
     if (use.is_written) {
-      const auto next = spans_.erase(spans_.lower_bound(use.begin), spans_.lower_bound(use.end));
-      spans_.emplace_hint(next, use.begin, Span{use.end, &request});
+      const auto next =
+          spans_.erase(spans_.lower_bound(region.begin), spans_.lower_bound(region.end));
+      spans_.emplace_hint(next, region.begin, Span{region.end, &request});
     } else {
-      add_reader(use, request);
+      add_reader(region, request);
     }
   }
 }
 
-void MemoryIndex::add_reader(const MemoryUse& use, Request& request) {
-  auto span = spans_.lower_bound(use.begin);
-  for (const std::byte* next = use.begin; next != use.end; next = (span++)->second.end) {
+void MemoryIndex::add_reader(const Region& region, Request& request) {
+  auto span = spans_.lower_bound(region.begin);
+  for (const std::byte* next = region.begin; next != region.end; next = (span++)->second.end) {
     if (span == spans_.end() || span->first != next)
       span = spans_.emplace_hint(
-          span, next, Span{span == spans_.end() ? use.end : std::min(use.end, span->first)});
+          span, next, Span{span == spans_.end() ? region.end : std::min(region.end, span->first)});
     std::erase_if(span->second.readers,
                   [&](const Request* reader) { return reader->lane == request.lane; });
     span->second.readers.push_back(&request);
@@ -68,9 +85,11 @@ void MemoryIndex::add_reader(const MemoryUse& use, Request& request) {
 }
 
 void MemoryIndex::remove(const Request& request) {
-  for (const MemoryUse& use : request.uses) {
-    for (auto next = first_after(spans_, use.begin);
-         next != spans_.end() && next->first < use.end;) {
+  std::erase_if(with_gaps_, [&](const auto& use) { return use.second == &request; });
+  for (const auto& [region, is_written] : request.uses) {
+    if (region.layout) continue;
+    for (auto next = first_after(spans_, region.begin);
+         next != spans_.end() && next->first < region.end;) {
       Span& span = next->second;
       if (span.writer == &request) span.writer = nullptr;
       std::erase(span.readers, &request);

@@ -1,4 +1,5 @@
-// Which outstanding requests use which memory. A lookup costs the logarithm of their number.
+// Which outstanding requests use which memory. A lookup costs the logarithm of their number,
+// plus a step for each distinct strided array.
 #pragma once
 
 #include <map>
@@ -24,9 +25,11 @@ class MemoryIndex {
   using Spans = std::map<const std::byte*, Span>;
 
   void split_at(const std::byte* address);
-  void add_reader(const MemoryUse& use, Request& request);
+  void add_reader(const Region& region, Request& request);
 
   Spans spans_;  // By their start.
+  // Columns and the like interleave, so each is tested by itself.
+  std::vector<std::pair<MemoryUse, Request*>> with_gaps_;
 };
 
 }  // namespace hccl4py

@@ -57,6 +57,7 @@ void bind_communicator(nb::module_& module) {
       "Drop queued work and free the communicator, without waiting for peers.\n\nCalls that "
       "are under way, in any thread, raise HcclError.");
   bind_collectives(type);
+  bind_uneven_collectives(type);
   bind_point_to_point(type);
 }
 

@@ -1,6 +1,7 @@
 // Communicator's methods. Each describes its arrays, applies its size rule, and submits its C call.
 #pragma once
 
+#include "arrays/tensor.h"
 #include "comm/communicator.h"
 #include "comm/rules.h"
 #include "define.h"
@@ -9,7 +10,33 @@ namespace hccl4py {
 
 void bind_communicator(nb::module_& module);
 void bind_collectives(nb::handle type);
+void bind_uneven_collectives(nb::handle type);
 void bind_point_to_point(nb::handle type);
+
+// A list or tuple of arrays, in place, as one call.
+inline bool is_list(nb::handle x) { return PyList_Check(x.ptr()) || PyTuple_Check(x.ptr()); }
+nb::object all_reduce_list(Communicator& self, nb::handle arrays, nb::handle op, Mode mode);
+nb::object broadcast_list(Communicator& self, nb::handle arrays, uint32_t root, Mode mode);
+
+// An input and an output, in a launch too. A missing one is an empty Operand.
+struct Pair {
+  Operand& x() { return both[0]; }
+  Operand& out() { return both[1]; }
+  std::array<Operand, 2> both;
+};
+
+inline nb::handle result_of(const Operand& operand) {
+  return operand.array ? nb::handle(operand.array.object) : nb::none();
+}
+
+template <class Callable>
+nb::object submit(Communicator& self, Operands operands, nb::handle result, Mode mode,
+                  const Callable& launch) {
+  return self.submit(LaneId::kCollectives, operands, result, mode, launch);
+}
+
+// Describes `x`, and an output that is `times / parts` as large: `out`, or a new array of x's kind.
+Pair scaled_pair(Communicator& self, nb::handle x, nb::handle out, uint32_t times, uint32_t parts);
 
 inline Operand input(nb::handle x) { return {x, "x", Role::kInput}; }
 inline Operand output(nb::handle out) { return {out, "out", Role::kOutput}; }

@@ -8,8 +8,6 @@
 
 namespace hccl4py {
 
-struct StagingBuffer;
-
 struct ByteRange {
   size_t offset;
   size_t bytes;
@@ -22,19 +20,14 @@ struct Operand {
         is_read(role == Role::kInput),
         is_written(role == Role::kOutput) {}
 
-  bool overlaps(const Operand& other) const {
-    return array && other.array && array.bytes() != 0 && other.array.bytes() != 0 &&
-           std::less()(array.data, other.array.data + other.array.bytes()) &&
-           std::less()(other.array.data, array.data + array.bytes());
-  }
-
-  // Calls visit(range) for each part of the array that the call touches.
+  // Calls visit(region) for each part of the array that the call touches.
   template <class Visitor>
-  void for_each_range(const Visitor& visit) const {
+  void for_each_region(const Visitor& visit) const {
     if (parts) {
-      for (const ByteRange range : *parts) visit(range);
+      for (const ByteRange range : *parts)
+        visit(Region{array.data + range.offset, array.data + range.offset + range.bytes});
     } else if (array && array.bytes() != 0) {
-      visit(ByteRange{0, array.bytes()});
+      visit(array.region());
     }
   }
 
@@ -45,12 +38,18 @@ struct Operand {
   bool is_read = false;
   bool is_written = false;
   std::optional<std::vector<ByteRange>> parts;  // If the call touches only these.
-  uint32_t divisor = 1;                         // For an average.
   size_t scratch_bytes = 0;                     // With no array: device memory to scribble on.
+  bool must_stage = false;                      // Even where the operator could use it as it lies.
+  bool joins_previous = false;                  // Staged right behind the operand before it.
 
-  // Set when the call is launched. The request owns the buffer.
-  const StagingBuffer* staging = nullptr;
+  // A chip has no average: it sums, in FP32 if `widens`, and the host divides.
+  bool widens = false;
+  uint32_t divisor = 1;
+  bool is_truth = false;  // A chip reduces these as numbers, so they must be 0 or 1.
+
+  // Set when the call is launched, if it is staged. The request owns the memory.
   std::byte* staged_address = nullptr;
+  std::byte* staged_on_host = nullptr;
 };
 
 using Operands = std::span<Operand>;

@@ -6,62 +6,75 @@ namespace {
 
 using Object = nb::handle;
 
-// The item's buffer is the launch's one operand.
-auto single_launch(const HcclSendRecvItem& item) {
-  return [item](const Operand* at, HcclComm comm, aclrtStream on) {
-    launch(item.sendRecvType == HCCL_SEND ? the_library.HcclSend : the_library.HcclRecv, comm, on,
-           at[0].address(), item.count, item.dataType, item.remoteRank);
-  };
-}
+// One send or receive, but for its buffer, which is the launch's operand.
+struct Item {
+  Item(const Communicator& self, const Operand& operand, Object peer_object, Object tag)
+      : direction(operand.is_written ? HCCL_RECV : HCCL_SEND),
+        peer(to_member(peer_object, "peer", self.size())),
+        how(operand) {
+    if (tag) how.description.tag = to_unsigned<uint32_t>(tag, "tag");
+  }
 
-auto batch_launch(std::vector<HcclSendRecvItem> batch) {
+  LaneId lane() const { return lane_for(direction, peer); }
+  void operator()(const Operand* at, HcclComm comm, aclrtStream on) const {
+    how.launch(direction == HCCL_SEND ? the_library.HcclSend : the_library.HcclRecv, comm, on,
+               at[0].address(), how.count, how.type, peer);
+  }
+
+  HcclSendRecvType direction;
+  uint32_t peer;
+  Moving how;
+};
+
+auto batch_launch(std::vector<Item> batch) {
   return [batch = std::move(batch)](const Operand* at, HcclComm comm, aclrtStream on) {
-    std::vector<HcclSendRecvItem> items = batch;
-    // HCCL wants a pointer even for an empty item.
-    for (size_t i = 0; i < items.size(); ++i)
-      items[i].buf = items[i].count != 0 ? static_cast<void*>(at[i].address()) : &items;
-    if (!items.empty())
-      launch(the_library.HcclBatchSendRecv, comm, on, items.data(),
-             static_cast<uint32_t>(items.size()));
+    std::vector<HcclSendRecvItem> items;
+    std::vector<Hccl4pyCallDescription> descriptions;
+    items.reserve(batch.size());
+    descriptions.reserve(batch.size());
+    for (const auto& [direction, peer, how] : batch) {
+      // HCCL wants a pointer even for an empty item.
+      void* const buffer = how.count != 0 ? static_cast<void*>(at[items.size()].address()) : &items;
+      items.push_back({direction, buffer, how.count, how.type, peer});
+      descriptions.push_back(how.description);
+    }
+    if (items.empty()) return;
+    Described::launch_described(descriptions.data(), the_library.HcclBatchSendRecv, comm, on,
+                                items.data(), static_cast<uint32_t>(items.size()));
   };
 }
 
-HcclSendRecvItem item_for(const Communicator& self, const Operand& operand, Object peer) {
-  const uint32_t rank = to_member(peer, "peer", self.size());
-  const Moving how(operand);
-  return {operand.is_written ? HCCL_RECV : HCCL_SEND, nullptr, how.count, how.type, rank};
-}
-
-nb::object transfer(Communicator& self, Operand operand, Object peer, Object result, Mode mode) {
-  const HcclSendRecvItem item = item_for(self, operand, peer);
-  if (item.remoteRank == self.rank())
-    raise(PyExc_ValueError, "peer is ", item.remoteRank,
+nb::object transfer(Communicator& self, Operand operand, Object peer, Object tag, Mode mode) {
+  const Item item(self, operand, peer, tag);
+  if (item.peer == self.rank())
+    raise(PyExc_ValueError, "peer is ", item.peer,
           ", this rank itself; only batch_send_recv can send to oneself");
-  return self.submit(lane_for(item.sendRecvType, item.remoteRank), {&operand, 1}, result, mode,
-                     single_launch(item));
+  return self.submit(item.lane(), {&operand, 1},
+                     operand.is_written ? result_of(operand) : nb::none(), mode, item);
 }
 
-nb::object send(Communicator& self, Object x, Object peer, Object async_op, Object stream) {
-  return transfer(self, input(x), peer, nb::none(), {async_op, stream});
+nb::object send(Communicator& self, Object x, Object peer, Object tag, Object async_op,
+                Object stream) {
+  return transfer(self, input(x), peer, tag, {async_op, stream});
 }
 
-nb::object recv(Communicator& self, Object out, Object peer, Object async_op, Object stream) {
-  return transfer(self, output(out), peer, out, {async_op, stream});
+nb::object recv(Communicator& self, Object out, Object peer, Object tag, Object async_op,
+                Object stream) {
+  return transfer(self, output(out), peer, tag, {async_op, stream});
 }
 
 // A call for each item, in its own lane, so that none holds up a later send or receive.
-nb::object submit_apart(Communicator& self, Operands operands,
-                        std::span<const HcclSendRecvItem> items, Object result, Mode mode) {
+nb::object submit_apart(Communicator& self, Operands operands, std::span<const Item> items,
+                        Object result, Mode mode) {
   std::vector<Operand> own_operands;
-  std::vector<HcclSendRecvItem> own_items;
+  std::vector<Item> own_items;
   std::vector<Call> calls;
   for (size_t i = 0; i < items.size(); ++i) {
-    if (items[i].remoteRank == self.rank()) {
+    if (items[i].peer == self.rank()) {
       own_operands.push_back(std::move(operands[i]));
       own_items.push_back(items[i]);
     } else {
-      calls.push_back({lane_for(items[i].sendRecvType, items[i].remoteRank), operands.subspan(i, 1),
-                       single_launch(items[i])});
+      calls.push_back({items[i].lane(), operands.subspan(i, 1), items[i]});
     }
   }
   // First, because the library refuses these unless they pair up.
@@ -74,23 +87,30 @@ nb::object submit_apart(Communicator& self, Operands operands,
 nb::object batch_send_recv(Communicator& self, Object sends, Object recvs, Object async_op,
                            Object stream) {
   std::vector<Operand> operands;
-  std::vector<HcclSendRecvItem> items;
+  std::vector<Item> items;
   nb::list outputs;
   for (const bool is_send : {true, false}) {
-    for (const Object entry : is_send ? sends : recvs) {
-      if (!(nb::isinstance<nb::tuple>(entry) || nb::isinstance<nb::list>(entry)) ||
-          nb::len(entry) != 2) {
-        raise(PyExc_TypeError, "each entry of ", is_send ? "sends" : "recvs",
-              " must be a pair (array, peer)");
-      }
+    const char* const list = is_send ? "sends" : "recvs";
+    const Object entries = is_send ? sends : recvs;
+    if (!nb::isinstance<nb::iterable>(entries))
+      raise(PyExc_TypeError, list, " must be a list of pairs (array, peer), not ",
+            type_name_of(entries));
+    for (const Object entry : entries) {
+      if (!is_list(entry) || nb::len(entry) < 2 || nb::len(entry) > 3)
+        raise(PyExc_TypeError, "each entry of ", list,
+              " must be a pair (array, peer), or (array, peer, tag)");
       const nb::object array = entry[0];
       operands.emplace_back(array, is_send ? "an array in sends" : "an array in recvs",
                             is_send ? Role::kInput : Role::kOutput);
-      items.push_back(item_for(self, operands.back(), entry[1]));
+      items.emplace_back(self, operands.back(), nb::object(entry[1]),
+                         nb::len(entry) == 3 ? nb::object(entry[2]) : nb::object());
       if (!is_send) outputs.append(array);
     }
   }
-  check_all_apart(operands);
+  for_each_overlap(operands, true, [](Operand& /*a*/, Operand& /*b*/) {
+    raise(PyExc_ValueError,
+          "an array in recvs overlaps another array of the batch; give it memory of its own");
+  });
   const Mode mode{async_op, stream};
   if (!self.takes_whole_batch(operands, mode))
     return submit_apart(self, operands, items, outputs, mode);
@@ -101,14 +121,16 @@ nb::object batch_send_recv(Communicator& self, Object sends, Object recvs, Objec
 
 void bind_point_to_point(nb::handle type) {
   bind_method<send>(
-      type, "send", "x, peer, *",
-      "Send `x` to `peer`. It completes only once the peer's recv of the same size has begun.");
-  bind_method<recv>(type, "recv", "out, peer, *",
+      type, "send", "x, peer, *, tag=0",
+      "Send `x` to `peer`. It completes only once the peer's recv of the same size has begun.\n\n"
+      "Transfers match in order. The host engine checks that their tags are equal.");
+  bind_method<recv>(type, "recv", "out, peer, *, tag=0",
                     "Fill `out` from `peer`, who sends exactly that many elements, and return it.");
   bind_method<batch_send_recv>(
       type, "batch_send_recv", "sends=(), recvs=(), *",
       "Run sends and receives together, so that their order cannot deadlock.\n\n"
-      "Each entry is (array, peer), of the size of its partner. Returns the list of "
+      "Each entry is (array, peer) or (array, peer, tag), of the size of its partner. Returns the "
+      "list of "
       "received arrays.");
 }
 

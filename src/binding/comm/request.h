@@ -18,8 +18,7 @@ using RequestPtr = std::shared_ptr<Request>;
 using Launch = std::function<void(const Operand* operands, HcclComm comm, aclrtStream stream)>;
 
 struct MemoryUse {
-  const std::byte* begin;
-  const std::byte* end;
+  Region region;
   bool is_written;
 };
 
@@ -42,6 +41,12 @@ struct Request : std::enable_shared_from_this<Request> {
     kFailed,  // The communicator has the cause.
   };
 
+  void add_uses(Operands touched) {
+    for (const Operand& operand : touched)
+      operand.for_each_region(
+          [&](Region region) { uses.push_back({std::move(region), operand.is_written}); });
+  }
+
   bool is_outstanding() const { return state < State::kReleasing; }
   bool has_failed() const { return state == State::kFailed; }
   bool is_finished() const { return state >= State::kDone; }
@@ -56,7 +61,7 @@ struct Request : std::enable_shared_from_this<Request> {
   std::vector<Operand> operands;
   std::vector<MemoryHold> holds;
   std::vector<StagingLease> buffers;
-  bool has_host_work = false;  // Before its launch or after its event: staging, or a division.
+  bool has_host_work = false;  // Before its launch or after its event: copies to or from a buffer.
 
   aclrtStream stream = nullptr;
   bool is_stream_foreign = false;  // The caller's or torch's, which others use too.

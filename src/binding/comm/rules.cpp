@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 
+#include "data_types.h"
+
 namespace hccl4py {
 namespace {
 
@@ -12,13 +14,15 @@ constexpr size_t kAverage = 4;
 
 size_t operation_index(nb::handle op) {
   if (nb::isinstance<nb::str>(op)) {
-    const auto* const found =
-        std::ranges::find(kOperations, std::string_view(nb::borrow<nb::str>(op).c_str()));
-    if (found != kOperations.end()) return static_cast<size_t>(found - kOperations.begin());
-  } else if (PyLong_Check(op.ptr()) && op >= nb::int_(0) && op < nb::int_(kAverage)) {
-    return nb::cast<size_t>(op);
+    for (size_t i = 0; i < kOperations.size(); ++i) {
+      if (PyUnicode_CompareWithASCIIString(op.ptr(), kOperations[i]) == 0) return i;
+    }
+  } else if (PyLong_Check(op.ptr()) && !PyBool_Check(op.ptr())) {
+    int overflow = 0;
+    const auto number = static_cast<size_t>(PyLong_AsLongAndOverflow(op.ptr(), &overflow));
+    if (number < kAverage) return number;
   }
-  raise(PyExc_ValueError, "op is ", nb::repr(op).c_str(),
+  raise(PyExc_ValueError, "op is ", text_of(nb::repr(op)),
         ", but must be 'sum', 'prod', 'max', 'min', 'avg' or an HcclReduceOp");
 }
 
@@ -31,11 +35,11 @@ nb::handle default_operation() {
 
 const char* operation_name(nb::handle op) { return kOperations[operation_index(op)]; }
 
-void Reducing::choose(nb::handle operation, const Operand& x, Operand& target, uint32_t divisor) {
+void Reducing::choose(nb::handle operation, Operands operands, uint32_t ranks) {
   const size_t index = operation_index(operation);
   const bool is_average = index == kAverage;
   op = is_average ? HCCL_REDUCE_SUM : static_cast<HcclReduceOp>(index);
-  const Element& element = *x.array.element;
+  const Element& element = *operands[0].array.element;
   const auto refuse = [&](const char* fix) {
     raise(PyExc_TypeError, "x is ", element.name, ", which op='", kOperations[index],
           "' cannot reduce; ", fix);
@@ -53,29 +57,43 @@ void Reducing::choose(nb::handle operation, const Operand& x, Operand& target, u
       if (op == HCCL_REDUCE_SUM)
         refuse("use 'max' for any and 'min' for all, or convert it to int32 to count");
       if (op == HCCL_REDUCE_PROD) op = HCCL_REDUCE_MIN;
+      description.reduction = HCCL4PY_REDUCE_TRUTH;
+      for (Operand& operand : operands) operand.is_truth = the_library.needs_device_memory;
       break;
     case Element::kOpaque:
       refuse("this type can only be moved, so convert it to a plain number type");
   }
-  if (is_average) target.divisor = divisor;
+  if (is_average) average(operands, ranks);
 }
 
-void check_all_apart(std::span<const Operand> operands) {
-  std::vector<const Operand*> sorted;
-  for (const Operand& operand : operands) {
-    if (operand.array.bytes() != 0) sorted.push_back(&operand);
+void Reducing::average(Operands operands, uint32_t ranks) {
+  if (!the_library.needs_device_memory) {
+    description.reduction = HCCL4PY_REDUCE_AVERAGE;
+    return;
   }
-  std::ranges::sort(sorted, {}, [](const Operand* operand) { return operand->array.data; });
-  const std::byte* used_end = nullptr;
-  const std::byte* written_end = nullptr;
-  for (const Operand* operand : sorted) {
-    const std::byte* const begin = operand->array.data;
-    if (std::less()(begin, operand->is_written ? used_end : written_end)) {
-      raise(PyExc_ValueError,
-            "an array in recvs overlaps another array of the batch; give it memory of its own");
+  description.reduction = HCCL4PY_REDUCE_SUM_TO_AVERAGE;
+  for (Operand& operand : operands) {
+    operand.widens = operand.array && is_half(type);
+    if (operand.is_written) operand.divisor = ranks;
+  }
+  if (!is_half(type)) return;
+  description.element = operands[0].array.element->engine_number();
+  type = HCCL_DATA_TYPE_FP32;
+}
+
+void for_each_overlap(Operands operands, bool only_written,
+                      const std::function<void(Operand&, Operand&)>& visit) {
+  std::vector<std::pair<Region, Operand*>> sorted;
+  sorted.reserve(operands.size());
+  for (Operand& operand : operands) {
+    if (operand.array.bytes() != 0) sorted.emplace_back(operand.array.region(), &operand);
+  }
+  std::ranges::sort(sorted, {}, [](const auto& entry) { return entry.first.begin; });
+  for (auto a = sorted.begin(); a != sorted.end(); ++a) {
+    for (auto b = a + 1; b != sorted.end() && b->first.begin < a->first.end; ++b) {
+      const bool counts = !only_written || a->second->is_written || b->second->is_written;
+      if (counts && a->first.overlaps(b->first)) visit(*a->second, *b->second);
     }
-    used_end = std::max(used_end, begin + operand->array.bytes(), std::less());
-    if (operand->is_written) written_end = used_end;
   }
 }
 
@@ -132,13 +150,37 @@ void Blocks::place(Operand& whole, Argument displs, size_t ranks) {
     raise(PyExc_ValueError, displs.name,
           " makes two blocks of out overlap; give each rank's block its own place");
   }
-  whole.parts = std::move(ranges);
+  // A strided output is written back whole, so what lies between its blocks has to go along.
+  if (array.layout) {
+    whole.is_read = true;
+  } else {
+    whole.parts = std::move(ranges);
+  }
+}
+
+Blocks Blocks::equal(size_t count, size_t ranks, size_t units) {
+  Blocks blocks(ranks, units);
+  for (size_t rank = 0; rank < ranks; ++rank) {
+    blocks.counts_[rank] = count * units;
+    blocks.displs_[rank] = rank * count * units;
+  }
+  return blocks;
+}
+
+Blocks Blocks::only(uint32_t rank, uint64_t count, size_t ranks) {
+  Blocks blocks(ranks, 1);
+  blocks.counts_[rank] = count;
+  return blocks;
 }
 
 void Blocks::check_own(const Operand& own, uint32_t rank) const {
-  if (own.array.count * units_ != counts_[rank]) {
-    raise(PyExc_ValueError, own.array.name, " has ", own.array.count, " elements, but ", name_, "[",
-          rank, "], this rank's entry, is ", counts_[rank] / units_);
+  if (units_ != 0) check_entry(own, name_, rank, counts_[rank] / units_);
+}
+
+void check_entry(const Operand& own, const char* list, uint32_t rank, uint64_t entry) {
+  if (own.array.count != entry) {
+    raise(PyExc_ValueError, own.array.name, " has ", own.array.count, " elements, but ", list, "[",
+          rank, "], this rank's entry, is ", entry);
   }
 }
 

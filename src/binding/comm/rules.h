@@ -1,6 +1,7 @@
 // What Communicator demands of its arguments. Each rule raises TypeError or ValueError.
 #pragma once
 
+#include <functional>
 #include <span>
 
 #include "abi/arguments.h"
@@ -33,25 +34,74 @@ inline void check_output(const Operand& x, const Operand& out, size_t count) {
   }
 }
 
+// A strided array is staged, which keeps the two apart.
 inline void check_apart(const Operand& x, const Operand& out, bool is_standard_in_place) {
-  if (!is_standard_in_place && x.overlaps(out)) {
+  if (is_standard_in_place || !x.array || !out.array || x.array.layout || out.array.layout) return;
+  if (x.array.bytes() != 0 && out.array.bytes() != 0 &&
+      std::less()(x.array.data, out.array.data + out.array.bytes()) &&
+      std::less()(out.array.data, x.array.data + x.array.bytes())) {
     raise(
         PyExc_ValueError,
         "x and out overlap, and not in this operator's in-place form; give out memory of its own");
   }
 }
 
-// No output may overlap any other operand.
-void check_all_apart(std::span<const Operand> operands);
+// Whether `part` lies in `whole`, this many bytes into it.
+inline bool is_block_of(const Operand& part, const Operand& whole, size_t offset) {
+  return !part.array.layout && !whole.array.layout && part.array.data == whole.array.data + offset;
+}
+
+// Calls visit(a, b) for each two operands that share memory, unless both are inputs and
+// `only_written`.
+void for_each_overlap(Operands operands, bool only_written,
+                      const std::function<void(Operand&, Operand&)>& visit);
 
 // The array must have exactly the sum of `length` counts, `stride` apart.
 void check_total(const Operand& operand, const char* name, const uint64_t* counts, size_t length,
                  size_t stride);
 
+// `own` must have as many elements as this rank's entry in a list of counts.
+void check_entry(const Operand& own, const char* list, uint32_t rank, uint64_t entry);
+
+// What the host engine is told beside an operator's arguments.
+struct Described {
+  explicit Described(const Array& array)
+      : description{array.method, array.element->is_native() ? 0 : array.element->engine_number(),
+                    0, HCCL4PY_REDUCE_AS_GIVEN} {}
+
+  template <class... Arguments>
+  void launch(const Arguments&... arguments) const {
+    const auto& [method, element, tag, reduction] = description;
+    if (method == nullptr && (element | tag | reduction) == 0) [[likely]]
+      return hccl4py::launch(arguments...);
+    launch_described(&description, arguments...);
+  }
+
+  template <class... Arguments>
+  static void launch_described(const Hccl4pyCallDescription* descriptions,
+                               const Arguments&... arguments) {
+    const auto forget = [](const void* /*descriptions*/) {
+      the_library.Hccl4pyDescribeCalls(nullptr);
+    };
+    const std::unique_ptr<const void, decltype(forget)> scope(descriptions);
+    the_library.Hccl4pyDescribeCalls(descriptions);
+    hccl4py::launch(arguments...);
+  }
+
+  // Unless it is already part of another.
+  void belongs_to(const char* method, uint32_t tag) {
+    if (description.method == nullptr) description.method = method;
+    description.tag = tag;
+  }
+
+  Hccl4pyCallDescription description;
+};
+
 // How an array travels unchanged.
-struct Moving {
+struct Moving : Described {
   explicit Moving(const Operand& operand)
-      : type(checked(operand.array.element->moved_as)),
+      : Described(operand.array),
+        type(checked(operand.array.element->moved_as)),
         units(operand.array.element->moved_units),
         count(operand.array.count * units) {}
 
@@ -65,12 +115,14 @@ nb::handle default_operation();
 // 'sum', 'prod', 'max', 'min' or 'avg'.
 const char* operation_name(nb::handle op);
 
-// How an array is reduced. For an average, this sets the target's divisor.
-struct Reducing {
-  Reducing(nb::handle operation, const Operand& x, Operand& target, uint32_t divisor)
-      : type(x.array.element->reduced_as), units(x.array.element->reduced_units) {
-    if (!operation.is(default_operation()) || x.array.element->kind > Element::kComplex)
-      choose(operation, x, target, divisor);
+// How arrays of one type are reduced among `ranks`. It marks those that a chip needs converted.
+struct Reducing : Described {
+  Reducing(nb::handle operation, Operands operands, uint32_t ranks)
+      : Described(operands[0].array),
+        type(operands[0].array.element->reduced_as),
+        units(operands[0].array.element->reduced_units) {
+    if (!operation.is(default_operation()) || operands[0].array.element->kind > Element::kComplex)
+      choose(operation, operands, ranks);
   }
 
   HcclDataType type;
@@ -78,7 +130,8 @@ struct Reducing {
   HcclReduceOp op = HCCL_REDUCE_SUM;
 
  private:
-  void choose(nb::handle operation, const Operand& x, Operand& target, uint32_t divisor);
+  void choose(nb::handle operation, Operands operands, uint32_t ranks);
+  void average(Operands operands, uint32_t ranks);
 };
 
 // The blocks of a V form within one array, in units of the HCCL type.
@@ -90,11 +143,23 @@ class Blocks {
   };
   Blocks(Operand& whole, Argument counts, Argument displs, size_t ranks, size_t units);
 
+  // Packed, with `count` elements each.
+  static Blocks equal(size_t count, size_t ranks, size_t units);
+  // `count` units for one rank, and nothing for the others.
+  static Blocks only(uint32_t rank, uint64_t count, size_t ranks);
+
   const uint64_t* counts() const { return counts_.data(); }
+  // For a block that stays where it is.
+  void skip(uint32_t rank) { counts_[rank] = 0; }
   const uint64_t* displs() const { return displs_.data(); }
+  // In bytes, within an array of this type.
+  size_t offset_of(uint32_t rank, const Element& element) const {
+    return units_ == 0 ? 0 : displs_[rank] / units_ * element.bytes;
+  }
   void check_own(const Operand& own, uint32_t rank) const;
 
  private:
+  Blocks(size_t ranks, size_t units) : name_(""), units_(units), counts_(ranks), displs_(ranks) {}
   void place(Operand& whole, Argument displs, size_t ranks);
 
   const char* name_;

@@ -4,25 +4,56 @@
 #include <bit>
 #include <cstring>
 
+#include "arrays/tensor.h"
+
 namespace hccl4py {
 namespace {
 
-bool is_staged(const Operand& operand) {
-  return the_library.needs_device_memory && operand.array && !operand.array.device &&
-         operand.array.bytes() != 0;
+size_t staged_bytes(const Operand& operand) {
+  return is_staged(operand) ? operand.array.bytes() * (operand.widens ? 2 : 1)
+                            : operand.scratch_bytes;
 }
 
-void divide_on_device(const Operand& operand) {
-  const size_t bytes = operand.array.bytes();
-  std::vector<std::byte> copy(bytes);
-  copy_now(copy.data(), operand.array.data, bytes, ACL_MEMCPY_DEVICE_TO_HOST);
-  divide(*operand.array.element, copy.data(), bytes, operand.divisor);
-  copy_now(operand.array.data, copy.data(), bytes, ACL_MEMCPY_HOST_TO_DEVICE);
+bool is_out_of_reach(const Array& array) { return array.device && the_library.needs_device_memory; }
+
+void check_whole(Array& array) {
+  if (!follow_storage(array))
+    throw Failure{HCCL_E_PARA, "",
+                  std::string(array.name) + " was resized while its call was queued"};
+}
+
+void read_into_buffer(Operand& operand) {
+  Array& array = operand.array;
+  check_whole(array);
+  if (is_out_of_reach(array)) {
+    copy_now(operand.staged_on_host, array.data, array.bytes(), ACL_MEMCPY_DEVICE_TO_HOST);
+  } else {
+    array.pack(operand.staged_on_host);
+  }
+  if (operand.is_truth) normalise_truths(operand.staged_on_host, array.count);
+  if (operand.widens)
+    widen(array.element->reduced_as, operand.staged_on_host,
+          array.count * array.element->reduced_units);
+}
+
+void write_from_buffer(Operand& operand) {
+  Array& array = operand.array;
+  std::byte* const result = operand.staged_on_host;
+  check_whole(array);
+  if (operand.widens || operand.divisor != 1)
+    divide_and_narrow(array.element->reduced_as, result, array.count * array.element->reduced_units,
+                      operand.divisor);
+  if (is_out_of_reach(array))
+    return copy_now(array.data, result, array.bytes(), ACL_MEMCPY_HOST_TO_DEVICE);
+  if (!operand.parts) return array.unpack(result);
+  for (const ByteRange range : *operand.parts)
+    std::memcpy(array.data + range.offset, result + range.offset, range.bytes);
 }
 
 void queue_copy(void* to, const void* from, size_t bytes, aclrtMemcpyKind kind,
                 aclrtStream stream) {
-  call(the_library.aclrtMemcpyAsync, to, bytes, from, bytes, kind, stream);
+  if (bytes != 0 && the_library.needs_device_memory)
+    call(the_library.aclrtMemcpyAsync, to, bytes, from, bytes, kind, stream);
 }
 
 }  // namespace
@@ -31,6 +62,7 @@ StagingBuffer::StagingBuffer(size_t size) : bytes(size) {
   void* address = nullptr;
   call(the_library.aclrtMalloc, &address, bytes, ACL_MEM_MALLOC_HUGE_FIRST);
   device.reset(address);
+  if (!the_library.needs_device_memory) return;
   call(the_library.aclrtMallocHost, &address, bytes);
   pinned.reset(address);
 }
@@ -66,49 +98,49 @@ void StagingPool::give_back(std::vector<StagingLease>& buffers) {
   buffers.clear();
 }
 
-bool needs_host_work(const Operand& operand) { return is_staged(operand) || operand.divisor != 1; }
+bool is_staged(const Operand& operand) {
+  const Array& array = operand.array;
+  if (!array || array.bytes() == 0 || array.is_npu_tensor()) return false;
+  return array.layout || operand.must_stage ||
+         (the_library.needs_device_memory &&
+          (!array.device || operand.widens || operand.divisor != 1));
+}
 
 void stage(Operands operands, StagingPool& pool, std::vector<StagingLease>& buffers) {
-  for (Operand& operand : operands) {
-    const size_t bytes = is_staged(operand) ? operand.array.bytes() : operand.scratch_bytes;
+  for (size_t first = 0, end = 0; first < operands.size(); first = end) {
+    size_t bytes = 0;
+    do {
+      bytes += staged_bytes(operands[end++]);
+    } while (end < operands.size() && operands[end].joins_previous);
     if (bytes == 0) continue;
-    operand.staging = buffers.emplace_back(pool.take(bytes)).get();
-    operand.staged_address = operand.staging->on_device();
-    if (operand.is_read) std::memcpy(operand.staging->on_host(), operand.array.data, bytes);
+    StagingBuffer& buffer = *buffers.emplace_back(pool.take(bytes));
+    buffer.upload_bytes = operands[first].is_read ? bytes : 0;
+    buffer.download_bytes = operands[first].is_written ? bytes : 0;
+    size_t offset = 0;
+    for (Operand& operand : operands.subspan(first, end - first)) {
+      operand.staged_address = buffer.on_device() + offset;
+      operand.staged_on_host = buffer.on_host() + offset;
+      offset += staged_bytes(operand);
+      if (operand.is_read) read_into_buffer(operand);
+    }
   }
 }
 
-void queue_uploads(Operands operands, aclrtStream stream) {
-  for (const Operand& operand : operands) {
-    if (operand.staging != nullptr && operand.is_read)
-      queue_copy(operand.address(), operand.staging->on_host(), operand.array.bytes(),
-                 ACL_MEMCPY_HOST_TO_DEVICE, stream);
-  }
+void queue_uploads(std::span<const StagingLease> buffers, aclrtStream stream) {
+  for (const StagingLease& buffer : buffers)
+    queue_copy(buffer->on_device(), buffer->on_host(), buffer->upload_bytes,
+               ACL_MEMCPY_HOST_TO_DEVICE, stream);
 }
 
-void queue_downloads(Operands operands, aclrtStream stream) {
-  for (const Operand& operand : operands) {
-    if (operand.staging != nullptr && operand.is_written)
-      queue_copy(operand.staging->on_host(), operand.address(), operand.array.bytes(),
-                 ACL_MEMCPY_DEVICE_TO_HOST, stream);
-  }
+void queue_downloads(std::span<const StagingLease> buffers, aclrtStream stream) {
+  for (const StagingLease& buffer : buffers)
+    queue_copy(buffer->on_host(), buffer->on_device(), buffer->download_bytes,
+               ACL_MEMCPY_DEVICE_TO_HOST, stream);
 }
 
 void deliver(Operands operands) {
-  for (const Operand& operand : operands) {
-    if (!operand.is_written || operand.array.bytes() == 0) continue;
-    if (operand.staging != nullptr) {
-      operand.for_each_range([&](ByteRange range) {
-        std::memcpy(operand.array.data + range.offset, operand.staging->on_host() + range.offset,
-                    range.bytes);
-      });
-    }
-    if (operand.divisor == 1) continue;
-    if (operand.array.device && the_library.needs_device_memory) {
-      divide_on_device(operand);
-    } else {
-      divide(*operand.array.element, operand.array.data, operand.array.bytes(), operand.divisor);
-    }
+  for (Operand& operand : operands) {
+    if (operand.is_written && operand.staged_on_host != nullptr) write_from_buffer(operand);
   }
 }
 

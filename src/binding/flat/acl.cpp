@@ -61,6 +61,12 @@ void destroy_stream(Object stream) {
   if (unreported) throw Failure(*unreported);
 }
 
+Array contiguous_array(Object object, const char* name, Role role) {
+  Array array = host_array(object, name, role);
+  if (array.layout) raise(PyExc_ValueError, name, " is not C-contiguous; pass a contiguous one");
+  return array;
+}
+
 void copy(void* to, const void* from, size_t bytes, aclrtMemcpyKind kind) {
   library();
   const WithoutGil released;
@@ -91,12 +97,12 @@ void release(Object address) {
 }
 
 void copy_to_device(Object address, Object source) {
-  const Array array = host_array(source, "source", Role::kInput);
+  const Array array = contiguous_array(source, "source", Role::kInput);
   copy(to_address(address, "address"), array.data, array.bytes(), ACL_MEMCPY_HOST_TO_DEVICE);
 }
 
 void copy_to_host(Object destination, Object address) {
-  const Array array = host_array(destination, "destination", Role::kOutput);
+  const Array array = contiguous_array(destination, "destination", Role::kOutput);
   copy(array.data, to_address(address, "address"), array.bytes(), ACL_MEMCPY_DEVICE_TO_HOST);
 }
 

@@ -1,0 +1,174 @@
+#include "arrays/layout.h"
+
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+
+namespace hccl4py {
+namespace {
+
+size_t magnitude(const Layout::Axis& axis) { return static_cast<size_t>(std::abs(axis.stride)); }
+size_t reach(const Layout::Axis& axis) { return (axis.length - 1) * magnitude(axis); }
+
+}  // namespace
+
+std::shared_ptr<const Layout> Layout::of(std::span<const Axis> axes, size_t element_bytes) {
+  Layout layout;
+  layout.run_bytes_ = element_bytes;
+  if (element_bytes == 0 || std::ranges::count(axes, 0U, &Axis::length) != 0) return nullptr;
+  for (auto axis = axes.rbegin(); axis != axes.rend(); ++axis) {
+    if (axis->length == 1) continue;
+    if (layout.axes_.empty() && axis->stride == static_cast<ptrdiff_t>(layout.run_bytes_)) {
+      layout.run_bytes_ *= axis->length;
+    } else {
+      layout.axes_.insert(layout.axes_.begin(), *axis);
+    }
+  }
+  if (layout.axes_.empty()) return nullptr;
+  layout.end_ = static_cast<ptrdiff_t>(layout.run_bytes_);
+  for (const Axis& axis : layout.axes_)
+    (axis.stride < 0 ? layout.begin_ : layout.end_) +=
+        static_cast<ptrdiff_t>(axis.length - 1) * axis.stride;
+  return std::make_shared<const Layout>(std::move(layout));
+}
+
+size_t Layout::runs() const {
+  size_t count = 1;
+  for (const Axis& axis : axes_) count *= axis.length;
+  return count;
+}
+
+template <class Visitor>
+void Layout::for_each_run(const Visitor& visit, size_t axis, ptrdiff_t offset) const {
+  const auto [length, stride] = axes_[axis];
+  if (axis + 1 == axes_.size()) {
+    for (size_t i = 0; i < length; ++i, offset += stride) visit(offset);
+  } else {
+    for (size_t i = 0; i < length; ++i, offset += stride) for_each_run(visit, axis + 1, offset);
+  }
+}
+
+// Whether each axis steps over all the finer ones, as in any slice or transpose.
+bool Layout::is_nested() const {
+  std::vector<Axis> axes = axes_;
+  std::ranges::sort(axes, {}, magnitude);
+  size_t extent = run_bytes_;
+  for (const Axis& axis : axes) {
+    if (magnitude(axis) < extent) return false;
+    extent += reach(axis);
+  }
+  return true;
+}
+
+bool Layout::has_gaps() const {
+  return runs() * run_bytes_ != static_cast<size_t>(end_ - begin_) || !is_nested();
+}
+
+bool Layout::overlaps_itself() const {
+  if (is_nested()) return false;
+  if (runs() * run_bytes_ > static_cast<size_t>(end_ - begin_)) return true;
+  std::vector<ptrdiff_t> offsets;
+  for_each_run([&](ptrdiff_t offset) { offsets.push_back(offset); });
+  std::ranges::sort(offsets);
+  return std::ranges::adjacent_find(offsets, [&](ptrdiff_t a, ptrdiff_t b) {
+           return static_cast<size_t>(b - a) < run_bytes_;
+         }) != offsets.end();
+}
+
+template <bool Packs>
+void Layout::copy(std::byte* data, std::byte* packed) const {
+  // A length that the compiler knows makes each copy one load and one store.
+  const auto copy_runs = [&](auto bytes) {
+    for_each_run([data, bytes, &packed](ptrdiff_t offset) {
+      std::memcpy(Packs ? packed : data + offset, Packs ? data + offset : packed, bytes);
+      packed += bytes;
+    });
+  };
+  switch (run_bytes_) {
+    case 1:
+      return copy_runs(std::integral_constant<size_t, 1>());
+    case 2:
+      return copy_runs(std::integral_constant<size_t, 2>());
+    case 4:
+      return copy_runs(std::integral_constant<size_t, 4>());
+    case 8:
+      return copy_runs(std::integral_constant<size_t, 8>());
+    default:
+      return copy_runs(run_bytes_);
+  }
+}
+
+void Layout::pack(std::byte* packed, const std::byte* data) const {
+  copy<true>(const_cast<std::byte*>(data), packed);
+}
+
+void Layout::unpack(std::byte* data, const std::byte* packed) const {
+  copy<false>(data, const_cast<std::byte*>(packed));
+}
+
+Region Region::of(const std::byte* data, size_t bytes,
+                  const std::shared_ptr<const Layout>& layout) {
+  if (!layout) return {data, data + bytes};
+  return {data + layout->begin(), data + layout->end(), layout->has_gaps() ? layout : nullptr};
+}
+
+bool Region::operator==(const Region& other) const {
+  return begin == other.begin && end == other.end &&
+         (layout && other.layout ? *layout == *other.layout : layout == other.layout);
+}
+
+// Modulo a stride, the axes that are multiples of it add nothing to a region's extent.
+bool Region::is_apart_modulo(const Region& other, size_t modulus) const {
+  const auto extent = [&](const Region& region) {
+    auto bytes = static_cast<size_t>(region.end - region.begin);
+    if (!region.layout) return bytes;
+    for (const Layout::Axis& axis : region.layout->axes_)
+      bytes -= magnitude(axis) % modulus == 0 ? reach(axis) : 0;
+    return bytes;
+  };
+  const auto phase = [&](const Region& region) {
+    return reinterpret_cast<uintptr_t>(region.begin) % modulus;
+  };
+  const size_t distance = (phase(other) + modulus - phase(*this)) % modulus;
+  return extent(*this) <= distance && distance + extent(other) <= modulus;
+}
+
+std::vector<std::pair<const std::byte*, const std::byte*>> Region::sorted_runs() const {
+  if (!layout) return {{begin, end}};
+  // An axis that stays in place, as in a broadcast, adds no memory.
+  Layout distinct = *layout;
+  for (Layout::Axis& axis : distinct.axes_) axis.length = axis.stride == 0 ? 1 : axis.length;
+  std::vector<std::pair<const std::byte*, const std::byte*>> runs;
+  const std::byte* const data = begin - layout->begin();
+  distinct.for_each_run([&](ptrdiff_t offset) {
+    runs.emplace_back(data + offset, data + offset + layout->run_bytes_);
+  });
+  std::ranges::sort(runs);
+  return runs;
+}
+
+bool Region::overlaps(const Region& other) const {
+  if (begin == end || other.begin == other.end || !std::less()(begin, other.end) ||
+      !std::less()(other.begin, end))
+    return false;
+  if ((!layout && !other.layout) || begin == other.begin) return true;
+  // Slices of one array mostly part along one of its axes, which shows without a look at each run.
+  size_t common = 0;
+  for (const Layout* each : {layout.get(), other.layout.get()}) {
+    if (each == nullptr) continue;
+    for (const Layout::Axis& axis : each->axes_) {
+      if (axis.stride != 0 && is_apart_modulo(other, magnitude(axis))) return false;
+      common = std::gcd(common, magnitude(axis));
+    }
+  }
+  if (common != 0 && is_apart_modulo(other, common)) return false;
+  const auto ours = sorted_runs();
+  const auto theirs = other.sorted_runs();
+  for (auto a = ours.begin(), b = theirs.begin(); a != ours.end() && b != theirs.end();) {
+    if (a->first < b->second && b->first < a->second) return true;
+    ++(a->second <= b->first ? a : b);
+  }
+  return false;
+}
+
+}  // namespace hccl4py

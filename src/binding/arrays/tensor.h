@@ -1,0 +1,34 @@
+// torch's tensors. Nothing here imports torch.
+#pragma once
+
+#include "arrays/array.h"
+
+namespace hccl4py {
+
+inline constinit ForeignType tensor_type("torch", "Tensor");
+
+// A Tensor or a Parameter, and no other subclass.
+bool is_plain_tensor(nb::handle object);
+// Unlike a stand-in with the same attributes.
+inline bool is_torch_tensor(const Array& array) {
+  return array.kind == Array::Kind::kTensor && tensor_type.includes(array.object);
+}
+
+void describe_plain_tensor(Array& array);
+void describe_any_tensor(Array& array);
+
+// Raises if this is a tensor whose gradient the call would lose.
+void check_no_gradient(nb::handle object, const char* name);
+
+// torch may move or free a CPU tensor's memory whenever Python code runs. This finds its address
+// afresh, and says whether it is all still there. It runs no Python code itself.
+bool follow_storage(Array& array);
+inline void require_storage(Array& array) {
+  if (!follow_storage(array))
+    raise(PyExc_ValueError, array.name, " was resized by another thread during the call");
+}
+
+// Tells autograd that these are written, as an in-place operator would.
+void bump_versions(const nb::list& tensors);
+
+}  // namespace hccl4py
