@@ -64,17 +64,20 @@ def _extreme(choose, wants_negative_zero, a, b):
 
 
 def reduce(op, arrays):
-    """Combine in rank order, 16-bit floats in FP32, with one canonical NaN."""
+    """Combine in rank order, 16-bit floats in FP32, rounding to them once, with one NaN."""
     dtype = arrays[0].dtype
     wide = np.float32 if is_float(dtype) and dtype.itemsize == 2 else dtype
     combine = {
         "sum": np.add,
+        "avg": np.add,
         "prod": np.multiply,
         "max": functools.partial(_extreme, np.maximum, False),
         "min": functools.partial(_extreme, np.minimum, True),
     }[op]
     with np.errstate(all="ignore"):
         total = functools.reduce(combine, [array.astype(wide) for array in arrays])
+        if op == "avg":
+            total /= np.array(len(arrays), wide)
         if is_float(dtype):
             total[np.isnan(total)] = np.nan
         return total.astype(dtype)

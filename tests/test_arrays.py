@@ -7,10 +7,11 @@ import gc
 import ml_dtypes
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import as_strided
 
 import hccl4py
 import reference
-from harness import comm_threads, on_both_engines, two_ranks
+from harness import comm_threads, fresh, on_both_engines, two_ranks
 
 
 class OnlyDlpack:
@@ -60,10 +61,11 @@ def test_the_shapes_of_new_outputs():
             (comm.reduce_scatter, (4, 3)),
             (comm.reduce_scatter, (3, 2)),
             (comm.all_to_all, (3, 2)),
+            (comm.all_to_all, (4, 3)),
         ]
         return [method(np.zeros(shape)).shape for method, shape in calls]
 
-    assert comm_threads(2, body)[0] == [(4, 3), (2,), (2, 3), (3,), (3, 2)]
+    assert comm_threads(2, body)[0] == [(4, 3), (2,), (2, 3), (3,), (6,), (4, 3)]
 
 
 @pytest.mark.parametrize(
@@ -122,13 +124,13 @@ def read_only(x):
 
 GRID, F4 = np.arange(12.0).reshape(3, 4), np.zeros(4)
 REFUSALS = [
-    (ValueError, "x is not C-contiguous", lambda c: c.all_reduce(GRID[:, 0])),
-    (ValueError, "x is not C-contiguous", lambda c: c.all_gather(F4[::-1])),
-    (ValueError, "x is not C-contiguous", lambda c: c.send(np.broadcast_to(F4[:1], (4,)), 1)),
-    (ValueError, "x is not C-contiguous", lambda c: c.broadcast(GRID.T)),
-    (ValueError, "x is not C-contiguous", lambda c: c.broadcast(memoryview(GRID.T))),
-    (ValueError, "x is not C-contiguous", lambda c: c.broadcast(OnlyDlpack(GRID.T))),
-    (ValueError, "out is not C-contiguous", lambda c: c.recv(GRID[:, ::2], 1)),
+    (
+        ValueError,
+        "x has elements that overlap",
+        lambda c: c.all_reduce(as_strided(F4, (3, 2), (8, 8))),
+    ),
+    (ValueError, "out has elements that overlap", lambda c: c.recv(as_strided(F4, (4,), (0,)), 1)),
+    (ValueError, "overlap", lambda c: c.batch_send_recv([(GRID[0], 1)], [(GRID[:, 0], 1)])),
     (ValueError, "x has foreign byte order", lambda c: c.all_reduce(F4.astype(">f8"))),
     (ValueError, "x has foreign byte order", lambda c: c.all_reduce(memoryview(F4.astype(">f8")))),
     (ValueError, "x has foreign byte order", lambda c: c.broadcast(np.zeros(2, [("a", ">i4")]))),
@@ -146,7 +148,23 @@ REFUSALS = [
     (TypeError, "x is complex128", lambda c: c.all_reduce(np.zeros(2, complex), op="prod")),
     (TypeError, "x is int64", lambda c: c.all_reduce(np.zeros(2, int), op="avg")),
     (ValueError, "op is 'mean'", lambda c: c.all_reduce(F4, op="mean")),
-    (TypeError, "x must be an array", lambda c: c.all_reduce([1.0])),
+    (ValueError, "op is True", lambda c: c.all_reduce(F4, op=True)),
+    (ValueError, "op is None", lambda c: c.all_reduce(1, op=None)),
+    (ValueError, "op is 4", lambda c: c.all_reduce([F4], op=4)),
+    (ValueError, "op is .*ud800", lambda c: c.all_reduce(F4, op="\ud800")),
+    (ValueError, "op is .sum.x00", lambda c: c.reduce_scatter(F4, op="sum\0")),
+    (TypeError, "an array in x must be an array", lambda c: c.all_reduce([1.0])),
+    (TypeError, "x must be an array", lambda c: c.all_gather([F4])),
+    (TypeError, "x is a list", lambda c: c.all_reduce([F4], [F4])),
+    (ValueError, "two arrays in x overlap", lambda c: c.all_reduce([F4, F4[1:]])),
+    (TypeError, "no Python number holds", lambda c: c.all_reduce(np.longdouble(1) / 3)),
+    (TypeError, "no Python number holds", lambda c: c.broadcast(np.timedelta64(1, "ns"))),
+    (OverflowError, "128 bits", lambda c: c.all_gather(2**127)),
+    (TypeError, "without counts", lambda c: c.all_gather_v(F4, async_op=True)),
+    (ValueError, "this rank's entry, is 3", lambda c: c.gather_v(F4, None, [3, 1], root=1)),
+    (ValueError, "sum of counts is 5", lambda c: c.scatter_v(F4, np.zeros(2), [2, 3])),
+    (ValueError, "sequence of 2 objects", lambda c: c.scatter_object([1])),
+    (OverflowError, "tag", lambda c: c.send(F4, 1, tag=2**32)),
     (TypeError, "x is a number", lambda c: c.all_reduce(1.0, async_op=True)),
     (ValueError, "x is read-only", lambda c: c.all_reduce(read_only(np.zeros(2)))),
     (ValueError, "x is read-only", lambda c: c.broadcast(b"ab", root=1)),
@@ -162,7 +180,7 @@ REFUSALS = [
     (ValueError, "overlap", lambda c: c.all_gather(F4[2:], F4)),
     (ValueError, "overlap", lambda c: c.reduce_scatter(F4, F4[2:])),
     (ValueError, "overlap", lambda c: c.all_to_all(F4, F4)),
-    (ValueError, "overlap", lambda c: c.all_gather_v(F4[:2], F4, [2, 2])),
+    (ValueError, "overlap", lambda c: c.all_gather_v(F4[1:3], F4, [2, 2])),
     (ValueError, "overlap", lambda c: c.batch_send_recv([(F4, 1)], [(F4[3:], 1)])),
     (
         ValueError,
@@ -187,11 +205,7 @@ REFUSALS = [
     (ValueError, "root is 2", lambda c: c.broadcast(F4, root=2)),
     (ValueError, "this rank itself", lambda c: c.send(F4, 0)),
     (TypeError, "must be a pair", lambda c: c.batch_send_recv([F4])),
-    (
-        ValueError,
-        "op='avg' cannot be used with stream=",
-        lambda c: c.all_reduce(c.empty(1, "float32"), op="avg", stream=1),
-    ),
+    (ValueError, "stream= does not allow staging", lambda c: c.all_reduce(F4[::2], stream=1)),
     (hccl4py.HcclError, "stream is null", lambda c: c.barrier(stream=0)),
     (TypeError, "dtype is", lambda c: c.empty(1, object)),
     (ValueError, "negative", lambda c: c.empty((2, -1), "int8")),
@@ -242,17 +256,69 @@ def test_empty_can_be_viewed_and_outlives_its_communicator():
 
 
 @on_both_engines
-def test_averages_in_half_and_staging_of_many_sizes():
+def test_staging_of_many_sizes():
     def body(comm):
-        arrays = [np.full(3**power, 2 * comm.rank + 1, np.float16) for power in (*range(6, 14), 6)]
-        return {value for x in arrays for value in np.unique(comm.all_reduce(x, op="avg"))}
+        arrays = [np.full(2 * 3**power, comm.rank + 1, np.float16) for power in (*range(6, 14), 6)]
+        return {value for x in arrays for value in np.unique(comm.all_reduce(x[::2]))}
 
-    assert comm_threads(2, body) == [{2}] * 2
+    assert comm_threads(2, body) == [{3}] * 2
 
 
-def test_averages_in_double():
-    found = comm_threads(3, lambda comm: comm.all_reduce(np.array([comm.rank % 2.0]), op="avg")[0])
-    assert found == [1 / 3] * 3
+@on_both_engines
+def test_an_average_is_rounded_once():
+    def body(comm):
+        for dtype in (np.float16, ml_dtypes.bfloat16):
+            limits = ml_dtypes.finfo(dtype)
+            values = np.array([40000, 3 * limits.smallest_subnormal, -60000, 1 + limits.eps], dtype)
+            for count in (4, 400_000):
+                x = np.resize(values, count)
+                assert (comm.all_reduce(x.copy(), op="avg") == x).all()
+
+    comm_threads(3, body)
+
+
+def test_an_average_does_not_wait_for_the_peer():
+    with two_ranks() as comms:
+        works = [
+            comm.all_reduce(np.array([comm.rank / 3]), op="avg", async_op=True) for comm in comms
+        ]
+        assert [work.wait()[0] for work in works] == [1 / 6] * 2
+
+
+@on_both_engines
+def test_truth_values_reduce_by_truth_whatever_their_bytes():
+    rows = np.array([[2, 0, 128, 0, 255, 1], [1, 0, 2, 4, 0, 16], [4, 0, 1, 0, 0, 16]], np.uint8)
+
+    def body(comm):
+        for repeats in (1, 100_000):
+            for op, expected in (("max", rows.any(0)), ("min", rows.all(0)), ("prod", rows.all(0))):
+                flags = np.tile(rows[comm.rank], repeats).view(bool)
+                assert comm.all_reduce(flags, op=op).tobytes() == expected.tobytes() * repeats
+
+    comm_threads(3, body)
+
+
+def with_jax_arrays():
+    import jax.numpy as jnp
+
+    def body(comm):
+        for dtype in (jnp.float32, jnp.bfloat16, jnp.int8):
+            x = jnp.arange(6, dtype=dtype).reshape(2, 3) + comm.rank
+            gathered = comm.all_gather(x)
+            assert (type(gathered), gathered.dtype) == (np.ndarray, dtype)
+            assert gathered.tolist() == [[0, 1, 2], [3, 4, 5], [1, 2, 3], [4, 5, 6]]
+            total = comm.all_reduce(x.T, np.empty(6, dtype), async_op=True).wait()
+            assert total.tolist() == [1, 7, 3, 9, 5, 11]
+            with pytest.raises(ValueError, match="x is read-only"):
+                comm.all_reduce(x)
+        return x[0, 0].item()
+
+    return comm_threads(2, body)
+
+
+@pytest.mark.parametrize("chip", ["", "a3"])
+def test_jax_arrays_are_inputs(chip):
+    assert fresh(with_jax_arrays, HCCL4PY_CHIP=chip, JAX_PLATFORMS="cpu") == [0, 1]
 
 
 class OnDevice(OnlyDlpack):

@@ -36,6 +36,54 @@ DISAGREEMENTS = {
         "FP32",
     ),
     "op": (lambda c, b: c.all_reduce(b, op="max"), lambda c, b: c.all_reduce(b), "MAX", "SUM"),
+    "avg": (lambda c, b: c.all_reduce(b, op="avg"), lambda c, b: c.all_reduce(b), "AVG", "SUM"),
+    "complex": (
+        lambda c, b: c.all_reduce(b.view(np.complex64)),
+        lambda c, b: c.all_reduce(b),
+        "count=150000, type=complex64",
+        "count=300000, type=FP32",
+    ),
+    "bool": (
+        lambda c, b: c.all_reduce(np.ones(4, bool), op="max"),
+        lambda c, b: c.all_reduce(np.ones(4, np.uint8), op="max"),
+        "type=bool",
+        "type=UINT8",
+    ),
+    "types that only move": (
+        lambda c, b: c.broadcast(np.zeros(2, "M8[s]")),
+        lambda c, b: c.broadcast(np.zeros(2, "M8[ns]")),
+        "count=2, type=datetime64[s]",
+        "count=2, type=datetime64[ns]",
+    ),
+    "an object": (
+        lambda c, b: c.broadcast_object(1),
+        lambda c, b: c.broadcast(np.zeros(1, np.int64)),
+        "broadcast_object(root=0)",
+        "broadcast(count=1",
+    ),
+    "a number": (
+        lambda c, b: c.all_reduce(1),
+        lambda c, b: c.all_gather(1),
+        "all_reduce(a number)",
+        "all_gather(a number)",
+    ),
+    "split": (
+        lambda c, b: c.split(0),
+        lambda c, b: c.all_gather_object((0, 0)),
+        "split()",
+        "all_gather_object()",
+    ),
+    "gather's root": (
+        lambda c, b: c.gather(b[:0], root=1),
+        lambda c, b: c.gather(b[:0]),
+        "gather(root=1)",
+        "gather(root=0)",
+    ),
+    "a list's sizes": (
+        lambda c, b: c.all_reduce([b[:1], b[1:4]]),
+        lambda c, b: c.all_reduce([b[:2], b[2:4]]),
+        "all_reduce(a list",
+    ),
     "root": (
         lambda c, b: c.broadcast(b[:4], root=2),
         lambda c, b: c.broadcast(b[:4]),
@@ -111,6 +159,33 @@ def test_a_send_and_its_receive_disagree(sent, expected):
         assert not memory.any()
 
     comm_threads(2, body)
+
+
+def test_tags_are_checked_and_transfers_match_in_order():
+    def body(comm):
+        x = np.full(1, comm.rank + 1)
+        peer = 1 - comm.rank
+        assert comm.batch_send_recv([(x, peer, 9)], [(x * 0, peer, 9)])[0] == peer + 1
+        error = failure_of(comm.recv if comm.rank else comm.send, x, peer, tag=7 * comm.rank + 1)
+        assert_error(error, PARA, "tag=1", "tag=8")
+        assert x == comm.rank + 1
+
+    comm_threads(2, body)
+
+
+def test_an_object_is_not_received_as_an_array():
+    def body(comm):
+        x = np.zeros(1, np.int64)
+        error = failure_of(comm.recv, x, 0) if comm.rank else failure_of(comm.send_object, 5, 1)
+        assert_error(error, PARA, "send_object(peer=1)", "recv(count=1")
+
+    comm_threads(2, body)
+
+
+def test_shapes_do_not_matter():
+    shapes = [(6,), (2, 3), (3, 1, 2)]
+    found = comm_threads(3, lambda comm: comm.all_reduce(np.ones(shapes[comm.rank])).sum())
+    assert found == [18] * 3
 
 
 def test_a_disagreement_shows_though_a_third_rank_is_absent():

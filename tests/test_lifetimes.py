@@ -180,7 +180,8 @@ def test_exit_handlers_may_use_a_communicator_whenever_they_were_registered(tmp_
         """
 atexit.register(lambda: print("before", comm.all_reduce(1)))
 comm = hccl4py.init()
-atexit.register(lambda: print("after", comm.all_reduce(np.ones(1), async_op=True).future().result()))
+x = np.ones(1)
+atexit.register(lambda: print("after", comm.all_reduce(x, async_op=True).future().result()))
 half = comm.split(0)
 """,
     )

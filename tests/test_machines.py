@@ -33,6 +33,7 @@ from harness import (
     tell,
 )
 from hccl4py import _backend, acl
+from method_suite import every_method
 from operator_suite import Case
 from test_faults import interrupt_and_check, interrupted, loop_until_one_leaves
 from test_launching import SUM_TWICE
@@ -99,6 +100,10 @@ def operator_suite():
 @pytest.mark.parametrize("placement", [(0, 0, 1, 1), (0, 1, 1, 2, 2, 2), (0, 1, 0, 1, 1)], ids=str)
 def test_the_operator_suite(hosts, placement):
     assert min(spread_results(hosts, placement, operator_suite)) > 900
+
+
+def test_every_method(hosts):
+    assert spread_results(hosts, (0, 0, 1), every_method, (5, 200_001)) == [48] * 3
 
 
 def one_large_call_each():

@@ -10,10 +10,11 @@ import pytest
 
 import hccl4py
 import tables
-from harness import COMMAND, ROOT, TESTS, in_threads, output_of, run
+from harness import COMMAND, ROOT, TESTS, in_threads, output_of, results, run
 from hccl4py import acl
 from hccl4py._cli import exercise, selftest
 from hccl4py._cli.main import main
+from method_suite import every_method
 
 # As in Huawei's Makefiles, which give neither an rpath nor -pthread.
 FLAGS = ["-Wall", "-Wextra", "-Werror", "-fPIE", "-pie", "-Wl,-z,now"]
@@ -156,6 +157,11 @@ def test_selftest_passes_on_cann_pointed_at_the_sdk(sdk, chip):
     for report in (text, output_of(*COMMAND, "info", **variables)):
         assert "hccl4py's own SDK" in report
         assert f"rehearsed on CPUs: HCCL4PY_CHIP={chip}" in report
+
+
+def test_every_method_on_cann_pointed_at_the_sdk(sdk):
+    variables = {"HCCL4PY_BACKEND": "cann", "ASCEND_HOME_PATH": str(sdk), "HCCL4PY_CHIP": "a3"}
+    assert results(3, every_method, (0, 300), **variables) == [42] * 3
 
 
 def test_selftest_notices_a_wrong_result(monkeypatch, capsys):

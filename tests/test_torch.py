@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import hccl4py
-from harness import comm_threads, eventually, fresh, results, two_ranks
+from harness import comm_threads, eventually, fresh, on_both_engines, results, two_ranks
 from hccl4py import acl
 
 
@@ -46,10 +46,15 @@ def test_torch_and_numpy_agree_on_types():
 
 def test_refusals():
     z = torch.ones(2, dtype=torch.complex64)
+    whole, shrunk = torch.ones(4), torch.ones(4)
+    freed = whole[2:]
+    whole.untyped_storage().resize_(0)
+    shrunk.untyped_storage().resize_(8)
     with two_ranks() as (comm, peer):
         for tensor, kind, phrase in [
-            (torch.ones(2, 3).T, ValueError, "not C-contiguous"),
-            (torch.ones(1).expand(3), ValueError, "not C-contiguous"),
+            (torch.ones(1).expand(3), ValueError, "overlap"),
+            (freed, ValueError, "no memory of its own"),
+            (shrunk, ValueError, "needs 16 bytes of its storage"),
             (torch.ones(2, requires_grad=True), ValueError, "requires grad"),
             (torch.nn.Parameter(torch.ones(2)), ValueError, "requires grad"),
             (z.conj(), ValueError, "conjugated"),
@@ -62,10 +67,102 @@ def test_refusals():
         with pytest.raises(TypeError, match="Communicator"):
             acl.free(torch.tensor([8]))
         weight = torch.nn.Parameter(torch.ones(2))
-        work = peer.all_reduce(torch.ones(2, requires_grad=True), torch.empty(2), async_op=True)
+        work = peer.all_reduce(torch.ones(2), torch.empty(2), async_op=True)
         with torch.no_grad():
             comm.all_reduce(weight)
         assert weight.tolist() == work.wait().tolist() == [2, 2]
+
+
+def with_a_dtensor(path):
+    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+
+    torch.distributed.init_process_group("gloo", f"file://{path}", rank=0, world_size=1)
+    whole = distribute_tensor(torch.ones(8), init_device_mesh("cpu", (1,)), [Shard(0)])
+    with hccl4py.init() as comm:
+        for tensor in (whole, whole[2:], whole[::2]):
+            with pytest.raises(ValueError, match="x has no memory of its own"):
+                comm.all_reduce(tensor)
+        return comm.all_gather(whole[2:].to_local()).tolist()
+
+
+def test_a_tensor_that_wraps_another_is_refused(tmp_path):
+    assert fresh(with_a_dtensor, tmp_path / "store", GLOO_SOCKET_IFNAME="lo") == [1] * 6
+
+
+@on_both_engines
+def test_channels_last_on_one_rank_only():
+    values = torch.arange(48.0).view(2, 3, 2, 4)
+
+    def body(comm):
+        layout = torch.channels_last if comm.rank else torch.contiguous_format
+        x = values.clone(memory_format=layout)
+        assert torch.equal(comm.all_gather(x), torch.cat([values, values]))
+        comm.all_reduce([x, torch.ones(2, 2).T], async_op=True).wait()
+        return torch.equal(x, 2 * values) and x.is_contiguous(memory_format=layout)
+
+    assert comm_threads(2, body) == [True] * 2
+
+
+WRITES = [
+    lambda comm, x: comm.all_reduce(x),
+    lambda comm, x: comm.all_reduce(x, async_op=True).wait(),
+    lambda comm, x: comm.all_reduce([torch.ones(1), x]),
+    lambda comm, x: comm.all_reduce(x.detach()[::2]),
+    lambda comm, x: comm.all_gather(torch.ones(2), x),
+    lambda comm, x: comm.batch_send_recv([(torch.ones(4), 1 - comm.rank)], [(x, 1 - comm.rank)]),
+]
+
+
+@on_both_engines
+def test_autograd_notices_a_saved_tensor_that_was_written_but_not_one_that_was_read():
+    def body(comm):
+        weight = torch.ones(4, requires_grad=True)
+        for write in WRITES:
+            x = torch.ones(4)
+            loss = (weight * x).sum()
+            write(comm, x)
+            with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+                loss.backward()
+        loss = (weight * x).sum()
+        comm.all_gather(x)
+        loss.backward()
+        with torch.inference_mode():
+            return comm.all_reduce(torch.ones(1)).item()
+
+    assert comm_threads(2, body) == [2, 2]
+
+
+def test_every_rank_refuses_what_would_lose_its_gradient_and_the_advice_works():
+    class Sum(torch.autograd.Function):
+        @staticmethod
+        def forward(context, comm, x):
+            context.comm = comm
+            return comm.all_reduce(x, torch.empty_like(x))
+
+        @staticmethod
+        def backward(context, gradient):
+            return None, context.comm.all_reduce(gradient.clone())
+
+    def body(comm):
+        x, plain = torch.ones(2, requires_grad=True), torch.ones(1)
+        for call in (
+            lambda: comm.all_gather(x * 2),
+            lambda: comm.gather(x),
+            lambda: comm.reduce(x),
+            lambda: comm.broadcast(x),
+            lambda: comm.broadcast([x]),
+            lambda: comm.scatter(x, plain),
+            lambda: comm.gather(plain, x),
+            lambda: comm.all_gather_v(x),
+            lambda: comm.send(x, 1 - comm.rank),
+        ):
+            with pytest.raises(ValueError, match="requires grad"):
+                call()
+        assert comm.all_gather(x.detach()).tolist() == [1] * 4
+        (Sum.apply(comm, x) * (comm.rank + 1)).sum().backward()
+        return x.grad.tolist()
+
+    assert comm_threads(2, body) == [[3, 3]] * 2
 
 
 def test_a_queued_tensor_cannot_be_resized_until_the_work_is_over():
@@ -223,44 +320,77 @@ class NpuStream:
 
 
 class NpuTensor:
-    dtype, requires_grad = torch.float32, False
+    """A CPU tensor's shape and strides, over device memory that is changed in stream order."""
 
-    def __init__(self, comm, values, storage_format=2):
+    requires_grad = False
+
+    def __init__(self, comm, values, storage_format=2, dtype=torch.float32):
         self.device = types.SimpleNamespace(type="npu", index=comm.device)
-        self.memory, self.format, self.shape = (
-            comm.empty(len(values), "float32"),
-            storage_format,
-            (len(values),),
-        )
-        self.new_empty = lambda shape: NpuTensor(comm, [0] * shape[0])
+        self.comm, self.format, self.like = comm, storage_format, torch.tensor(values, dtype=dtype)
+        self.memory = comm.empty(len(values), dtype)
         self.stream = torch.npu.current_stream(comm.device)
-        self.stream.unsubmitted.append(lambda: self.memory.copy_from(np.array(values, np.float32)))
+        self.stream.unsubmitted.append(lambda: self.memory.copy_from(self.like))
 
-    def tolist(self):
-        acl.synchronize_stream(self.stream.npu_stream)
-        return self.memory.to_numpy().tolist()
+    def __getattr__(self, name):
+        if name not in (
+            "dtype",
+            "shape",
+            "stride",
+            "storage_offset",
+            "numel",
+            "element_size",
+            "is_conj",
+            "is_neg",
+        ):
+            raise AttributeError(name)
+        return getattr(self.like, name)
+
+    def _viewed_as(self, like):
+        view = object.__new__(NpuTensor)
+        vars(view).update(vars(self), like=like)
+        return view
+
+    def _read(self):
+        acl.synchronize_stream(self.stream.handle)
+        whole = torch.from_numpy(self.memory.to_numpy())
+        return whole, whole.as_strided(self.shape, self.stride(), self.storage_offset())
+
+    def _change(self, change):
+        def run():
+            whole, own = self._read()
+            change(own)
+            self.memory.copy_from(whole)
+
+        self.stream.unsubmitted.append(run)
+
+    def __getitem__(self, index):
+        return self._viewed_as(self.like[index])
+
+    def view(self, shape):
+        return self._viewed_as(self.like.view(shape))
+
+    def new_empty(self, shape, dtype=None):
+        return NpuTensor(self.comm, [0] * shape[0], dtype=dtype or self.dtype)
+
+    def copy_(self, source):
+        self._change(lambda own: own.copy_(source._read()[1]))
 
     def div_(self, divisor):
-        self.stream.unsubmitted.append(
-            lambda: self.memory.copy_from(np.array(self.tolist(), np.float32) / np.float32(divisor))
-        )
+        self._change(lambda own: own.div_(divisor))
+
+    def tolist(self):
+        assert self.stream.npu_stream
+        return self._read()[1].tolist()
 
     def data_ptr(self):
-        return self.memory.address
+        return self.memory.address + self.storage_offset() * self.element_size()
 
-    def numel(self):
-        return self.memory.size
-
-    def element_size(self):
-        return 4
-
-    def is_contiguous(self):
-        return True
-
-    def is_conj(self):
-        return False
-
-    is_neg = is_conj
+    def untyped_storage(self):
+        return types.SimpleNamespace(
+            device=self.device,
+            data_ptr=lambda: self.memory.address,
+            nbytes=lambda: self.memory.nbytes,
+        )
 
 
 def with_npu_tensors():
@@ -279,6 +409,11 @@ def with_npu_tensors():
         assert comm.all_gather(NpuTensor(comm, [comm.rank])).tolist() == [0, 1]
         mean = comm.all_reduce(NpuTensor(comm, [comm.rank]), op="avg")
         assert mean.memory.to_numpy().tolist() == [0.5]
+        half = NpuTensor(comm, [40000, 5, 40000], dtype=torch.float16)
+        comm.all_reduce(half[::2], op="avg", async_op=True)
+        assert half.tolist() == [40000, 5, 40000]
+        several = [NpuTensor(comm, [comm.rank, 1]), NpuTensor(comm, [2, 3, 4])[::2]]
+        assert [each.tolist() for each in comm.all_reduce(several)] == [[1, 2], [4, 8]]
         assert comm.all_reduce(x, np.zeros(2, np.float32)).tolist() == [12, 32]
         work = comm.broadcast(x, stream=streams[comm.device])
         eventually(work.is_completed)

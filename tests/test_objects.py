@@ -1,0 +1,127 @@
+"""Numbers, objects, lists and blocks of unknown length."""
+
+import functools
+import math
+import pickle
+import threading
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import hccl4py
+from harness import PARA, assert_error, comm_threads, failure_of, on_both_engines, results
+
+
+@on_both_engines
+def test_numbers():
+    def body(comm):
+        rank = comm.rank
+        assert comm.all_reduce(2**62 + rank) == 3 * 2**62 + 3
+        assert comm.all_reduce(0.5 if rank else 1) == 2.0
+        assert comm.all_reduce(np.float32(rank), op="avg") == 1.0
+        assert comm.all_reduce(rank + 2, op="prod") == 24
+        assert comm.all_reduce(rank * 1j) == 3j
+        assert comm.all_reduce(rank == 1, op="max") is True
+        assert math.isnan(comm.all_reduce(math.nan if rank == 1 else 0.0, op="min"))
+        error = failure_of(comm.all_reduce, 1, op="max" if rank else "min")
+        assert_error(error, PARA, "op=min", "op=max")
+        for numbers in ([True, -(2**127), -0.0], [2**53 + 1, 0.1, 1 - 2j]):
+            assert repr(comm.all_gather(numbers[rank])) == repr(numbers)
+        assert comm.broadcast(np.uint64(2**64 - 1 - rank), root=1) == 2**64 - 2
+        assert comm.broadcast(0.1 if rank == 2 else None, root=2) == 0.1
+
+    comm_threads(3, body)
+
+
+@on_both_engines
+def test_objects():
+    objects = [None, {"rank": "x" * 40_000}, b"\0" * 800_000]
+
+    def body(comm):
+        rank = comm.rank
+        assert comm.broadcast_object(objects[rank], root=1) == objects[1]
+        assert comm.all_gather_object(rank) == [0, 1, 2]
+        assert comm.all_gather_object(objects[rank]) == objects
+        assert comm.gather_object(objects[rank], root=2) == (objects if rank == 2 else None)
+        assert comm.scatter_object(objects if rank == 1 else None, root=1) == objects[rank]
+        for obj in objects:
+            if rank == 0:
+                comm.send_object(obj, 2)
+            elif rank == 2:
+                assert comm.recv_object(0) == obj
+
+    comm_threads(3, body)
+
+
+def test_every_rank_raises_for_an_object_that_does_not_pickle():
+    def body(comm):
+        obj = threading.Lock() if comm.rank == 1 else 0
+        for share in (
+            functools.partial(comm.all_gather_object, obj),
+            functools.partial(comm.broadcast_object, obj, root=1),
+            functools.partial(comm.gather_object, obj),
+            functools.partial(comm.scatter_object, [0, 0, obj], root=1),
+        ):
+            with pytest.raises(TypeError if comm.rank == 1 else pickle.PicklingError):
+                share()
+        return comm.all_reduce(1)
+
+    assert comm_threads(3, body) == [3] * 3
+
+
+def test_objects_from_several_threads_stay_whole():
+    def body(comm):
+        if comm.rank == 1:
+            return sorted(len(comm.recv_object(0)) for _ in range(100))
+        senders = [
+            threading.Thread(target=lambda n=n: [comm.send_object("x" * n, 1) for _ in range(25)])
+            for n in (1, 20, 300, 4000)
+        ]
+        for sender in senders:
+            sender.start()
+        for sender in senders:
+            sender.join()
+        return None
+
+    assert comm_threads(2, body)[1] == sorted([1, 20, 300, 4000] * 25)
+
+
+def peak_of_one_large_object(size):
+    with hccl4py.init() as comm:
+        obj = bytes(size * (comm.rank == 0))
+        tracemalloc.start()
+        assert [len(each) for each in comm.all_gather_object(obj)] == [size, *[0] * 7]
+        return tracemalloc.get_traced_memory()[1]
+
+
+def test_one_large_object_is_not_multiplied_by_the_ranks():
+    """There is the pickle, what is received, and the object made from that."""
+    assert max(results(8, peak_of_one_large_object, 4_000_000)) < 4 * 4_000_000
+
+
+@on_both_engines
+def test_all_gather_v_joins_rows():
+    def body(comm):
+        rows = np.full((comm.rank, 3), comm.rank, np.int16)
+        ragged = np.zeros((2, comm.rank + 1))
+        return (
+            comm.all_gather_v(rows).tolist(),
+            comm.all_gather_v(ragged).shape,
+            comm.all_gather_v(b"ab"[: comm.rank]),
+        )
+
+    assert comm_threads(3, body) == [([[1] * 3, [2] * 3, [2] * 3], (12,), b"aab")] * 3
+
+
+@on_both_engines
+def test_a_list_may_mix_types_and_repeat_an_array():
+    def body(comm):
+        tied = np.full(2, comm.rank + 1.0, np.float32)
+        large = np.full(100_000, comm.rank + 1, np.int32)
+        arrays = (tied, np.array(comm.rank, np.int8), large, tied, large, np.ones((2, 2), "f2").T)
+        assert comm.all_reduce(arrays) is arrays
+        assert comm.all_reduce([]) == []
+        return [np.unique(each).tolist() for each in arrays]
+
+    assert comm_threads(2, body) == [[[3], [1], [3], [3], [3], [2]]] * 2

@@ -1,0 +1,108 @@
+"""Arrays that are not C-contiguous travel in logical order."""
+
+import contextlib
+
+import numpy as np
+import pytest
+from numpy.lib.stride_tricks import as_strided
+
+import hccl4py
+from harness import comm_threads, on_both_engines, two_ranks
+
+
+@on_both_engines
+def test_a_halo_exchange_of_columns():
+    def body(comm):
+        grid = np.arange(20.0).reshape(4, 5) + 100 * comm.rank
+        right, left = (comm.rank + 1) % 3, (comm.rank - 1) % 3
+        comm.batch_send_recv(
+            [(grid[:, -2], right), (grid[:, 1], left)], [(grid[:, 0], left), (grid[:, -1], right)]
+        )
+        return grid
+
+    for rank, grid in enumerate(comm_threads(3, body)):
+        expected = np.arange(20.0).reshape(4, 5) + 100 * rank
+        expected[:, 0] = np.arange(3, 20, 5) + 100 * ((rank - 1) % 3)
+        expected[:, -1] = np.arange(1, 20, 5) + 100 * ((rank + 1) % 3)
+        assert (grid == expected).all()
+
+
+def test_columns_of_one_grid_do_not_wait_for_one_another():
+    with two_ranks() as comms:
+        grids = [np.arange(12.0).reshape(3, 4) + 100 * rank for rank in range(2)]
+        works = []
+        for comm, grid in zip(comms, grids, strict=True):
+            works.append(comm.recv(grid[:, 0], 1 - comm.rank, async_op=True))
+            works.append(comm.send(grid[:, 1], 1 - comm.rank, async_op=True))
+        for work in works:
+            work.wait()
+        assert [grid[:, 0].tolist() for grid in grids] == [[101, 105, 109], [1, 5, 9]]
+
+
+def test_a_queued_call_sees_what_an_earlier_one_wrote_through_another_view():
+    with two_ranks() as (comm, peer):
+        grid = np.zeros((2, 2))
+        comm.recv(grid[:, 0], 1, async_op=True)
+        comm.all_reduce(grid[0], async_op=True)
+        last = comm.send(grid.T, 1, async_op=True)
+        peer.send(np.array([1.0, 2.0]), 0)
+        peer.all_reduce(np.array([10.0, 20.0]))
+        assert peer.recv(np.empty(4), 0).tolist() == [11, 2, 20, 0]
+        last.wait()
+
+
+@on_both_engines
+def test_each_rank_may_have_its_own_layout():
+    values = np.arange(24, dtype=np.int32).reshape(2, 3, 4)
+
+    def body(comm):
+        x = (
+            values.copy(),
+            np.asfortranarray(values),
+            values.transpose(1, 2, 0).copy().transpose(2, 0, 1),
+            values[::-1].copy()[::-1],
+        )[comm.rank]
+        assert (comm.all_gather(x) == np.concatenate([values] * 4)).all()
+        assert comm.all_reduce(memoryview(x) if comm.rank % 2 else x) is not None
+        assert (x == 4 * values).all()
+        repeated = np.broadcast_to(np.int32(comm.rank), (2, 2))
+        assert comm.all_reduce(repeated, np.empty(4, np.int32)).tolist() == [6] * 4
+
+    comm_threads(4, body)
+
+
+def random_view(random, memory):
+    shape = random.integers(1, 5, random.integers(1, 4))
+    strides = random.integers(-9, 10, shape.size)
+    return as_strided(memory[150 + random.integers(-8, 9) :], shape, strides * memory.itemsize)
+
+
+def refused_if(condition):
+    return pytest.raises(ValueError, match="overlap") if condition else contextlib.nullcontext()
+
+
+def test_random_views_against_numpy():
+    """A view's values are their own places, which shows what overlaps."""
+    random, outcomes = np.random.default_rng(1), set()
+    with hccl4py.init() as comm:
+        for _ in range(3000):
+            memory = np.arange(300, dtype=random.choice(["i2", "i4", "f8", "c16"]))
+            x = random_view(random, memory)
+            assert comm.all_gather(x).tolist() == x.tolist()
+            strides = random.integers(-9, 10, x.ndim) * memory.itemsize
+            out = as_strided(memory[150 + random.integers(-20, 21) :], x.shape, strides)
+            sources, places = x.real.astype(int).ravel(), out.real.astype(int).ravel()
+            has_repeats = [len(set(each)) < each.size for each in (sources, places)]
+            shares = bool(set(places) & set(sources))
+            if not any(has_repeats) and not np.array_equal(sources, places):
+                with refused_if(shares):
+                    comm.all_reduce([x, out])
+            expected = memory.copy()
+            with refused_if(
+                has_repeats[1] or (shares and x.flags.c_contiguous and out.flags.c_contiguous)
+            ):
+                comm.all_to_all(x, out)
+                expected[places] = sources
+            assert (memory == expected).all()
+            outcomes.add((has_repeats[1], shares))
+    assert len(outcomes) == 4
