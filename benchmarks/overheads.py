@@ -9,6 +9,7 @@ import contextlib
 import ctypes
 import os
 import signal
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -266,6 +267,42 @@ def queuing_microseconds(world: Communicator, outstanding: int) -> float:
     return sorted(times)[len(times) // 2] * 1e6
 
 
+def time_ratio(
+    comm: Communicator, first: Callable[[], object], second: Callable[[], object]
+) -> float:
+    """Time two collective calls in turns, and return the ratio of their medians."""
+    times: list[list[float]] = [[], []]
+    for _ in range(101):
+        for call, own in zip((first, second), times, strict=True):
+            comm.barrier()
+            own.append(seconds_of(call))
+    return statistics.median(times[0]) / statistics.median(times[1])
+
+
+def average_over_sum(comm: Communicator, dtype: str, size_bytes: int) -> float:
+    x = (
+        np.random.default_rng(comm.rank)
+        .random(size_bytes // np.dtype(dtype).itemsize)
+        .astype(dtype)
+    )
+    out = np.empty_like(x)
+    return time_ratio(
+        comm, lambda: comm.all_reduce(x, out, op="avg"), lambda: comm.all_reduce(x, out)
+    )
+
+
+def list_over_flattening(comm: Communicator) -> float:
+    arrays = [np.zeros(256, np.float32) for _ in range(300)]
+    flat = np.empty((300, 256), np.float32)
+
+    def by_hand() -> None:
+        comm.all_reduce(np.concatenate(arrays, out=flat.ravel()))
+        for array, row in zip(arrays, flat, strict=True):
+            array[...] = row
+
+    return time_ratio(comm, lambda: comm.all_reduce(arrays), by_hand)
+
+
 def reactions(world: Communicator) -> list[float]:
     """Return a waiter's share of a core, and its seconds to see Ctrl-C and a death."""
     comm = world.split(0)
@@ -313,6 +350,22 @@ def others() -> str:
             "under 200 ns",
         ),
         ("The same, torch", f"{torch_ns:+.0f} ns", "under 400 ns"),
+        *(
+            (
+                f"`avg` over `sum`, 2 ranks, {dtype}, 8 B / 64 KiB / 16 MiB",
+                " / ".join(
+                    f"{spawn(average_over_sum, 2, dtype, size)[0]:.2f}"
+                    for size in (8, MIB // 16, 16 * MIB)
+                ),
+                "under 1.2",
+            )
+            for dtype in ("float32", "float16")
+        ),
+        (
+            "A list of 300 arrays of 1 KiB over flattening them by hand, 2 ranks",
+            f"{spawn(list_over_flattening, 2)[0]:.2f}",
+            "at most 1",
+        ),
         ("`import hccl4py`", f"{import_milliseconds():.1f} ms", "under 20 ms"),
         (
             "Creating an 8-rank communicator",
