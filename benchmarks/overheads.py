@@ -287,7 +287,7 @@ def average_over_sum(comm: Communicator, dtype: str, size_bytes: int) -> float:
     )
     out = np.empty_like(x)
     return time_ratio(
-        comm, lambda: comm.all_reduce(x, out, op="avg"), lambda: comm.all_reduce(x, out)
+        comm, lambda: comm.all_reduce(x, out, op="avg"), lambda: comm.all_reduce(x, out, op="sum")
     )
 
 

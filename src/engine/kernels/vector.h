@@ -116,19 +116,26 @@ struct VectorKernels {
     }
   }
 
-  // By a power of two, multiplying gives the same bits in far less time.
-  template <class V>
-  static V divide(V value, uint32_t divisor) {
-    if constexpr (std::is_same_v<V, FloatPair>) {
-      return {divide(value.first, divisor), divide(value.second, divisor)};
-    } else if constexpr (std::is_floating_point_v<std::remove_cvref_t<decltype(value[0])>>) {
-      using T = std::remove_cvref_t<decltype(value[0])>;
-      return (divisor & (divisor - 1)) == 0 ? value * (T{1} / static_cast<T>(divisor))
-                                            : value / static_cast<T>(divisor);
-    } else {
-      return value;
+  template <class Real>
+  struct Divider {
+    explicit Divider(uint32_t by)
+        : multiplies((by & (by - 1)) == 0),
+          operand(multiplies ? 1 / static_cast<Real>(by) : static_cast<Real>(by)) {}
+
+    template <class V>
+    V operator()(V value) const {
+      if constexpr (std::is_same_v<V, FloatPair>) {
+        return {(*this)(value.first), (*this)(value.second)};
+      } else if constexpr (std::is_floating_point_v<std::remove_cvref_t<decltype(value[0])>>) {
+        return multiplies ? value * operand : value / operand;
+      } else {
+        return value;
+      }
     }
-  }
+
+    bool multiplies;  // For a power of two, that gives the same bits in far less time.
+    Real operand;
+  };
 
   static size_t bytes_to_line(const std::byte* at) {
     return -reinterpret_cast<uintptr_t>(at) % kLineBytes;
@@ -155,6 +162,8 @@ struct VectorKernels {
     // Returns where it stopped. `job` is a copy so that no store can alias it.
     template <size_t Unroll, bool Streaming>
     static size_t sweep(const Reduction job, size_t at, size_t end) {
+      const Divider<std::conditional_t<std::is_same_v<T, double>, double, float>> divide(
+          job.divisor);
       for (; at + Unroll * kBytes <= end; at += Unroll * kBytes) {
         decltype(decode<T>(nullptr)) values[Unroll];
         const std::byte* input = job.inputs[0] + at;
@@ -169,7 +178,7 @@ struct VectorKernels {
         }
 #pragma GCC unroll 4
         for (size_t u = 0; u < Unroll; ++u) {
-          if (Op == HCCL_REDUCE_SUM && job.divisor != 1) values[u] = divide(values[u], job.divisor);
+          if (Op == HCCL_REDUCE_SUM && job.divisor != 1) values[u] = divide(values[u]);
           const Words result = encode<T>(values[u]);
           put<Streaming>(job.output + at + u * kBytes, result);
           if (job.mirror != nullptr) store(job.mirror + at + u * kBytes, result);
