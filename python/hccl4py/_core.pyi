@@ -31,7 +31,7 @@ class _TorchStream(Protocol):
 _Int: TypeAlias = SupportsIndex
 _Address: TypeAlias = SupportsIndex | c_void_p | None
 _Comm: TypeAlias = HcclComm | _Address
-_Array: TypeAlias = Buffer | _Tensor | _DLPack | DeviceMemory | Part
+_Array: TypeAlias = Buffer | _Tensor | _DLPack | DeviceMemory
 _List: TypeAlias = Sequence[SupportsIndex] | _Array
 _Matrix: TypeAlias = Sequence[_List] | _List
 _Op: TypeAlias = Literal["sum", "prod", "max", "min", "avg"] | HcclReduceOp
@@ -55,9 +55,8 @@ def read_rank_table(path: str, chip: str, rank: int) -> tuple[int, int, int, int
 def chip_supports(chip: str, operator: str, data_type: int, reduce_op: int) -> bool: ...
 def set_default_address(ip: str) -> None: ...
 
-@final
-class Part:
-    def __init__(self, array: _Array, method: str) -> None: ...
+# Marks the array's call as part of `method`. That call returns the array itself.
+def as_part(array: _A, method: str) -> _A: ...
 
 class HcclRootInfo:
     def __init__(self, data: Buffer | HcclRootInfo | None = None) -> None: ...

@@ -8,7 +8,7 @@ import operator
 import struct
 from typing import Any
 
-from ._core import Communicator, Part
+from ._core import Communicator, as_part
 from ._enums import HcclResult
 from ._errors import HcclError
 
@@ -19,20 +19,20 @@ _PARTS = struct.Struct("<dd")
 def all_gather(comm: Communicator, number: Any) -> list[Any]:
     """Return every rank's number."""
     return [
-        each for each, _ in _decode(comm.all_gather(Part(_encode(number), "all_gather number")))
+        each for each, _ in _decode(comm.all_gather(as_part(_encode(number), "all_gather number")))
     ]
 
 
 def broadcast(comm: Communicator, number: Any, root: int) -> Any:
     """Return the root's number."""
     record = bytearray(_encode(number if comm.rank == root else 0))
-    comm.broadcast(Part(record, "broadcast number"), root=root)
+    comm.broadcast(as_part(record, "broadcast number"), root=root)
     return _decode(record)[0][0]
 
 
 def all_reduce(comm: Communicator, number: Any, op: str) -> Any:
     """Reduce by gathering: Atlas chips cannot reduce doubles, and ints should not wrap."""
-    records = _decode(comm.all_gather(Part(_encode(number, op), "all_reduce number")))
+    records = _decode(comm.all_gather(as_part(_encode(number, op), "all_reduce number")))
     numbers, ops = zip(*records, strict=True)
     if odd := [rank for rank, other in enumerate(ops) if other != ops[0]]:
         raise HcclError(

@@ -9,7 +9,7 @@ from array import array
 from collections.abc import Sequence
 from typing import Any
 
-from ._core import Communicator, Part
+from ._core import Communicator, as_part
 
 # In place of a length. The failure is raised only after the other ranks have been told.
 _UNPICKLABLE = -1
@@ -45,10 +45,10 @@ def broadcast(comm: Communicator, obj: object, root: int) -> Any:
     method, is_root = "broadcast_object", comm.rank == root
     payload, length, failure = _dump(obj) if is_root else (b"", 0, None)
     lengths = array("q", [length])
-    comm.broadcast(Part(lengths, method), root=root)
+    comm.broadcast(as_part(lengths, method), root=root)
     _check_pickled(lengths, failure, root)
     received = comm.broadcast(
-        Part(payload if is_root else bytearray(lengths[0]), method), root=root
+        as_part(payload if is_root else bytearray(lengths[0]), method), root=root
     )
     return obj if is_root else pickle.loads(received)
 
@@ -56,17 +56,17 @@ def broadcast(comm: Communicator, obj: object, root: int) -> Any:
 def all_gather(comm: Communicator, obj: object, method: str = "all_gather_object") -> list[Any]:
     """Return every rank's object."""
     payload, length, failure = _dump(obj)
-    lengths = comm.all_gather(Part(array("q", [length]), method))
+    lengths = comm.all_gather(as_part(array("q", [length]), method))
     _check_pickled(lengths, failure)
     # Not every chip and release has all_gather_v. Pickles of like sizes are padded, and others are
     # exchanged pair by pair, so that one large object costs no more than its own size.
     longest, total = max(lengths), sum(lengths)
     if longest * comm.size <= 2 * total + _MOST_PADDING_BYTES:
-        joined: bytearray = comm.all_gather(Part(payload.ljust(longest, b"\0"), method))
+        joined: Any = comm.all_gather(as_part(payload.ljust(longest, b"\0"), method))
         return _load_all(joined, [longest] * comm.size)
     joined = bytearray(total)
     comm.all_to_all_v(
-        Part(payload, method), joined, [length] * comm.size, lengths, send_displs=[0] * comm.size
+        as_part(payload, method), joined, [length] * comm.size, lengths, send_displs=[0] * comm.size
     )
     return _load_all(joined, lengths)
 
@@ -75,9 +75,9 @@ def gather(comm: Communicator, obj: object, root: int) -> list[Any] | None:
     """Return every rank's object on the root."""
     method = "gather_object"
     payload, length, failure = _dump(obj)
-    lengths = comm.all_gather(Part(array("q", [length]), method))
+    lengths = comm.all_gather(as_part(array("q", [length]), method))
     _check_pickled(lengths, failure)
-    joined = comm.gather_v(Part(payload, method), None, lengths, root=root)
+    joined = comm.gather_v(as_part(payload, method), None, lengths, root=root)
     return None if joined is None else _load_all(joined, lengths)
 
 
@@ -94,9 +94,11 @@ def scatter(comm: Communicator, objs: Sequence[Any] | None, root: int) -> Any:
         failure = next((each for each in failures if each is not None), None)
         lengths = array("q", sizes if failure is None else [_UNPICKLABLE] * comm.size)
         joined = b"".join(payloads)
-    own = comm.scatter(lengths, Part(array("q", [0]), method), root=root)
+    own = comm.scatter(lengths, as_part(array("q", [0]), method), root=root)
     _check_pickled(own, failure, root)
-    return pickle.loads(comm.scatter_v(joined, Part(bytearray(own[0]), method), lengths, root=root))
+    return pickle.loads(
+        comm.scatter_v(joined, as_part(bytearray(own[0]), method), lengths, root=root)
+    )
 
 
 def _turn(comm: Communicator, direction: str, peer: int) -> threading.RLock:
@@ -109,13 +111,13 @@ def send(comm: Communicator, obj: object, peer: int) -> None:
     """Send an object."""
     payload = pickle.dumps(obj, pickle.HIGHEST_PROTOCOL)
     with _turn(comm, "send", peer):
-        comm.send(Part(array("q", [len(payload)]), "object"), peer)
-        comm.send(Part(payload, "object"), peer)
+        comm.send(as_part(array("q", [len(payload)]), "object"), peer)
+        comm.send(as_part(payload, "object"), peer)
 
 
 def recv(comm: Communicator, peer: int) -> Any:
     """Return the peer's next object."""
     with _turn(comm, "recv", peer):
-        (length,) = comm.recv(Part(array("q", [0]), "object"), peer)
-        payload = comm.recv(Part(bytearray(length), "object"), peer)
+        (length,) = comm.recv(as_part(array("q", [0]), "object"), peer)
+        payload = comm.recv(as_part(bytearray(length), "object"), peer)
     return pickle.loads(payload)

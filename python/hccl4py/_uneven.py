@@ -6,7 +6,7 @@ from array import array
 from typing import Any
 
 from . import _arrays
-from ._core import Communicator, Part
+from ._core import Communicator, as_part
 
 # What each rank tells: its count, how many axes follow the first, and their lengths.
 _MOST_AXES = 14
@@ -19,7 +19,7 @@ def all_gather(comm: Communicator, x: Any, out: Any, count: int) -> Any:
     if len(rest) > _MOST_AXES:
         rest = ()
     own = array("q", [count, len(rest), *rest, *[0] * (_MOST_AXES - len(rest))])
-    words = comm.all_gather(Part(own, "all_gather_v lengths"))
+    words = comm.all_gather(as_part(own, "all_gather_v lengths"))
     records = [words[start : start + _WORDS] for start in range(0, len(words), _WORDS)]
     counts = [record[0] for record in records]
     if out is None:

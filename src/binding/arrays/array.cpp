@@ -299,14 +299,14 @@ bool is_number(nb::handle object) {
 bool is_numpy_scalar(nb::handle object) { return numpy_scalar_type.includes(object); }
 
 void bind_part(nb::module_& module) {
-  nb::class_<Part>(module, "Part", nb::is_final())
-      .def(
-          "__init__",
-          [](Part* self, nb::object array, const nb::str& method) {
-            static auto& methods = *new std::set<std::string>;
-            new (self) Part{std::move(array), methods.insert(text_of(method)).first->c_str()};
-          },
-          "array"_a, "method"_a);
+  nb::class_<Part>(module, "_Part", nb::is_final());
+  module.def(
+      "as_part",
+      [](nb::object array, const nb::str& method) {
+        static auto& methods = *new std::set<std::string>;
+        return Part{std::move(array), methods.insert(text_of(method)).first->c_str()};
+      },
+      "array"_a, "method"_a);
 }
 
 }  // namespace hccl4py
