@@ -163,7 +163,6 @@ REFUSALS = [
     (TypeError, "without counts", lambda c: c.all_gather_v(F4, async_op=True)),
     (ValueError, "this rank's entry, is 3", lambda c: c.gather_v(F4, None, [3, 1], root=1)),
     (ValueError, "sum of counts is 5", lambda c: c.scatter_v(F4, np.zeros(2), [2, 3])),
-    (ValueError, "sequence of 2 objects", lambda c: c.scatter_object([1])),
     (OverflowError, "tag", lambda c: c.send(F4, 1, tag=2**32)),
     (TypeError, "x is a number", lambda c: c.all_reduce(1.0, async_op=True)),
     (ValueError, "x is read-only", lambda c: c.all_reduce(read_only(np.zeros(2)))),
@@ -294,6 +293,10 @@ def test_truth_values_reduce_by_truth_whatever_their_bytes():
             for op, expected in (("max", rows.any(0)), ("min", rows.all(0)), ("prod", rows.all(0))):
                 flags = np.tile(rows[comm.rank], repeats).view(bool)
                 assert comm.all_reduce(flags, op=op).tobytes() == expected.tobytes() * repeats
+        on_device = comm.empty(6, bool)
+        comm.broadcast(rows[0].view(bool) if comm.rank == 0 else on_device)
+        own = on_device if comm.rank else np.zeros(6, bool)
+        assert comm.all_reduce(own, np.empty(6, bool), op="max").tolist() == list(rows[0] != 0)
 
     comm_threads(3, body)
 

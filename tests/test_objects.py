@@ -1,16 +1,29 @@
 """Numbers, objects, lists and blocks of unknown length."""
 
 import functools
+import gc
 import math
 import pickle
 import threading
 import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
 
 import hccl4py
-from harness import PARA, assert_error, comm_threads, failure_of, on_both_engines, results
+from harness import (
+    NOT_SUPPORT,
+    PARA,
+    assert_error,
+    comm_threads,
+    failure_of,
+    floats,
+    fresh,
+    on_both_engines,
+    results,
+    two_ranks,
+)
 
 
 @on_both_engines
@@ -125,3 +138,58 @@ def test_a_list_may_mix_types_and_repeat_an_array():
         return [np.unique(each).tolist() for each in arrays]
 
     assert comm_threads(2, body) == [[[3], [1], [3], [3], [3], [2]]] * 2
+
+
+@on_both_engines
+def test_what_one_rank_alone_gets_wrong_is_raised_by_all():
+    def body(comm):
+        is_odd = comm.rank == 1
+        for objs in ([1], {"a": 1, "b": 2}, {1, 2}, "ab", None):
+            with pytest.raises(ValueError, match="a sequence of 2 objects"):
+                comm.scatter_object(objs if is_odd else None, root=1)
+        with pytest.raises(ValueError, match="out has 3 elements on rank 1, but the ranks give 4"):
+            comm.all_gather_v(np.ones(2), np.empty(3) if is_odd else None)
+        with pytest.raises(ValueError, match="root is 2"):
+            comm.gather_object(0, root=2)
+        return comm.all_gather(comm.rank)
+
+    assert comm_threads(2, body) == [[0, 1]] * 2
+
+
+def test_ranks_that_gather_objects_to_different_roots_are_told_so():
+    def body(comm):
+        error = failure_of(comm.gather_object, 0, root=comm.rank + 1 if comm.rank < 2 else 2)
+        assert_error(error, PARA, "gather_object(root=1)", "gather_object(root=2)")
+
+    comm_threads(3, body)
+
+
+def test_the_shape_that_all_gather_v_makes_is_numpys():
+    def body(comm):
+        out = np.empty(12) if comm.rank else None
+        return comm.all_gather_v(np.ones((2, 3)), out).shape, comm.all_gather_v(
+            np.ones((3, 0))
+        ).shape
+
+    assert comm_threads(2, body)[0] == ((4, 3), np.concatenate([np.ones((3, 0))] * 2).shape)
+    assert comm_threads(1, lambda comm: comm.all_gather(np.array(1.0)).shape) == [(1,)]
+
+
+def refuse_half_of_a_list():
+    with two_ranks() as comms:
+        arrays = [
+            [comm.empty(1 << 16, "float32"), comm.empty(1 << 16, "float64")] for comm in comms
+        ]
+        for comm, own in zip(comms, arrays, strict=True):
+            own[0].copy_from(floats(1 << 16))
+            first = weakref.ref(own[0])
+            assert_error(failure_of(comm.all_reduce, own), NOT_SUPPORT, "may have been changed")
+            own.clear()
+            gc.collect()
+            assert comm.rank == 1 or first() is not None
+        works = [comm.all_reduce(floats(1), async_op=True) for comm in comms]
+        return [work.wait().item() for work in works]
+
+
+def test_a_list_that_a_chip_refuses_half_way_keeps_what_is_queued():
+    assert fresh(refuse_half_of_a_list, HCCL4PY_CHIP="a2") == [2, 2]

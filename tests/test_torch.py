@@ -1,6 +1,7 @@
 """torch tensors: real ones on the CPU, and a stand-in for torch_npu's."""
 
 import gc
+import itertools
 import sys
 import types
 from concurrent.futures import ThreadPoolExecutor
@@ -200,15 +201,34 @@ def test_memory_that_torch_moves_under_a_queued_call_stays_valid_and_gets_its_re
 
 def test_calls_stay_in_order_across_a_move_of_their_tensor():
     with two_ranks() as (comm, peer):
-        x = torch.zeros(1000)
-        works = [comm.recv(x, 1, async_op=True)]
+        for step, moves_after in itertools.product((1, 2), (1, 2)):
+            x = torch.zeros(1000 * step)[::step]
+            works = [comm.recv(x, 1, async_op=True)]
+            for reduced in (x, [x, torch.ones(1)], x[:1]):
+                if len(works) == moves_after:
+                    x.share_memory_()
+                works.append(comm.all_reduce(reduced, async_op=True))
+            works.append(comm.send(x, 1, async_op=True))
+            peer.send(torch.full((1000,), 7.0), 0)
+            for reduced in (torch.ones(1000), [torch.ones(1000), torch.ones(1)], torch.ones(1)):
+                peer.all_reduce(reduced)
+            assert peer.recv(torch.zeros(1000), 0).tolist() == [10] + [9] * 999
+            works[-1].wait()
+            assert x.tolist() == [10] + [9] * 999
+
+
+@on_both_engines
+def test_a_tensor_that_is_copied_for_its_call_is_held_like_any_other():
+    with two_ranks() as (comm, peer):
+        x = torch.ones(8)
+        work = comm.all_reduce([x[::2], x[1::2]], async_op=True)
+        with pytest.raises(RuntimeError, match="not resizable"):
+            x.untyped_storage().resize_(0)
         x.share_memory_()
-        works += [comm.all_reduce(x, async_op=True), comm.send(x, 1, async_op=True)]
-        peer.send(torch.full((1000,), 7.0), 0)
-        peer.all_reduce(torch.ones(1000))
-        assert peer.recv(torch.zeros(1000), 0).unique().tolist() == [8]
-        works[1].wait()
-        assert x.unique().tolist() == [8]
+        later = comm.all_gather(x, async_op=True)
+        peer.all_reduce([torch.ones(4), torch.ones(4)])
+        assert peer.all_gather(torch.zeros(8))[:8].tolist() == [2] * 8
+        work.wait(), later.wait()
 
 
 def test_a_gradient_that_is_dropped_while_queued_can_be_resized_afterwards():

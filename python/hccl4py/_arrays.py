@@ -107,8 +107,6 @@ def allocate_like(comm: _core.Communicator, x: Any, times: int, parts: int) -> o
     It is flat if its blocks would cut across rows.
     """
     shape = shape_of(x)
-    if times == parts == 1:
-        return allocate(comm, x, shape)
     first, *rest = shape or (1,)
     if first % parts == 0:
         return allocate(comm, x, (first // parts * times, *rest))

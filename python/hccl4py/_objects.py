@@ -6,13 +6,14 @@ import itertools
 import pickle
 import threading
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Set, Sized
 from typing import Any
 
 from ._core import Communicator, as_part
 
 # In place of a length. The failure is raised only after the other ranks have been told.
 _UNPICKLABLE = -1
+_NOT_ONE_FOR_EACH = -2
 _MOST_PADDING_BYTES = 1 << 16
 
 
@@ -75,26 +76,33 @@ def gather(comm: Communicator, obj: object, root: int) -> list[Any] | None:
     """Return every rank's object on the root."""
     method = "gather_object"
     payload, length, failure = _dump(obj)
-    lengths = comm.all_gather(as_part(array("q", [length]), method))
+    lengths = comm.all_gather(as_part(array("q", [length]), method, comm._to_root(root)))
     _check_pickled(lengths, failure)
     joined = comm.gather_v(as_part(payload, method), None, lengths, root=root)
     return None if joined is None else _load_all(joined, lengths)
 
 
-def scatter(comm: Communicator, objs: Sequence[Any] | None, root: int) -> Any:
+def _has_one_for_each(objs: Any, size: int) -> bool:
+    is_sequence = isinstance(objs, Sized) and not isinstance(objs, Mapping | Set | str)
+    return is_sequence and len(objs) == size
+
+
+def scatter(comm: Communicator, objs: Any, root: int) -> Any:
     """Return this rank's object of the root's."""
     method = "scatter_object"
     joined = lengths = failure = None
-    if comm.rank == root:
-        if not hasattr(objs, "__len__") or objs is None or len(objs) != comm.size:
-            raise ValueError(
-                f"objs must be a sequence of {comm.size} objects on the root, one for each rank"
-            )
+    if comm.rank == root and not _has_one_for_each(objs, comm.size):
+        lengths = array("q", [_NOT_ONE_FOR_EACH] * comm.size)
+    elif comm.rank == root:
         payloads, sizes, failures = zip(*map(_dump, objs), strict=True)
         failure = next((each for each in failures if each is not None), None)
         lengths = array("q", sizes if failure is None else [_UNPICKLABLE] * comm.size)
         joined = b"".join(payloads)
     own = comm.scatter(lengths, as_part(array("q", [0]), method), root=root)
+    if own[0] == _NOT_ONE_FOR_EACH:
+        raise ValueError(
+            f"objs must be a sequence of {comm.size} objects on the root, one for each rank"
+        )
     _check_pickled(own, failure, root)
     return pickle.loads(
         comm.scatter_v(joined, as_part(bytearray(own[0]), method), lengths, root=root)

@@ -3,32 +3,57 @@
 from __future__ import annotations
 
 from array import array
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from . import _arrays
 from ._core import Communicator, as_part
 
-# What each rank tells: its count, how many axes follow the first, and their lengths.
-_MOST_AXES = 14
-_WORDS = 2 + _MOST_AXES
+_MOST_AXES = 13
+_WORDS = 3 + _MOST_AXES
+_NO_OUT = -1
 
 
-def all_gather(comm: Communicator, x: Any, out: Any, count: int) -> Any:
+class _Block(NamedTuple):
+    """What each rank tells the others."""
+
+    elements: int
+    out_elements: int
+    shape: tuple[int, ...]
+
+    def encode(self) -> array[int]:
+        shape = self.shape if 1 <= len(self.shape) <= _MOST_AXES else (self.elements,)
+        words = [self.elements, self.out_elements, len(shape), *shape]
+        return array("q", words + [0] * (_WORDS - len(words)))
+
+    @classmethod
+    def decode(cls, words: Sequence[int]) -> _Block:
+        return cls(words[0], words[1], tuple(words[3 : 3 + words[2]]))
+
+
+def all_gather(comm: Communicator, x: Any, out: Any, count: int, out_count: int) -> Any:
     """Return every rank's `x`, which has `count` elements here, in `out` or a new array."""
-    rest = _arrays.shape_of(x)[1:] if out is None else ()
-    if len(rest) > _MOST_AXES:
-        rest = ()
-    own = array("q", [count, len(rest), *rest, *[0] * (_MOST_AXES - len(rest))])
-    words = comm.all_gather(as_part(own, "all_gather_v lengths"))
-    records = [words[start : start + _WORDS] for start in range(0, len(words), _WORDS)]
-    counts = [record[0] for record in records]
     if out is None:
-        # A rank with nothing to give may not know the rows' shape. If the others differ, it's flat.
-        rows = {
-            tuple(record[2 : 2 + record[1]]) for record in records if record[0] or not any(counts)
-        }
-        rest = rows.pop() if len(rows) == 1 else ()
-        length = sum(counts) // max(_arrays.product(rest), 1)
-        is_flat_kind = not hasattr(x, "shape") or isinstance(x, memoryview)
-        out = _arrays.allocate(comm, x, (sum(counts),) if is_flat_kind else (length, *rest))
+        _arrays.allocate_like(comm, x, 0, 1)  # If it cannot be made, nothing should be sent.
+    has_axes = hasattr(x, "shape") and not isinstance(x, memoryview)
+    own = _Block(count, _NO_OUT if out is None else out_count, tuple(x.shape) if has_axes else ())
+    words = comm.all_gather(as_part(own.encode(), "all_gather_v lengths"))
+    blocks = [_Block.decode(words[at : at + _WORDS]) for at in range(0, len(words), _WORDS)]
+    counts = [block.elements for block in blocks]
+    total = sum(counts)
+    # Every rank raises, so that none is left a call ahead.
+    for rank, block in enumerate(blocks):
+        if block.out_elements not in (_NO_OUT, total):
+            raise ValueError(
+                f"out has {block.out_elements} elements on rank {rank}, but the ranks give {total}"
+            )
+    if out is None:
+        out = _arrays.allocate(comm, x, _joined_shape(blocks, total) if has_axes else (total,))
     return comm.all_gather_v(x, out, counts)
+
+
+def _joined_shape(blocks: list[_Block], total: int) -> tuple[int, ...]:
+    """It is flat if the rows differ. A rank with nothing to give may not know their shape."""
+    givers = [block for block in blocks if block.elements] or blocks
+    rows = {block.shape[1:] for block in givers}
+    return (sum(block.shape[0] for block in givers), *rows.pop()) if len(rows) == 1 else (total,)

@@ -196,10 +196,10 @@ bool take_buffer(Array& array) {
   } else if (is_plain_tensor(object)) {
     describe_plain_tensor(array);
   } else if (nb::isinstance<Part>(object)) {
-    const auto& part = nb::cast<const Part&>(object);
-    const char* const method = part.method;
-    array = Array(nb::object(part.array), array.name, role);
-    array.method = method;
+    const auto part = nb::cast<Part>(object);
+    array = Array(part.array, array.name, role);
+    array.method = part.method;
+    array.method_root = part.root;
   } else if (has_attribute(object, "data_ptr") && has_attribute(object, "is_conj")) {
     describe_any_tensor(array);
   } else if (take_buffer(array)) {
@@ -302,11 +302,11 @@ void bind_part(nb::module_& module) {
   nb::class_<Part>(module, "_Part", nb::is_final());
   module.def(
       "as_part",
-      [](nb::object array, const nb::str& method) {
+      [](nb::object array, const nb::str& method, uint32_t root) {
         static auto& methods = *new std::set<std::string>;
-        return Part{std::move(array), methods.insert(text_of(method)).first->c_str()};
+        return Part{std::move(array), methods.insert(text_of(method)).first->c_str(), root};
       },
-      "array"_a, "method"_a);
+      "array"_a, "method"_a, "root"_a = 0);
 }
 
 }  // namespace hccl4py

@@ -42,7 +42,9 @@ struct Array {
   std::shared_ptr<const Layout> layout;  // Null for C order.
   std::optional<int32_t> device;         // None for host memory.
   Kind kind = Kind::kOther;
-  const char* method = nullptr;  // That of the Part that it came in, if any.
+  // Those of the Part that it came in, if any.
+  const char* method = nullptr;
+  uint32_t method_root = 0;
 
   Buffer buffer;
   nb::object keeper;          // A DLPack capsule, or a torch tensor's storage.
@@ -53,6 +55,7 @@ struct Array {
 struct Part {
   nb::object array;
   const char* method;  // Immortal.
+  uint32_t root;       // The method's, where the operator has none.
 };
 
 // The same as Array's constructor, for an array that must be in host memory.

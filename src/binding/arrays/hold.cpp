@@ -10,8 +10,8 @@
 namespace hccl4py {
 namespace {
 
-constinit Name data_ptr("data_ptr"), nbytes("nbytes"), device("device"), is_shared("is_shared"),
-    swap_data_ptr("_swap_data_ptr_"), cdata("_cdata"), base("_base"), use_count("_use_count");
+constinit Name device("device"), is_shared("is_shared"), swap_data_ptr("_swap_data_ptr_"),
+    cdata("_cdata"), base("_base"), use_count("_use_count");
 
 // Null in a release whose storages cannot be swapped.
 struct TorchCalls {
@@ -27,10 +27,6 @@ const TorchCalls& torch_calls(nb::handle storage) {
   return calls.emplace(
       TorchCalls{immortal(internals.attr("_construct_storage_from_data_pointer")).ptr(),
                  immortal(internals.attr("_storage_Use_Count")).ptr()});
-}
-
-std::byte* address_of(nb::handle storage) {
-  return reinterpret_cast<std::byte*>(nb::cast<uintptr_t>(storage.attr(*data_ptr)()));
 }
 
 }  // namespace
@@ -58,9 +54,10 @@ class MemoryHold::Storage {
     }
     nb::object owner = nb::handle(torch_calls(made->storage_).make_unowned_storage)(
         reinterpret_cast<uintptr_t>(made->address_), made->storage_.attr(*device),
-        made->storage_.attr(*nbytes)());
+        size_of_storage(made->storage_));
     // Allocating may have run the collector, and so another thread.
-    if (held().contains(made->storage_.ptr()) || address_of(made->storage_) != made->address_)
+    if (held().contains(made->storage_.ptr()) ||
+        address_of_storage(made->storage_) != made->address_)
       return of(array);
     made->storage_.attr (*swap_data_ptr)(owner);
     made->owner_ = std::move(owner);
@@ -70,7 +67,7 @@ class MemoryHold::Storage {
   }
 
   explicit Storage(nb::object storage)
-      : storage_(std::move(storage)), address_(address_of(storage_)) {}
+      : storage_(std::move(storage)), address_(address_of_storage(storage_)) {}
   Storage(const Storage&) = delete;
   Storage& operator=(const Storage&) = delete;
 
@@ -79,7 +76,7 @@ class MemoryHold::Storage {
     held().erase(storage_.ptr());
     const nb::error_scope pending_exception;
     try {
-      if (address_of(storage_) != address_) return;
+      if (address_of_storage(storage_) != address_) return;
       const Counts now = count();
       const bool may_have_numpy_view = now.tensors > least_.tensors && now.aliases > least_.aliases;
       storage_.attr (*swap_data_ptr)(owner_);
@@ -89,8 +86,9 @@ class MemoryHold::Storage {
     }
   }
 
+  bool owns_memory() const { return owner_.is_valid(); }
   // How far torch has moved the tensors' memory since it was first held.
-  ptrdiff_t shift() const { return owner_ ? address_of(storage_) - address_ : 0; }
+  ptrdiff_t shift() const { return owner_ ? address_of_storage(storage_) - address_ : 0; }
 
  private:
   // By the storage's Python object, of which there is only one.
@@ -151,6 +149,10 @@ MemoryHold::MemoryHold(Array& array, bool is_written) {
     shift_ = storage_->shift();
     if (is_written && shift_ == 0) written_ = {array.data, array.bytes()};
   }
+}
+
+bool MemoryHold::keeps_address() const {
+  return storage_ && storage_->owns_memory() && shift_ == 0;
 }
 
 void MemoryHold::deliver() const {

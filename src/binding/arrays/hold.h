@@ -19,6 +19,8 @@ class MemoryHold {
   void deliver() const;
   // Not 0 if the tensor had moved already, so that earlier calls know it this far back.
   ptrdiff_t shift() const { return shift_; }
+  // Whether the array's address stays valid if torch moves the tensor.
+  bool keeps_address() const;
 
  private:
   class Storage;

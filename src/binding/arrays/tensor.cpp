@@ -62,17 +62,19 @@ bool view(nb::handle object, dlpack::Tensor& tensor) {
   return false;
 }
 
-std::byte* address_of(nb::handle storage) {
-  return reinterpret_cast<std::byte*>(nb::cast<uintptr_t>(storage.attr(*data_ptr)()));
-}
-
 // A storage can be freed, or shrunk, under its tensors.
 bool fits_storage(const Array& array) {
   const size_t extent = array.layout ? static_cast<size_t>(array.layout->end()) : array.bytes();
-  return array.storage_offset + extent <= nb::cast<size_t>(array.keeper.attr(*nbytes)());
+  return array.storage_offset + extent <= size_of_storage(array.keeper);
 }
 
 }  // namespace
+
+std::byte* address_of_storage(nb::handle storage) {
+  return reinterpret_cast<std::byte*>(nb::cast<uintptr_t>(storage.attr(*data_ptr)()));
+}
+
+size_t size_of_storage(nb::handle storage) { return nb::cast<size_t>(storage.attr(*nbytes)()); }
 
 bool is_plain_tensor(nb::handle object) {
   const PyTypeObject* const type = Py_TYPE(object.ptr());
@@ -99,7 +101,7 @@ bool is_plain_tensor(nb::handle object) {
   read_dlpack(array, tensor);
   array.kind = Array::Kind::kTensor;
   array.keeper = call_on(torch().untyped_storage, array.object);
-  const std::byte* const base = address_of(array.keeper);
+  const std::byte* const base = address_of_storage(array.keeper);
   array.storage_offset =
       reinterpret_cast<uintptr_t>(array.data) - reinterpret_cast<uintptr_t>(base);
   if (base == nullptr || !fits_storage(array) || array.element->kind == Element::kComplex ||
@@ -115,7 +117,7 @@ void check_no_gradient(nb::handle object, const char* name) {
 bool follow_storage(Array& array) {
   if (array.kind != Array::Kind::kTensor || array.device || !array.keeper || array.count == 0)
     return true;
-  array.data = address_of(array.keeper) + array.storage_offset;
+  array.data = address_of_storage(array.keeper) + array.storage_offset;
   return fits_storage(array);
 }
 

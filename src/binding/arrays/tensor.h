@@ -7,6 +7,9 @@ namespace hccl4py {
 
 inline constinit ForeignType tensor_type("torch", "Tensor");
 
+std::byte* address_of_storage(nb::handle storage);
+size_t size_of_storage(nb::handle storage);
+
 // A Tensor or a Parameter, and no other subclass.
 bool is_plain_tensor(nb::handle object);
 // Unlike a stand-in with the same attributes.

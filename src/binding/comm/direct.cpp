@@ -59,7 +59,12 @@ nb::object Communicator::run_directly(LaneId lane, Operands operands, nb::handle
       require_storage(operand.array);
     }
   }
-  launch(operands.data(), handle_->pointer, target.stream);
+  try {
+    launch(operands.data(), handle_->pointer, target.stream);
+  } catch (const PartialRefusal& failure) {
+    cancel(failure);
+    refuse_use();
+  }
 
   std::vector<MemoryHold> holds;
   direct_ = &call;

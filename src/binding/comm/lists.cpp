@@ -91,6 +91,21 @@ void GroupedList::check_overlaps() {
   });
 }
 
+// Calls launch(data, count, how) for each group.
+template <class How, class Callable>
+void launch_groups(const std::vector<std::pair<Group, How>>& calls, const Operand* operands,
+                   const Callable& launch) {
+  for (const auto& [group, how] : calls) {
+    try {
+      launch(operands[group.first].address(), group.count * how.units, how);
+    } catch (Failure& failure) {
+      if (group.first == 0) throw;
+      failure.explanation += "; the list's other arrays may have been changed";
+      throw PartialRefusal(failure);
+    }
+  }
+}
+
 }  // namespace
 
 nb::object all_reduce_list(Communicator& self, nb::handle arrays, nb::handle op, Mode mode) {
@@ -102,14 +117,13 @@ nb::object all_reduce_list(Communicator& self, nb::handle arrays, nb::handle op,
     how.belongs_to("all_reduce list", list.digest);
     calls.emplace_back(group, how);
   }
-  return submit(self, list.operands, arrays, mode,
-                [calls = std::move(calls)](const Operand* at, HcclComm comm, aclrtStream on) {
-                  for (const auto& [group, how] : calls) {
-                    std::byte* const data = at[group.first].address();
-                    how.launch(the_library.HcclAllReduce, comm, on, data, data,
-                               group.count * how.units, how.type, how.op);
-                  }
-                });
+  return submit(
+      self, list.operands, arrays, mode,
+      [calls = std::move(calls)](const Operand* at, HcclComm comm, aclrtStream on) {
+        launch_groups(calls, at, [=](std::byte* data, uint64_t count, const Reducing& how) {
+          how.launch(the_library.HcclAllReduce, comm, on, data, data, count, how.type, how.op);
+        });
+      });
 }
 
 nb::object broadcast_list(Communicator& self, nb::handle arrays, uint32_t root, Mode mode) {
@@ -123,9 +137,9 @@ nb::object broadcast_list(Communicator& self, nb::handle arrays, uint32_t root, 
   }
   return submit(self, list.operands, arrays, mode,
                 [calls = std::move(calls), root](const Operand* at, HcclComm comm, aclrtStream on) {
-                  for (const auto& [group, how] : calls)
-                    how.launch(the_library.HcclBroadcast, comm, on, at[group.first].address(),
-                               group.count * how.units, how.type, root);
+                  launch_groups(calls, at, [=](std::byte* data, uint64_t count, const Moving& how) {
+                    how.launch(the_library.HcclBroadcast, comm, on, data, count, how.type, root);
+                  });
                 });
 }
 

@@ -42,6 +42,12 @@ void bind_communicator(nb::module_& module) {
       .def_prop_ro("_job_ranks", &Communicator::job_ranks)
       .def_prop_ro("_is_closed", &Communicator::is_closed)
       .def("_acknowledge_failure", &Communicator::acknowledge_failure)
+      .def(
+          "_to_root",
+          [](const Communicator& self, Object root) {
+            return to_member(root, "root", self.size());
+          },
+          any("root"))
       .def("_leave", &Communicator::leave, "grace"_a)
       .def("_get_root_info", [](Communicator& self) {
         self.check_usable();

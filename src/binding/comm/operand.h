@@ -47,6 +47,8 @@ struct Operand {
   uint32_t divisor = 1;
   bool is_truth = false;  // A chip reduces these as numbers, so they must be 0 or 1.
 
+  bool is_held = false;  // Its memory stays valid even if torch moves the tensor elsewhere.
+
   // Set when the call is launched, if it is staged. The request owns the memory.
   std::byte* staged_address = nullptr;
   std::byte* staged_on_host = nullptr;

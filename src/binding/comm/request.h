@@ -17,6 +17,11 @@ using RequestPtr = std::shared_ptr<Request>;
 // Makes the C call. It owns its count arrays, and may run without the GIL.
 using Launch = std::function<void(const Operand* operands, HcclComm comm, aclrtStream stream)>;
 
+// What a Launch of several C calls throws if the library refuses one after the first.
+struct PartialRefusal : Failure {
+  explicit PartialRefusal(const Failure& refusal) : Failure(refusal) {}
+};
+
 struct MemoryUse {
   Region region;
   bool is_written;
@@ -62,6 +67,7 @@ struct Request : std::enable_shared_from_this<Request> {
   std::vector<MemoryHold> holds;
   std::vector<StagingLease> buffers;
   bool has_host_work = false;  // Before its launch or after its event: copies to or from a buffer.
+  bool is_queued_in_part = false;
 
   aclrtStream stream = nullptr;
   bool is_stream_foreign = false;  // The caller's or torch's, which others use too.

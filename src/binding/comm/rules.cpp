@@ -57,7 +57,7 @@ void Reducing::choose(nb::handle operation, Operands operands, uint32_t ranks) {
       if (op == HCCL_REDUCE_SUM)
         refuse("use 'max' for any and 'min' for all, or convert it to int32 to count");
       if (op == HCCL_REDUCE_PROD) op = HCCL_REDUCE_MIN;
-      description.reduction = HCCL4PY_REDUCE_TRUTH;
+      if (!the_library.needs_device_memory) description.reduction = HCCL4PY_REDUCE_TRUTH;
       for (Operand& operand : operands) operand.is_truth = the_library.needs_device_memory;
       break;
     case Element::kOpaque:

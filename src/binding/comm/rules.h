@@ -67,7 +67,7 @@ void check_entry(const Operand& own, const char* list, uint32_t rank, uint64_t e
 struct Described {
   explicit Described(const Array& array)
       : description{array.method, array.element->is_native() ? 0 : array.element->engine_number(),
-                    0, HCCL4PY_REDUCE_AS_GIVEN} {}
+                    array.method_root, HCCL4PY_REDUCE_AS_GIVEN} {}
 
   template <class... Arguments>
   void launch(const Arguments&... arguments) const {

@@ -24,7 +24,7 @@ void check_whole(Array& array) {
 
 void read_into_buffer(Operand& operand) {
   Array& array = operand.array;
-  check_whole(array);
+  if (!operand.is_held) check_whole(array);
   if (is_out_of_reach(array)) {
     copy_now(operand.staged_on_host, array.data, array.bytes(), ACL_MEMCPY_DEVICE_TO_HOST);
   } else {
@@ -36,18 +36,26 @@ void read_into_buffer(Operand& operand) {
           array.count * array.element->reduced_units);
 }
 
-void write_from_buffer(Operand& operand) {
-  Array& array = operand.array;
-  std::byte* const result = operand.staged_on_host;
-  check_whole(array);
-  if (operand.widens || operand.divisor != 1)
-    divide_and_narrow(array.element->reduced_as, result, array.count * array.element->reduced_units,
-                      operand.divisor);
+void copy_result(const Operand& operand) {
+  const Array& array = operand.array;
+  const std::byte* const result = operand.staged_on_host;
   if (is_out_of_reach(array))
     return copy_now(array.data, result, array.bytes(), ACL_MEMCPY_HOST_TO_DEVICE);
   if (!operand.parts) return array.unpack(result);
   for (const ByteRange range : *operand.parts)
     std::memcpy(array.data + range.offset, result + range.offset, range.bytes);
+}
+
+void write_from_buffer(Operand& operand) {
+  Array& array = operand.array;
+  if (operand.widens || operand.divisor != 1)
+    divide_and_narrow(array.element->reduced_as, operand.staged_on_host,
+                      array.count * array.element->reduced_units, operand.divisor);
+  // If torch has moved the tensor, the calls that were made before that still use the old memory.
+  const std::byte* const held = operand.is_held ? array.data : nullptr;
+  if (held != nullptr) copy_result(operand);
+  check_whole(array);
+  if (array.data != held) copy_result(operand);
 }
 
 void queue_copy(void* to, const void* from, size_t bytes, aclrtMemcpyKind kind,
@@ -89,8 +97,14 @@ StagingLease StagingPool::take(size_t bytes) {
   return take(bytes);
 }
 
+// The last call's buffers stay whatever their size, since the next call is likely the same.
 void StagingPool::give_back(std::vector<StagingLease>& buffers) {
   constexpr size_t kMostIdle = 8;
+  constexpr size_t kMostOlderBytes = size_t{32} << 20;
+  if (buffers.empty()) return;
+  size_t bytes = 0;
+  for (const StagingLease& buffer : idle_) bytes += buffer->bytes;
+  for (; bytes > kMostOlderBytes; idle_.erase(idle_.begin())) bytes -= idle_.front()->bytes;
   for (StagingLease& buffer : buffers) {
     if (idle_.size() == kMostIdle) idle_.erase(idle_.begin());
     idle_.push_back(std::move(buffer));
@@ -103,7 +117,7 @@ bool is_staged(const Operand& operand) {
   if (!array || array.bytes() == 0 || array.is_npu_tensor()) return false;
   return array.layout || operand.must_stage ||
          (the_library.needs_device_memory &&
-          (!array.device || operand.widens || operand.divisor != 1));
+          (!array.device || operand.widens || operand.divisor != 1 || operand.is_truth));
 }
 
 void stage(Operands operands, StagingPool& pool, std::vector<StagingLease>& buffers) {

@@ -11,10 +11,22 @@ namespace hccl4py {
 namespace {
 
 // A blocking call's caller cannot resize anything, and only torch moves memory behind its back.
-// A staged tensor is found afresh when it is copied.
-bool needs_hold(const Operand& operand, bool is_blocking) {
-  return operand.array.kind == Array::Kind::kTensor ? !is_staged(operand)
-                                                    : operand.array && !is_blocking;
+// A staged tensor is found afresh when it is copied, which is enough for a call that is alone.
+bool needs_hold(const Operand& operand, bool is_blocking, bool is_alone) {
+  if (operand.array.kind != Array::Kind::kTensor) return operand.array && !is_blocking;
+  return !(is_blocking && is_alone && is_staged(operand));
+}
+
+void hold(Request& request, Operand& operand) {
+  const MemoryHold& hold =
+      request.holds.emplace_back(operand.array, operand.is_written && !is_staged(operand));
+  operand.is_held = hold.keeps_address();
+  // Results for the tensor's former memory reach the present one only as their calls finish.
+  if (const ptrdiff_t shift = hold.shift()) {
+    const Region region = operand.array.region();
+    request.uses.push_back({{region.begin - shift, region.end - shift}, operand.is_written});
+    request.has_host_work = true;
+  }
 }
 
 }  // namespace
@@ -78,16 +90,13 @@ aclrtStream Communicator::stream_of(nb::handle given) const {
 
 RequestPtr Communicator::start(Call& call, aclrtStream foreign, Mode mode) {
   const auto request = std::make_shared<Request>();
+  for (Operand& operand : call.operands) {
+    // There can be no staging on the caller's stream, so its truth values must be 0 or 1.
+    operand.is_truth &= mode.stream.is_none();
+  }
   request->has_host_work = std::ranges::any_of(call.operands, is_staged);
   for (Operand& operand : call.operands) {
-    if (!needs_hold(operand, mode.blocks())) continue;
-    const Array& array = operand.array;
-    // Results for the tensor's former memory reach the present one only as their calls finish.
-    if (const ptrdiff_t shift =
-            request->holds.emplace_back(operand.array, operand.is_written).shift()) {
-      request->uses.push_back({{array.data - shift, array.data - shift + array.bytes()}, false});
-      request->has_host_work = true;
-    }
+    if (needs_hold(operand, mode.blocks(), ordering_.is_idle())) hold(*request, operand);
   }
   request->add_uses(call.operands);
   request->operands.assign(std::make_move_iterator(call.operands.begin()),
@@ -123,7 +132,7 @@ RequestPtr Communicator::start(Call& call, aclrtStream foreign, Mode mode) {
     cancel(own_failure(HCCL_E_UNAVAIL, "the communicator was aborted"));
   if (refusal) {
     // Its uploads may go on, but need only their buffers.
-    if (!may_still_run_)
+    if (!may_still_run_ && !request->is_queued_in_part)
       std::ignore =
           std::pair(std::exchange(request->operands, {}), std::exchange(request->holds, {}));
     throw Failure(*refusal);
@@ -142,7 +151,7 @@ void Communicator::await_launches_on_device() {
 }
 
 // Needs the LaunchLock. Returns the library's refusal, if it refuses the call: the communicator is
-// then still usable, and the request has an event only if its uploads are under way.
+// then still usable, and the request has an event only if some of it is under way.
 std::optional<Failure> Communicator::launch(Request& request) {
   std::vector<SharedEvent> awaited;
   const auto follow = [&](const Request* earlier) {
@@ -164,11 +173,15 @@ std::optional<Failure> Communicator::launch(Request& request) {
         call(the_library.aclrtStreamWaitEvent, request.stream, earlier.get());
       queue_uploads(request.buffers, request.stream);
       request.launch(request.operands.data(), comm, request.stream);
+    } catch (const PartialRefusal& failure) {
+      refusal = failure;
+      request.is_queued_in_part = true;
     } catch (const Failure& failure) {
       refusal = failure;
     }
     if (!refusal) queue_downloads(request.buffers, request.stream);
-    if (!refusal || !request.buffers.empty()) event = record_event(request.stream);
+    if (!refusal || request.is_queued_in_part || !request.buffers.empty())
+      event = record_event(request.stream);
   } catch (const Failure& failure) {
     // Queued in part, and with no event to say when it is over.
     note_failure(failure);

@@ -40,7 +40,8 @@ nb::object all_gather_v(Communicator& self, Object x, Object out, Object counts,
             "without counts the ranks must first exchange their lengths, so it takes no async_op "
             "or stream");
     const Pair checked_pair = out.is_none() ? Pair{{input(x), {}}} : uneven_pair(input(x), out);
-    return hooks.all_gather_uneven(nb::find(self), x, out, checked_pair.both[0].array.count);
+    return hooks.all_gather_uneven(nb::find(self), x, out, checked_pair.both[0].array.count,
+                                   checked_pair.both[1].array.count);
   }
   Pair pair = gathering_pair(self, x, out, counts);
   const Moving how(pair.x());

@@ -34,6 +34,10 @@ const char* spelling(Combine combine) {
   return kNames[static_cast<size_t>(combine)];
 }
 
+bool has_root(Operator kind) {
+  return kind == Operator::kReduce || kind == Operator::kBroadcast || kind == Operator::kScatter;
+}
+
 void add_operator_arguments(const Signature& call, Arguments& arguments) {
   const std::string own = elements(call, call.count, call.type);
   switch (call.kind) {
@@ -51,9 +55,7 @@ void add_operator_arguments(const Signature& call, Arguments& arguments) {
       arguments.add(own);
   }
   if (reduces(call.kind)) arguments.add("op=", spelling(call.combine));
-  if (call.kind == Operator::kReduce || call.kind == Operator::kBroadcast ||
-      call.kind == Operator::kScatter)
-    arguments.add("root=", call.detail);
+  if (has_root(call.kind)) arguments.add("root=", call.detail);
 }
 
 void add_method_arguments(const Signature& call, const MethodName& method, Arguments& arguments) {
@@ -68,7 +70,7 @@ void add_method_arguments(const Signature& call, const MethodName& method, Argum
     if (reduces(call.kind)) arguments.add("op=", spelling(call.combine));
   }
   if ((method.shows & MethodName::kRoot) != 0)
-    arguments.add("root=", is_exchange ? call.tag : call.detail);
+    arguments.add("root=", has_root(call.kind) ? call.detail : call.tag);
 }
 
 }  // namespace
