@@ -12,12 +12,20 @@ from hccl4py import _backend, _core
 STUB = ast.parse((Path(hccl4py.__file__).parent / "_core.pyi").read_text())
 
 
+def completeness(item):
+    """Of a function's overloads, the one with the most parameters and defaults must match it."""
+    if isinstance(item, ast.ClassDef):
+        return ()
+    positional, keywords, _, defaults = shape(item)
+    return len(positional + keywords), len(defaults) - item.args.kw_defaults.count(None)
+
+
 def declared(node):
-    """Return each name in a module or class of the stub, with its first declaration."""
+    """Return each name in a module or class of the stub, with its fullest declaration."""
     names = {}
     for item in node.body:
         if isinstance(item, ast.FunctionDef | ast.ClassDef):
-            names.setdefault(item.name, item)
+            names[item.name] = max(names.get(item.name, item), item, key=completeness)
         elif isinstance(item, ast.AnnAssign):
             names[item.target.id] = item
     return names

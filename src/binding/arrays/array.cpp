@@ -248,6 +248,7 @@ void set_shape(Array& array, std::span<const int64_t> shape, const int64_t* stri
   array.layout.reset();
   if (is_contiguous) return;
   std::vector<Layout::Axis> axes;
+  axes.reserve(shape.size());
   for (size_t i = 0; i < shape.size(); ++i)
     axes.push_back(
         {static_cast<size_t>(shape[i]), strides[i] * static_cast<ptrdiff_t>(stride_bytes)});
@@ -299,7 +300,7 @@ bool is_number(nb::handle object) {
 bool is_numpy_scalar(nb::handle object) { return numpy_scalar_type.includes(object); }
 
 void bind_part(nb::module_& module) {
-  nb::class_<Part>(module, "_Part", nb::is_final());
+  const nb::class_<Part> opaque(module, "_Part", nb::is_final());
   module.def(
       "as_part",
       [](nb::object array, const nb::str& method, uint32_t root) {

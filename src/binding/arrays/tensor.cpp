@@ -123,7 +123,7 @@ bool follow_storage(Array& array) {
 
 void bump_versions(const nb::list& tensors) {
   static constinit PyObject* bump = nullptr;
-  if (tensors.size() == 0) return;
+  if (tensors.empty()) return;
   if (bump == nullptr) bump = immortal(hooks.find_version_bump()).ptr();
   const nb::handle function = bump;
   function(tensors);

@@ -73,7 +73,7 @@ void NpuStaging::stage(Operands operands) {
       operand = Operand(result.staged, operand.array.name,
                         operand.is_written ? Role::kOutput : Role::kInput);
     }
-    if (operand.is_written && (result.tensors.size() != 0 || result.divisor != 1))
+    if (operand.is_written && (!result.tensors.empty() || result.divisor != 1))
       results_.push_back(std::move(result));
   }
 }

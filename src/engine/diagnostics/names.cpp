@@ -56,12 +56,12 @@ const MethodName* find_method(uint8_t number) {
   return number >= 1 && number <= kMethods.size() ? &kMethods[number - 1].name : nullptr;
 }
 
-uint32_t register_element(ElementName element) {
+uint32_t register_element(const ElementName& element) {
   const auto number = static_cast<uint32_t>(Digest().add(element.name).add(element.bytes).words[0] %
                                             Signature::kElementMask) +
                       1;
   const std::lock_guard lock(elements().mutex);
-  elements().by_number.try_emplace(number, std::move(element));
+  elements().by_number.try_emplace(number, element);
   return number;
 }
 

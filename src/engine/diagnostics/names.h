@@ -28,7 +28,7 @@ struct ElementName {
 };
 
 // A digest of the name, so that ranks need not agree on it beforehand.
-uint32_t register_element(ElementName element);
+uint32_t register_element(const ElementName& element);
 // None for a type that only other processes have used.
 std::optional<ElementName> find_element(uint32_t number);
 
