@@ -9,6 +9,7 @@ import sys
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 HERE = Path(__file__).resolve().parent
 ENVIRONMENTS = HERE.parent / "build" / "peers"
@@ -103,11 +104,7 @@ def launch(contender: str, ranks: int, cases: list[dict[str, object]]) -> list[f
     else:
         command = [sys.executable, "-m", "hccl4py", "run", "-n", str(ranks)]
     if contender == "Gloo":
-        environment |= {
-            "GLOO_SOCKET_IFNAME": "lo",
-            "MASTER_ADDR": "127.0.0.1",
-            "MASTER_PORT": "29731",
-        }
+        environment["GLOO_SOCKET_IFNAME"] = "lo"
         command = ["chrt", "-b", "0", *command]
     return read_times(
         subprocess.run(
@@ -121,7 +118,7 @@ def launch(contender: str, ranks: int, cases: list[dict[str, object]]) -> list[f
     )
 
 
-def read_times(output: str) -> list[float | None]:
+def read_times(output: str) -> Any:
     """Find the worker's line among whatever else a launcher prints."""
     return next(json.loads(line[6:]) for line in output.splitlines() if line.startswith("TIMES "))
 

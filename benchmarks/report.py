@@ -16,6 +16,7 @@ import matplotlib.pyplot as plt
 import network
 import overheads
 import peers
+import torch_backend
 from cases import CASES, HEADLINE, Case, name_size
 
 DOCS = peers.HERE.parent / "docs"
@@ -161,6 +162,7 @@ def main() -> None:
     plot(runs)
     write(page, "machine", machine())
     write(page, "comparison", comparison(runs))
+    write(page, "torch", torch_backend.compare())
     write(page, "calls", overheads.flat_api())
     write(page, "overheads", overheads.others())
     if os.geteuid() == 0:

@@ -87,6 +87,18 @@ def npus() -> list[int]:
     return sorted(int(suffix) for suffix in suffixes if suffix.isdecimal())
 
 
+def chip_of(soc_name: str) -> str | None:
+    """Return the HCCL4PY_CHIP name for a SoC: "" for the plain engine, None for another chip."""
+    if soc_name == "Hccl4pyHost":
+        return ""
+    if "Ascend950" in soc_name:
+        return "950"
+    if soc_name.startswith("Ascend910_93"):
+        return "a3"
+    # Without a suffix, Ascend910B is a chip of the first generation.
+    return "a2" if soc_name.startswith("Ascend910B") and soc_name != "Ascend910B" else None
+
+
 def device_for(local_rank: int, source: str) -> int:
     """Return the device for a local rank. Only the plain host engine lets ranks share one."""
     count = _core.device_count()

@@ -517,8 +517,8 @@ class Communicator:
     def all_gather_v(
         self,
         x: _Array,
-        out: _A,
-        counts: _List,
+        out: _A | None = None,
+        counts: _List | None = None,
         *,
         displs: _List | None = None,
         async_op: bool = False,

@@ -20,22 +20,10 @@ def describe_backend() -> str:
     return loaded.name
 
 
-def chip_of(soc_name: str) -> str | None:
-    """Return the HCCL4PY_CHIP name for a SoC: "" for the plain engine, None for another chip."""
-    if soc_name == "Hccl4pyHost":
-        return ""
-    if "Ascend950" in soc_name:
-        return "950"
-    if soc_name.startswith("Ascend910_93"):
-        return "a3"
-    # Without a suffix, Ascend910B is a chip of the first generation.
-    return "a2" if soc_name.startswith("Ascend910B") and soc_name != "Ascend910B" else None
-
-
 def describe_chip() -> str:
     """Return the SoC's name, and what it means."""
     soc = _core.soc_name()
-    chip = chip_of(soc)
+    chip = _backend.chip_of(soc)
     if chip == "":
         return f"{soc} (CPUs)"
     if _backend.load().is_engine:

@@ -163,7 +163,7 @@ def run(size: int, table: str | None) -> int:
     """Print the table, and return the status to exit with."""
     print(f"back end  {info.describe_backend()}")
     print(f"chip      {info.describe_chip()}\nranks     {size}", flush=True)
-    chip = info.chip_of(_core.soc_name())
+    chip = _backend.chip_of(_core.soc_name())
     if chip is None:
         print("          (trying the types of Atlas A2)")
         chip = "a2"

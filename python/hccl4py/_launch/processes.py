@@ -6,23 +6,33 @@ import contextlib
 import os
 import secrets
 import signal
+import socket
 import subprocess
+from collections.abc import Mapping
 
 MOST_RANKS = 1024
 
 
 def rank_environments(size: int) -> list[dict[str, str]]:
     """Return the variables to add for each rank of a new job on this machine."""
-    # A job id that is inherited from an outer job would make two inner ones clash.
-    chosen = None if "RANK" in os.environ else os.environ.get("HCCL4PY_JOB_ID")
+    # A job id or port that is inherited from an outer job would make two inner ones clash.
+    chosen: Mapping[str, str] = {} if "RANK" in os.environ else os.environ
     threads = max(1, len(os.sched_getaffinity(0)) // size)
     shared = {
         "WORLD_SIZE": str(size),
         "LOCAL_WORLD_SIZE": str(size),
-        "HCCL4PY_JOB_ID": chosen or secrets.token_hex(8),
+        "HCCL4PY_JOB_ID": chosen.get("HCCL4PY_JOB_ID") or secrets.token_hex(8),
+        "MASTER_ADDR": "127.0.0.1",  # These two are for torch.distributed.
+        "MASTER_PORT": chosen.get("MASTER_PORT") or str(_free_port()),
         "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads)),
     }
     return [{**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(size)]
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("", 0))
+        return int(probe.getsockname()[1])
 
 
 def describe_exit(status: int) -> str:

@@ -52,6 +52,7 @@ class Communicator {
   const std::vector<uint32_t>& job_ranks() const { return job_ranks_; }
   aclrtContext context() const { return context_; }
   Timeout timeout() const { return timeout_; }
+  void set_timeout(Timeout timeout) { timeout_ = timeout; }
   nb::object handle() const { return handle_object_; }
   bool is_closed() const { return state_ == State::kClosed || handle_->pointer == nullptr; }
 
@@ -161,7 +162,7 @@ class Communicator {
   uint32_t local_rank_ = 0;
   std::string name_;
   std::vector<uint32_t> job_ranks_;
-  const Timeout timeout_;
+  Timeout timeout_;
   const unsigned forks_ = fork_count;
   aclrtContext context_ = nullptr;
   nb::object handle_object_;

@@ -48,6 +48,7 @@ void bind_communicator(nb::module_& module) {
             return to_member(root, "root", self.size());
           },
           any("root"))
+      .def("_set_timeout", &Communicator::set_timeout, any("timeout"))
       .def("_leave", &Communicator::leave, "grace"_a)
       .def("_get_root_info", [](Communicator& self) {
         self.check_usable();

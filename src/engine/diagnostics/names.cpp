@@ -34,6 +34,16 @@ constexpr auto kMethods = std::to_array<Method>({
     {"scatter_object", {"scatter_object", "", kRoot}},
     {"split", {"split", "", kNothing}},
     {"object", {nullptr, "", kNothing}},  // send_object and recv_object, which must match.
+    // The torch back end's.
+    {"all_reduce BAND", {"all_reduce", "op=BAND", kElements}},
+    {"all_reduce BOR", {"all_reduce", "op=BOR", kElements}},
+    {"all_reduce BXOR", {"all_reduce", "op=BXOR", kElements}},
+    {"reduce BAND", {"reduce", "op=BAND", kElements | kRoot}},
+    {"reduce BOR", {"reduce", "op=BOR", kElements | kRoot}},
+    {"reduce BXOR", {"reduce", "op=BXOR", kElements | kRoot}},
+    {"reduce_scatter BAND", {"reduce_scatter", "op=BAND", kElements}},
+    {"reduce_scatter BOR", {"reduce_scatter", "op=BOR", kElements}},
+    {"reduce_scatter BXOR", {"reduce_scatter", "op=BXOR", kElements}},
 });
 static_assert(kMethods.size() < 32);
 

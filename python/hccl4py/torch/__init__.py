@@ -1,0 +1,23 @@
+"""The torch.distributed back end "hccl4py", for CPU tensors. Importing this registers it.
+
+torch 2.14 and later find it by its entry point, with no import.
+"""
+
+from __future__ import annotations
+
+import torch
+
+_OLDEST_TORCH = (2, 13)
+
+if tuple(map(int, torch.__version__.split(".")[:2])) < _OLDEST_TORCH:
+    raise ImportError(
+        f"hccl4py.torch needs torch 2.13 or later, but this is torch {torch.__version__}"
+    )
+if not torch.distributed.is_available():
+    raise ImportError("hccl4py.torch needs torch.distributed, which this build of torch lacks")
+
+from ._adapters import register  # noqa: E402
+
+__all__ = ["register"]
+
+register()

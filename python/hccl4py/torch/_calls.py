@@ -1,0 +1,116 @@
+"""One call of torch's: the Communicator calls that it makes, and the work left after them."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _core
+from .._errors import HcclError
+from ._group import Group
+
+
+class Call:
+    """An operator fills it in. If it is not asynchronous, every step runs at once."""
+
+    __slots__ = ("_epilogue", "_works", "comm", "group", "is_async", "name", "outputs")
+    is_collective = True
+
+    def __init__(self, group: Group, name: str, is_async: bool) -> None:
+        self.group = group
+        self.comm = group.comm
+        self.name = name
+        self.is_async = is_async
+        self.outputs: list[Tensor] = []
+        self._works: list[_core.Work[Any]] = []
+        self._epilogue: list[Callable[[], object]] = []
+
+    def take(self, tensor: Tensor) -> Tensor:
+        """Return an alias that autograd does not watch, as torch's own back ends use them."""
+        if type(tensor) is not Tensor and hasattr(tensor, "trigger_wait"):
+            tensor = tensor.trigger_wait()  # The result of a functional collective.
+        if not tensor.is_cpu:
+            raise self.refusal(f"it serves CPU tensors, but this one is on {tensor.device}")
+        if tensor.layout is not torch.strided:
+            raise self.refusal("HCCL has no sparse tensors; pass a dense one")
+        return tensor.data
+
+    def refusal(self, reason: str) -> Exception:
+        """Return the error for what HCCL cannot do."""
+        return self.group.error(self.name, reason)
+
+    def run(self, method: Callable[..., Any], *arguments: Any, **options: Any) -> None:
+        """Call a method of the Communicator."""
+        if self.is_async:
+            self._works.append(method(*arguments, async_op=True, **options))
+        else:
+            method(*arguments, **options)
+
+    def follow(self, other: Call) -> None:
+        """Have this call end only once the other has."""
+        self._works += other._works
+
+    def then(self, step: Callable[[], object]) -> None:
+        """Run `step` once what has been started is over. It may write the outputs."""
+        if not self.is_async:
+            step()
+            return
+        if not self._epilogue:
+            self.group.unfinished.append(self)
+        self._epilogue.append(step)
+
+    def has_ended(self) -> bool:
+        """Return whether `finish` would not wait."""
+        return all(work.is_completed() for work in self._works)
+
+    def has_succeeded(self) -> bool:
+        """Return whether it is over, and did not fail."""
+        try:
+            for work in self._works:
+                work.wait(0)
+        except (HcclError, TimeoutError):
+            return False
+        return True
+
+    def when_ended(self, callback: Callable[[], object]) -> None:
+        """Have another thread call `callback` once `finish` would not wait."""
+        remaining = [work for work in self._works if not work.is_completed()]
+        if remaining:
+            remaining[-1].future().add_done_callback(lambda _: self.when_ended(callback))
+        else:
+            callback()
+
+    def finish(self, seconds: float | None = None) -> None:
+        """Wait, and put the results in place. Raises DistBackendError."""
+        deadline = None if seconds is None else time.monotonic() + seconds
+        try:
+            for work in self._works:
+                work.wait(None if deadline is None else max(deadline - time.monotonic(), 0))
+        except HcclError as error:
+            raise self.group.explain(error, self.name) from error
+        except TimeoutError as error:
+            if deadline is None or time.monotonic() < deadline:
+                raise  # A signal handler's.
+            raise self.refusal(f"it timed out after {seconds:g} s, and is still queued") from error
+        finish_epilogues(self.group)
+
+
+def finish_epilogues(group: Group) -> None:
+    """Run those of the collectives that are over, so that a barrier completes all before it."""
+    if not group.unfinished:
+        return
+    # Inference mode may write any tensor, and one that was made in it can be written in no other.
+    with group.epilogue_lock, torch.inference_mode():
+        while group.unfinished and group.unfinished[0].has_ended():
+            call = group.unfinished[0]
+            try:
+                if call.has_succeeded():
+                    for step in call._epilogue:
+                        step()
+            finally:
+                call._epilogue.clear()
+                group.unfinished.popleft()

@@ -1,0 +1,233 @@
+"""torch's collectives, by the names and arguments that its Backend and ProcessGroup share."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _reductions
+from ._calls import Call
+
+Tensors = list[Tensor]
+
+
+def allreduce(call: Call, tensors: Tensors, opts: Any) -> None:
+    x = _output(call, tensors)
+    _reductions.reduce(call, "all_reduce", x, x, opts.reduceOp)
+
+
+def allreduce_coalesced(call: Call, tensors: Tensors, opts: Any) -> None:
+    call.outputs = tensors
+    op, taken = opts.reduceOp, [call.take(tensor) for tensor in tensors]
+    names = {_reductions.direct_name(call, op, x.dtype) for x in taken}
+    if len(names) == 1 and None not in names:
+        call.run(call.comm.all_reduce, taken, op=names.pop())
+    else:
+        for x in taken:
+            _reductions.reduce(call, "all_reduce", x, x, op)
+
+
+def reduce(call: Call, tensors: Tensors, opts: Any) -> None:
+    x = _output(call, tensors)
+    _reductions.reduce(call, "reduce", x, x, opts.reduceOp, root=opts.rootRank)
+
+
+def broadcast(call: Call, tensors: Tensors, opts: Any) -> None:
+    call.run(call.comm.broadcast, _output(call, tensors), root=opts.rootRank)
+
+
+def all_gather_single(call: Call, output: Tensor, tensor: Tensor, opts: Any) -> None:
+    call.outputs.append(output)
+    call.run(call.comm.all_gather, call.take(tensor), call.take(output))
+
+
+def all_gather_single_coalesced(call: Call, outputs: Tensors, tensors: Tensors, opts: Any) -> None:
+    for output, tensor in zip(outputs, tensors, strict=True):
+        all_gather_single(call, output, tensor, opts)
+
+
+def allgather(call: Call, outputs: list[Tensors], tensors: Tensors, opts: Any) -> None:
+    x = _input(call, tensors)
+    blocks = _blocks(call, _one_list(outputs), x, "the output list", has_own=True)
+    call.outputs.extend(_one_list(outputs))
+    if all(block.numel() == x.numel() for block in blocks):
+        joined = _empty_for(blocks)
+        call.run(call.comm.all_gather, x, joined)
+        _split_later(call, joined, blocks)
+        return
+    # Not every chip and release has all_gather_v.
+    own = blocks[call.group.rank]
+    own.copy_(x.reshape(own.shape))
+    for root, block in enumerate(blocks):
+        call.run(call.comm.broadcast, block, root=root)
+
+
+def allgather_coalesced(call: Call, outputs: list[Tensors], tensors: Tensors, opts: Any) -> None:
+    """There is a list of outputs for each rank, with an entry for each input."""
+    for column, tensor in zip(zip(*outputs, strict=True), tensors, strict=True):
+        allgather(call, [list(column)], [tensor], opts)
+
+
+def gather(call: Call, outputs: list[Tensors], tensors: Tensors, opts: Any) -> None:
+    x = _input(call, tensors)
+    joined = counts = None
+    if opts.rootRank == call.group.rank:
+        blocks = _blocks(call, _one_list(outputs), x, "the gather list", has_own=True)
+        call.outputs = _one_list(outputs)
+        joined, counts = _empty_for(blocks), _counts(blocks)
+    call.run(call.comm.gather_v, x, joined, counts, root=opts.rootRank)
+    if joined is not None:
+        _split_later(call, joined, blocks)
+
+
+def gather_single(call: Call, output: Tensor, tensor: Tensor, opts: Any) -> None:
+    call.outputs = [output]
+    call.run(call.comm.gather, call.take(tensor), call.take(output), root=opts.rootRank)
+
+
+def scatter(call: Call, outputs: Tensors, tensors: list[Tensors], opts: Any) -> None:
+    out = _output(call, outputs)
+    joined = counts = None
+    if opts.rootRank == call.group.rank:
+        blocks = _blocks(call, _one_list(tensors), out, "the scatter list", has_own=True)
+        joined, counts = _join(blocks), _counts(blocks)
+    call.run(call.comm.scatter_v, joined, out, counts, root=opts.rootRank)
+
+
+def reduce_scatter_single(call: Call, output: Tensor, tensor: Tensor, opts: Any) -> None:
+    x, out = call.take(tensor), call.take(output)
+    if x.dtype != out.dtype or x.numel() != out.numel() * call.group.size:
+        raise ValueError(
+            f"the input is {x.numel()} of {x.dtype}, but must be {call.group.size} times "
+            f"the output, which is {out.numel()} of {out.dtype}"
+        )
+    call.outputs.append(output)
+    _reductions.reduce(call, "reduce_scatter", x, out, opts.reduceOp)
+
+
+def reduce_scatter_single_coalesced(
+    call: Call, outputs: Tensors, tensors: Tensors, opts: Any
+) -> None:
+    for output, tensor in zip(outputs, tensors, strict=True):
+        reduce_scatter_single(call, output, tensor, opts)
+
+
+def reduce_scatter(call: Call, outputs: Tensors, tensors: list[Tensors], opts: Any) -> None:
+    out = _output(call, outputs)
+    blocks = _blocks(call, _one_list(tensors), out, "the input list", has_own=True)
+    if all(block.numel() == out.numel() for block in blocks):
+        _reductions.reduce(call, "reduce_scatter", _join(blocks), out, opts.reduceOp)
+        return
+    # Not every chip and release has reduce_scatter_v.
+    for root, block in enumerate(blocks):
+        target = out if root == call.group.rank else block
+        _reductions.reduce(call, "reduce", block, target, opts.reduceOp, root=root)
+
+
+def all_to_all_single(
+    call: Call,
+    output: Tensor,
+    tensor: Tensor,
+    output_rows: list[int],
+    input_rows: list[int],
+    opts: Any,
+) -> None:
+    x, out = call.take(tensor), call.take(output)
+    call.outputs = [output]
+    sent = _split_counts(call, x, input_rows, "input")
+    received = _split_counts(call, out, output_rows, "output")
+    if x.untyped_storage() is out.untyped_storage():
+        x = x.clone()
+    call.run(call.comm.all_to_all_v, x, out, sent, received)
+
+
+def alltoall(call: Call, outputs: Tensors, tensors: Tensors, opts: Any) -> None:
+    sent = _blocks(call, tensors, tensors[0] if tensors else None, "the input list")
+    received = _blocks(call, outputs, sent[0], "the output list")
+    call.outputs = outputs
+    joined = _empty_for(received)
+    call.run(call.comm.all_to_all_v, _join(sent), joined, _counts(sent), _counts(received))
+    _split_later(call, joined, received)
+
+
+def barrier(call: Call, opts: Any) -> None:
+    seconds = opts.timeout.total_seconds()
+    if seconds <= 0 or call.is_async:
+        call.run(call.comm.barrier)
+        return
+    with call.group.timeout_of(seconds):
+        call.run(call.comm.barrier)
+
+
+def one_tensor(given: Tensors | Tensor) -> Tensor:
+    """torch wraps it in a list, from when a process had several devices. A program may not."""
+    if isinstance(given, Tensor):
+        return given
+    if len(given) != 1:
+        raise ValueError(f"the call takes one tensor on each rank, not a list of {len(given)}")
+    return given[0]
+
+
+def _one_list(given: list[Tensors] | Tensors) -> Tensors:
+    return given[0] if len(given) == 1 and not isinstance(given[0], Tensor) else given
+
+
+def _input(call: Call, given: Tensors) -> Tensor:
+    return call.take(one_tensor(given))
+
+
+def _output(call: Call, given: Tensors) -> Tensor:
+    call.outputs.append(tensor := one_tensor(given))
+    return call.take(tensor)
+
+
+def _blocks(call: Call, tensors: Tensors, like: Any, name: str, has_own: bool = False) -> Tensors:
+    """Check a list of one tensor for each rank. If `has_own`, this rank's is `like`'s size."""
+    size, rank = call.group.size, call.group.rank
+    if len(tensors) != size:
+        raise ValueError(f"{name} has {len(tensors)} tensors, but the group has {size} ranks")
+    if odd := [tensor.dtype for tensor in tensors if tensor.dtype != like.dtype]:
+        raise TypeError(f"{name} has a tensor of {odd[0]}, but the call is on {like.dtype}")
+    if has_own and tensors[rank].numel() != like.numel():
+        raise ValueError(
+            f"this rank's entry in {name} has {tensors[rank].numel()} elements, "
+            f"but its tensor has {like.numel()}"
+        )
+    return [call.take(tensor) for tensor in tensors]
+
+
+def _counts(blocks: Tensors) -> list[int]:
+    return [block.numel() for block in blocks]
+
+
+def _join(blocks: Tensors) -> Tensor:
+    return torch.cat([block.reshape(-1) for block in blocks])
+
+
+def _empty_for(blocks: Tensors) -> Tensor:
+    return blocks[0].new_empty(sum(_counts(blocks)))
+
+
+def _split_later(call: Call, joined: Tensor, blocks: Tensors) -> None:
+    def split() -> None:
+        for block, part in zip(blocks, joined.split(_counts(blocks)), strict=True):
+            block.copy_(part.view(block.shape))
+
+    call.then(split)
+
+
+def _split_counts(call: Call, tensor: Tensor, rows: list[int], name: str) -> list[int]:
+    """torch's split sizes are rows, and none means equal parts."""
+    size, (length, *rest) = call.group.size, tensor.shape or (1,)
+    if not rows and length % size:
+        raise ValueError(f"the {name} has {length} rows, which do not divide among {size} ranks")
+    rows = rows or [length // size] * size
+    if len(rows) != size or sum(rows) != length or min(rows) < 0:
+        raise ValueError(
+            f"the {name}'s split sizes are {rows}, but must be {size} numbers "
+            f"that add up to its {length} rows"
+        )
+    return [each * math.prod(rest) for each in rows]

@@ -1,0 +1,102 @@
+"""One process group's communicator and state, whichever of torch's classes stands for it."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections import deque
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from torch.distributed import DistBackendError
+
+from .. import _backend, _core, _exit
+from .._bootstrap import launchers
+from .._communicator import Communicator
+from .._errors import HcclError
+from ._rendezvous import Rendezvous
+
+if TYPE_CHECKING:
+    from ._calls import Call
+    from ._transfers import Transfers
+
+_MOST_RANKS_SHOWN = 16
+
+
+class Group:
+    """Made from what torch gives a back end's creator. Raises DistBackendError."""
+
+    def __init__(self, options: Any) -> None:
+        self.name = str(options.group_id)
+        self.description = ""
+        self.rank: int = options.group_rank
+        self.size: int = options.group_size
+        self.ranks: list[int] = list(options.global_ranks_in_group or range(self.size))
+        self.unfinished: deque[Call] = deque()
+        """The collectives whose epilogues have yet to run, the oldest first."""
+        self.epilogue_lock = threading.RLock()
+        self.batch: Transfers | None = None
+        """Between start_coalescing and end_coalescing."""
+        try:
+            self.comm = self._open(options)
+        except HcclError as error:
+            raise self.explain(error, "init") from error
+        self.chip = _backend.chip_of(_core.soc_name())
+        """As in HCCL4PY_CHIP: "" on the plain engine, None for an unknown chip."""
+
+    def _open(self, options: Any) -> Communicator:
+        timeout = options.timeout.total_seconds() or None
+        job_rank = self.ranks[self.rank]
+        device = _core.current_device()
+        if device is None:
+            local_rank = launchers.number("LOCAL_RANK")
+            device = (
+                _backend.device_for(job_rank, "LOCAL_RANK is not set and the rank")
+                if local_rank is None
+                else _backend.device_for(local_rank, "LOCAL_RANK")
+            )
+            _core.set_device(device)
+        config = _core.config_init()
+        # A job has one world, but may have dozens of other groups.
+        is_world = not options.global_ranks_in_group
+        if not (is_world or _core.needs_device_memory() or launchers.text("HCCL_BUFFSIZE")):
+            config.hcclBufferSize = max(1, self.size // 4)
+        with Rendezvous(options.store, self.rank, self.ranks, timeout).root_info() as root_info:
+            return Communicator._made(
+                self.size, root_info, None, self.rank, device, timeout, config, self.ranks
+            )
+
+    def error(self, call: str, cause: str) -> Exception:
+        """Return the error for a call that failed."""
+        shown = ", ".join(map(str, self.ranks[:_MOST_RANKS_SHOWN]))
+        shown += ", ..." if self.size > _MOST_RANKS_SHOWN else ""
+        description = f" ({self.description})" if self.description not in ("", "undefined") else ""
+        error: Exception = DistBackendError(
+            f"hccl4py: {call} failed in process group {self.name!r}{description}, "
+            f"of the job's ranks [{shown}]: {cause}"
+        )
+        return error
+
+    def explain(self, error: HcclError, call: str) -> Exception:
+        """Return torch's error for one of ours, which numbers the ranks as the group does."""
+        renumbered = [
+            f"rank {peer} is the job's rank {self.ranks[peer]}"
+            for peer in error.peers[:_MOST_RANKS_SHOWN]
+            if self.ranks[peer] != peer
+        ]
+        note = f" The group's {', '.join(renumbered)}." if renumbered else ""
+        return self.error(call, f"{error}{note}")
+
+    @contextlib.contextmanager
+    def timeout_of(self, seconds: float) -> Iterator[None]:
+        """Use another time-out within the block."""
+        usual = self.comm.timeout
+        self.comm._set_timeout(seconds)
+        try:
+            yield
+        finally:
+            self.comm._set_timeout(usual)
+
+    def leave(self) -> None:
+        """Free the communicator. As at exit, a call that nobody answers does not keep it."""
+        self.comm._leave(_exit.GRACE_SECONDS)

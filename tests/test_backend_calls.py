@@ -1,0 +1,289 @@
+"""Every call of torch.distributed, against what one process computes from all the ranks' inputs."""
+
+import functools
+import itertools
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed import DistBackendError, P2POp, ReduceOp
+from torch.testing import assert_close
+
+import torch_jobs
+
+same = functools.partial(assert_close, rtol=0, atol=0)
+COMBINERS = {
+    ReduceOp.SUM: torch.add,
+    ReduceOp.PRODUCT: torch.mul,
+    ReduceOp.MAX: torch.maximum,
+    ReduceOp.MIN: torch.minimum,
+    ReduceOp.BAND: torch.bitwise_and,
+    ReduceOp.BOR: torch.bitwise_or,
+    ReduceOp.BXOR: torch.bitwise_xor,
+}
+BITWISE = (ReduceOp.BAND, ReduceOp.BOR, ReduceOp.BXOR)
+
+
+def given(rank, *shape, dtype=torch.float32):
+    """Small whole numbers, so that every reduction is exact."""
+    generator = torch.Generator().manual_seed(rank)
+    return torch.randint(-3, 4, shape, generator=generator).to(dtype)
+
+
+def both_ways(check):
+    """check(rank, size, do) runs with blocking calls, and again with asynchronous ones."""
+
+    def blocking(call, *args, **kwargs):
+        assert call(*args, **kwargs) is None
+
+    def waited(call, *args, **kwargs):
+        work = call(*args, async_op=True, **kwargs)
+        work.wait()
+        assert work.is_completed() if isinstance(work, dist.Work) else work.done()
+
+    @functools.wraps(check)
+    def run(rank, size):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)  # Deprecated forms are served too.
+            for do in (blocking, waited):
+                check(rank, size, do)
+
+    return run
+
+
+def check_reduction(rank, size, do, op, dtype, combine, scatters=True):
+    inputs = [given(each, size * 2, 3, dtype=dtype) for each in range(size)]
+    expected = combine(inputs)
+    x = inputs[rank].clone()
+    do(dist.all_reduce, x, op)
+    same(x, expected)
+    x = inputs[rank].clone()
+    do(dist.reduce, x, size - 1, op)
+    same(x, expected if rank == size - 1 else inputs[rank])
+    several = list(inputs[rank].clone().split([1, size * 2 - 1]))
+    do(dist.all_reduce_coalesced, several, op)
+    same(torch.cat(several), expected)
+    if not scatters:
+        return
+    x, out = inputs[rank].clone(), torch.empty(2, 3, dtype=dtype)
+    do(dist.reduce_scatter_tensor, out, x, op)
+    same(out, expected.chunk(size)[rank])
+    for rows in ([2] * size, [size + 1] + [1] * (size - 1)):
+        out = torch.empty(rows[rank], 3, dtype=dtype)
+        do(dist.reduce_scatter, out, list(x.split(rows)), op)
+        same(out, expected.split(rows)[rank])
+    same(x, inputs[rank])
+
+
+@both_ways
+def reductions(rank, size, do):
+    check = functools.partial(check_reduction, rank, size, do)
+    types = (torch.float32, torch.bfloat16, torch.float64, torch.int64, torch.uint8, torch.bool)
+    for (op, combiner), dtype in itertools.product(COMBINERS.items(), types):
+        if not (dtype.is_floating_point and op in BITWISE):
+            check(op, dtype, functools.partial(functools.reduce, combiner))
+    check(ReduceOp.AVG, torch.float16, lambda xs: (sum(x.float() for x in xs) / size).half())
+    for dtype in (torch.int64, torch.uint8):
+        check(ReduceOp.AVG, dtype, lambda xs: (sum(x.double() for x in xs) / size).to(xs[0].dtype))
+    for factor in (0.5, torch.tensor([0.5])):
+        check(dist._make_nccl_premul_sum(factor), torch.float32, lambda xs: sum(xs) / 2)
+    x = given(rank, 3) * (1 + 2j)
+    do(dist.all_reduce, x)
+    same(x, sum(given(each, 3) for each in range(size)) * (1 + 2j))
+
+
+@both_ways
+def moves(rank, size, do):
+    root = size - 1
+    for dtype, shape in itertools.product((torch.bfloat16, torch.bool), ((2, 3), (), (0, 2))):
+        blocks = [given(each, *shape, dtype=dtype) for each in range(size)]
+        x = blocks[rank].clone()
+        do(dist.broadcast, x, root)
+        same(x, blocks[root])
+        outs = [torch.empty_like(x) for _ in blocks]
+        do(dist.all_gather, outs, blocks[rank])
+        same(outs, blocks)
+        out = torch.empty(size, *shape, dtype=dtype)
+        do(dist.all_gather_into_tensor, out, blocks[rank])
+        same(out, torch.stack(blocks))
+        outs = [torch.empty_like(x) for _ in blocks] if rank == root else None
+        do(dist.gather, blocks[rank], outs, root)
+        same(outs, blocks if rank == root else None)
+        do(dist.scatter, x, blocks if rank == root else None, root)
+        same(x, blocks[rank])
+        if hasattr(dist, "gather_single"):
+            do(dist.gather_single, blocks[rank], out.zero_(), root)
+            same(out, torch.stack(blocks) if rank == root else torch.zeros_like(out))
+
+    ragged = [given(each, each, 2) for each in range(size)]
+    outs = [torch.empty_like(each) for each in ragged]
+    do(dist.all_gather, outs, ragged[rank])
+    same(outs, ragged)
+    pairs = [[given(each, 2), given(each + 9, 1, 3)] for each in range(size)]
+    outs = [[torch.empty_like(x) for x in pair] for pair in pairs]
+    do(dist.all_gather_coalesced, outs, pairs[rank])
+    same(outs, pairs)
+    do(dist.barrier)
+
+
+@both_ways
+def exchanges(rank, size, do):
+    def block(sender, receiver):
+        return given(sender * size + receiver, sender + 2 * receiver, 2)
+
+    sent = [block(rank, peer) for peer in range(size)]
+    expected = [block(peer, rank) for peer in range(size)]
+    outs = [torch.empty_like(each) for each in expected]
+    do(dist.all_to_all, outs, sent)
+    same(outs, expected)
+    out = torch.empty_like(torch.cat(expected))
+    do(dist.all_to_all_single, out, torch.cat(sent), [*map(len, expected)], [*map(len, sent)])
+    same(out, torch.cat(expected))
+    x = given(rank, size, 2)
+    do(dist.all_to_all_single, x, x, [1] * size if rank else None, None)
+    same(x, torch.stack([given(peer, size, 2)[rank] for peer in range(size)]))
+
+
+def transfers(rank, size):
+    right, left = (rank + 1) % size, (rank - 1) % size
+    x, out, own = given(rank, 4, 2), torch.empty(2, 4).T, torch.empty(4, 2)
+    batch = [P2POp(dist.irecv, out, left), P2POp(dist.isend, x, right)]
+    batch += [P2POp(dist.isend, x, rank), P2POp(dist.irecv, own, rank)]
+    for work in dist.batch_isend_irecv(batch):
+        work.wait()
+    same((out, own), (given(left, 4, 2), x))
+    if rank == 0:
+        dist.send(x, 1, tag=7)
+        dist.send_object_list([{"a": 1}], 1)
+    elif rank == 1:
+        assert dist.recv(out.zero_(), 0, tag=7) == 0
+        same(out, given(0, 4, 2))
+        dist.recv_object_list(objects := [None], 0)
+        assert objects == [{"a": 1}]
+    dist.all_gather_object(objects := [None] * size, "x" * rank)
+    assert objects == ["x" * each for each in range(size)]
+
+
+def coalesced(rank, size):
+    total = sum(given(each, size, 2) for each in range(size))
+    for device in (None, torch.device("cpu")):
+        manager = functools.partial(dist._coalescing_manager, device=device, async_ops=True)
+        xs = [given(rank, size, 2) for _ in range(2)]
+        gathered, scattered = torch.empty(2, size * size, 2), torch.empty(2, 1, 2)
+        for call, outs in (
+            (dist.all_gather_single, gathered),
+            (dist.reduce_scatter_single, scattered),
+            (lambda _, x: dist.all_reduce(x), xs),
+        ):
+            with manager() as works:
+                for out, x in zip(outs, xs, strict=True):
+                    call(out, x)
+            works.wait()
+        same(list(gathered), [torch.cat([given(each, size, 2) for each in range(size)])] * 2)
+        same(list(scattered), [total[rank : rank + 1]] * 2)
+        same(xs, [total] * 2)
+
+
+def habits(rank, size):
+    """Parameters in grad mode, saved tensors, short forms, and results that nobody waits for."""
+    weight = torch.nn.Parameter(torch.full((2, 2), float(rank)))
+    loss = (weight * weight).sum()
+    dist.broadcast(weight, 1)
+    dist.all_reduce(weight[:, 0])
+    loss.backward()
+    same(weight.data, torch.tensor([[size, 1.0]] * 2))
+
+    group, x = dist.group.WORLD, torch.tensor([rank])
+    group.allreduce(x, ReduceOp.MAX).wait()
+    same(group.allreduce([x]).get_future().wait(), [torch.tensor([size * (size - 1)])])
+    same(group.broadcast(torch.tensor(rank), root=1).get_future().wait(), [torch.tensor(1)])
+    group.barrier().wait()
+
+    with torch.inference_mode():
+        outs = [torch.empty(()) for _ in range(size)]
+        dist.all_gather(outs, torch.tensor(1.0 * rank), async_op=True)
+    dist.barrier()
+    assert [each.item() for each in outs] == list(range(size))
+    work = dist.all_gather(outs := list(torch.empty(size)), torch.tensor(2.0), async_op=True)
+    while not work.is_completed():
+        pass
+    assert [each.item() for each in outs] == [2] * size
+
+    with torch.profiler.profile() as profile:
+        dist.all_reduce(x)
+        dist.all_gather(outs, torch.tensor(2.0), async_op=True).wait()
+    assert {"hccl4py:all_reduce", "hccl4py:all_gather"} <= {e.name for e in profile.events()}
+
+
+def overlap(rank, size):
+    """Neither an asynchronous call nor its future waits for the other ranks."""
+    x, token = torch.ones(2, dtype=torch.int32), torch.zeros(1)
+    if rank != 0:
+        dist.recv(token, 0)
+    future = dist.all_reduce(x, ReduceOp.AVG, async_op=True).get_future()
+    doubled = future.then(lambda done: done.value()[0] * 2)
+    for peer in range(1, size) if rank == 0 else ():
+        dist.send(token, peer)
+    assert doubled.wait().tolist() == [2, 2]
+
+
+def refusals(rank, size):
+    x = torch.ones(size)
+    for kind, phrase, call in [
+        (DistBackendError, "any source", lambda: dist.recv(x)),
+        (DistBackendError, "sparse", lambda: dist.all_reduce(x.to_sparse())),
+        (DistBackendError, "on meta", lambda: dist.all_reduce(x.to("meta"))),
+        (DistBackendError, "BOR takes integers", lambda: dist.all_reduce(x, ReduceOp.BOR)),
+        (ValueError, "has 1 tensors", lambda: dist.all_gather([x], x)),
+        (ValueError, "this rank's entry", lambda: dist.all_gather([x[:1]] * size, x)),
+        (ValueError, "times the output", lambda: dist.reduce_scatter_single(x, x)),
+        (ValueError, "do not divide", lambda: dist.all_to_all_single(x[1:], x)),
+        (ValueError, "split sizes", lambda: dist.all_to_all_single(x, x, [2] * size)),
+    ]:
+        with pytest.raises(kind, match=phrase):
+            call()
+    dist.all_reduce(x)
+    assert x.tolist() == [size] * size
+
+
+EVERYWHERE = (moves, exchanges, transfers, coalesced, habits)
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_every_call(size):
+    torch_jobs.run(size, reductions, *EVERYWHERE, overlap, refusals)
+
+
+@both_ways
+def chip_reductions(rank, size, do):
+    check = functools.partial(check_reduction, rank, size, do)
+    check(ReduceOp.SUM, torch.float32, sum)
+    check(ReduceOp.AVG, torch.float16, lambda xs: sum(xs) / size)
+    check(dist._make_nccl_premul_sum(2.0), torch.float32, lambda xs: sum(xs) * 2)
+    for dtype, op in itertools.product((torch.bool, torch.uint8), (ReduceOp.SUM, ReduceOp.MAX)):
+        check(op, dtype, functools.partial(functools.reduce, COMBINERS[op]), scatters=False)
+
+
+def chip_refusals(rank, size):
+    """Return what the chip refuses of what some chip does."""
+    whole = functools.partial(torch.ones, size, dtype=torch.int32)
+    refused = []
+    for name, call in {
+        "float64": lambda: dist.all_reduce(whole().double()),
+        "integer AVG": lambda: dist.all_reduce(whole(), ReduceOp.AVG),
+        "BAND": lambda: dist.all_reduce(whole(), ReduceOp.BAND),
+        "bool scatter": lambda: dist.reduce_scatter_single(whole().bool()[:1], whole().bool()),
+        "uint8 scatter": lambda: dist.reduce_scatter_single(whole().byte()[:1], whole().byte()),
+    }.items():
+        try:
+            call()
+        except DistBackendError:
+            refused.append(name)
+    return refused
+
+
+@pytest.mark.parametrize(("chip", "more"), [("a2", ["float64", "integer AVG"]), ("950", [])])
+def test_a_rehearsed_chip_takes_what_torch_npu_does(chip, more):
+    outcomes = torch_jobs.run(2, *EVERYWHERE, chip_reductions, chip_refusals, HCCL4PY_CHIP=chip)
+    assert [each[-1] for each in outcomes] == [[*more, "BAND", "bool scatter", "uint8 scatter"]] * 2
