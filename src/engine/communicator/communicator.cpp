@@ -61,7 +61,9 @@ const Error& Communicator::record_failure(const Error& error) {
   const Error& first = failure_.emplace(error);
   has_failed_.store(true, std::memory_order_release);
   if (connector_) connector_->give_up(as_seen_by_peers(error, rank()));
-  if (mesh_) mesh_->announce(as_seen_by_peers(error, rank()));
+  if (!mesh_) return first;
+  mesh_->announce(as_seen_by_peers(error, rank()));
+  mesh_->end_naps();
   return first;
 }
 

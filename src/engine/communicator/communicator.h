@@ -84,6 +84,7 @@ class Communicator {
 
   const Identity identity_;
   const Topology layout_;
+  const CrowdingEntry crowding_{layout_.crowding()};
   // Its absence tells a sub-communicator's peers that this process has gone.
   const Doorbell doorbell_;
 

@@ -39,6 +39,7 @@ Progress Operation::advance(size_t& budget_bytes) {
     if (!std::exchange(has_begun_, true)) {
       mesh.throw_announcement();
       mesh.publish({signature().header(), kNoRank});
+      mesh.publish_core();
     } else {
       mesh.poll();
     }
@@ -54,6 +55,8 @@ Progress Operation::advance(size_t& budget_bytes) {
     has_moved_ = true;
     ++communicator_->moves_;
     stop_reporting(&mesh);
+    // Another thread may be waiting for this call, or for its turn after it.
+    mesh.end_naps();
     return progress;
   });
 }
@@ -107,6 +110,17 @@ void Operation::before_sleep(Sleep& sleep) {
     mesh.before_sleep(sleep);
     return Progress::kStalled;
   });
+}
+
+void Operation::before_nap(Nap& nap) noexcept {
+  const std::lock_guard lock(communicator_->lock_);
+  if (communicator_->mesh_) communicator_->mesh_->before_nap(awaited(), nap);
+}
+
+bool Operation::waits_for_core(int core) {
+  const std::lock_guard lock(communicator_->lock_);
+  const Mesh* const mesh = communicator_->mesh_.get();
+  return mesh != nullptr && awaited() != kNoRank && mesh->last_ran_on(awaited(), core);
 }
 
 // The call has its number, so without it the ranks are out of step for good.

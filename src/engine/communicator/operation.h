@@ -15,7 +15,8 @@ class Operation : public Task {
   void watchdog(Instant now, bool is_awaited) final;
   void before_sleep(Sleep& sleep) final;
   void cancel(const Error& reason) final;
-  bool is_oversubscribed() const final { return communicator_->layout().is_oversubscribed(); }
+  void before_nap(Nap& nap) noexcept final;
+  bool waits_for_core(int core) final;
 
   bool belongs_to(const Communicator& communicator) const {
     return &*communicator_ == &communicator;
@@ -25,6 +26,8 @@ class Operation : public Task {
  protected:
   virtual const Signature& signature() const = 0;
   virtual Progress run(Mesh& mesh, size_t& budget_bytes) = 0;
+  // The one peer that holds up a stalled call; kNoRank if there are several, or none.
+  virtual Rank awaited() const = 0;
 
   const Ref<Communicator> communicator_;
 
@@ -57,6 +60,9 @@ class CollectiveOperation final : public Operation {
  private:
   const Signature& signature() const override { return call_.signature; }
   Progress run(Mesh& mesh, size_t& budget_bytes) override;
+  Rank awaited() const override {
+    return has_turn_ ? communicator_->schedule_->awaited() : kNoRank;
+  }
 
   Collective call_;
   bool has_turn_ = false;
@@ -73,6 +79,7 @@ class TransferOperation final : public Operation {
  private:
   const Signature& signature() const override { return transfers_.first(); }
   Progress run(Mesh& mesh, size_t& budget_bytes) override;
+  Rank awaited() const override { return transfers_.awaited(); }
 
   Transfers transfers_;
 };

@@ -17,6 +17,7 @@ class Schedule {
   // The call must outlive its run.
   void start(Collective& call);
   Progress advance(size_t& budget_bytes);
+  Rank awaited() const { return awaited_; }
   // Also compares the calls of the ranks that are not next in line.
   Stall inspect();
 

@@ -50,6 +50,7 @@ class Transfers {
   const Signature& first() const { return items_.front().transfer.signature; }
 
   Progress advance(Mesh& mesh, TransferOrder& order, size_t& budget_bytes);
+  Rank awaited() const { return items_.size() == 1 ? items_.front().awaited : kNoRank; }
   Stall inspect(Mesh& mesh, TransferOrder& order) const;
 
  private:

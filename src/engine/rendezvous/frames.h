@@ -19,7 +19,7 @@
 namespace hccl4py::engine {
 
 // Changes with any format that two ranks must share, the segment's included.
-inline constexpr uint64_t kProtocol = 0x0379'7034'6C63'6368;
+inline constexpr uint64_t kProtocol = 0x0479'7034'6C63'6368;
 
 struct Hello {
   uint64_t protocol;

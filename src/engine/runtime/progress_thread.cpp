@@ -2,14 +2,17 @@
 
 #include <poll.h>
 
+#include <algorithm>
 #include <vector>
 
 #include "runtime/stream.h"
+#include "support/crowding.h"
 
 namespace hccl4py::engine {
 namespace {
 
 constexpr int kTickMs = 1;
+constexpr int kLongestTickMs = 32;
 constexpr int kWatchdogMs = 100;
 constexpr Duration kParkAfter = 50ms;
 constexpr Duration kYieldFor = 500us;
@@ -87,13 +90,14 @@ void ProgressThread::run(const Doorbell& doorbell) {
   while (!stopping_.load()) {
     const Sweep found = sweep();
     const Instant now = Clock::now();
+    const int ranks_per_core = process_crowding().ranks_per_core;
     if (found.moved) last_move = now;
     if (found.moved || found.polled || found.queued != queued) last_activity = now;
     queued = found.queued;
 
     if (now >= next_watchdog) {
       for_each_unpolled([&](Stream& stream) { stream.watchdog(now); });
-      next_watchdog = now + std::chrono::milliseconds(kWatchdogMs) / 2;
+      next_watchdog = now + std::chrono::milliseconds(std::max(kWatchdogMs / 2, ranks_per_core));
     }
     if (found.moved) continue;
     if (found.unpolled && now - last_move < kYieldFor) {
@@ -103,7 +107,8 @@ void ProgressThread::run(const Doorbell& doorbell) {
 
     const bool parks = now - last_activity > kParkAfter;
     if (!parks && !found.unpolled) {
-      sleep_on(doorbell, {}, kTickMs);
+      // With many ranks on a core, their ticks would be much of its work.
+      sleep_on(doorbell, {}, std::min(kTickMs * ranks_per_core, kLongestTickMs));
       continue;
     }
     if (parks) state_.store(found.unpolled ? State::kParkedOnWork : State::kParked);

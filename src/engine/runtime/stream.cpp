@@ -18,13 +18,20 @@ uint64_t next_identity() {
   return last.fetch_add(1, std::memory_order_relaxed) + 1;
 }
 
-// Unlike a pthread_t, never reused.
-uint64_t this_thread() {
-  thread_local uint64_t identity = 0;
-  if (identity == 0) [[unlikely]]
-    identity = next_identity();
-  return identity;
+struct ThreadState {
+  uint64_t identity = 0;  // Unlike a pthread_t, never reused.
+  const Stream* first_stream = nullptr;
+  bool has_several_streams = false;
+};
+
+ThreadState& thread_state() {
+  thread_local constinit ThreadState state;
+  if (state.identity == 0) [[unlikely]]
+    state.identity = next_identity();
+  return state;
 }
+
+uint64_t this_thread() { return thread_state().identity; }
 
 Error aborted() {
   return {ACL_ERROR_RT_STREAM_ABORT, "the stream was aborted, and its queued work was dropped"};
@@ -39,8 +46,10 @@ Stream::~Stream() { drop_all(aborted()); }
 void Stream::enqueue(std::unique_ptr<Task> task, std::span<const Use> uses) {
   if (!failures_.is_empty()) [[unlikely]]
     throw_if(failures_.final_failure(true));
-  task->queuing_thread_ = this_thread();
-  oversubscribed_.store(task->is_oversubscribed(), std::memory_order_relaxed);
+  ThreadState& thread = thread_state();
+  task->queuing_thread_ = thread.identity;
+  if (thread.first_stream == nullptr) thread.first_stream = this;
+  thread.has_several_streams |= thread.first_stream != this;
   uint64_t position = 0;
   bool is_head = false;
   {
@@ -69,8 +78,11 @@ void Stream::poke() { advance(kPassBytes / 4); }
 
 Progress Stream::advance(size_t budget_bytes) {
   const std::unique_lock driver(driver_lock_, std::try_to_lock);
+  return driver ? drive(budget_bytes) : Progress::kStalled;
+}
+
+Progress Stream::drive(size_t budget_bytes) {
   Progress overall = Progress::kStalled;
-  if (!driver) return overall;
   while (Task* const task = head_.load(std::memory_order_acquire)) {
     Progress progress = Progress::kDone;
     try {
@@ -117,6 +129,22 @@ void Stream::watchdog(Instant now) {
 
 void Stream::before_sleep(Sleep& sleep) {
   drive_head([&](Task& task) { task.before_sleep(sleep); });
+}
+
+bool Stream::waits_for_this_core() {
+  bool does = false;
+  drive_head([&](Task& task) { does = task.waits_for_core(sched_getcpu()); });
+  return does;
+}
+
+// Whoever else drives the task afterwards ends the nap, so the last look is made under the lock.
+std::optional<Nap> Stream::prepare_nap(uint64_t position) {
+  const std::lock_guard driver(driver_lock_);
+  if (has_reached(position)) return std::nullopt;
+  Nap nap;
+  if (Task& task = *head_.load(std::memory_order_acquire); !task.is_dropped_) task.before_nap(nap);
+  return drive(kPassBytes) == Progress::kStalled && !nap.is_forbidden ? std::optional(nap)
+                                                                      : std::nullopt;
 }
 
 void Stream::finish_head() {
@@ -229,6 +257,8 @@ void Stream::inherit(const Knowledge& known) {
   const std::lock_guard lock(mutex_);
   merge(inherited_, known);
 }
+
+bool uses_several_streams() { return thread_state().has_several_streams; }
 
 Ref<Stream> create_stream(int32_t device) {
   ProgressThread::instance().add_user();

@@ -80,6 +80,7 @@ class Stream {
   class Deadline;
 
   Progress advance(size_t budget_bytes);
+  Progress drive(size_t budget_bytes);
   template <class Action>
   void drive_head(const Action& action);
   void finish_head();
@@ -89,7 +90,11 @@ class Stream {
   void note_head_failure(const Error& error, bool is_news);
   void wake_sleepers();
   void poll(uint64_t position, Deadline& deadline);
+  bool pass_time(uint64_t position, Instant now, Instant deadline);
   void sleep(uint64_t position, Deadline& deadline);
+  bool waits_for_this_core();
+  // None if there is no need to sleep.
+  std::optional<Nap> prepare_nap(uint64_t position);
 
   const int32_t device_;
   const uint64_t identity_;
@@ -104,12 +109,10 @@ class Stream {
   std::atomic<uint64_t> moves_{0};  // Written under driver_lock_; relaxed.
 
   // Hints, written by any thread; relaxed.
-  std::atomic<int> pollers_{0};          // Threads that are driving or spinning.
-  std::atomic<bool> is_dormant_{false};  // A waiter gave up spinning, and nothing has moved since.
-  std::atomic<bool> oversubscribed_{false};
-  std::atomic<uint64_t> awaited_{0};  // The position that was last slept for.
-  // When a stall will have been spun on for long enough, over however many waits.
-  std::atomic<Instant> yield_ends_{Instant::max()};
+  std::atomic<int> pollers_{0};          // Threads that wait, and have not gone dormant.
+  std::atomic<bool> is_dormant_{false};  // Long stalled, and so left to the progress thread.
+  std::atomic<uint64_t> awaited_{0};     // The position that was last slept for.
+  std::atomic<Instant> stalled_since_{Instant::max()};  // Over however many waits.
 
   std::atomic<int> sleepers_{0};     // Raised under queue_lock_, so no finish can be missed.
   std::atomic<uint64_t> aborts_{0};  // Raised before the dropped tasks count as finished.
@@ -120,6 +123,9 @@ class Stream {
 
   Knowledge inherited_;
 };
+
+// Whether this thread has queued work on more than one stream.
+bool uses_several_streams();
 
 Ref<Stream> create_stream(int32_t device);
 // Drops whatever is still queued.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -16,6 +17,15 @@ enum class Progress : uint8_t { kStalled, kMoved, kDone };
 struct Sleep {
   std::vector<int> descriptors;
   bool forbidden = false;  // Something is ready already.
+};
+
+// What a waiting thread sleeps on, so that a peer wakes it directly: a futex, or a descriptor.
+struct Nap {
+  const std::atomic<uint32_t>* futex = nullptr;
+  uint32_t value = 0;
+  int descriptor = -1;
+  bool is_forbidden = false;   // Something is ready already.
+  bool needs_polling = false;  // Not all that the task must attend to will end the nap.
 };
 
 // One piece of work on a stream: a state machine that never blocks. Any thread may drive it, one
@@ -43,8 +53,12 @@ class Task {
   // The task is being dropped unfinished.
   virtual void cancel(const Error& /*reason*/) {}
 
-  // True if whoever this waits for may need the very core it would spin on.
-  virtual bool is_oversubscribed() const { return false; }
+  // The same for a waiting thread's nap. A task may offer nothing to sleep on.
+  virtual void before_nap(Nap& /*nap*/) noexcept {}
+
+  // Whether the rank that this waits for last ran on `core`, and so cannot run while it spins
+  // there.
+  virtual bool waits_for_core(int /*core*/) { return false; }
 
  protected:
   uint64_t queuing_thread() const { return queuing_thread_; }

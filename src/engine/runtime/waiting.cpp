@@ -1,18 +1,60 @@
-// How a thread waits for a stream: it spins, then yields, then leaves the stream to the
-// progress thread and sleeps until something moves.
+// How a thread waits for a stream. No one way suits every machine, so it adapts:
+//   - it spins while it has a core of its own, and the awaited rank is on another;
+//   - then it yields, for as long as the core comes straight back;
+//   - then it naps, until the awaited rank wakes it.
+// A stream that stays stalled goes *dormant*: the progress thread then watches over it as well.
+#include <poll.h>
+
 #include "runtime/progress_thread.h"
 #include "runtime/stream.h"
+#include "support/crowding.h"
+#include "support/futex.h"
 
 namespace hccl4py::engine {
 namespace {
 
-// Some microseconds: several cache line round trips, but less than a context switch is worth.
-constexpr int kSpins = 256;
+// Before the clock is read: a few cache line round trips.
+constexpr int kSpins = 32;
+constexpr Duration kSpinTime = 200us;
 // Long enough that the 100 us which a sleep and a wake-up cost are a small part of the wait.
 constexpr Duration kYieldTime = 2ms;
+constexpr Duration kDormantAfter = 20ms;
+
+// A yield that takes long gave the core to a thread that keeps it for a whole time slice. A thread
+// that is woken from a nap gets it back sooner.
+class Yielder {
+ public:
+  bool pays(Instant now) const { return now >= resumes_; }
+
+  void yield(Instant now) {
+    sched_yield();
+    if (const Instant back = Clock::now(); back - now > kLongYield) resumes_ = back + kRest;
+  }
+
+ private:
+  static constexpr Duration kLongYield = 300us;
+  static constexpr Duration kRest = 50ms;
+
+  Instant resumes_;
+};
+
+thread_local constinit Yielder yielder;
+
+// False if the task offers nothing to sleep on.
+bool take(const Nap& nap, Duration longest) {
+  if (nap.futex != nullptr) {
+    futex_wait(nap.futex, nap.value, longest);
+  } else if (nap.descriptor >= 0) {
+    pollfd watched{nap.descriptor, POLLIN, 0};
+    const timespec limit = to_timespec(longest);
+    ppoll(&watched, 1, &limit, nullptr);
+  }
+  return nap.futex != nullptr || nap.descriptor >= 0;
+}
 
 // One thread may drive several ranks, so the stream it waits for may depend on its others.
 bool help_unpolled_streams() {
+  if (!uses_several_streams()) return false;
   bool moved = false;
   HandleTable<Stream>::instance().for_each([&](const Ref<Stream>& stream) {
     if (!stream->is_polled() && !stream->is_idle())
@@ -74,7 +116,7 @@ bool Stream::wait(uint64_t position, Timeout timeout) {
 void Stream::poll(uint64_t position, Deadline& deadline) {
   {
     const ScopedCount polling(pollers_);
-    const int allowed_spins = oversubscribed_.load(std::memory_order_relaxed) ? 0 : kSpins;
+    const int allowed_spins = process_crowding().shares_cores() ? 0 : kSpins;
     int spins = 0;
     unsigned moves = 0;
     for (;;) {
@@ -83,17 +125,12 @@ void Stream::poll(uint64_t position, Deadline& deadline) {
       if (progress != Progress::kStalled) {
         if (++moves % 4 == 0 && deadline.has_passed()) return;
         spins = 0;
-      } else if (spins < allowed_spins) {
-        ++spins;
+      } else if (++spins <= allowed_spins) {
         relax_cpu();
-      } else {
-        const Instant now = Clock::now();
-        const Instant yield_ends = yield_ends_.load(std::memory_order_relaxed);
-        if (now >= yield_ends) break;
-        if (yield_ends == Instant::max())
-          yield_ends_.store(now + kYieldTime, std::memory_order_relaxed);
-        if (now >= deadline.instant()) return;
-        if (!help_unpolled_streams()) sched_yield();
+      } else if (const Instant now = Clock::now(); now >= deadline.instant()) {
+        return;
+      } else if (!pass_time(position, now, deadline.instant())) {
+        break;
       }
     }
   }
@@ -101,8 +138,39 @@ void Stream::poll(uint64_t position, Deadline& deadline) {
   ProgressThread::instance().wake();
 }
 
+// False once the stream should go dormant.
+bool Stream::pass_time(uint64_t position, Instant now, Instant deadline) {
+  const Instant since = std::min(now, stalled_since_.load(std::memory_order_relaxed));
+  stalled_since_.store(since, std::memory_order_relaxed);
+  const Crowding crowd = process_crowding();
+  const Instant dormant_at = since + kDormantAfter + crowd.ranks_per_core * 1ms;
+  if (now >= dormant_at) return false;
+  if (help_unpolled_streams()) return true;
+  if (now - since < kYieldTime && !crowd.is_rationed) {
+    if (now - since < kSpinTime && !crowd.shares_cores() && !waits_for_this_core()) {
+      relax_cpu();
+      return true;
+    }
+    if (yielder.pays(now)) {
+      yielder.yield(now);
+      return true;
+    }
+  }
+  const std::optional<Nap> nap = prepare_nap(position);
+  if (!nap) return true;
+  return take(*nap,
+              std::min({dormant_at, deadline, nap->needs_polling ? now + 1ms : deadline}) - now);
+}
+
 void Stream::sleep(uint64_t position, Deadline& deadline) {
   awaited_.store(position, std::memory_order_relaxed);
+  const std::optional<Nap> nap = prepare_nap(position);
+  if (!nap) return;
+  // The progress thread may take what arrives on a descriptor, and so has to pass the news on.
+  if (nap->futex != nullptr) {
+    take(*nap, std::min<Duration>(deadline.instant() - Clock::now(), 1s));
+    return;
+  }
   std::unique_lock queue(queue_lock_);
   const ScopedCount sleeping(sleepers_);
   queue.unlock();
@@ -113,7 +181,7 @@ void Stream::sleep(uint64_t position, Deadline& deadline) {
 }
 
 void Stream::wake_sleepers() {
-  yield_ends_.store(Instant::max(), std::memory_order_relaxed);
+  stalled_since_.store(Instant::max(), std::memory_order_relaxed);
   is_dormant_.store(false, std::memory_order_relaxed);
   if (sleepers_.load(std::memory_order_relaxed) == 0) return;
   const std::lock_guard lock(mutex_);

@@ -23,6 +23,12 @@ class Mesh {
     return lane == Lane::kCollective ? collective_sender_ : transfer_sender_;
   }
 
+  void end_naps() { local_.end_naps(); }
+  void publish_core() { local_.publish_core(); }
+  bool last_ran_on(Rank peer, int core) const {
+    return topology_->is_local(peer) && local_.core_of(peer) == core;
+  }
+
   // These are Transport's calls, for all peers at once.
   void poll() {
     each([](auto& transport) { transport.poll(); });
@@ -32,6 +38,10 @@ class Mesh {
   }
   void before_sleep(Sleep& sleep) {
     each([&](auto& transport) { transport.before_sleep(sleep); });
+  }
+  void before_nap(Rank awaited, Nap& nap) {
+    (awaited == kNoRank ? local_ : route(awaited)).before_nap(awaited, nap);
+    nap.needs_polling = remote_ != nullptr;
   }
   void announce(const Error& error) {
     each([&](auto& transport) { transport.announce(error); });

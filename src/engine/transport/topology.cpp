@@ -36,19 +36,31 @@ const Digest& machine_identity() {
 }
 
 Member Member::describe_self(int32_t device, uint64_t buffer_ceiling_bytes, uint64_t job_rank) {
-  Member self{machine_identity(),
-              kernel_identity(),
-              process_identity(),
-              {},
-              cache_sizes(),
-              buffer_ceiling_bytes,
-              getpid(),
-              device,
-              job_rank};
+  Member self{
+      machine_identity(), kernel_identity(),    process_identity(), {},     read_cpu_quota(),
+      cache_sizes(),      buffer_ceiling_bytes, getpid(),           device, job_rank};
   if (sched_getaffinity(0, sizeof self.cpus, reinterpret_cast<cpu_set_t*>(self.cpus.data())) != 0) {
     self.cpus.fill(UINT64_MAX);  // The machine has more processors than the mask has bits.
   }
   return self;
+}
+
+static Crowding crowding_around(const Member& self, std::span<const Member> roster) {
+  uint64_t ranks = 0;
+  uint64_t ranks_in_quota = 0;
+  decltype(Member::cpus) used{};
+  for (const Member& member : roster) {
+    if (member.kernel != self.kernel) continue;
+    ++ranks;
+    ranks_in_quota += member.quota.group == self.quota.group ? 1 : 0;
+    std::ranges::transform(used, member.cpus, used.begin(), std::bit_or());
+  }
+  uint64_t cores = 0;
+  for (const uint64_t word : used) cores += std::popcount(word);
+  cores = std::max<uint64_t>(cores, 1);
+  return {
+      static_cast<uint16_t>((ranks + cores - 1) / cores),
+      self.quota.millicores != 0 && self.quota.millicores < 1000 * std::min(ranks_in_quota, cores)};
 }
 
 Topology::Topology(std::vector<Member> roster, Rank rank)
@@ -63,15 +75,7 @@ Topology::Topology(std::vector<Member> roster, Rank rank)
     local_rank_of_.push_back(machines_[entry->second].size());
     machines_[entry->second].push_back(r);
   }
-  int spare_cores = 0;
-  decltype(Member::cpus) used{};
-  for (const Member& member : roster_) {
-    if (member.kernel != roster_[rank].kernel) continue;
-    --spare_cores;
-    std::ranges::transform(used, member.cpus, used.begin(), std::bit_or());
-  }
-  for (const uint64_t word : used) spare_cores += std::popcount(word);
-  oversubscribed_ = spare_cores < 0;
+  crowding_ = crowding_around(roster_[rank], roster_);
   choose_sizes();
 }
 
@@ -98,7 +102,7 @@ void Topology::choose_sizes() {
   const size_t reduced_chunk_bytes = chunk_bytes(size_);
   const size_t all_buffers_bytes =
       kPingPongBuffers * reduced_chunk_bytes * (ranks_here().size() - 1);
-  if (!oversubscribed_ &&
+  if (!crowding_.shares_cores() &&
       collective_ring_bytes_ + transfer_ring_bytes_ + all_buffers_bytes <= ceiling &&
       all_buffers_bytes <= 2 * most_bytes) {
     ping_pong_bytes_ = reduced_chunk_bytes;

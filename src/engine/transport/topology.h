@@ -6,6 +6,8 @@
 #include <vector>
 
 #include "support/caches.h"
+#include "support/cpu_quota.h"
+#include "support/crowding.h"
 #include "support/digest.h"
 #include "transport/link.h"
 
@@ -21,6 +23,7 @@ struct Member {
   Digest kernel;   // Equal for ranks that share processors, as containers do.
   Digest process;
   std::array<uint64_t, 16> cpus;  // Its affinity mask.
+  CpuQuota quota;
   CacheSizes caches;
   uint64_t buffer_ceiling_bytes;
   int32_t pid;
@@ -57,8 +60,7 @@ class Topology {
     return machines_[machine][local_rank_of(source) % machines_[machine].size()];
   }
 
-  // The ranks on this kernel outnumber their cores.
-  bool is_oversubscribed() const { return oversubscribed_; }
+  Crowding crowding() const { return crowding_; }
   // Every rank can copy out of every other's memory. Known once the ranks have tried.
   bool has_cross_memory() const { return has_cross_memory_; }
   void allow_cross_memory() { has_cross_memory_ = machine_count() == 1; }
@@ -89,7 +91,7 @@ class Topology {
   std::vector<std::vector<Rank>> machines_;
   std::vector<size_t> machine_of_;
   std::vector<size_t> local_rank_of_;
-  bool oversubscribed_ = false;
+  Crowding crowding_;
   bool has_cross_memory_ = false;
   CacheSizes caches_{};
   size_t collective_ring_bytes_ = 0;

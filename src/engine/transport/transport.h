@@ -32,6 +32,8 @@ class Transport {
   virtual void poll() = 0;
   virtual void flush() = 0;
   virtual void before_sleep(Sleep& sleep) = 0;
+  // `awaited` is the one peer whose news matters, or kNoRank.
+  virtual void before_nap(Rank awaited, Nap& nap) = 0;
 
   // Ends the peers' access to this rank's buffers, and tells the peers why it gives up.
   virtual void announce(const Error& error) = 0;

@@ -100,6 +100,7 @@ class Network final : Wire::Listener {
     is_armed_ = true;
     return wire_->arm();
   }
+  int arm_for_nap() { return wire_->arm(); }
   // A forked child that held the connections open would hide this process's death.
   void withhold_from_children();
   bool is_lost(Node node) const { return lost_[node]; }

@@ -210,6 +210,12 @@ void NetworkTransport::before_sleep(Sleep& sleep) {
   }
 }
 
+void NetworkTransport::before_nap(Rank /*awaited*/, Nap& nap) {
+  const std::lock_guard lock(network_->mutex());
+  nap.descriptor = network_->arm_for_nap();
+  nap.is_forbidden = nap.descriptor < 0;
+}
+
 void NetworkTransport::announce(const Error& error) {
   const std::lock_guard lock(network_->mutex());
   if (std::exchange(has_announced_, true)) return;

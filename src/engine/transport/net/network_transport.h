@@ -25,6 +25,7 @@ class NetworkTransport final : public Transport {
   void poll() override;
   void flush() override {}
   void before_sleep(Sleep& sleep) override;
+  void before_nap(Rank awaited, Nap& nap) override;
   void announce(const Error& error) override;
   std::optional<Error> announcement() override;
   PeerState state_of(Rank peer) override;

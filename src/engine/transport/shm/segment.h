@@ -4,7 +4,7 @@
 //          | ping-pong buffers for each peer
 //
 // Only the local rank writes to its area, except that a ping-pong buffer is written by whoever
-// holds it. All of it starts as zeros.
+// holds it, and that peers wake its sleepers. All of it starts as zeros.
 #pragma once
 
 #include <atomic>
@@ -12,6 +12,7 @@
 #include <span>
 
 #include "support/memory_file.h"
+#include "transport/shm/sleepers.h"
 #include "transport/topology.h"
 
 namespace hccl4py::engine {
@@ -43,7 +44,9 @@ struct Record {
 
   // Rarely written, and read by peers on every call.
   alignas(kApart) std::atomic<uint32_t> state;  // Sequentially consistent.
-  std::atomic<uint32_t> sleeps;                 // Counts sleeps; ordered by fences.
+  std::atomic<uint32_t> sleeps;  // Counts its progress thread's sleeps; ordered by fences.
+  Sleepers sleepers;
+  std::atomic<int32_t> core;  // Where it began its last call; relaxed.
   // Relaxed: written before the first message that refers to the heap.
   std::atomic<int32_t> heap_descriptor;
   std::atomic<uint64_t> heap_inode;

@@ -24,7 +24,7 @@ bool is_zero_copy(Protocol protocol) {
 struct SharedMemoryTransport::Peer {
   Rank rank;
   size_t local_rank;
-  const Record& record;
+  Record& record;
   PeerMemory memory;
   PingPong ping_pong;
   std::array<std::unique_ptr<Queue>, kLanes> queues{};
@@ -211,7 +211,7 @@ SharedMemoryTransport::SharedMemoryTransport(std::shared_ptr<const Segment> segm
   for (size_t local_rank = 0; local_rank < peers_.size(); ++local_rank) {
     if (local_rank == local_rank_) continue;
     const Rank rank = topology.ranks_here()[local_rank];
-    const Record& record = segment_->record(local_rank);
+    Record& record = segment_->record(local_rank);
     peers_[local_rank] = std::make_unique<Peer>(
         Peer{rank,
              local_rank,
@@ -232,6 +232,7 @@ SharedMemoryTransport::SharedMemoryTransport(std::shared_ptr<const Segment> segm
 SharedMemoryTransport::~SharedMemoryTransport() {
   record_.state.store(Record::kLeft);
   std::atomic_thread_fence(std::memory_order_seq_cst);
+  end_naps();
 }
 
 void SharedMemoryTransport::learn_peer_abilities() {
@@ -255,6 +256,7 @@ void SharedMemoryTransport::wake_touched() {
   std::atomic_thread_fence(std::memory_order_seq_cst);
   for (Peer* peer : touched_) {
     peer->is_touched = false;
+    peer->record.sleepers.wake(static_cast<uint32_t>(local_rank_));
     const uint32_t sleeps = peer->record.sleeps.load(std::memory_order_relaxed);
     if (std::exchange(peer->sleeps_woken, sleeps) != sleeps) [[unlikely]] {
       doorbell_.ring(topology_.member(peer->rank).process);
@@ -268,19 +270,28 @@ void SharedMemoryTransport::before_sleep(Sleep& /*sleep*/) {
   std::atomic_thread_fence(std::memory_order_seq_cst);
 }
 
+void SharedMemoryTransport::before_nap(Rank awaited, Nap& nap) {
+  record_.sleepers.prepare(awaited == kNoRank
+                               ? Sleepers::kAnybody
+                               : static_cast<uint32_t>(topology_.local_rank_of(awaited)),
+                           nap);
+}
+
 void SharedMemoryTransport::announce(const Error& error) {
   if (record_.state.load() != Record::kWorking) return;
   record_.failure_code = error.result();
   record_.failure_bytes =
       static_cast<uint32_t>(error.encode().copy(record_.failure.data(), record_.failure.size()));
   uint32_t nobody = 0;
-  segment_header_.first_failed_plus_one.compare_exchange_strong(
+  const bool is_first = segment_header_.first_failed_plus_one.compare_exchange_strong(
       nobody, static_cast<uint32_t>(local_rank_) + 1);
   record_.state.store(Record::kFailed);
-  for (const auto& peer : peers_) {
-    if (peer) touch(*peer);
+  if (!is_first) return;
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+  for (const Rank rank : topology_.ranks_here()) {
+    segment_->record(topology_.local_rank_of(rank)).sleepers.wake(Sleepers::kAnybody);
+    if (rank != topology_.rank()) doorbell_.ring(topology_.member(rank).process);
   }
-  flush();
 }
 
 Error SharedMemoryTransport::read_failure(size_t local_rank) const {

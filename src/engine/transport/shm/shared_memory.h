@@ -1,6 +1,8 @@
 // The transport between the ranks of one machine.
 #pragma once
 
+#include <sched.h>
+
 #include <memory>
 #include <vector>
 
@@ -30,6 +32,18 @@ class SharedMemoryTransport final : public Transport {
     if (!touched_.empty()) wake_touched();
   }
   void before_sleep(Sleep& sleep) override;
+  void before_nap(Rank awaited, Nap& nap) override;
+  // For a change that no peer made.
+  void end_naps() { record_.sleepers.wake(Sleepers::kAnybody); }
+
+  void publish_core() {
+    const int core = sched_getcpu();
+    if (record_.core.load(std::memory_order_relaxed) != core) [[unlikely]]
+      record_.core.store(core, std::memory_order_relaxed);
+  }
+  int core_of(Rank peer) const {
+    return segment_->record(topology_.local_rank_of(peer)).core.load(std::memory_order_relaxed);
+  }
 
   void announce(const Error& error) override;
   std::optional<Error> announcement() override {
