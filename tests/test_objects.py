@@ -33,6 +33,9 @@ def test_numbers():
         assert comm.all_reduce(2**62 + rank) == 3 * 2**62 + 3
         assert comm.all_reduce(0.5 if rank else 1) == 2.0
         assert comm.all_reduce(np.float32(rank), op="avg") == 1.0
+        assert comm.all_reduce(1.5e308, op="avg") == 1.5e308
+        days = comm.all_gather(np.datetime64(rank, "D"))
+        assert days.tolist() == np.arange(3).astype("M8[D]").tolist()
         assert comm.all_reduce(rank + 2, op="prod") == 24
         assert comm.all_reduce(rank * 1j) == 3j
         assert comm.all_reduce(rank == 1, op="max") is True

@@ -166,6 +166,18 @@ def test_every_rank_refuses_what_would_lose_its_gradient_and_the_advice_works():
     assert comm_threads(2, body) == [[3, 3]] * 2
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_tracing_and_forward_mode_cannot_miss_a_call():
+    forward_ad, x = torch.autograd.forward_ad, torch.ones(2)
+    with two_ranks() as (comm, _):
+        with pytest.raises(ValueError, match="cannot record"):
+            torch.jit.trace(lambda x: comm.all_reduce(x * 1), x)
+        with forward_ad.dual_level(), pytest.raises(ValueError, match="x has a forward-mode"):
+            comm.all_gather(forward_ad.make_dual(x, x))
+        with pytest.raises(ValueError, match=r"x is inside a torch\.func"):
+            torch.vmap(comm.all_reduce)(x)
+
+
 def test_a_queued_tensor_cannot_be_resized_until_the_work_is_over():
     with two_ranks() as (comm, peer):
         x = torch.ones(1000)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import cmath
 import functools
 import math
 import operator
@@ -50,7 +51,10 @@ def all_reduce(comm: Communicator, number: Any, op: str) -> Any:
             return math.nan
         return (max if op == "max" else min)(numbers, key=lambda x: (x, math.copysign(1, x)))
     total = functools.reduce(operator.mul if op == "prod" else operator.add, numbers)
-    return total / comm.size if op == "avg" else total
+    if op != "avg":
+        return total
+    overflowed = not isinstance(total, int) and not cmath.isfinite(total)
+    return sum(each / comm.size for each in numbers) if overflowed else total / comm.size
 
 
 def _encode(given: Any, op: str = "") -> bytes:

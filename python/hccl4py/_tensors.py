@@ -34,12 +34,7 @@ def describe(tensor: Any, name: str) -> tuple[object, ...]:
         raise ValueError(f"{name} is lazily conjugated; use what its resolve_conj() returns")
     if tensor.is_neg():
         raise ValueError(f"{name} is lazily negated; use what its resolve_neg() returns")
-    if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
-        raise ValueError(
-            f"{name} requires grad, but no gradient flows through this call. If none should, "
-            "pass it detached or call under torch.no_grad(); else make the call in a "
-            "torch.autograd.Function"
-        )
+    _check_not_followed(tensor, name)
     if (
         kind == "npu"
         and int(sys.modules["torch_npu"].get_npu_format(tensor)) not in _PLAIN_NPU_FORMATS
@@ -63,6 +58,28 @@ def describe(tensor: Any, name: str) -> tuple[object, ...]:
         storage,
         offset,
     )
+
+
+def _check_not_followed(tensor: Any, name: str) -> None:
+    """Autograd and tracers follow only torch's own operators, and would miss the call."""
+    torch = sys.modules["torch"]
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise ValueError(
+            f"{name} requires grad, but no gradient flows through this call. If none should, "
+            "pass it detached or call under torch.no_grad(); else make the call in a "
+            "torch.autograd.Function"
+        )
+    if torch.jit.is_tracing():
+        raise ValueError("torch.jit.trace cannot record this call; use torch.compile")
+    if not isinstance(tensor, torch.Tensor):
+        return
+    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        raise ValueError(f"{name} is inside a torch.func transform, which cannot follow this call")
+    if torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
+        raise ValueError(
+            f"{name} has a forward-mode tangent, which would not go through this call; "
+            "make the call on its primal, and again on its tangent"
+        )
 
 
 def _memory_of(tensor: Any, name: str, begin: int, end: int) -> tuple[int, object]:

@@ -193,6 +193,8 @@ bool take_buffer(Array& array) {
       raise(PyExc_TypeError, array.name,
             " is a masked array, whose mask would be ignored; pass .filled() or .data");
     describe_numpy(array, role);
+  } else if (role == Role::kInput && is_numpy_scalar(object)) {
+    array = Array(object.attr("__array__")(), array.name, role);
   } else if (is_plain_tensor(object)) {
     describe_plain_tensor(array);
   } else if (nb::isinstance<Part>(object)) {

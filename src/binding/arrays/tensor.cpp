@@ -8,7 +8,7 @@ namespace hccl4py {
 namespace {
 
 constinit ForeignType parameter_type("torch.nn", "Parameter");
-constinit Name data_ptr("data_ptr"), nbytes("nbytes");
+constinit Name data_ptr("data_ptr"), nbytes("nbytes"), current_level("_current_level");
 
 // Looked up once, since a lookup costs as much as the call.
 struct TorchInterface {
@@ -17,6 +17,8 @@ struct TorchInterface {
   PyObject* untyped_storage = nullptr;
   PyObject* requires_grad = nullptr;  // The descriptor.
   PyObject* is_grad_enabled = nullptr;
+  PyObject* is_tracing = nullptr;
+  PyObject* forward_ad = nullptr;  // The module.
 };
 
 TorchInterface find_torch_interface() {
@@ -24,9 +26,13 @@ TorchInterface find_torch_interface() {
   const auto attribute = [](nb::handle owner, const char* name) {
     return immortal(owner.attr(name)).ptr();
   };
-  TorchInterface found{nullptr, attribute(type, "is_neg"), attribute(type, "untyped_storage"),
+  TorchInterface found{nullptr,
+                       attribute(type, "is_neg"),
+                       attribute(type, "untyped_storage"),
                        attribute(type, "requires_grad"),
-                       attribute(nb::module_::import_("torch"), "is_grad_enabled")};
+                       attribute(nb::module_::import_("torch"), "is_grad_enabled"),
+                       attribute(nb::module_::import_("torch._C"), "_is_tracing"),
+                       immortal(nb::module_::import_("torch.autograd.forward_ad")).ptr()};
   const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
   if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") != 0) {
     const auto* const api = static_cast<dlpack::ExchangeApi*>(
@@ -52,6 +58,12 @@ bool loses_gradient(nb::handle tensor) {
   return steal_or_raise(Py_TYPE(descriptor)->tp_descr_get(descriptor, tensor.ptr(), nullptr))
              .is(Py_True) &&
          nb::handle(torch().is_grad_enabled)().is(Py_True);
+}
+
+// Whether torch.jit.trace or forward-mode differentiation may be following the tensors.
+bool may_be_transformed() {
+  return nb::cast<int>(nb::handle(torch().forward_ad).attr(*current_level)) >= 0 ||
+         nb::handle(torch().is_tracing)().is(Py_True);
 }
 
 // Through torch's C interface, which serves plain tensors on the CPU.
@@ -105,7 +117,8 @@ bool is_plain_tensor(nb::handle object) {
   array.storage_offset =
       reinterpret_cast<uintptr_t>(array.data) - reinterpret_cast<uintptr_t>(base);
   if (base == nullptr || !fits_storage(array) || array.element->kind == Element::kComplex ||
-      call_on(torch().is_neg, array.object).is(Py_True) || loses_gradient(array.object))
+      call_on(torch().is_neg, array.object).is(Py_True) || loses_gradient(array.object) ||
+      may_be_transformed())
     describe_any_tensor(array);
 }
 
