@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import time
 import warnings
 
 import pytest
@@ -228,6 +229,65 @@ def overlap(rank, size):
     assert doubled.wait().tolist() == [2, 2]
 
 
+def order(rank, size):
+    """A call sees the results of earlier ones that nobody has waited for."""
+    x, out = torch.tensor([size * rank]), torch.zeros(1, dtype=torch.int64)
+    time.sleep(0.1 * (rank == 1))  # So that the other ranks run ahead.
+    works = [dist.all_reduce(x, op, async_op=True) for op in (ReduceOp.AVG, ReduceOp.SUM)]
+    works.append(dist.reduce_scatter(out, [x] * size, async_op=True))
+    works[-1].wait()
+    assert out.item() == sum(range(size)) * size * size
+
+
+def aliases(rank, size):
+    for start in (0, rank):
+        x = given(rank, size)
+        dist.reduce_scatter_single(x[start : start + 1], x)
+        same(x[start], sum(given(each, size) for each in range(size))[rank])
+        dist.all_gather_single(x.fill_(rank), x[start : start + 1])
+        assert x.tolist() == list(range(size))
+
+
+def futures_of_two_groups(rank, size):
+    groups = [dist.new_group(), dist.new_group()]
+    futures = [
+        dist.all_reduce(torch.ones(1), group=group, async_op=True).get_future()
+        for group in groups[:: -1 if rank else 1]
+    ]
+    same(torch.futures.wait_all(futures), [[torch.tensor([1.0 * size])]] * 2)
+
+    if rank == 0:
+        racing = dist.barrier(groups[0], True).get_future().then(lambda _: dist.barrier(groups[1]))
+    dist.barrier(groups[1])
+    if rank == 0:
+        with pytest.raises(RuntimeError, match="races with the program's own"):
+            racing.wait()
+    else:
+        dist.barrier(groups[0])
+
+
+def late_refusals(rank, size):
+    """They reach whoever waits, and later calls still work."""
+    x = torch.ones(2)
+    with pytest.raises(DistBackendError, match="sparse"):
+        dist.batch_isend_irecv([P2POp(dist.isend, x.to_sparse(), (rank + 1) % size)])
+
+    def exchange_with_itself():
+        return dist.batch_isend_irecv(
+            [P2POp(dist.isend, x[:1], rank), P2POp(dist.irecv, x + 1, rank)]
+        )
+
+    for index in range(2):
+        with pytest.raises(DistBackendError, match="batch_isend_irecv failed"):
+            exchange_with_itself()[-index].wait()
+    work = dist.all_gather([x[:1].expand(2)] * size, x + 1, async_op=True)
+    for wait in (lambda: work.get_future().wait(), work.wait):
+        with pytest.raises(RuntimeError, match="single memory location"):
+            wait()
+    dist.all_reduce(x)
+    assert x.tolist() == [size] * 2
+
+
 def refusals(rank, size):
     x = torch.ones(size)
     for kind, phrase, call in [
@@ -247,12 +307,21 @@ def refusals(rank, size):
     assert x.tolist() == [size] * size
 
 
-EVERYWHERE = (moves, exchanges, transfers, coalesced, habits)
+EVERYWHERE = (moves, exchanges, transfers, coalesced, habits, aliases)
 
 
 @pytest.mark.parametrize("size", [2, 3])
 def test_every_call(size):
-    torch_jobs.run(size, reductions, *EVERYWHERE, overlap, refusals)
+    torch_jobs.run(
+        size,
+        reductions,
+        *EVERYWHERE,
+        overlap,
+        order,
+        futures_of_two_groups,
+        late_refusals,
+        refusals,
+    )
 
 
 @both_ways

@@ -172,6 +172,24 @@ def test_a_rank_that_dies_during_ddps_backward_pass_is_named(hook):
     assert re.search(r"all_reduce failed in process group '0'.*REMOTE.*rank 1", text)
 
 
+LATE_CALLBACK = """
+import time, torch, torch.distributed as dist, hccl4py.torch
+dist.init_process_group("hccl4py")
+def work(_, rank=dist.get_rank()):
+    end = time.monotonic() + 2.5 * (rank == 0)
+    while time.monotonic() < end:
+        torch.ones(100, 100).sin()
+    print("over")
+time.sleep(0.2 * dist.get_rank())
+dist.barrier(async_op=True).get_future().then(work)
+"""
+
+
+def test_a_callback_that_outlasts_the_program_is_waited_for(tmp_path):
+    (tmp_path / "job.py").write_text(LATE_CALLBACK)
+    assert output_of(*COMMAND, "run", "-n", 2, tmp_path / "job.py").split() == ["over"] * 2
+
+
 JOB = """
 import torch, torch.distributed as dist
 if torch.__version__ < "2.14":

@@ -67,6 +67,16 @@ def ddp(rank, size):
         close(whole(train(model, data[:, rank])), whole(train(make(), data)), atol=tolerance)
 
 
+def uneven_inputs(rank, size):
+    """Rank r has r + 1 batches, and a gradient is the mean over the ranks that still have one."""
+    model = DistributedDataParallel(nn.Linear(1, 1, bias=False))
+    with model.join(divide_by_initial_world_size=False):
+        for step in range(rank + 1):
+            model.zero_grad()
+            model(torch.tensor([1.0 * rank])).backward()
+            assert model.module.weight.grad.item() == pytest.approx((step + size - 1) / 2)
+
+
 def power_sgd(rank, size):
     """Its hook makes calls from callbacks, and equal buckets would hide a difference in order."""
     from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
@@ -172,7 +182,9 @@ def checkpoint(rank, size, directory):
 
 @pytest.mark.parametrize("size", [2, 4])
 def test_parallel_training_equals_one_process(size):
-    outcomes = torch_jobs.run(size, power_sgd, ddp, fsdp, two_dimensions, pipelines, functional)
+    outcomes = torch_jobs.run(
+        size, power_sgd, ddp, uneven_inputs, fsdp, two_dimensions, pipelines, functional
+    )
     assert all(each[0] == outcomes[0][0] for each in outcomes)
 
 

@@ -13,11 +13,17 @@ import torch.distributed as dist
 import harness
 
 
-def join(path, seconds=100):
+def join(path):
     if torch.__version__ < "2.14":
         import hccl4py.torch  # noqa: F401
     rank, size = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE"))
-    dist.init_process_group("hccl4py", f"file://{path}", timedelta(seconds=seconds), size, rank)
+    dist.init_process_group(
+        "hccl4py",
+        f"file://{path}",
+        timedelta(seconds=int(os.environ["HCCL_EXEC_TIMEOUT"])),
+        size,
+        rank,
+    )
     return rank, size
 
 
@@ -44,7 +50,7 @@ def run(size, *functions, **options):
         outcomes = []
         for rank in ranks:
             try:
-                outcomes.append(rank.result(250))
+                outcomes.append(rank.result())
             except AssertionError as error:
                 outcomes.append(error)
     failures = [str(each) for each in outcomes if isinstance(each, AssertionError)]

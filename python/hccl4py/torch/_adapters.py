@@ -11,6 +11,7 @@ from torch._C import _distributed_c10d as c10d
 
 from ._group import Group
 from ._operators import Operators
+from ._transfers import start_deferred
 
 _CPU = torch.device("cpu")
 _CAN_EXTEND_BACKEND = tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 14)
@@ -92,6 +93,7 @@ class ProcessGroup(Operators, dist.ProcessGroup):
 
 def _create(options: Any, backend_options: object) -> Any:
     """A Backend alone is the last resort: torch hides its Works' is_completed()."""
+    start_deferred()
     group = Group(options)
     if _CAN_EXTEND_BACKEND and _may_serve_other_devices(options.process_group):
         return Backend(group)

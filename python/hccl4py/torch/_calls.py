@@ -17,15 +17,27 @@ from ._group import Group
 class Call:
     """An operator fills it in. If it is not asynchronous, every step runs at once."""
 
-    __slots__ = ("_epilogue", "_works", "comm", "group", "is_async", "name", "outputs")
-    is_collective = True
+    __slots__ = (
+        "_epilogue",
+        "_works",
+        "comm",
+        "failure",
+        "group",
+        "is_async",
+        "is_collective",
+        "name",
+        "outputs",
+    )
 
     def __init__(self, group: Group, name: str, is_async: bool) -> None:
         self.group = group
         self.comm = group.comm
         self.name = name
         self.is_async = is_async
+        self.is_collective = True
         self.outputs: list[Tensor] = []
+        self.failure: Exception | None = None
+        """One that is not the Communicator's, and that `finish` will raise."""
         self._works: list[_core.Work[Any]] = []
         self._epilogue: list[Callable[[], object]] = []
 
@@ -37,7 +49,15 @@ class Call:
             raise self.refusal(f"it serves CPU tensors, but this one is on {tensor.device}")
         if tensor.layout is not torch.strided:
             raise self.refusal("HCCL has no sparse tensors; pass a dense one")
+        for earlier in list(self.group.unfinished) if self.group.unfinished else ():
+            if any(each.untyped_storage() is tensor.untyped_storage() for each in earlier.outputs):
+                earlier.finish()
         return tensor.data
+
+    def read(self, tensor: Tensor) -> Tensor:
+        """Return it once no queued call writes it, for torch to copy or convert."""
+        self.comm._await_writers(tensor)
+        return tensor
 
     def refusal(self, reason: str) -> Exception:
         """Return the error for what HCCL cannot do."""
@@ -50,31 +70,21 @@ class Call:
         else:
             method(*arguments, **options)
 
-    def follow(self, other: Call) -> None:
-        """Have this call end only once the other has."""
-        self._works += other._works
-
     def then(self, step: Callable[[], object]) -> None:
         """Run `step` once what has been started is over. It may write the outputs."""
-        if not self.is_async:
+        if self.is_async:
+            self._epilogue.append(step)
+        else:
             step()
-            return
-        if not self._epilogue:
+
+    def hand_over(self) -> None:
+        """The operator has returned, so from now on any thread may finish it."""
+        if self._epilogue:
             self.group.unfinished.append(self)
-        self._epilogue.append(step)
 
     def has_ended(self) -> bool:
         """Return whether `finish` would not wait."""
         return all(work.is_completed() for work in self._works)
-
-    def has_succeeded(self) -> bool:
-        """Return whether it is over, and did not fail."""
-        try:
-            for work in self._works:
-                work.wait(0)
-        except (HcclError, TimeoutError):
-            return False
-        return True
 
     def when_ended(self, callback: Callable[[], object]) -> None:
         """Have another thread call `callback` once `finish` would not wait."""
@@ -84,8 +94,8 @@ class Call:
         else:
             callback()
 
-    def finish(self, seconds: float | None = None) -> None:
-        """Wait, and put the results in place. Raises DistBackendError."""
+    def wait(self, seconds: float | None = None) -> None:
+        """Wait for the Communicator's calls. Raises DistBackendError."""
         deadline = None if seconds is None else time.monotonic() + seconds
         try:
             for work in self._works:
@@ -96,21 +106,32 @@ class Call:
             if deadline is None or time.monotonic() < deadline:
                 raise  # A signal handler's.
             raise self.refusal(f"it timed out after {seconds:g} s, and is still queued") from error
+
+    def finish(self, seconds: float | None = None) -> None:
+        """Wait, and put the results in place, or raise the call's error."""
+        self.wait(seconds)
         finish_epilogues(self.group)
+        if self.failure is not None:
+            raise self.failure
+
+    def _run_epilogue(self) -> None:
+        try:
+            for work in self._works:
+                work._peek()
+            # It may write any tensor, and one that was made in it can be written in no other mode.
+            with torch.inference_mode():
+                for step in self._epilogue:
+                    step()
+        except Exception as error:
+            self.failure = error
+        self._epilogue.clear()
 
 
 def finish_epilogues(group: Group) -> None:
     """Run those of the collectives that are over, so that a barrier completes all before it."""
     if not group.unfinished:
         return
-    # Inference mode may write any tensor, and one that was made in it can be written in no other.
-    with group.epilogue_lock, torch.inference_mode():
+    with group.epilogue_lock:
         while group.unfinished and group.unfinished[0].has_ended():
-            call = group.unfinished[0]
-            try:
-                if call.has_succeeded():
-                    for step in call._epilogue:
-                        step()
-            finally:
-                call._epilogue.clear()
-                group.unfinished.popleft()
+            group.unfinished[0]._run_epilogue()
+            group.unfinished.popleft()

@@ -40,8 +40,9 @@ def broadcast(call: Call, tensors: Tensors, opts: Any) -> None:
 
 
 def all_gather_single(call: Call, output: Tensor, tensor: Tensor, opts: Any) -> None:
+    x, out = call.take(tensor), call.take(output)
     call.outputs.append(output)
-    call.run(call.comm.all_gather, call.take(tensor), call.take(output))
+    call.run(call.comm.all_gather, _apart(call, x, out, call.group.rank * x.nbytes), out)
 
 
 def all_gather_single_coalesced(call: Call, outputs: Tensors, tensors: Tensors, opts: Any) -> None:
@@ -60,7 +61,7 @@ def allgather(call: Call, outputs: list[Tensors], tensors: Tensors, opts: Any) -
         return
     # Not every chip and release has all_gather_v.
     own = blocks[call.group.rank]
-    own.copy_(x.reshape(own.shape))
+    call.read(own).copy_(call.read(x).reshape(own.shape))
     for root, block in enumerate(blocks):
         call.run(call.comm.broadcast, block, root=root)
 
@@ -84,8 +85,11 @@ def gather(call: Call, outputs: list[Tensors], tensors: Tensors, opts: Any) -> N
 
 
 def gather_single(call: Call, output: Tensor, tensor: Tensor, opts: Any) -> None:
+    x, out = call.take(tensor), call.take(output)
     call.outputs = [output]
-    call.run(call.comm.gather, call.take(tensor), call.take(output), root=opts.rootRank)
+    call.run(
+        call.comm.gather, _apart(call, x, out, call.group.rank * x.nbytes), out, root=opts.rootRank
+    )
 
 
 def scatter(call: Call, outputs: Tensors, tensors: list[Tensors], opts: Any) -> None:
@@ -93,7 +97,7 @@ def scatter(call: Call, outputs: Tensors, tensors: list[Tensors], opts: Any) -> 
     joined = counts = None
     if opts.rootRank == call.group.rank:
         blocks = _blocks(call, _one_list(tensors), out, "the scatter list", has_own=True)
-        joined, counts = _join(blocks), _counts(blocks)
+        joined, counts = _join(call, blocks), _counts(blocks)
     call.run(call.comm.scatter_v, joined, out, counts, root=opts.rootRank)
 
 
@@ -105,6 +109,7 @@ def reduce_scatter_single(call: Call, output: Tensor, tensor: Tensor, opts: Any)
             f"the output, which is {out.numel()} of {out.dtype}"
         )
     call.outputs.append(output)
+    x = _apart(call, x, out, -call.group.rank * out.nbytes)
     _reductions.reduce(call, "reduce_scatter", x, out, opts.reduceOp)
 
 
@@ -119,7 +124,7 @@ def reduce_scatter(call: Call, outputs: Tensors, tensors: list[Tensors], opts: A
     out = _output(call, outputs)
     blocks = _blocks(call, _one_list(tensors), out, "the input list", has_own=True)
     if all(block.numel() == out.numel() for block in blocks):
-        _reductions.reduce(call, "reduce_scatter", _join(blocks), out, opts.reduceOp)
+        _reductions.reduce(call, "reduce_scatter", _join(call, blocks), out, opts.reduceOp)
         return
     # Not every chip and release has reduce_scatter_v.
     for root, block in enumerate(blocks):
@@ -139,9 +144,7 @@ def all_to_all_single(
     call.outputs = [output]
     sent = _split_counts(call, x, input_rows, "input")
     received = _split_counts(call, out, output_rows, "output")
-    if x.untyped_storage() is out.untyped_storage():
-        x = x.clone()
-    call.run(call.comm.all_to_all_v, x, out, sent, received)
+    call.run(call.comm.all_to_all_v, _apart(call, x, out), out, sent, received)
 
 
 def alltoall(call: Call, outputs: Tensors, tensors: Tensors, opts: Any) -> None:
@@ -149,7 +152,7 @@ def alltoall(call: Call, outputs: Tensors, tensors: Tensors, opts: Any) -> None:
     received = _blocks(call, outputs, sent[0], "the output list")
     call.outputs = outputs
     joined = _empty_for(received)
-    call.run(call.comm.all_to_all_v, _join(sent), joined, _counts(sent), _counts(received))
+    call.run(call.comm.all_to_all_v, _join(call, sent), joined, _counts(sent), _counts(received))
     _split_later(call, joined, received)
 
 
@@ -203,8 +206,15 @@ def _counts(blocks: Tensors) -> list[int]:
     return [block.numel() for block in blocks]
 
 
-def _join(blocks: Tensors) -> Tensor:
-    return torch.cat([block.reshape(-1) for block in blocks])
+def _join(call: Call, blocks: Tensors) -> Tensor:
+    return torch.cat([call.read(block).reshape(-1) for block in blocks])
+
+
+def _apart(call: Call, x: Tensor, out: Tensor, in_place_offset: int | None = None) -> Tensor:
+    """Return `x`, or a copy if it overlaps `out` but does not begin that many bytes after it."""
+    offset = x.data_ptr() - out.data_ptr()
+    overlaps = -x.nbytes < offset < out.nbytes and offset != in_place_offset
+    return call.read(x).clone() if overlaps else x
 
 
 def _empty_for(blocks: Tensors) -> Tensor:

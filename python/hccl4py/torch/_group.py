@@ -18,6 +18,7 @@ from ._rendezvous import Rendezvous
 
 if TYPE_CHECKING:
     from ._calls import Call
+    from ._futures import Promise
     from ._transfers import Transfers
 
 _MOST_RANKS_SHOWN = 16
@@ -35,6 +36,11 @@ class Group:
         self.unfinished: deque[Call] = deque()
         """The collectives whose epilogues have yet to run, the oldest first."""
         self.epilogue_lock = threading.RLock()
+        self.last_promise: Promise | None = None
+        self.last_tick = -1
+        """When the program, and not a callback, last made a collective; see _futures."""
+        self.kept: deque[object] = deque(maxlen=1024)
+        """Works that C++ may still need."""
         self.batch: Transfers | None = None
         """Between start_coalescing and end_coalescing."""
         try:
@@ -100,3 +106,4 @@ class Group:
     def leave(self) -> None:
         """Free the communicator. As at exit, a call that nobody answers does not keep it."""
         self.comm._leave(_exit.GRACE_SECONDS)
+        self.kept.clear()

@@ -12,16 +12,19 @@ from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 from torch._C._dynamo import eval_frame
 from torch.autograd import _profiler_enabled
+from torch.distributed import DistBackendError
 from torch.profiler import record_function
 
 from .._errors import HcclError
 from . import _collectives, _transfers
 from ._calls import Call, finish_epilogues
+from ._futures import complete_all, take_turn
 from ._group import Group
 from ._transfers import Transfers, deferred
-from ._work import FINISHED, Work, await_callbacks, this_thread
+from ._work import FINISHED, Work
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_NO_EVENT = contextlib.nullcontext()
 _OpKind = c10d.ReduceOp.RedOpType
 
 
@@ -42,8 +45,7 @@ def _collective(operator: Callable[..., None], name: str, options_type: type) ->
         group = self._group
         if deferred:
             _transfers.start_deferred()
-        if this_thread.pending is not None:
-            await_callbacks()
+        take_turn(group, name)
         call = Call(group, name, arguments[-1].asyncOp)
         try:
             operator(call, *arguments)
@@ -53,6 +55,7 @@ def _collective(operator: Callable[..., None], name: str, options_type: type) ->
             finish_epilogues(group)
         if not call.is_async:
             return FINISHED
+        call.hand_over()
         if group.batch is not None:
             group.batch.follow(call)
         return Work(call)
@@ -60,6 +63,8 @@ def _collective(operator: Callable[..., None], name: str, options_type: type) ->
     @_not_compiled
     def method(self: Operators, *arguments: Any, **keywords: Any) -> Any:
         if len(arguments) != operands + 1 or type(arguments[-1]) is not options_type:
+            if len(arguments) < operands:
+                raise TypeError(f"hccl4py's {operator.__name__} takes its tensors by position")
             opts = _options_from((*arguments[operands:], *keywords.values()), options_type)
             arguments = (*arguments[:operands], opts)
         if not _profiler_enabled():
@@ -83,6 +88,13 @@ def _options_from(extras: tuple[Any, ...], options_type: type) -> Any:
         elif extra is not None:
             opts.reduceOp = c10d.ReduceOp(extra) if isinstance(extra, _OpKind) else extra
     return opts
+
+
+def _started(batch: Transfers) -> Work:
+    batch.start()
+    if batch.failure is not None:
+        raise batch.failure
+    return Work(batch)
 
 
 class Operators:
@@ -141,18 +153,19 @@ class Operators:
     def _transfer(self, name: str, tensors: list[Tensor], peer: int, tag: int) -> Any:
         group = self._group
         transfer = _collectives.one_tensor(tensors), peer, tag, name == "send"
-        with (
-            record_function(f"hccl4py:{name}") if _profiler_enabled() else contextlib.nullcontext()
-        ):
-            if (batch := self._group.batch) is not None:
-                batch.add(*transfer)
-            elif not self._is_told_of_batches and (group.chip != "" or peer == group.rank):
-                batch = _transfers.defer(group, *transfer)
-            else:
-                batch = Transfers(group, name)
-                batch.add(*transfer)
-                batch.start()
-        return Work(batch)
+        with record_function(f"hccl4py:{name}") if _profiler_enabled() else _NO_EVENT:
+            if (batch := group.batch) is not None:
+                try:
+                    batch.add(*transfer)
+                except DistBackendError as error:
+                    # torch would never end its batch, and would swallow later calls.
+                    batch.failure = error
+                return Work(batch)
+            if not self._is_told_of_batches and (group.chip != "" or peer == group.rank):
+                return Work(_transfers.defer(group, *transfer))
+            batch = Transfers(group, name)
+            batch.add(*transfer)
+            return _started(batch)
 
     def start_coalescing(self) -> None:
         self._group.batch = Transfers(self._group, "batch_isend_irecv")
@@ -162,18 +175,16 @@ class Operators:
         batch, self._group.batch = self._group.batch, None
         if batch is None:
             raise self._group.error("end_coalescing", "no batch has been started")
-        batch.start()
-        return Work(batch)
+        return _started(batch)
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._group.comm._set_timeout(timeout.total_seconds() or None)
 
     def shutdown(self) -> None:
-        try:
-            _transfers.start_deferred()
-        finally:
-            self._group.leave()
-            finish_epilogues(self._group)
+        _transfers.start_deferred()
+        self._group.leave()
+        finish_epilogues(self._group)
+        complete_all(self._group)
 
     def abort(self) -> None:
         deferred.pop(self._group, None)

@@ -52,7 +52,9 @@ def reduce(call: Call, method: str, x: Tensor, out: Tensor, op: Any, **root: int
         if not (x.is_floating_point() or x.is_complex()):
             raise call.refusal(f"PREMUL_SUM takes floats, not {x.dtype}")
         factor = op.factor
-        scaled = x * (call.take(factor).reshape(()) if isinstance(factor, Tensor) else factor)
+        scaled = call.read(x) * (
+            call.take(factor).reshape(()) if isinstance(factor, Tensor) else factor
+        )
         call.run(operator, scaled.to(x.dtype), out, **root)
         return
     else:
@@ -89,7 +91,7 @@ def _reduce_integers(
     if widens and method == "reduce_scatter":
         raise call.refusal(f"a chip cannot reduce and scatter {x.dtype}")
     if widens or (is_average and chip == "" and x.dtype.itemsize < 4):
-        x = x.to(torch.int32)
+        x = call.read(x).to(torch.int32)
     total = x.new_empty(count)
     call.run(getattr(call.comm, method), x, total, op="sum" if is_average else _NAMES[kind], **root)
     if is_average:

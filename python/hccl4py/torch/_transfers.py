@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import threading
 
 from torch import Tensor
@@ -15,10 +16,10 @@ class Transfers(Call):
     """Sends and receives that are queued together."""
 
     __slots__ = ("_recvs", "_sends")
-    is_collective = False
 
     def __init__(self, group: Group, name: str) -> None:
         super().__init__(group, name, True)
+        self.is_collective = False
         self._sends: list[tuple[Tensor, int, int]] = []
         self._recvs: list[tuple[Tensor, int, int]] = []
 
@@ -27,24 +28,35 @@ class Transfers(Call):
         (self._sends if is_send else self._recvs).append((self.take(tensor), peer, tag))
         self.outputs.append(tensor)
 
+    def follow(self, collective: Call) -> None:
+        """Have the batch end only once a collective that was made within it has."""
+        self._works += collective._works
+        self.is_collective = True
+
     def start(self) -> None:
-        """Queue what has been added. Raises DistBackendError."""
-        sends, recvs, self._sends, self._recvs = self._sends, self._recvs, [], []
-        try:
-            if sends or recvs:
-                self.run(self.comm.batch_send_recv, sends, recvs)
-        except HcclError as error:
-            raise self.group.explain(error, self.name) from error
+        """Queue what has been added. A failure is kept, for every Work of the batch to raise."""
+        with _lock:
+            sends, recvs, self._sends, self._recvs = self._sends, self._recvs, [], []
+            try:
+                if (sends or recvs) and self.failure is None:
+                    self.run(self.comm.batch_send_recv, sends, recvs)
+            except HcclError as error:
+                self.failure = self.group.explain(error, self.name)
+                self.failure.__cause__ = error
+            except (TypeError, ValueError, OverflowError) as error:
+                self.failure = error
 
     def has_ended(self) -> bool:
         """Return whether `finish` would not wait."""
         start_deferred()
+        self.start()
         return super().has_ended()
 
-    def finish(self, seconds: float | None = None) -> None:
+    def wait(self, seconds: float | None = None) -> None:
         """Wait. Raises DistBackendError."""
         start_deferred()
-        super().finish(seconds)
+        self.start()
+        super().wait(seconds)
 
 
 # torch 2.13 does not say where a batch ends. So transfers that could not run one by one (on a chip,
@@ -61,6 +73,7 @@ def defer(group: Group, tensor: Tensor, peer: int, tag: int, is_send: bool) -> T
         return batch
 
 
+@atexit.register
 def start_deferred() -> None:
     """Queue every group's batch, since a peer may need it before it can answer this rank."""
     with _lock:

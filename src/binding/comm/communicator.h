@@ -83,6 +83,8 @@ class Communicator {
   bool poll(Requests requests, StallClock& clock);
   bool wait(Requests requests, StallClock& clock, Timeout patience = {});
   void wait(const RequestPtr& request);
+  // Waits for the requests that write this memory.
+  void await_writers(Operand operand);
   // Raises the failure if one of these finished requests has failed.
   void check_succeeded(Requests requests) const;
   // The same, but the program does not count as having been told.

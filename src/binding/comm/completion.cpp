@@ -198,6 +198,14 @@ void Communicator::wait(const RequestPtr& request) {
   wait({&request, 1}, clock);
 }
 
+void Communicator::await_writers(Operand operand) {
+  Request reader;
+  reader.has_host_work = true;
+  reader.add_uses({&operand, 1});
+  ordering_.find_prerequisites(reader);
+  for (const Prerequisite& each : reader.prerequisites) wait(each.request);
+}
+
 void Communicator::check_succeeded(Requests requests) const {
   if (std::ranges::any_of(requests, &Request::has_failed)) refuse_use();
 }

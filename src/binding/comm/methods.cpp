@@ -49,6 +49,9 @@ void bind_communicator(nb::module_& module) {
           },
           any("root"))
       .def("_set_timeout", &Communicator::set_timeout, any("timeout"))
+      .def(
+          "_await_writers",
+          [](Communicator& self, Object array) { self.await_writers(input(array)); }, "array"_a)
       .def("_leave", &Communicator::leave, "grace"_a)
       .def("_get_root_info", [](Communicator& self) {
         self.check_usable();
