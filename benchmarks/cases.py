@@ -16,6 +16,10 @@ class Case(NamedTuple):
     variant: str = ""
     target: float | None = None
 
+    @property
+    def label(self) -> str:
+        return ", ".join(filter(None, (self.operation, self.variant)))
+
     def for_worker(self) -> dict[str, object]:
         return {"operation": self.operation, "size_bytes": self.size_bytes, "variant": self.variant}
 
@@ -26,27 +30,26 @@ def _series(
     return [Case(ranks, operation, size, variant, target) for size, target in targets.items()]
 
 
-def _three(ranks: int, operation: str, *targets: float) -> list[Case]:
-    return _series(ranks, operation, "", dict(zip((8, MIB, 16 * MIB), targets, strict=True)))
-
-
 HEADLINE = _series(
-    2, "all_reduce", "", {8: 2.2, KIB: 1.8, 64 * KIB: 1.3, MIB: 1.1, 16 * MIB: 1.8, 128 * MIB: 1.6}
+    2, "all_reduce", "fresh", {8: None, 64 * KIB: 1.1, 256 * KIB: 1.1, MIB: 1.15, 16 * MIB: 1.2}
 )
 CASES = [
     *HEADLINE,
-    *_series(2, "all_reduce", "in place", {MIB: 1.5, 16 * MIB: 1.5, 128 * MIB: 1.5}),
-    *_series(2, "all_reduce", "device", {64 * KIB: 2.0, MIB: 1.5, 16 * MIB: 2.0, 128 * MIB: 2.0}),
-    *_series(2, "all_reduce", "fresh", dict.fromkeys((64 * KIB, MIB, 16 * MIB))),
-    *_series(2, "all_reduce", "float16", dict.fromkeys((64 * KIB, MIB, 16 * MIB))),
-    *_series(2, "all_reduce", "bfloat16", dict.fromkeys((64 * KIB, MIB, 16 * MIB))),
-    *_three(2, "reduce_scatter", 2.0, 1.0, 1.7),
-    *_three(2, "all_gather", 2.0, 0.9, 1.0),
-    *_three(2, "all_to_all", 2.0, 0.9, 1.0),
-    *_three(2, "broadcast", 1.0, 1.0, 1.3),
-    *_three(2, "ping_pong", 1.2, 0.9, 1.15),
-    *_three(4, "all_reduce", 2.0, 1.0, 1.0),
-    *_three(8, "all_reduce", 2.0, 1.0, 1.0),
+    *_series(2, "all_reduce", "", {8: 2.0, KIB: 1.8, 64 * KIB: 1.4, MIB: 1.3, 16 * MIB: 1.8}),
+    *_series(2, "all_reduce", "in place", {MIB: 1.5, 16 * MIB: 1.5}),
+    *_series(2, "all_reduce", "device", {MIB: 1.5, 16 * MIB: 2.0}),
+    *_series(2, "all_reduce", "float16", {MIB: None}),
+    *_series(2, "all_reduce", "bfloat16", {MIB: None}),
+    *_series(2, "all_reduce", "asynchronous", {8: 1.3}),
+    *_series(2, "all_reduce", "100 at once", {KIB: 1.5}),
+    *_series(2, "reduce_scatter", "", {MIB: 1.0, 16 * MIB: 1.7}),
+    *_series(2, "all_gather", "", {MIB: 0.9, 16 * MIB: 1.0}),
+    *_series(2, "all_to_all", "", {MIB: 0.9, 16 * MIB: 1.0}),
+    *_series(2, "broadcast", "", {8: 1.0, 16 * MIB: 1.3}),
+    *_series(2, "ping_pong", "", {8: 1.2, 16 * MIB: 1.15}),
+    *_series(2, "all_reduce", "busy", {8: 0.7, 64 * KIB: 0.8, MIB: 1.0, 16 * MIB: 1.0}),
+    *_series(8, "all_reduce", "", {8: 1.8, MIB: 1.0}),
+    *_series(64, "all_reduce", "", {8: 1.2, 64 * KIB: 1.0, MIB: 1.0}),
 ]
 
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -107,7 +108,7 @@ def compare(rounds: int = 5) -> str:
                 for _ in range(rounds)
             ]
             for index, case in enumerate(CASES):
-                times = [min(run[contender][index] for run in runs) for contender in range(3)]
+                times = [statistics.median(run[each][index] for run in runs) for each in range(3)]
                 rows.append(
                     (
                         str(per_host),

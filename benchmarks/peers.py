@@ -19,7 +19,7 @@ OURS = "hccl4py"
 
 @dataclass(frozen=True)
 class Mpi:
-    """An MPI from PyPI, in an environment of its own. Ranks pin themselves, so none binds."""
+    """An MPI from PyPI, in an environment of its own. No rank is bound to a core."""
 
     package: str
     flags: str

@@ -1,14 +1,21 @@
-"""`make bench`: measure everything, and rewrite the tables and the plot in docs/performance.md."""
+"""`make bench`: measure everything, and rewrite the tables and the plot in docs/performance.md.
+
+With arguments, such as `busy` or `2 all_reduce plain`, it only prints the cases with that size of
+job, operation and variant, beside their targets.
+"""
 
 from __future__ import annotations
 
-import math
+import contextlib
+import itertools
 import os
 import platform
 import re
+import statistics
 import subprocess
 import sys
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -20,85 +27,57 @@ import torch_backend
 from cases import CASES, HEADLINE, Case, name_size
 
 DOCS = peers.HERE.parent / "docs"
+STRONGEST = [peers.OURS, "Open MPI", "Intel MPI"]
 Runs = dict[tuple[Case, str], list[float]]
 
 
-def measure() -> Runs:
+@contextlib.contextmanager
+def busy_processes(count: int) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for _ in range(count):
+            process = stack.enter_context(subprocess.Popen(["sh", "-c", "while :; do :; done"]))
+            stack.callback(process.kill)
+        yield
+
+
+def measure(chosen: list[Case], contenders: list[str], rounds: int) -> Runs:
     """Launch the contenders in turns, so that a drifting machine favours none."""
     runs: Runs = defaultdict(list)
-    for ranks in sorted({case.ranks for case in CASES}):
-        cases = [case for case in CASES if case.ranks == ranks]
-        for turn in range(5 if ranks <= peers.CORES else 3):
-            for contender in peers.CONTENDERS:
-                print(f"{ranks} ranks, round {turn + 1}: {contender}", file=sys.stderr)
-                for case, time in zip(
-                    cases,
-                    peers.launch(contender, ranks, [case.for_worker() for case in cases]),
-                    strict=True,
-                ):
-                    if time is not None:
-                        runs[case, contender].append(time)
+    for (ranks, is_busy), group in itertools.groupby(
+        chosen, lambda case: (case.ranks, case.variant == "busy")
+    ):
+        cases = list(group)
+        # With so many ranks, the others take minutes.
+        names = [name for name in contenders if ranks < 64 or name in STRONGEST]
+        for turn, name in itertools.product(range(rounds if ranks == 2 else 3), names):
+            print(f"{ranks} ranks, round {turn + 1}: {name}", file=sys.stderr)
+            with busy_processes(peers.CORES * is_busy):
+                times = peers.launch(name, ranks, [case.for_worker() for case in cases])
+            for case, time in zip(cases, times, strict=True):
+                if time is not None:
+                    runs[case, name].append(time)
     return runs
 
 
-def best(runs: Runs, case: Case, contender: str) -> float | None:
-    return min(times) if (times := runs.get((case, contender))) else None
+def median(runs: Runs, case: Case, contender: str) -> float | None:
+    return statistics.median(times) if (times := runs.get((case, contender))) else None
 
 
-def ratio(runs: Runs, case: Case) -> float:
-    return min(best(runs, case, name) for name in peers.MPIS) / best(runs, case, peers.OURS)
+def ratio(runs: Runs, case: Case) -> float | None:
+    theirs = [time for name in peers.MPIS if (time := median(runs, case, name))]
+    return min(theirs) / median(runs, case, peers.OURS) if theirs else None
 
 
-def comparison(runs: Runs) -> str:
-    rows, halves = [], []
-    for case in CASES:
-        size = name_size(case.size_bytes)
-        if case.variant.endswith("float16"):
-            single = next(each for each in HEADLINE if each.size_bytes == case.size_bytes)
-            ours = best(runs, case, peers.OURS)
-            halves.append(
-                (
-                    case.variant,
-                    size,
-                    peers.name_time(ours),
-                    f"{ours / best(runs, single, peers.OURS):.2f}",
-                )
-            )
-            continue
+def comparison(runs: Runs, cases: list[Case], with_targets: bool = False) -> str:
+    rows = []
+    for case in cases:
         found = ratio(runs, case)
-        note = [
-            text
-            for text, holds in (
-                ("**slower**", found < 1),
-                ("**short**", found < (case.target or 0)),
-            )
-            if holds
-        ]
-        times = (peers.name_time(best(runs, case, name)) for name in peers.CONTENDERS)
-        label = ", ".join(filter(None, (case.operation, case.variant)))
-        rows.append(
-            (
-                str(case.ranks),
-                label,
-                size,
-                *times,
-                " ".join([f"{found:.2f}", *note]),
-                str(case.target or ""),
-            )
-        )
-    mean = math.prod(ratio(runs, case) for case in HEADLINE) ** (1 / len(HEADLINE))
-    return "\n".join(
-        [
-            overheads.table(
-                ("Ranks", "Operation", "Size", *peers.CONTENDERS, "Ratio", "Target"), rows
-            ),
-            f"The geometric mean of the first six ratios is {mean:.2f}; the target is 1.6.\n",
-            overheads.table(
-                ("2-rank all-reduce in", "Size", "hccl4py", "Over float32 (target: at most 1.3)"),
-                halves,
-            ),
-        ]
-    )
+        verdict = "" if found is None else f"{found:.2f}{' **slower**' * (found < 0.995)}"
+        if with_targets and case.target:
+            verdict += f" (target {case.target}{', missed' * (found < case.target)})"
+        times = (peers.name_time(median(runs, case, name)) for name in peers.CONTENDERS)
+        rows.append((str(case.ranks), case.label, name_size(case.size_bytes), *times, verdict))
+    return overheads.table(("Ranks", "Operation", "Size", *peers.CONTENDERS, "Ratio"), rows)
 
 
 def plot(runs: Runs) -> None:
@@ -107,7 +86,7 @@ def plot(runs: Runs) -> None:
     for index, (name, colour) in enumerate(
         zip(names, ("#c7254e", "#8fb3d9", "#b8c4a4", "#6b7a8f"), strict=True)
     ):
-        heights = [best(runs, case, name) / best(runs, case, peers.OURS) for case in HEADLINE]
+        heights = [median(runs, case, name) / median(runs, case, peers.OURS) for case in HEADLINE]
         bars = axes.bar(
             [i + (index - 1.5) * 0.21 for i in range(len(HEADLINE))],
             heights,
@@ -119,13 +98,13 @@ def plot(runs: Runs) -> None:
     axes.set_xticks(
         range(len(HEADLINE)),
         [
-            f"{name_size(case.size_bytes)}\n{peers.name_time(best(runs, case, peers.OURS))} µs"
+            f"{name_size(case.size_bytes)}\n{peers.name_time(median(runs, case, peers.OURS))} µs"
             for case in HEADLINE
         ],
     )
     axes.set(
         ylabel="time, relative to hccl4py",
-        title="2-rank float32 all-reduce from Python, on CPUs (lower is better)",
+        title="2-rank all-reduce of fresh data from Python, on CPUs (lower is better)",
     )
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside lower center", ncols=4, frameon=False)
@@ -158,10 +137,15 @@ def main() -> None:
     for mpi in peers.MPIS.values():
         mpi.install()
     page = DOCS / "performance.md"
-    runs = measure()
+    if wanted := set(sys.argv[1:]):
+        cases = [c for c in CASES if wanted <= {c.variant or "plain", c.operation, str(c.ranks)}]
+        print(comparison(measure(cases, STRONGEST, 3), cases, with_targets=True))
+        return
+    runs = measure(CASES, peers.CONTENDERS, 5)
+    print(comparison(runs, CASES, with_targets=True), file=sys.stderr)
     plot(runs)
     write(page, "machine", machine())
-    write(page, "comparison", comparison(runs))
+    write(page, "comparison", comparison(runs, CASES))
     write(page, "torch", torch_backend.compare())
     write(page, "calls", overheads.flat_api())
     write(page, "overheads", overheads.others())

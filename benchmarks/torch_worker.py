@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import statistics
 import sys
 import time
@@ -94,8 +95,9 @@ def main() -> None:
     times["FSDP2"] = step(sharded(network())) - times["computing"]
     times["token"] = token()
     if dist.get_rank() == 0:
-        print("TIMES", json.dumps(times))
-    dist.destroy_process_group()
+        print("TIMES", json.dumps(times), flush=True)
+    dist.barrier()
+    os._exit(0)  # Gloo sometimes aborts while the interpreter ends.
 
 
 if __name__ == "__main__":

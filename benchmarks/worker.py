@@ -1,4 +1,4 @@
-"""One rank of a comparison. Every library gets the same buffers, pinning, loop and check.
+"""One rank of a comparison. Every library gets the same buffers, loop and check.
 
 Usage: worker.py {hccl4py,mpi,Gloo} CASES_AS_JSON
 """
@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import json
-import os
+import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -42,6 +42,10 @@ class Ours:
             return partial(self.comm.recv, out, 1 - self.rank)
         return partial(getattr(self.comm, operation), x, out)
 
+    def queue_then_wait(self, x: np.ndarray, outs: list[np.ndarray]) -> None:
+        for work in [self.comm.all_reduce(x, out, async_op=True) for out in outs]:
+            work.wait()
+
 
 class Mpi:
     def __init__(self) -> None:
@@ -68,6 +72,10 @@ class Mpi:
             "send": partial(self.comm.Send, x, 1 - self.rank),
             "recv": partial(self.comm.Recv, out, 1 - self.rank),
         }[operation]
+
+    def queue_then_wait(self, x: np.ndarray, outs: list[np.ndarray]) -> None:
+        for request in [self.comm.Iallreduce(x, out) for out in outs]:
+            request.Wait()
 
 
 class Gloo:
@@ -119,6 +127,9 @@ def make_call(
             library.bind(name, x, out) for name in ("send", "recv")[:: 1 - 2 * library.rank]
         )
         return first and (lambda: (first(), second()))
+    if variant in ("asynchronous", "100 at once"):
+        outs = [out, *(out.copy() for _ in range(99 * (variant != "asynchronous")))]
+        return None if isinstance(library, Gloo) else partial(library.queue_then_wait, x, outs)
     call = library.bind(operation, x, out)
     if call is None or variant != "fresh":
         return call
@@ -163,18 +174,18 @@ def measure(library: Any, operation: str, size_bytes: int, variant: str) -> floa
     check()
     if variant == "in place":
         x[:] = 0  # Repeated sums would overflow.
-    calls = max(2, int(0.01 / time_call(library, call, 2)))
-    calls = max(3, int(0.02 / time_call(library, call, calls)))
-    seconds = min(time_call(library, call, calls) for _ in range(REPEATS))
+    # A loop must span many of the scheduler's time slices where processes compete for the cores.
+    loop_seconds = 0.1 if variant == "busy" or library.size > 2 else 0.02
+    calls = 2
+    for _ in range(3):
+        calls = max(3, min(100 * calls, int(loop_seconds / time_call(library, call, calls))))
+    seconds = statistics.median(time_call(library, call, calls) for _ in range(REPEATS))
     check()
     return seconds * 1e6 / (2 if operation == "ping_pong" else 1)
 
 
 def main() -> None:
-    cores = sorted(os.sched_getaffinity(0))
     library = {"hccl4py": Ours, "mpi": Mpi, "Gloo": Gloo}[sys.argv[1]]()
-    if library.size <= len(cores):
-        os.sched_setaffinity(0, {cores[library.rank]})
     times = [measure(library, **case) for case in json.loads(sys.argv[2])]
     if library.rank == 0:
         print("TIMES", json.dumps(times), flush=True)
