@@ -67,10 +67,10 @@ class Communicator {
   template <class Callable>
   nb::object submit(LaneId lane, Operands operands, nb::handle result, Mode mode,
                     const Callable& launch) {
-    if (runs_directly(operands, mode)) [[likely]] {
-      const Launch borrowed = std::cref(launch);  // Allocates nothing.
+    const Launch borrowed = std::cref(launch);  // Allocates nothing.
+    if (runs_directly(operands, mode)) [[likely]]
       return run_directly(lane, operands, result, borrowed);
-    }
+    if (is_eager(lane, operands, mode)) return run_eagerly(lane, operands, result, borrowed);
     Call call{lane, operands, launch};
     return submit({&call, 1}, result, mode);
   }
@@ -110,11 +110,12 @@ class Communicator {
   class Visit;
   class LaunchLock;
 
-  // A blocking call that has no request, since nothing else was under way.
+  // A call that has no request, since nothing else was under way.
   struct DirectCall {
     Lane& lane;
     Operands operands;
     RequestPtr request{};  // Once it has been promoted to one.
+    bool has_failed = false;
   };
 
   struct Watch {
@@ -135,6 +136,11 @@ class Communicator {
   // direct.cpp
   bool runs_directly(Operands operands, Mode mode) const;
   nb::object run_directly(LaneId lane, Operands operands, nb::handle result, const Launch& launch);
+  bool is_eager(LaneId lane, Operands operands, Mode mode);
+  nb::object run_eagerly(LaneId lane, Operands operands, nb::handle result, const Launch& launch);
+  bool is_free_for(Operands operands) const;
+  template <class Action>
+  void with_direct_call(DirectCall& call, const Launch& launch, const Action& action);
   void promote_direct_call();
 
   // submission.cpp

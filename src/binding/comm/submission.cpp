@@ -56,7 +56,8 @@ bool Communicator::takes_whole_batch(Operands operands, Mode mode) const {
 nb::object Communicator::submit(std::span<Call> calls, nb::handle result, Mode mode) {
   check_usable();
   const Visit visit(*this);
-  Work work{nb::find(*this), nb::borrow(result)};
+  Work work{nb::find(*this), nb::borrow(result),
+            calls.empty() ? LaneId::kBatches : ordering_.lane(calls.front().lane).id};
   bool has_own_stream = mode.stream.is_none();
   for (const Call& call : calls) check_placement(call.operands, device_, !mode.stream.is_none());
   NpuStaging npu_staging;

@@ -83,12 +83,7 @@ void bind_work(nb::module_& module) {
                       [](nb::handle item) {
                         return steal_or_raise(Py_GenericAlias(nb::type<Work>().ptr(), item.ptr()));
                       })
-          .def_prop_ro("_lane",
-                       [](const Work& self) {
-                         return static_cast<uint32_t>(self.requests.empty()
-                                                          ? LaneId::kBatches
-                                                          : self.requests.front()->lane->id);
-                       })
+          .def_prop_ro("_lane", [](const Work& self) { return static_cast<uint32_t>(self.lane); })
           .def(
               "_watch",
               [](Work& self, nb::object callback) {

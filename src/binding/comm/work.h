@@ -11,6 +11,7 @@ struct Work {
 
   nb::object communicator;
   nb::object result;
+  LaneId lane;  // Of its first call.
   std::vector<RequestPtr> requests{};
   StallClock clock{};
   nb::object future{};  // Once asked for.
