@@ -20,6 +20,7 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 
+import growth
 import network
 import overheads
 import peers
@@ -146,6 +147,7 @@ def main() -> None:
     plot(runs)
     write(page, "machine", machine())
     write(page, "comparison", comparison(runs, CASES))
+    write(page, "growth", growth.measure())
     write(page, "torch", torch_backend.compare())
     write(page, "calls", overheads.flat_api())
     write(page, "overheads", overheads.others())

@@ -102,6 +102,8 @@ def interrupt_at_random_moments():
     signal.signal(signal.SIGALRM, handler)
     chance, closed = random.Random(1), hccl4py.init()
     closed.close()
+    with hccl4py.init() as comm:
+        calls(comm, closed)  # Python's import machinery can swallow a handler's exception.
     for _ in range(400):
         with hccl4py.init() as comm, pytest.raises(HandlerError):  # noqa: PT012
             signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-5, 4e-4))

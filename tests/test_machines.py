@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import itertools
 import os
+import resource
 import shutil
 import signal
 import sys
@@ -24,7 +25,6 @@ from harness import (
     TIMEOUT,
     Child,
     assert_error,
-    context_switches,
     failure_of,
     fresh,
     in_threads,
@@ -312,8 +312,10 @@ def across_a_cut():
     comm.barrier()
     tell()
     listen()
-    before = context_switches()
-    return failure_of(comm.all_reduce, np.ones(MIB)), context_switches() - before
+    before, start = resource.getrusage(resource.RUSAGE_SELF), time.process_time()
+    error = failure_of(comm.all_reduce, np.ones(MIB))
+    wakeups = resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw - before.ru_nvcsw
+    return error, wakeups, time.process_time() - start
 
 
 def test_a_cut_link_is_an_error_that_names_the_ranks_and_waiters_sleep(hosts):
@@ -326,9 +328,10 @@ def test_a_cut_link_is_an_error_that_names_the_ranks_and_waiters_sleep(hosts):
         repair.callback(hosts.set_link, 2, "up")
         [rank.say() for rank in ranks]
         for rank, child in enumerate(ranks):
-            error, switches = child.result()
+            error, wakeups, processor_seconds = child.result()
             assert_error(error, TIMEOUT, f"Missing: rank {1 - rank}", "cut off")
-            assert switches < 3000
+            assert wakeups < 1000
+            assert processor_seconds < 0.5
 
 
 def send_first():

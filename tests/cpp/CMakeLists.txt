@@ -6,7 +6,7 @@ if(HCCL4PY_TESTS)
     find_package(GTest REQUIRED)
   endif()
   file(GLOB sources CONFIGURE_DEPENDS *_test.cpp)
-  add_executable(engine_tests ${sources})
+  add_executable(engine_tests ${sources} simulator.cpp)
   target_link_libraries(engine_tests PRIVATE engine_objects GTest::gtest_main)
   # The kernels are also tested at a width that the processor may lack.
   target_compile_options(engine_tests PRIVATE -Wno-psabi)

@@ -86,6 +86,15 @@ TEST_P(Operators, GiveTheRightResultsOnEveryPath) {
 INSTANTIATE_TEST_SUITE_P(Each, Operators,
                          testing::Combine(testing::Values(1, 2, 3, 5), testing::Bool()));
 
+// From 17 ranks there is a tree, and from 65 shared memory is backed on demand.
+TEST(ManyRanks, GiveTheRightResults) {
+  for (const uint32_t size : {17, 66}) {
+    run_ranks(size, [](const TestRank& self) {
+      for (const size_t count : {0, 1, 9, 600}) check_every_operator(self, count, count == 600);
+    });
+  }
+}
+
 // Under ThreadSanitizer this shows a missing release or acquire, which x86 would hide.
 TEST(Ordering, ALongRunOfSmallCallsCarriesItsNumbers) {
   run_ranks(3, [](const TestRank& self) {

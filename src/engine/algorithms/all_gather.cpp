@@ -1,4 +1,5 @@
 // all_gather and all_gather_v. Every rank broadcasts its block, all at the same time.
+#include "algorithms/on_tree.h"
 #include "algorithms/relays.h"
 #include "algorithms/selection.h"
 #include "executor/plan.h"
@@ -19,7 +20,8 @@ void plan_all_gather(Plan& plan, const Collective& call) {
   size_t total_bytes = 0;
   for (const Rank source : topology.everyone()) total_bytes += call.recv_block(source).bytes;
 
-  if (!selection::spares_network(topology, total_bytes)) {
+  if (selection::fits_tree(topology, total_bytes)) return all_gather_on_tree(plan, call);
+  if (!selection::spares_network(topology)) {
     share(topology.others(), plan.size_chunks_to_copy(call.block_bytes, 1));
     for (const Rank source : topology.others()) {
       const Block block = call.recv_block(source);

@@ -1,4 +1,4 @@
-// barrier, and any call without data. Each rank hears from every other.
+// barrier, and any call without data. It is only the comparison of calls.
 #include "executor/plan.h"
 
 namespace hccl4py::engine {

@@ -1,4 +1,5 @@
 // broadcast. The root sends to every rank, or through one relay on each other machine.
+#include "algorithms/on_tree.h"
 #include "algorithms/relays.h"
 #include "algorithms/selection.h"
 #include "executor/plan.h"
@@ -8,7 +9,8 @@ namespace hccl4py::engine {
 void plan_broadcast(Plan& plan, const Collective& call) {
   const Topology& topology = plan.topology();
   const size_t bytes = call.block_bytes;
-  const bool is_relayed = selection::spares_network(topology, bytes);
+  if (selection::broadcast_fits_tree(topology, bytes)) return broadcast_on_tree(plan, call);
+  const bool is_relayed = selection::spares_network(topology);
   plan.size_chunks(1);
   if (topology.rank() == call.root()) {
     plan.send(0, is_relayed ? Relays(plan).first_hop() : topology.others(), call.send, bytes,

@@ -91,8 +91,8 @@ class Chain {
 
 }  // namespace
 
-bool is_chained(const Topology& topology, size_t bytes) {
-  return selection::spares_network(topology, bytes) && topology.is_consecutive();
+bool is_chained(const Topology& topology) {
+  return selection::spares_network(topology) && topology.is_consecutive();
 }
 
 size_t chain_rails(const Topology& topology) {

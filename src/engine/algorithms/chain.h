@@ -18,7 +18,7 @@ struct ChainedSlice {
   std::byte* output;  // Where this rank puts it, if it is a destination.
 };
 
-bool is_chained(const Topology& topology, size_t bytes);
+bool is_chained(const Topology& topology);
 size_t chain_rails(const Topology& topology);
 
 // Slice i goes down rail i % chain_rails, after that rail's earlier slices.

@@ -1,6 +1,7 @@
 // reduce. A short vector goes whole to whoever needs the result. A long one is reduced by slices,
 // and each owner passes its result on.
 #include "algorithms/chain.h"
+#include "algorithms/on_tree.h"
 #include "algorithms/slices.h"
 
 namespace hccl4py::engine {
@@ -8,7 +9,9 @@ namespace hccl4py::engine {
 void reduce_vector(Plan& plan, const Collective& call, Rank root) {
   const Topology& topology = plan.topology();
   const size_t bytes = call.block_bytes;
-  if (is_chained(topology, bytes)) {
+  if (selection::fits_tree(topology, bytes * topology.size()))
+    return reduce_on_tree(plan, call, root);
+  if (is_chained(topology)) {
     std::vector<ChainedSlice> slices;
     for (size_t rail = 0; rail < chain_rails(topology); ++rail) {
       const Block slice = slice_of(bytes, chain_rails(topology), rail);
@@ -39,12 +42,18 @@ void reduce_vector(Plan& plan, const Collective& call, Rank root) {
     return;
   }
 
-  const auto slice = [&](Rank owner) { return slice_of(bytes, topology.size(), owner); };
+  const size_t owners = selection::slice_owners(topology, bytes);
+  const size_t stride = topology.size() / owners;
+  const auto slice = [&](Rank rank) {
+    return slice_of(bytes, owners, rank % stride == 0 ? rank / stride : owners);
+  };
   reduce_slices(plan, call, slice,
                 needs_result ? call.recv + slice(topology.rank()).offset : nullptr, targets);
   if (!needs_result) return;
-  for (const Rank owner : topology.others())
-    plan.receive(2, owner, call.recv + slice(owner).offset, slice(owner).bytes);
+  for (const Rank owner : topology.others()) {
+    if (!is_skipped(topology, slice(owner)))
+      plan.receive(2, owner, call.recv + slice(owner).offset, slice(owner).bytes);
+  }
 }
 
 void plan_reduce(Plan& plan, const Collective& call) { reduce_vector(plan, call, call.root()); }

@@ -1,5 +1,6 @@
 // reduce_scatter and reduce_scatter_v. Each rank owns the slice that it is to receive.
 #include "algorithms/chain.h"
+#include "algorithms/on_tree.h"
 #include "algorithms/slices.h"
 
 namespace hccl4py::engine {
@@ -9,7 +10,9 @@ void plan_reduce_scatter(Plan& plan, const Collective& call) {
   const auto slice = [&](Rank owner) { return call.send_block(owner); };
   size_t total_bytes = 0;
   for (const Rank owner : topology.everyone()) total_bytes += slice(owner).bytes;
-  if (!is_chained(topology, total_bytes)) return reduce_slices(plan, call, slice, call.recv, {});
+  if (selection::fits_tree(topology, total_bytes * topology.size()))
+    return reduce_scatter_on_tree(plan, call);
+  if (!is_chained(topology)) return reduce_slices(plan, call, slice, call.recv, {});
   std::vector<ChainedSlice> slices;
   for (const Rank owner : topology.everyone()) slices.push_back({slice(owner), owner, call.recv});
   plan_chain(plan, call, slices);

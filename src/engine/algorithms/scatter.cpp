@@ -1,4 +1,5 @@
 // scatter. The root sends each rank its block.
+#include "algorithms/on_tree.h"
 #include "algorithms/selection.h"
 #include "executor/plan.h"
 
@@ -7,6 +8,7 @@ namespace hccl4py::engine {
 void plan_scatter(Plan& plan, const Collective& call) {
   const Topology& topology = plan.topology();
   const size_t bytes = call.block_bytes;
+  if (selection::fits_tree(topology, bytes * topology.size())) return scatter_on_tree(plan, call);
   const bool is_cross_memory = plan.size_chunks_to_copy(call.block_bytes, topology.size());
   if (topology.rank() == call.root()) {
     for (const Rank peer : topology.others()) {

@@ -12,6 +12,19 @@ namespace hccl4py::engine::selection {
 
 // All ranks must choose alike.
 
+// Whether a call's data travels on the tree, if the ranks give `total_bytes` between them. The top
+// then copies all of that, and in return no rank has a message for every other.
+inline bool fits_tree(const Topology& topology, size_t total_bytes) {
+  const size_t worth_a_message = topology.machine_count() > 1 ? 32 * kKiB : 2 * kKiB;
+  return topology.tree() != nullptr &&
+         total_bytes < std::min(worth_a_message * topology.size(), 4 * kMiB);
+}
+
+// The same for a broadcast, which each level copies once more.
+inline bool broadcast_fits_tree(const Topology& topology, size_t bytes) {
+  return topology.tree() != nullptr && bytes < 32 * kKiB;
+}
+
 // Whether each rank reduces the whole vector after one exchange, in place of a slice after two.
 // Two ranks move the same bytes either way, so for them only the doubled arithmetic counts.
 inline bool reduces_whole(const Topology& topology, size_t bytes, bool is_half) {
@@ -20,10 +33,15 @@ inline bool reduces_whole(const Topology& topology, size_t bytes, bool is_half) 
   return bytes * topology.size() <= core_bytes / 16;
 }
 
+// How many ranks own a slice of a vector. Each owner costs every rank two messages.
+inline size_t slice_owners(const Topology& topology, size_t bytes) {
+  if (topology.tree() == nullptr) return topology.size();
+  return std::clamp<size_t>(bytes / (8 * kKiB), 1, topology.size());
+}
+
 // Whether data should cross to each machine once, at the price of one more hop.
-inline bool spares_network(const Topology& topology, size_t bytes) {
-  return topology.machine_count() > 1 && topology.machine_count() < topology.size() &&
-         bytes >= 32 * kKiB;
+inline bool spares_network(const Topology& topology) {
+  return topology.machine_count() > 1 && topology.machine_count() < topology.size();
 }
 
 // Whether blocks are copied straight out of their owners' memory. That halves the copying, but

@@ -14,6 +14,11 @@ inline Block slice_of(size_t bytes, size_t slices, size_t index) {
   return {offset, std::min(stride, bytes - offset)};
 }
 
+// Where there is no tree, even an empty slice is sent, for the comparison of calls.
+inline bool is_skipped(const Topology& topology, Block slice) {
+  return slice.bytes == 0 && topology.tree() != nullptr;
+}
+
 // Sends each owner its slice, and reduces this rank's into `output` and `targets`.
 template <class SliceOf>
 void reduce_slices(Plan& plan, const Collective& call, const SliceOf& slice_of_rank,
@@ -22,10 +27,12 @@ void reduce_slices(Plan& plan, const Collective& call, const SliceOf& slice_of_r
   plan.size_chunks(topology.size());
   for (const Rank owner : topology.others()) {
     const Block slice = slice_of_rank(owner);
+    if (is_skipped(topology, slice)) continue;
     plan.send(0, topology.only(owner), call.send + slice.offset, slice.bytes,
               selection::zero_copy(slice.bytes));
   }
   const Block own = slice_of_rank(topology.rank());
+  if (is_skipped(topology, own)) return;
   plan.add({.lag = 1,
             .bytes = own.bytes,
             .sources = topology.everyone(),

@@ -97,6 +97,7 @@ class Communicator {
   std::optional<Membership> membership_;  // Until closed.
   std::unique_ptr<Mesh> mesh_;
   std::unique_ptr<Schedule> schedule_;
+  uint32_t collectives_begun_ = 0;
   uint32_t collectives_finished_ = 0;
   uint64_t moves_ = 0;
   Operation* reporter_ = nullptr;  // The stalled call that this rank's status tells of.

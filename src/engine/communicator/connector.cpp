@@ -36,7 +36,7 @@ Connector::Connector(const Membership& membership, Rank rank, const Member& self
     LivenessCheck liveness;
     const auto watch = [&] {
       check_deadline();
-      liveness.check(membership.roster, self);
+      liveness.check(*membership.roster, self);
     };
     std::unique_lock lock(mutex_, std::defer_lock);
     try {

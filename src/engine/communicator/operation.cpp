@@ -24,21 +24,29 @@ void Operation::report(Mesh& mesh, const Stall& stall) {
   Operation*& reporter = communicator_->reporter_;
   if (stall.awaited == kNoRank) return;
   if (reporter == nullptr || (is_awaited_ && !reporter->is_awaited_)) reporter = this;
-  if (reporter == this) mesh.publish({stall.call.header(), stall.awaited, stall.is_blocked});
+  if (reporter == this)
+    mesh.publish({stall.call.header(), stall.awaited, stall.is_blocked,
+                  communicator_->collectives_begun_, culprit_of(mesh, stall)});
+}
+
+void Operation::publish_progress(Mesh& mesh) const {
+  mesh.publish(
+      {.last_call = signature().header(), .collectives = communicator_->collectives_begun_});
 }
 
 // With no mesh, the last status stays for the peers to explain the failure by.
 void Operation::stop_reporting(Mesh* mesh) {
   if (communicator_->reporter_ != this) return;
   communicator_->reporter_ = nullptr;
-  if (mesh != nullptr) mesh->publish({signature().header(), kNoRank});
+  if (mesh != nullptr) publish_progress(*mesh);
 }
 
 Progress Operation::advance(size_t& budget_bytes) {
   return guarded([&](Mesh& mesh) {
     if (!std::exchange(has_begun_, true)) {
       mesh.throw_announcement();
-      mesh.publish({signature().header(), kNoRank});
+      if (!is_point_to_point(signature().kind)) ++communicator_->collectives_begun_;
+      publish_progress(mesh);
       mesh.publish_core();
     } else {
       mesh.poll();

@@ -38,6 +38,7 @@ class Operation : public Task {
   void watch(Mesh& mesh, Instant now);
   void confirm_departure(Mesh& mesh);
   void report(Mesh& mesh, const Stall& stall);
+  void publish_progress(Mesh& mesh) const;
   void stop_reporting(Mesh* mesh);
 
   bool has_begun_ = false;

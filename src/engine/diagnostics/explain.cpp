@@ -11,6 +11,7 @@ struct Activity {
   Signature call;
   Rank awaited;
   bool is_blocked;
+  bool is_current;  // A rank on another machine keeps only its neighbours informed.
 };
 
 std::vector<Activity> survey(Mesh& mesh, const Stall& stall) {
@@ -22,7 +23,9 @@ std::vector<Activity> survey(Mesh& mesh, const Stall& stall) {
                               : mesh.status(rank);
     activities.push_back({Signature::from(status.last_call),
                           status.waiting_for < topology.size() ? status.waiting_for : kNoRank,
-                          status.is_blocked});
+                          status.is_blocked,
+                          topology.is_local(rank) || status.waiting_for != kNoRank ||
+                              std::ranges::count(topology.neighbours(), rank) != 0});
   }
   return activities;
 }
@@ -73,6 +76,7 @@ std::string list_last_calls(const std::vector<Activity>& activities) {
   constexpr size_t kShown = 8;
   std::vector<std::pair<std::string, std::vector<Rank>>> groups;
   for (Rank rank = 0; rank < activities.size(); ++rank) {
+    if (!activities[rank].is_current) continue;
     const std::string call = activities[rank].call.describe_numbered();
     auto group = std::ranges::find(groups, call, &decltype(groups)::value_type::first);
     if (group == groups.end()) group = groups.insert(group, {call, {}});
@@ -89,6 +93,14 @@ std::string list_last_calls(const std::vector<Activity>& activities) {
 
 }  // namespace
 
+Rank culprit_of(Mesh& mesh, const Stall& stall) {
+  if (!stall.unheard.empty()) return stall.unheard.front();
+  const Status awaited = mesh.status(stall.awaited);
+  return awaited.waiting_for != kNoRank && awaited.culprit < mesh.topology().size()
+             ? awaited.culprit
+             : stall.awaited;
+}
+
 Explanation explain(Mesh& mesh, const Stall& stall) {
   const std::string opening = concat("in ", stall.call.describe_numbered(), ". ");
   if (stall.awaited == kNoRank)
@@ -98,8 +110,11 @@ Explanation explain(Mesh& mesh, const Stall& stall) {
   const std::string cycle = name_cycle(activities, path);
   // If all have begun, then one has stopped half-way: the one at the end of the waits.
   const bool ends = activities[path.back()].awaited == kNoRank;
-  const std::vector<Rank> missing =
-      stall.unheard.empty() ? std::vector{ends ? path.back() : stall.awaited} : stall.unheard;
+  const bool is_followed =
+      mesh.topology().machine_count() == 1 || mesh.topology().tree() == nullptr;
+  std::vector<Rank> missing = stall.unheard;
+  if (missing.empty())
+    missing = {!ends ? stall.awaited : is_followed ? path.back() : culprit_of(mesh, stall)};
   const bool all_local =
       std::ranges::all_of(missing, [&](Rank rank) { return mesh.topology().is_local(rank); });
   const bool all_present = std::ranges::all_of(

@@ -22,4 +22,7 @@ Explanation explain(Mesh& mesh, const Stall& stall);
 // Whether no lower rank is waiting too, so that a warning is printed once.
 bool is_first_waiter(Mesh& mesh);
 
+// The rank at the end of the waits, as far as the awaited one has said.
+Rank culprit_of(Mesh& mesh, const Stall& stall);
+
 }  // namespace hccl4py::engine

@@ -1,5 +1,6 @@
 #include "executor/plan.h"
 
+#include "algorithms/on_tree.h"
 #include "algorithms/selection.h"
 
 namespace hccl4py::engine {
@@ -18,7 +19,8 @@ void Plan::make(const Collective& call) {
 
 void Plan::make_afresh(const Collective& call) {
   steps_.clear();
-  lists_.clear();
+  opening_.clear();
+  kept_.clear();
   rounds_ = 0;
   // In place, the output's lines are in the cache already, and streaming would only evict them.
   streaming_ =
@@ -26,6 +28,37 @@ void Plan::make_afresh(const Collective& call) {
   const bool is_empty = call.send_bytes + call.recv_bytes + call.block_bytes == 0 &&
                         call.send_blocks.empty() && call.recv_blocks.empty();
   planner_of(is_empty ? Operator::kBarrier : call.kind())(*this, call);
+  if (topology_->tree() != nullptr && opening_.empty()) meet_on_tree(*this);
+  peers_ = topology_->tree() == nullptr || steps_.empty() ? topology_->neighbours() : find_peers();
+}
+
+std::span<const Rank> Plan::find_peers() {
+  contacts_.assign(topology_->size(), 0);
+  for (const Rank peer : topology_->neighbours()) contacts_[peer] = 1;
+  for (const Step& step : steps_) {
+    for (const Rank peer : step.sources) contacts_[peer] = 1;
+    for (const Rank peer : step.targets) contacts_[peer] = 1;
+  }
+  std::vector<Rank> peers;
+  for (const Rank peer : topology_->others()) {
+    if (contacts_[peer] != 0) peers.push_back(peer);
+  }
+  return keep(std::move(peers));
+}
+
+// A copy that goes on where the last one ended joins it, so packed blocks are one step.
+void Plan::add_to_opening(const Step& step) {
+  const auto is_copy = [&](const Step& each) {
+    return each.sources[0] == topology_->rank() && each.targets.empty() && !each.reduces;
+  };
+  if (is_copy(step) && step.bytes == 0) return;
+  Step* const last = opening_.empty() ? nullptr : &opening_.back();
+  if (is_copy(step) && last != nullptr && is_copy(*last) &&
+      last->input + last->bytes == step.input && last->output + last->bytes == step.output) {
+    last->bytes += step.bytes;
+  } else {
+    opening_.push_back(step);
+  }
 }
 
 void Plan::size_chunks(size_t staged, bool widens) {
@@ -43,6 +76,7 @@ bool Plan::size_chunks_to_copy(size_t block_bytes, size_t staged) {
 }
 
 void Plan::add_empty_messages() {
+  if (topology_->tree() != nullptr) return;
   constexpr uint8_t kSent = 1;
   constexpr uint8_t kHeard = 2;
   contacts_.assign(topology_->size(), 0);

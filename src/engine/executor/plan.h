@@ -8,10 +8,15 @@
 // messages:
 //   1. What a step with lag L sends, a step with lag L + 1 receives.
 //   2. The steps that join two ranks are in the same order at both ends.
-//   3. Round 0 sends something, if only an empty message, to every peer, so that each rank
-//      compares its call with every other's.
+//   3. Whatever the call, a rank's first messages go to the same neighbours, so that ranks which
+//      disagree find that out. In a small job, round 0 sends something to every peer.
+//
+// A larger job has a tree, and keeps rule 3 with an *opening*: steps that run whole, one after
+// another, before round 0. It goes up the tree and down again, and for a small call it is the whole
+// plan; see algorithms/on_tree.h.
 #pragma once
 
+#include <memory>
 #include <span>
 #include <vector>
 
@@ -34,6 +39,8 @@ struct Step {
   // Whether the first source, and the result, are FP32 running sums of 16-bit floats.
   bool takes_wide = false;
   bool gives_wide = false;
+  // If not empty, a reduction takes these in place of its sources' data.
+  std::span<const std::byte* const> gathered{};
 };
 
 class Plan {
@@ -45,6 +52,10 @@ class Plan {
   void make(const Collective& call);
 
   std::span<const Step> steps() const { return steps_; }
+  std::span<const Step> opening() const { return opening_; }
+  size_t opening_chunk_bytes() const { return topology_->chunk_bytes(1); }
+  // All that it sends to or receives from.
+  std::span<const Rank> peers() const { return peers_; }
   size_t rounds() const { return rounds_; }
   size_t chunk_bytes() const { return size_t{1} << chunk_shift_; }
   size_t chunks_in(size_t bytes) const {
@@ -85,11 +96,15 @@ class Plan {
   void copy(const std::byte* input, std::byte* output, size_t bytes) {
     if (input != output) add({.bytes = bytes, .sources = self(), .input = input, .output = output});
   }
-  // Comes last: adds what rule 3 still needs.
+  void add_to_opening(const Step& step);
+  // Comes last: adds what rule 3 still needs in a small job.
   void add_empty_messages();
-  // Keeps a list of ranks for as long as the plan.
-  std::span<const Rank> keep(std::vector<Rank> ranks) {
-    return lists_.emplace_back(std::move(ranks));
+  // Keeps a list, or scratch memory, for as long as the plan.
+  template <class T>
+  std::span<T> keep(std::vector<T> items) {
+    const auto kept = std::make_shared<std::vector<T>>(std::move(items));
+    kept_.push_back(kept);
+    return *kept;
   }
   std::span<const Rank> self() const { return topology_->only(topology_->rank()); }
 
@@ -102,11 +117,14 @@ class Plan {
   };
 
   void make_afresh(const Collective& call);
+  std::span<const Rank> find_peers();
 
   std::optional<Key> key_;
   const Topology* topology_;
   std::vector<Step> steps_;
-  std::vector<std::vector<Rank>> lists_;
+  std::vector<Step> opening_;
+  std::span<const Rank> peers_;
+  std::vector<std::shared_ptr<void>> kept_;
   std::vector<uint8_t> contacts_;
   size_t rounds_ = 0;
   unsigned chunk_shift_ = 0;

@@ -52,13 +52,14 @@ void Schedule::start(Collective& call) {
   call_ = &call;
   if (reduces(call.kind())) reducer_ = reducer_for(call);
   plan_.make(call);
-  round_ = step_ = gathered_ = settled_ = 0;
+  opened_ = opened_bytes_ = round_ = step_ = gathered_ = settled_ = 0;
 }
 
 Progress Schedule::advance(size_t& budget_bytes) {
   if (!unsaved_.empty() && !save_input(budget_bytes)) [[unlikely]]
     return Progress::kMoved;
   Progress progress = Progress::kStalled;
+  if (is_opening() && !run_opening(budget_bytes, progress)) return progress;
   const std::span<const Step> steps = plan_.steps();
   for (; round_ < plan_.rounds(); ++round_, step_ = 0) {
     for (; step_ < steps.size(); ++step_) {
@@ -77,6 +78,25 @@ Progress Schedule::advance(size_t& budget_bytes) {
   if (!settle()) return progress;
   snapshot_.reset();
   return Progress::kDone;
+}
+
+bool Schedule::run_opening(size_t& budget_bytes, Progress& progress) {
+  for (; is_opening(); ++opened_, opened_bytes_ = 0) {
+    const Step& step = plan_.opening()[opened_];
+    if (!step.targets.empty() && step.bytes > kInlineBytes) sender_.rewind();
+    do {
+      const Chunk chunk{opened_bytes_,
+                        std::min(plan_.opening_chunk_bytes(), step.bytes - opened_bytes_)};
+      if (chunk.bytes > budget_bytes) progress = Progress::kMoved;
+      if (chunk.bytes > budget_bytes || !run(step, chunk)) return false;
+      budget_bytes -= chunk.bytes;
+      opened_bytes_ += chunk.bytes;
+      progress = Progress::kMoved;
+    } while (opened_bytes_ < step.bytes);
+  }
+  // Every rank has begun this call, and so is done with the last one's messages.
+  if (!plan_.steps().empty()) sender_.rewind();
+  return true;
 }
 
 bool Schedule::save_input(size_t& budget_bytes) {
@@ -140,12 +160,14 @@ bool Schedule::gather(const Step& step, Chunk chunk) {
     }
     inputs_[gathered_] = message->data;
   }
+  for (size_t i = 0; i < step.gathered.size(); ++i) inputs_[i] = step.gathered[i] + chunk.offset;
   return true;
 }
 
 void Schedule::reduce(const Step& step, size_t bytes, std::byte* output,
                       const Reservation& outgoing) {
-  Reduction job{inputs_.data(), step.sources.size(), output, outgoing.buffer, plan_.is_streaming()};
+  Reduction job{inputs_.data(), std::max(step.sources.size(), step.gathered.size()), output,
+                outgoing.buffer, plan_.is_streaming()};
   if (call_->signature.combine == Combine::kAverage && !step.is_partial)
     job.divisor = mesh_.topology().size();
   // Only one of the two destinations can bypass the cache.
@@ -172,10 +194,10 @@ void Schedule::copy_out(std::byte* output, const std::byte* data, size_t bytes, 
 }
 
 bool Schedule::settle() {
-  const std::span<const Rank> others = mesh_.topology().others();
-  for (; settled_ < others.size(); ++settled_) {
-    if (!link(others[settled_]).is_settled()) {
-      awaited_ = others[settled_];
+  const std::span<const Rank> peers = plan_.peers();
+  for (; settled_ < peers.size(); ++settled_) {
+    if (!link(peers[settled_]).is_settled()) {
+      awaited_ = peers[settled_];
       return false;
     }
   }
@@ -183,9 +205,50 @@ bool Schedule::settle() {
 }
 
 Stall Schedule::inspect() {
+  Stall stall{call_->signature, awaited_, {}, {}};
+  if (is_opening()) {
+    inspect_opening(stall);
+  } else {
+    inspect_rounds(stall);
+  }
+  return stall;
+}
+
+// The awaited rank may itself be waiting, so those who have not begun are found by their status:
+// all on this machine, and the neighbours on others.
+void Schedule::inspect_opening(Stall& stall) {
+  const Topology& topology = mesh_.topology();
+  const auto note = [&](Rank peer) {
+    if (static_cast<int32_t>(mesh_.status(peer).collectives - call_->signature.number) < 0)
+      stall.unheard.push_back(peer);
+  };
+  for (const Rank peer : topology.ranks_here()) {
+    if (peer != self_) note(peer);
+  }
+  for (const Rank peer : topology.neighbours()) {
+    if (const Message* const message = link(peer).peek()) {
+      // Nobody can be a call ahead of an opening, except a leader at the top.
+      if (Signature::from(message->header).number == call_->signature.number)
+        call_->check_against(self_, peer, message->header);
+    } else if (!topology.is_local(peer) && !has_heard_in_opening(peer)) {
+      note(peer);
+    }
+  }
+  std::ranges::sort(stall.unheard);
+  stall.needed = stall.unheard;
+  if (awaited_ != kNoRank && std::ranges::count(stall.needed, awaited_) == 0)
+    stall.needed.push_back(awaited_);
+}
+
+bool Schedule::has_heard_in_opening(Rank peer) const {
+  return std::ranges::any_of(plan_.opening().first(opened_ + (opened_bytes_ != 0 ? 1 : 0)),
+                             [&](const Step& step) { return step.sources[0] == peer; });
+}
+
+void Schedule::inspect_rounds(Stall& stall) {
   const Topology& topology = mesh_.topology();
   std::vector<size_t> owed(topology.size(), 0);  // Messages that this call has yet to take.
-  std::vector<bool> heard(topology.size(), false);
+  std::vector<bool> heard(topology.size(), topology.tree() != nullptr);
   for (size_t i = 0; i < plan_.steps().size(); ++i) {
     const Step& step = plan_.steps()[i];
     const size_t chunks = plan_.chunks_in(step.bytes);
@@ -196,16 +259,15 @@ Stall Schedule::inspect() {
       if (done != 0) heard[source] = true;
     }
   }
-  Stall stall{call_->signature, awaited_, {}, {}};
-  for (const Rank peer : topology.everyone()) {
-    if (peer == self_) continue;
+  for (const Rank peer : plan_.peers()) {
     const size_t backlog = link(peer).backlog();
     if (owed[peer] != 0 && backlog != 0)
       call_->check_against(self_, peer, link(peer).peek()->header);
     if (owed[peer] > backlog || peer == awaited_) stall.needed.push_back(peer);
     if (!heard[peer] && backlog == 0) stall.unheard.push_back(peer);
   }
-  return stall;
+  std::ranges::sort(stall.needed);
+  std::ranges::sort(stall.unheard);
 }
 
 }  // namespace hccl4py::engine

@@ -29,6 +29,11 @@ class Schedule {
 
   ReduceKernel reducer_for(const Collective& call) const;
   bool save_input(size_t& budget_bytes);
+  bool run_opening(size_t& budget_bytes, Progress& progress);
+  bool is_opening() const { return opened_ < plan_.opening().size(); }
+  void inspect_opening(Stall& stall);
+  bool has_heard_in_opening(Rank peer) const;
+  void inspect_rounds(Stall& stall);
   bool run(const Step& step, Chunk chunk);
   bool gather(const Step& step, Chunk chunk);
   void reduce(const Step& step, size_t bytes, std::byte* output, const Reservation& outgoing);
@@ -44,10 +49,12 @@ class Schedule {
   const Collective* call_ = nullptr;
   ReduceKernel reducer_ = nullptr;
   Plan plan_;
+  size_t opened_ = 0;  // Steps of the opening that are over, and bytes of the next.
+  size_t opened_bytes_ = 0;
   size_t round_ = 0;
   size_t step_ = 0;
   size_t gathered_ = 0;  // Of the current step's sources.
-  size_t settled_ = 0;   // Of the other ranks, once the rounds are over.
+  size_t settled_ = 0;   // Of the plan's peers, once the rounds are over.
   Rank awaited_ = kNoRank;
   std::vector<const std::byte*> inputs_;
   // An input that the output would overwrite is copied first.

@@ -42,7 +42,6 @@ Meshed share_memory(RendezvousClient& client, const std::shared_ptr<Topology>& t
   Meshed meshed{nullptr, remote.get()};
   meshed.mesh = std::make_unique<Mesh>(topology, segment, probes, std::move(remote));
   const auto abilities = client.gather(meshed.mesh->reads_all_peers() ? "reads" : "", true);
-  meshed.mesh->learn_peer_abilities();
   if (std::ranges::count(abilities, "") == 0) topology->allow_cross_memory();
   return meshed;
 }
@@ -69,15 +68,12 @@ std::shared_ptr<Network> open_network(RendezvousClient& client, const Topology& 
   }
   auto network = std::make_shared<Network>(topology.rank(), topology.size(), token, interface->name,
                                            interface->address.family() == AF_INET6);
-  const std::vector<std::string> addresses = client.gather(network->address());
-  for (const Rank peer : topology.others()) {
-    if (!topology.is_local(peer)) network->connect(peer, addresses[peer]);
-  }
+  network->learn_addresses(client.gather(network->address()));
   return network;
 }
 
 void await_hellos(NetworkTransport& remote, Rank rank, const InitDeadline& deadline) {
-  remote.say_hello();
+  remote.greet_neighbours();
   for (remote.poll(); !remote.unreached().empty(); remote.poll()) {
     try {
       deadline.check();
@@ -95,10 +91,11 @@ void await_hellos(NetworkTransport& remote, Rank rank, const InitDeadline& deadl
 Membership Membership::subset(std::span<const Rank> ranks, const Digest& purpose) const {
   Membership subset{endpoint.derive(purpose, {}), {}};
   std::set<Digest> machines;
+  std::vector<Member> members;
   for (const Rank rank : ranks) {
-    subset.roster.push_back(roster[rank]);
-    machines.insert(roster[rank].machine);
+    machines.insert(members.emplace_back((*roster)[rank]).machine);
   }
+  subset.roster = std::make_shared<const std::vector<Member>>(std::move(members));
   if (machines.size() > 1) {
     subset.network = network;
     for (const Rank rank : ranks) subset.nodes.push_back(nodes[rank]);
@@ -114,14 +111,17 @@ Connection connect(const Endpoint& endpoint, Rank size, Rank rank, const Member&
   };
   RendezvousClient client(endpoint, size, rank, deadline);
   return reporting_failure(client, [&]() -> Connection {
-    Membership membership{endpoint, {}};
+    std::vector<Member> members;
+    members.reserve(size);
     bool all_have_the_file = true;
     for (const Introduction& each :
          client.gather_values(Introduction{self, endpoint.remote ? 1U : 0U})) {
-      membership.roster.push_back(each.member);
+      members.push_back(each.member);
       all_have_the_file &= each.is_remote == 0;
     }
-    rehearsal::check_devices_differ(membership.roster);
+    rehearsal::check_devices_differ(members);
+    Membership membership{endpoint,
+                          std::make_shared<const std::vector<Member>>(std::move(members))};
     const auto topology = std::make_shared<Topology>(membership.roster, rank);
     if (all_have_the_file) return {share_memory(client, topology, membership).mesh, membership};
 
@@ -135,10 +135,7 @@ Connection connect(const Endpoint& endpoint, Rank size, Rank rank, const Member&
       client.check();
     };
     Meshed meshed = connect_machine(topology, membership, watchful);
-    if (meshed.remote != nullptr) {
-      await_hellos(*meshed.remote, rank, watchful);
-      membership.network->withhold_from_children();
-    }
+    if (meshed.remote != nullptr) await_hellos(*meshed.remote, rank, watchful);
     client.gather("", true);
     return {std::move(meshed.mesh), membership};
   });
@@ -147,7 +144,7 @@ Connection connect(const Endpoint& endpoint, Rank size, Rank rank, const Member&
 std::unique_ptr<Mesh> connect_sub(const Membership& membership, Rank rank, const Member& self,
                                   const InitDeadline& deadline) {
   if (!membership.network)
-    return connect(membership.endpoint, static_cast<Rank>(membership.roster.size()), rank, self,
+    return connect(membership.endpoint, static_cast<Rank>(membership.roster->size()), rank, self,
                    deadline)
         .mesh;
   return connect_machine(std::make_shared<Topology>(membership.roster, rank), membership, deadline)

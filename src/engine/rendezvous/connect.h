@@ -12,7 +12,7 @@ namespace hccl4py::engine {
 // What a communicator's members know of one another, which is enough to connect any subset of them.
 struct Membership {
   Endpoint endpoint;
-  std::vector<Member> roster;
+  Roster roster;
   // Empty when all ranks are on one machine.
   std::shared_ptr<Network> network{};
   std::vector<Node> nodes{};

@@ -20,22 +20,35 @@ constexpr Duration kSpinTime = 200us;
 constexpr Duration kYieldTime = 2ms;
 constexpr Duration kDormantAfter = 20ms;
 
-// A yield that takes long gave the core to a thread that keeps it for a whole time slice. A thread
-// that is woken from a nap gets it back sooner.
+// A yield may give the core to a stranger that keeps it for a whole time slice, where a thread that
+// is woken from a nap gets it back at once. Among ranks alone, yields are far cheaper than naps.
+// The ranks on a core do much the same, so this thread's own turns say how long theirs should take.
 class Yielder {
  public:
   bool pays(Instant now) const { return now >= resumes_; }
 
-  void yield(Instant now) {
+  void yield(Instant now, int ranks_per_core) {
+    turn_ = std::max(turn_ * 7 / 8, std::min(now - back_, kLongestTurn));
     sched_yield();
-    if (const Instant back = Clock::now(); back - now > kLongYield) resumes_ = back + kRest;
+    back_ = Clock::now();
+    const bool is_long = back_ - now > kSlack + 2 * (ranks_per_core - 1) * (turn_ + kSwitch);
+    history_ = static_cast<uint8_t>(history_ << 1 | (is_long ? 1 : 0));
+    // One may be chance.
+    if (is_long && history_ > 1) resumes_ = back_ + kRest;
   }
 
+  void note_nap() { back_ = Clock::now(); }
+
  private:
-  static constexpr Duration kLongYield = 300us;
+  static constexpr Duration kSlack = 300us;
+  static constexpr Duration kSwitch = 10us;
+  static constexpr Duration kLongestTurn = 2ms;
   static constexpr Duration kRest = 50ms;
 
+  Instant back_;
   Instant resumes_;
+  Duration turn_{};      // The longest of late.
+  uint8_t history_ = 0;  // A bit for each of the last yields: whether it was long.
 };
 
 thread_local constinit Yielder yielder;
@@ -49,6 +62,7 @@ bool take(const Nap& nap, Duration longest) {
     const timespec limit = to_timespec(longest);
     ppoll(&watched, 1, &limit, nullptr);
   }
+  yielder.note_nap();
   return nap.futex != nullptr || nap.descriptor >= 0;
 }
 
@@ -146,13 +160,13 @@ bool Stream::pass_time(uint64_t position, Instant now, Instant deadline) {
   const Instant dormant_at = since + kDormantAfter + crowd.ranks_per_core * 1ms;
   if (now >= dormant_at) return false;
   if (help_unpolled_streams()) return true;
-  if (now - since < kYieldTime && !crowd.is_rationed) {
+  if (now - since < kYieldTime + (crowd.ranks_per_core - 1) * 500us && !crowd.is_rationed) {
     if (now - since < kSpinTime && !crowd.shares_cores() && !waits_for_this_core()) {
       relax_cpu();
       return true;
     }
     if (yielder.pays(now)) {
-      yielder.yield(now);
+      yielder.yield(now, crowd.ranks_per_core);
       return true;
     }
   }

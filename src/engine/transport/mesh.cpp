@@ -7,19 +7,20 @@ Mesh::Mesh(std::shared_ptr<const Topology> topology, const std::shared_ptr<const
     : topology_(std::move(topology)),
       local_(segment, *topology_, probes),
       remote_(std::move(remote)),
-      links_{route_all(Lane::kCollective), route_all(Lane::kSendData), route_all(Lane::kRecvReady)},
-      collective_sender_(make_sender(*segment, Lane::kCollective)),
-      transfer_sender_(make_sender(*segment, Lane::kSendData)) {}
+      links_{make_links(Lane::kCollective), make_links(Lane::kSendData),
+             make_links(Lane::kRecvReady)},
+      collective_sender_(make_sender(segment, Lane::kCollective)),
+      transfer_sender_(make_sender(segment, Lane::kSendData)) {}
 
-std::vector<Link*> Mesh::route_all(Lane lane) {
-  std::vector<Link*> links(topology_->size());
-  for (const Rank peer : topology_->others()) links[peer] = &route(peer).link(peer, lane);
-  return links;
+Links Mesh::make_links(Lane lane) {
+  return {topology_->size(),
+          [this, lane](Rank peer) -> Link& { return route(peer).link(peer, lane); }};
 }
 
-Sender Mesh::make_sender(const Segment& segment, Lane lane) const {
+Sender Mesh::make_sender(const std::shared_ptr<const Segment>& segment, Lane lane) {
   return {links_[static_cast<size_t>(lane)],
-          segment.staging_ring(topology_->local_rank_of(topology_->rank()), lane)};
+          {segment->staging_ring(topology_->local_rank_of(topology_->rank()), lane),
+           [segment](std::span<std::byte> part) { segment->back(part); }}};
 }
 
 }  // namespace hccl4py::engine

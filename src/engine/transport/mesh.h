@@ -17,8 +17,7 @@ class Mesh {
 
   const Topology& topology() const { return *topology_; }
   bool reads_all_peers() const { return local_.reads_all_peers(); }
-  void learn_peer_abilities() { local_.learn_peer_abilities(); }
-  Link& link(Rank peer, Lane lane) { return *links_[static_cast<size_t>(lane)][peer]; }
+  Link& link(Rank peer, Lane lane) { return links_[static_cast<size_t>(lane)][peer]; }
   Sender& sender(Lane lane) {
     return lane == Lane::kCollective ? collective_sender_ : transfer_sender_;
   }
@@ -44,7 +43,8 @@ class Mesh {
     nap.needs_polling = remote_ != nullptr;
   }
   void announce(const Error& error) {
-    each([&](auto& transport) { transport.announce(error); });
+    const bool is_news = !local_.announcement();
+    each([&](auto& transport) { transport.announce(error, is_news); });
   }
   void publish(const Status& status) {
     each([&](auto& transport) { transport.publish(status); });
@@ -63,14 +63,14 @@ class Mesh {
       action(*remote_);
   }
 
-  std::vector<Link*> route_all(Lane lane);
-  Sender make_sender(const Segment& segment, Lane lane) const;
+  Links make_links(Lane lane);
+  Sender make_sender(const std::shared_ptr<const Segment>& segment, Lane lane);
   Transport& route(Rank peer) { return topology_->is_local(peer) ? local_ : *remote_; }
 
   std::shared_ptr<const Topology> topology_;
   SharedMemoryTransport local_;
   std::unique_ptr<Transport> remote_;
-  std::array<std::vector<Link*>, kLanes> links_;
+  std::array<Links, kLanes> links_;
   Sender collective_sender_;
   Sender transfer_sender_;
 };

@@ -8,6 +8,7 @@
 
 #include "kernels/kernels.h"
 #include "runtime/heap.h"
+#include "transport/links.h"
 #include "transport/staging_ring.h"
 
 namespace hccl4py::engine {
@@ -27,14 +28,14 @@ struct Reservation {
 // One rank's sending side of a lane.
 class Sender {
  public:
-  Sender(std::span<Link* const> links, std::span<std::byte> ring) : links_(links), ring_(ring) {}
+  Sender(Links& links, StagingRing ring) : links_(links), ring_(std::move(ring)) {}
 
   // `data` is null for a payload that has yet to be made, or will not outlive its source's pop.
   // If there is no room yet, `awaited` names who is holding it.
   std::optional<Reservation> reserve(std::span<const Rank> targets, const std::byte* data,
                                      size_t bytes, ZeroCopy zero_copy, Rank& awaited) {
     for (const Rank target : targets) {
-      if (!links_[target]->has_room()) {
+      if (!links_[target].has_room()) {
         awaited = target;
         return std::nullopt;
       }
@@ -51,7 +52,7 @@ class Sender {
       if (zero_copy == ZeroCopy::kOrCrossMemory) return in_place(Protocol::kCrossMemory);
     }
     if (std::byte* const buffer =
-            targets.size() == 1 ? links_[targets[0]]->take_buffer(bytes) : nullptr)
+            targets.size() == 1 ? links_[targets[0]].take_buffer(bytes) : nullptr)
       return copied(Protocol::kPingPong, buffer);
     if (std::byte* const buffer = ring_.reserve(bytes, awaited))
       return copied(Protocol::kStaged, buffer);
@@ -66,24 +67,26 @@ class Sender {
     }
   }
 
+  void rewind() { ring_.rewind(); }
+
   // For a caller that fills the buffer itself.
   bool bypasses_cache(const Reservation& reservation) {
     return reservation.payload.protocol == Protocol::kStaged && ring_.copier().bypasses_cache();
   }
 
   void send(Rank target, const Header& header, const Reservation& reservation) {
-    links_[target]->send(header, reservation.payload);
-    if (reservation.payload.protocol == Protocol::kStaged) ring_.hold_for(target, *links_[target]);
+    links_[target].send(header, reservation.payload);
+    if (reservation.payload.protocol == Protocol::kStaged) ring_.hold_for(target, links_[target]);
   }
 
  private:
   bool is_mapped(std::span<const Rank> targets, const std::byte* data, size_t bytes) const {
     return Heap::instance().offset_of(data, bytes) &&
            std::ranges::all_of(targets,
-                               [&](Rank target) { return links_[target]->peer_maps_heap(); });
+                               [&](Rank target) { return links_[target].peer_maps_heap(); });
   }
 
-  std::span<Link* const> links_;  // By rank.
+  Links& links_;
   StagingRing ring_;
   std::array<std::byte, kInlineBytes> inline_{};
 };

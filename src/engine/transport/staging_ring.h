@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <functional>
 #include <span>
 
 #include "support/memory_file.h"
@@ -13,14 +14,15 @@ namespace hccl4py::engine {
 // returns when the last of them has released it.
 class StagingRing {
  public:
-  explicit StagingRing(std::span<std::byte> memory) : memory_(memory) {}
+  // `back` is given each part of the memory before its first use.
+  StagingRing(std::span<std::byte> memory, std::function<void(std::span<std::byte>)> back)
+      : memory_(memory), back_(std::move(back)) {}
 
   // Null if there is no room yet; `awaited` then names who is holding it.
   std::byte* reserve(size_t bytes, Rank& awaited) {
     bytes = round_up(bytes, kCacheLine);
     if (holds_.size() >= kReclaimAt || !fits(bytes)) {
-      while (!holds_.empty() && holds_.front().link->released() >= holds_.front().message)
-        holds_.pop_front();
+      reclaim();
       if (!fits(bytes)) {
         awaited = holds_.front().peer;
         return nullptr;
@@ -30,11 +32,20 @@ class StagingRing {
       position_ += memory_.size() - offset_;
       offset_ = 0;
     }
+    if (offset_ + bytes > backed_) [[unlikely]]
+      back_up_to(offset_ + bytes);
     std::byte* const reserved = memory_.data() + offset_;
     latest_ = position_;
     position_ += bytes;
     offset_ += bytes;
     return reserved;
+  }
+
+  // Goes back to the start if all has been released. A large ring has many readers, and each pays
+  // for every page that it comes to.
+  void rewind() {
+    reclaim();
+    if (holds_.empty()) offset_ = 0;
   }
 
   RingCopier& copier() { return copier_; }
@@ -53,6 +64,17 @@ class StagingRing {
     Rank peer;
   };
 
+  void reclaim() {
+    while (!holds_.empty() && holds_.front().link->released() >= holds_.front().message)
+      holds_.pop_front();
+  }
+
+  void back_up_to(size_t offset) {
+    const size_t end = std::min(memory_.size(), round_up(offset, 64 * kKiB));
+    back_(memory_.subspan(backed_, end - backed_));
+    backed_ = end;
+  }
+
   bool fits(size_t bytes) const {
     const size_t skipped = offset_ + bytes > memory_.size() ? memory_.size() - offset_ : 0;
     return holds_.empty() ||
@@ -60,6 +82,8 @@ class StagingRing {
   }
 
   std::span<std::byte> memory_;
+  std::function<void(std::span<std::byte>)> back_;
+  size_t backed_ = 0;
   uint64_t position_ = 0;  // Counts every byte ever reserved or skipped.
   size_t offset_ = 0;      // The position, within the ring.
   uint64_t latest_ = 0;

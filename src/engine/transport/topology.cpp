@@ -63,26 +63,29 @@ static Crowding crowding_around(const Member& self, std::span<const Member> rost
       self.quota.millicores != 0 && self.quota.millicores < 1000 * std::min(ranks_in_quota, cores)};
 }
 
-Topology::Topology(std::vector<Member> roster, Rank rank)
-    : roster_(std::move(roster)), rank_(rank), size_(static_cast<Rank>(roster_.size())) {
+Topology::Topology(Roster roster, Rank rank)
+    : roster_(std::move(roster)), rank_(rank), size_(static_cast<Rank>(roster_->size())) {
   std::map<Digest, size_t> numbers;
   for (Rank r = 0; r < size_; ++r) {
     everyone_.push_back(r);
     if (r != 0) others_.push_back((rank + r) % size_);
-    const auto [entry, is_new] = numbers.emplace(roster_[r].machine, machines_.size());
+    const auto [entry, is_new] = numbers.try_emplace(member(r).machine, machines_.size());
     if (is_new) machines_.emplace_back();
     machine_of_.push_back(entry->second);
     local_rank_of_.push_back(machines_[entry->second].size());
     machines_[entry->second].push_back(r);
   }
-  crowding_ = crowding_around(roster_[rank], roster_);
+  is_consecutive_ = std::ranges::is_sorted(machine_of_);
+  const bool is_small = machine_count() == 1 ? size_ <= 16 : size_ == machine_count() && size_ <= 4;
+  if (!is_small) tree_.emplace(machines_, rank);
+  crowding_ = crowding_around(member(rank), *roster_);
   choose_sizes();
 }
 
 void Topology::choose_sizes() {
-  caches_ = roster_[0].caches;
+  caches_ = member(0).caches;
   uint64_t ceiling = UINT64_MAX;
-  for (const Member& member : roster_) {
+  for (const Member& member : *roster_) {
     caches_.core_bytes = std::min(caches_.core_bytes, member.caches.core_bytes);
     caches_.shared_bytes = std::min(caches_.shared_bytes, member.caches.shared_bytes);
     ceiling = std::min(ceiling, std::max<uint64_t>(member.buffer_ceiling_bytes, kMiB));
@@ -115,8 +118,6 @@ size_t Topology::chunk_bytes(size_t staged) const {
   while ((2 * staged + 1) * bytes > collective_ring_bytes_) bytes /= 2;
   return bytes;
 }
-
-bool Topology::is_consecutive() const { return std::ranges::is_sorted(machine_of_); }
 
 // A schedule cannot deadlock if every queue holds three rounds of its messages.
 size_t Topology::queue_depth() const {

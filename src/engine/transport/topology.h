@@ -2,6 +2,8 @@
 #pragma once
 
 #include <array>
+#include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -9,7 +11,7 @@
 #include "support/cpu_quota.h"
 #include "support/crowding.h"
 #include "support/digest.h"
-#include "transport/link.h"
+#include "transport/tree.h"
 
 namespace hccl4py::engine {
 
@@ -33,13 +35,15 @@ struct Member {
   static Member describe_self(int32_t device, uint64_t buffer_ceiling_bytes, uint64_t job_rank);
 };
 
+using Roster = std::shared_ptr<const std::vector<Member>>;
+
 class Topology {
  public:
-  Topology(std::vector<Member> roster, Rank rank);
+  Topology(Roster roster, Rank rank);
 
   Rank rank() const { return rank_; }
   Rank size() const { return size_; }
-  const Member& member(Rank rank) const { return roster_[rank]; }
+  const Member& member(Rank rank) const { return (*roster_)[rank]; }
 
   std::span<const Rank> everyone() const { return everyone_; }
   // Starting after this rank, so that the ranks do not all turn to the same peer first.
@@ -54,11 +58,16 @@ class Topology {
   // A rank's position on its machine.
   size_t local_rank_of(Rank rank) const { return local_rank_of_[rank]; }
   bool is_local(Rank rank) const { return machine_of(rank) == machine_of(rank_); }
-  bool is_consecutive() const;
+  bool is_consecutive() const { return is_consecutive_; }
   // The rank on `machine` that passes on what `source` sends there.
   Rank relay_for(Rank source, size_t machine) const {
     return machines_[machine][local_rank_of(source) % machines_[machine].size()];
   }
+
+  // Null in a job so small that every rank had best hear from every other.
+  const Tree* tree() const { return tree_ ? &*tree_ : nullptr; }
+  // Those with whom this rank compares every call.
+  std::span<const Rank> neighbours() const { return tree_ ? tree_->neighbours() : others(); }
 
   Crowding crowding() const { return crowding_; }
   // Every rank can copy out of every other's memory. Known once the ranks have tried.
@@ -83,7 +92,7 @@ class Topology {
  private:
   void choose_sizes();
 
-  std::vector<Member> roster_;
+  Roster roster_;
   Rank rank_;
   Rank size_;
   std::vector<Rank> everyone_;
@@ -91,6 +100,8 @@ class Topology {
   std::vector<std::vector<Rank>> machines_;
   std::vector<size_t> machine_of_;
   std::vector<size_t> local_rank_of_;
+  bool is_consecutive_ = true;
+  std::optional<Tree> tree_;
   Crowding crowding_;
   bool has_cross_memory_ = false;
   CacheSizes caches_{};

@@ -15,7 +15,10 @@ enum class PeerState : uint8_t { kPresent, kDestroyed, kDead, kUnreachable };
 struct Status {
   Header last_call{};
   Rank waiting_for = kNoRank;
-  bool is_blocked = false;  // The program waits for that call, and has not merely queued it.
+  bool is_blocked = false;   // The program waits for that call, and has not merely queued it.
+  uint32_t collectives = 0;  // The number of the last that it has begun.
+  // Where its waits end. Ranks pass this on, since across machines none sees all the others.
+  Rank culprit = kNoRank;
 };
 
 class Transport {
@@ -26,6 +29,7 @@ class Transport {
   // Tells the peers that this rank has left.
   virtual ~Transport() = default;
 
+  // Made on the first call. It lasts as long as the transport.
   virtual Link& link(Rank peer, Lane lane) = 0;
 
   // A pass over the links begins with poll and ends with flush, which wakes sleeping peers.
@@ -36,7 +40,8 @@ class Transport {
   virtual void before_nap(Rank awaited, Nap& nap) = 0;
 
   // Ends the peers' access to this rank's buffers, and tells the peers why it gives up.
-  virtual void announce(const Error& error) = 0;
+  // `is_news` unless some rank on this machine has announced a failure already.
+  virtual void announce(const Error& error, bool is_news) = 0;
   // The first announcement by any rank. Cheap when there is none.
   virtual std::optional<Error> announcement() = 0;
 

@@ -1,7 +1,6 @@
 #include "transport/net/network.h"
 
 #include <sched.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cstring>
@@ -31,6 +30,10 @@ Network::Network(Node self, size_t nodes, const Digest& token, const std::string
       wire_(
           open_ucx_wire({interface.c_str(), ipv6, sizeof(Packet) + kLargestMessageBytes}, *this)) {
   spare_payloads_.reserve(2 * kWindow);  // So that recycle cannot throw.
+  // A forked child that held the connections open would hide this process's death.
+  fork_hook_.emplace([this] {
+    for (const int socket : wire_->sockets()) close(socket);
+  });
 }
 
 Network::~Network() {
@@ -39,29 +42,16 @@ Network::~Network() {
     needs_flusher_ = false;
   }
   if (flusher_.joinable()) flusher_.join();
+  fork_hook_.reset();
   wire_.reset();
 }
 
-void Network::withhold_from_children() {
-  // UCX may close a socket, and its number then come to mean something else.
-  const auto inode_of = [](int descriptor) {
-    struct stat status{};
-    return fstat(descriptor, &status) == 0 ? status.st_ino : 0;
-  };
-  std::vector<std::pair<int, ino_t>> sockets;
-  for (const int socket : wire_->sockets()) sockets.emplace_back(socket, inode_of(socket));
-  fork_hook_.emplace([=] {
-    for (const auto& [socket, inode] : sockets) {
-      if (inode_of(socket) == inode) close(socket);
-    }
-  });
-}
-
-void Network::connect(Node node, std::string_view address) {
+void Network::connect(Node node) {
+  if (addresses_[node].empty()) return;
   try {
-    wire_->connect(node, address);
-  } catch (const std::runtime_error& error) {
-    fail(HCCL_E_NETWORK, "rank ", self_, " cannot reach rank ", node, ": ", error.what());
+    wire_->connect(node, std::exchange(addresses_[node], {}));
+  } catch (const std::runtime_error&) {
+    lost_[node] = true;
   }
 }
 
@@ -93,6 +83,7 @@ void Network::send(const std::shared_ptr<Channel>& channel, Node to, Packet pack
   ++remote.unsent;
   ++unsent_;
   const auto prefix = std::as_bytes(std::span(&sending->packet, 1));
+  if (!lost_[to]) connect(to);
   if (lost_[to]) return on_sent(sending.release());
   wire_->send(to, prefix, payload, sending.release());
 }
@@ -100,6 +91,12 @@ void Network::send(const std::shared_ptr<Channel>& channel, Node to, Packet pack
 void Network::progress() {
   int turns = 0;
   while (turns < 8 && wire_->progress()) ++turns;
+  for (const auto& [id, node] : std::exchange(unanswered_, {})) {
+    Packet goodbye{};
+    goodbye.channel = id;
+    goodbye.kind = Packet::kGoodbye;
+    send(std::make_shared<Channel>(), node, goodbye, {});
+  }
   // What was taken off the wire may be for another channel, whose stream would sleep through it.
   if (turns != 0 && std::exchange(is_armed_, false)) ProgressThread::instance().wake();
 }
@@ -139,9 +136,13 @@ void Network::on_message(std::span<const std::byte> prefix,
   Packet packet{};
   if (prefix.size() != sizeof packet) return;
   std::memcpy(&packet, prefix.data(), sizeof packet);
-  if (packet.key != key_ || packet.from >= lost_.size() || closed_.contains(packet.channel)) return;
+  if (packet.key != key_ || packet.from >= lost_.size()) return;
   try {
-    deliver(*channel(packet.channel), packet, payload);
+    if (!closed_.contains(packet.channel)) {
+      deliver(*channel(packet.channel), packet, payload);
+    } else if (packet.kind == Packet::kHello) {
+      unanswered_.emplace_back(packet.channel, packet.from);
+    }
   } catch (const std::exception&) {
     lost_[packet.from] = true;  // With a message missing, nothing more from it can be trusted.
   }
@@ -163,11 +164,12 @@ void Network::deliver(Channel& channel, const Packet& packet, std::span<const st
       slot.header = packet.header;
       slot.wants_ack = packet.wants_ack != 0;
       slot.number = packet.number;
-      remote.status = {packet.header, kNoRank};
+      remote.status = {.last_call = packet.header, .collectives = packet.collectives};
       break;
     }
     case Packet::kStatus:
-      remote.status = {packet.header, static_cast<Rank>(packet.number), packet.is_blocked != 0};
+      remote.status = {packet.header, static_cast<Rank>(packet.number), packet.is_blocked != 0,
+                       packet.collectives, packet.culprit};
       break;
     case Packet::kFailure:
       if (static_cast<HcclResult>(packet.number) == HCCL_SUCCESS) fail_corrupt(packet.from);

@@ -5,6 +5,7 @@
 #include <array>
 #include <deque>
 #include <functional>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <unordered_map>
@@ -39,7 +40,9 @@ struct Packet {
   Kind kind;
   uint8_t lane;
   uint8_t wants_ack;
-  uint8_t is_blocked;  // Of kStatus.
+  uint8_t is_blocked;  // Of kStatus, as is `culprit`.
+  uint32_t collectives;
+  Rank culprit;
 };
 
 // What a channel knows of one node.
@@ -67,7 +70,7 @@ struct Remote {
 };
 
 struct Channel {
-  std::unordered_map<Node, Remote> remotes;
+  std::map<Node, Remote> remotes;  // Those that have been in contact.
   std::optional<Error> failure;
 };
 
@@ -82,7 +85,8 @@ class Network final : Wire::Listener {
 
   std::mutex& mutex() { return mutex_; }
   std::string address() { return wire_->address(); }
-  void connect(Node node, std::string_view address);
+  // A connection is made by the first message to a node.
+  void learn_addresses(std::vector<std::string> addresses) { addresses_ = std::move(addresses); }
 
   // Messages for a channel that this node has not opened yet are kept for it.
   std::shared_ptr<Channel> channel(uint64_t id);
@@ -101,8 +105,6 @@ class Network final : Wire::Listener {
     return wire_->arm();
   }
   int arm_for_nap() { return wire_->arm(); }
-  // A forked child that held the connections open would hide this process's death.
-  void withhold_from_children();
   bool is_lost(Node node) const { return lost_[node]; }
 
   // Payload buffers are reused, newest first, so that they stay in the cache.
@@ -117,12 +119,15 @@ class Network final : Wire::Listener {
                   std::span<const std::byte> payload) noexcept override;
   void on_sent(void* cookie) noexcept override;
   void on_lost(Node node) noexcept override { lost_[node] = true; }
+  void connect(Node node);
   void deliver(Channel& channel, const Packet& packet, std::span<const std::byte> payload);
 
   std::mutex mutex_;
   Node self_;
   uint64_t key_;
   std::vector<bool> lost_;
+  std::vector<std::string> addresses_;  // Emptied for each node that has been connected.
+  std::vector<std::pair<uint64_t, Node>> unanswered_;  // Hellos on channels that have been closed.
   std::unordered_map<uint64_t, std::shared_ptr<Channel>> channels_;
   std::unordered_set<uint64_t> closed_;
   std::vector<std::vector<std::byte>> spare_payloads_;
@@ -130,8 +135,8 @@ class Network final : Wire::Listener {
   bool is_armed_ = false;  // The progress thread may be asleep on the wire.
   bool needs_flusher_ = false;
   std::thread flusher_;
-  std::optional<ForkHook> fork_hook_;
   std::unique_ptr<Wire> wire_;
+  std::optional<ForkHook> fork_hook_;
 };
 
 }  // namespace hccl4py::engine

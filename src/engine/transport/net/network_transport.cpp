@@ -112,6 +112,7 @@ class NetworkTransport::Queue final : public Link {
   void transmit(Packet packet, const Payload& payload) {
     packet.channel = transport_.channel_id_;
     packet.lane = lane_;
+    packet.collectives = transport_.published_.collectives;
     packet.consumed = reported_ = state_.consumed;
     network_.send(transport_.channel_, node_, packet, {payload.data, payload.bytes},
                   payload.protocol == Protocol::kStaged ? transport_.staging_ : nullptr,
@@ -139,49 +140,43 @@ NetworkTransport::NetworkTransport(std::shared_ptr<Network> network, uint64_t ch
     : network_(std::move(network)),
       channel_id_(channel),
       nodes_(nodes.begin(), nodes.end()),
+      topology_(topology),
       staging_(std::move(staging)),
       queues_(topology.size() * kLanes) {
   const std::lock_guard lock(network_->mutex());
   channel_ = network_->channel(channel);
-  for (const Rank peer : topology.others()) {
-    if (topology.is_local(peer)) continue;
-    remote_ranks_.push_back(peer);
-    for (size_t lane = 0; lane < kLanes; ++lane) {
-      queues_[peer * kLanes + lane] =
-          std::make_unique<Queue>(*this, nodes_[peer], static_cast<Lane>(lane));
-    }
-  }
 }
 
 NetworkTransport::~NetworkTransport() {
   const std::lock_guard lock(network_->mutex());
   try {
-    tell_all(make_packet(Packet::kGoodbye));
+    tell_contacts(make_packet(Packet::kGoodbye));
     network_->close_channel(channel_id_);
     network_->finish_sending();
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the peers will time out.
   }
 }
 
-void NetworkTransport::tell_all(Packet packet, std::span<const std::byte> payload) {
+void NetworkTransport::tell_contacts(Packet packet, std::span<const std::byte> payload) {
   packet.channel = channel_id_;
   // Sending to a peer that has gone closes its connection, so what it sent is collected first.
   network_->progress();
-  for (const Rank peer : remote_ranks_) {
-    if (!channel_->remotes[nodes_[peer]].has_left)
-      network_->send(channel_, nodes_[peer], packet, payload);
+  for (const auto& [node, remote] : channel_->remotes) {
+    if (!remote.has_left) network_->send(channel_, node, packet, payload);
   }
 }
 
-void NetworkTransport::say_hello() {
-  const std::lock_guard lock(network_->mutex());
-  tell_all(make_packet(Packet::kHello));
+void NetworkTransport::greet_neighbours() {
+  for (const Rank peer : topology_.neighbours()) {
+    if (!topology_.is_local(peer)) link(peer, Lane::kCollective);
+  }
 }
 
 std::vector<Rank> NetworkTransport::unreached() {
   const std::lock_guard lock(network_->mutex());
   std::vector<Rank> missing;
-  for (const Rank peer : remote_ranks_) {
+  for (const Rank peer : topology_.neighbours()) {
+    if (topology_.is_local(peer)) continue;
     if (network_->is_lost(nodes_[peer])) {
       blame({peer}, HCCL_E_NETWORK, "UCX could not connect to rank ", peer,
             "; check that no firewall lies between the machines, and HCCL_SOCKET_IFNAME");
@@ -193,7 +188,16 @@ std::vector<Rank> NetworkTransport::unreached() {
 }
 
 Link& NetworkTransport::link(Rank peer, Lane lane) {
-  return *queues_[peer * kLanes + static_cast<size_t>(lane)];
+  const auto queues = std::span(queues_).subspan(peer * kLanes, kLanes);
+  if (!queues.front()) {
+    const std::lock_guard lock(network_->mutex());
+    for (size_t each = 0; each < kLanes; ++each)
+      queues[each] = std::make_unique<Queue>(*this, nodes_[peer], static_cast<Lane>(each));
+    Packet hello = make_packet(Packet::kHello);
+    hello.channel = channel_id_;
+    network_->send(channel_, nodes_[peer], hello, {});
+  }
+  return *queues[static_cast<size_t>(lane)];
 }
 
 void NetworkTransport::poll() {
@@ -216,12 +220,19 @@ void NetworkTransport::before_nap(Rank /*awaited*/, Nap& nap) {
   nap.is_forbidden = nap.descriptor < 0;
 }
 
-void NetworkTransport::announce(const Error& error) {
+void NetworkTransport::announce(const Error& error, bool is_news) {
   const std::lock_guard lock(network_->mutex());
   if (std::exchange(has_announced_, true)) return;
+  // The ranks in between may be in no call, and so pass nothing on.
+  if (is_news && !channel_->failure) {
+    for (const Rank peer : topology_.others()) {
+      if (!topology_.is_local(peer)) channel_->remotes.try_emplace(nodes_[peer]);
+    }
+  }
   // Passed on even if it came from a peer: this rank's goodbye must not overtake the cause.
   const std::string encoded = error.encode();
-  tell_all(make_packet(Packet::kFailure, {}, error.result()), std::as_bytes(std::span(encoded)));
+  tell_contacts(make_packet(Packet::kFailure, {}, error.result()),
+                std::as_bytes(std::span(encoded)));
   network_->finish_sending();
 }
 
@@ -232,24 +243,29 @@ std::optional<Error> NetworkTransport::announcement() {
 
 PeerState NetworkTransport::state_of(Rank peer) {
   const std::lock_guard lock(network_->mutex());
-  if (channel_->remotes[nodes_[peer]].has_left) return PeerState::kDestroyed;
+  const auto known = channel_->remotes.find(nodes_[peer]);
+  if (known != channel_->remotes.end() && known->second.has_left) return PeerState::kDestroyed;
   return network_->is_lost(nodes_[peer]) ? PeerState::kUnreachable : PeerState::kPresent;
 }
 
 Status NetworkTransport::status(Rank peer) {
   const std::lock_guard lock(network_->mutex());
-  return channel_->remotes[nodes_[peer]].status;
+  const auto known = channel_->remotes.find(nodes_[peer]);
+  return known != channel_->remotes.end() ? known->second.status : Status{};
 }
 
 // Peers learn of calls from the messages. Only a stall, and its end, are worth a message.
 void NetworkTransport::publish(const Status& status) {
-  if (status.waiting_for == published_.waiting_for && status.is_blocked == published_.is_blocked)
+  const Status before = std::exchange(published_, status);
+  if (status.waiting_for == before.waiting_for && status.is_blocked == before.is_blocked &&
+      status.culprit == before.culprit)
     return;
-  published_ = status;
   const std::lock_guard lock(network_->mutex());
   Packet packet = make_packet(Packet::kStatus, status.last_call, status.waiting_for);
   packet.is_blocked = status.is_blocked ? 1 : 0;
-  tell_all(packet);
+  packet.collectives = status.collectives;
+  packet.culprit = status.culprit;
+  tell_contacts(packet);
 }
 
 }  // namespace hccl4py::engine

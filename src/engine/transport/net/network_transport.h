@@ -16,9 +16,9 @@ class NetworkTransport final : public Transport {
                    std::span<const Node> nodes, std::shared_ptr<const void> staging);
   ~NetworkTransport() override;
 
-  // UCX connects lazily and only while both ends make progress. A hello to every peer at init finds
-  // a blocked path then, and lets a later death show as a broken connection.
-  void say_hello();
+  // A link begins with a hello, which makes the connection, and so lets a death show as its end.
+  // This makes the links to the neighbours, so that init finds a blocked path.
+  void greet_neighbours();
   std::vector<Rank> unreached();
 
   Link& link(Rank peer, Lane lane) override;
@@ -26,7 +26,7 @@ class NetworkTransport final : public Transport {
   void flush() override {}
   void before_sleep(Sleep& sleep) override;
   void before_nap(Rank awaited, Nap& nap) override;
-  void announce(const Error& error) override;
+  void announce(const Error& error, bool is_news) override;
   std::optional<Error> announcement() override;
   PeerState state_of(Rank peer) override;
   Status status(Rank peer) override;
@@ -35,14 +35,14 @@ class NetworkTransport final : public Transport {
  private:
   class Queue;
 
-  // Needs the network's mutex.
-  void tell_all(Packet packet, std::span<const std::byte> payload = {});
+  // To the peers that this rank has a link to, or has heard from. Needs the network's mutex.
+  void tell_contacts(Packet packet, std::span<const std::byte> payload = {});
 
   std::shared_ptr<Network> network_;
   uint64_t channel_id_;
   std::shared_ptr<Channel> channel_;
   std::vector<Node> nodes_;
-  std::vector<Rank> remote_ranks_;
+  const Topology& topology_;
   std::shared_ptr<const void> staging_;
   std::vector<std::unique_ptr<Queue>> queues_;  // By rank, then lane.
   std::vector<Queue*> owing_;                   // Those whose peer waits for an acknowledgement.

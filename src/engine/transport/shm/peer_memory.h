@@ -31,8 +31,6 @@ class PeerMemory {
   // False if the peer or its buffer has gone.
   bool read(std::byte* to, uint64_t address, size_t bytes) const;
 
-  bool is_this_process() const { return is_this_process_; }
-
  private:
   bool open_arena(size_t arena);
 

@@ -24,6 +24,7 @@ class PingPong {
       all_[kPingPongBuffers + i] = segment.ping_pong(high, low) + i * bytes;
       keep(local_rank == low ? i : kPingPongBuffers + i);
     }
+    segment.back({segment.ping_pong(local_rank, peer_local_rank), kPingPongBuffers * bytes});
   }
 
   // The one that arrived last, which is the likeliest to be in the cache.

@@ -64,21 +64,28 @@ Segment::Segment(Descriptor file, const Topology& topology)
       base_(shared_->mapping.data()) {
   const size_t local_rank = topology.local_rank_of(topology.rank());
   const size_t begin = local_rank == 0 ? 0 : header_bytes_ + local_rank * area_bytes_;
-  check_available(area_bytes_);
-  reserve_pages(shared_->file, begin, header_bytes_ + (local_rank + 1) * area_bytes_ - begin);
+  const size_t bytes = is_backed_on_demand() ? sizeof(Record) : area_bytes_;
+  check_available(bytes);
+  reserve_pages(shared_->file, begin, header_bytes_ + local_rank * area_bytes_ + bytes - begin);
 }
 
-std::byte* Segment::queue(size_t local_rank, size_t peer_local_rank, Lane lane) const {
-  return area(local_rank) + sizeof(Record) +
-         (static_cast<size_t>(lane) * local_size_ + peer_local_rank) * queue_bytes_;
+void Segment::back(std::span<std::byte> part) const {
+  if (is_backed_on_demand())
+    reserve_pages(shared_->file, static_cast<uint64_t>(part.data() - base_), part.size());
+}
+
+std::span<std::byte> Segment::queue(size_t local_rank, size_t peer_local_rank, Lane lane) const {
+  return {area(local_rank) + sizeof(Record) +
+              (static_cast<size_t>(lane) * local_size_ + peer_local_rank) * queue_bytes_,
+          queue_bytes_};
 }
 
 Receipt& Segment::receipt(size_t local_rank, size_t peer_local_rank, Lane lane) const {
-  return *reinterpret_cast<Receipt*>(queue(local_rank, peer_local_rank, lane));
+  return *reinterpret_cast<Receipt*>(queue(local_rank, peer_local_rank, lane).data());
 }
 
 Cell* Segment::cells(size_t local_rank, size_t peer_local_rank, Lane lane) const {
-  return reinterpret_cast<Cell*>(queue(local_rank, peer_local_rank, lane) + sizeof(Receipt));
+  return reinterpret_cast<Cell*>(queue(local_rank, peer_local_rank, lane).data() + sizeof(Receipt));
 }
 
 std::span<std::byte> Segment::staging_ring(size_t local_rank, Lane lane) const {

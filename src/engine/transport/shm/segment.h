@@ -8,6 +8,7 @@
 #pragma once
 
 #include <atomic>
+#include <bitset>
 #include <memory>
 #include <span>
 
@@ -35,8 +36,6 @@ static_assert(sizeof(Cell) == kCacheLine);
 // What a local rank says about the queue that comes to it from a peer.
 struct alignas(kApart) Receipt {
   std::atomic<uint64_t> consumed;  // Release: the reads of these messages are over.
-  // Written before the ranks' last handshake.
-  bool maps_heap;
 };
 
 struct Record {
@@ -50,11 +49,15 @@ struct Record {
   // Relaxed: written before the first message that refers to the heap.
   std::atomic<int32_t> heap_descriptor;
   std::atomic<uint64_t> heap_inode;
+  // Written before the ranks' last handshake: by local rank, whose heaps this one can map.
+  std::bitset<kMaxRanks> maps_heap_of;
 
   // Written on every call, and read only to explain a stall. Relaxed, so possibly torn.
   alignas(kApart) std::array<std::atomic<uint64_t>, 3> last_call;
   std::atomic<uint32_t> waiting_for_plus_one;
   std::atomic<bool> is_blocked;
+  std::atomic<uint32_t> collectives;
+  std::atomic<uint32_t> culprit_plus_one;
 
   // Written once, before this local rank competes for SegmentHeader::first_failed_plus_one.
   alignas(kApart) uint32_t failure_code;
@@ -69,8 +72,13 @@ struct SegmentHeader {
 
 class Segment {
  public:
-  // Maps the file, and backs this rank's area with pages.
+  // Maps the file, and backs this rank's area with pages. Among very many ranks, most of it would
+  // never be used, so it backs only the record.
   Segment(Descriptor file, const Topology& topology);
+
+  // Comes before the first use of any other part, so that a lack of memory is not a bus error.
+  void back(std::span<std::byte> part) const;
+  std::span<std::byte> queue(size_t local_rank, size_t peer_local_rank, Lane lane) const;
 
   SegmentHeader& header() const { return *reinterpret_cast<SegmentHeader*>(base_); }
   Record& record(size_t local_rank) const { return *reinterpret_cast<Record*>(area(local_rank)); }
@@ -96,7 +104,7 @@ class Segment {
   std::byte* area(size_t local_rank) const {
     return base_ + header_bytes_ + local_rank * area_bytes_;
   }
-  std::byte* queue(size_t local_rank, size_t peer_local_rank, Lane lane) const;
+  bool is_backed_on_demand() const { return local_size_ > 64; }
 
   size_t local_size_;
   size_t queue_depth_;

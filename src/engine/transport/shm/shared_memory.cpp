@@ -44,10 +44,13 @@ class SharedMemoryTransport::Queue final : public Link, CrossMemorySource {
         own_receipt_(transport.segment_->receipt(transport.local_rank_, peer.local_rank, lane)),
         peer_receipt_(transport.segment_->receipt(peer.local_rank, transport.local_rank_, lane)),
         own_ring_(transport.segment_->staging_ring(transport.local_rank_, lane)),
-        peer_ring_(transport.segment_->staging_ring(peer.local_rank, lane)) {}
-
-  Receipt& own_receipt() { return own_receipt_; }
-  void learn_peer_abilities() { peer_maps_heap_ = peer_receipt_.maps_heap; }
+        peer_ring_(transport.segment_->staging_ring(peer.local_rank, lane)) {
+    transport.segment_->back(
+        transport.segment_->queue(transport.local_rank_, peer.local_rank, lane));
+    transport.segment_->back(
+        transport.segment_->queue(peer.local_rank, transport.local_rank_, lane));
+    peer_maps_heap_ = peer.record.maps_heap_of[transport.local_rank_];
+  }
 
   bool has_room() override { return sent_ - released_ < depth_ || sent_ - released() < depth_; }
 
@@ -208,23 +211,19 @@ SharedMemoryTransport::SharedMemoryTransport(std::shared_ptr<const Segment> segm
       peers_(topology.ranks_here().size()) {
   segment_->occupy(local_rank_);
   touched_.reserve(peers_.size());
+  std::optional<Digest> probed;
+  bool maps = false;
   for (size_t local_rank = 0; local_rank < peers_.size(); ++local_rank) {
-    if (local_rank == local_rank_) continue;
     const Rank rank = topology.ranks_here()[local_rank];
-    Record& record = segment_->record(local_rank);
-    peers_[local_rank] = std::make_unique<Peer>(
-        Peer{rank,
-             local_rank,
-             record,
-             {rank, topology.member(rank), record},
-             {*segment_, local_rank_, local_rank, topology.ping_pong_bytes()}});
-    Peer& peer = *peers_[local_rank];
-    const bool maps = peer.memory.can_map(probes[local_rank], *segment_);
-    reads_all_peers_ &= peer.memory.can_read(probes[local_rank]);
-    for (size_t lane = 0; lane < kLanes; ++lane) {
-      peer.queues[lane] = std::make_unique<Queue>(*this, peer, static_cast<Lane>(lane));
-      peer.queues[lane]->own_receipt().maps_heap = maps;
+    const Member& member = topology.member(rank);
+    // Ranks that are threads of one process are alike.
+    if (probed != member.process) {
+      const PeerMemory memory(rank, member, segment_->record(local_rank));
+      maps = memory.can_map(probes[local_rank], *segment_);
+      reads_all_peers_ &= memory.can_read(probes[local_rank]);
+      probed = member.process;
     }
+    record_.maps_heap_of[local_rank] = maps;
   }
 }
 
@@ -235,15 +234,21 @@ SharedMemoryTransport::~SharedMemoryTransport() {
   end_naps();
 }
 
-void SharedMemoryTransport::learn_peer_abilities() {
-  for (const auto& peer : peers_) {
-    if (!peer) continue;
-    for (const auto& queue : peer->queues) queue->learn_peer_abilities();
+Link& SharedMemoryTransport::link(Rank rank, Lane lane) {
+  const size_t local_rank = topology_.local_rank_of(rank);
+  std::unique_ptr<Peer>& peer = peers_[local_rank];
+  if (!peer) {
+    Record& record = segment_->record(local_rank);
+    peer = std::make_unique<Peer>(
+        Peer{rank,
+             local_rank,
+             record,
+             {rank, topology_.member(rank), record},
+             {*segment_, local_rank_, local_rank, topology_.ping_pong_bytes()}});
   }
-}
-
-Link& SharedMemoryTransport::link(Rank peer, Lane lane) {
-  return *peers_[topology_.local_rank_of(peer)]->queues[static_cast<size_t>(lane)];
+  std::unique_ptr<Queue>& queue = peer->queues[static_cast<size_t>(lane)];
+  if (!queue) queue = std::make_unique<Queue>(*this, *peer, lane);
+  return *queue;
 }
 
 void SharedMemoryTransport::touch(Peer& peer) {
@@ -277,7 +282,7 @@ void SharedMemoryTransport::before_nap(Rank awaited, Nap& nap) {
                            nap);
 }
 
-void SharedMemoryTransport::announce(const Error& error) {
+void SharedMemoryTransport::announce(const Error& error, bool /*is_news*/) {
   if (record_.state.load() != Record::kWorking) return;
   record_.failure_code = error.result();
   record_.failure_bytes =
@@ -322,10 +327,11 @@ void SharedMemoryTransport::publish_heap() {
 }
 
 PeerState SharedMemoryTransport::state_of(Rank peer) {
-  const Peer& known = *peers_[topology_.local_rank_of(peer)];
+  const size_t local_rank = topology_.local_rank_of(peer);
   // The lock is tested first, so that leaving and then exiting does not look like dying.
-  const bool is_alive = known.memory.is_this_process() || segment_->is_occupied(known.local_rank);
-  if (known.record.state.load() == Record::kLeft) return PeerState::kDestroyed;
+  const bool is_alive =
+      topology_.member(peer).process == process_identity() || segment_->is_occupied(local_rank);
+  if (segment_->record(local_rank).state.load() == Record::kLeft) return PeerState::kDestroyed;
   return is_alive ? PeerState::kPresent : PeerState::kDead;
 }
 
@@ -337,6 +343,8 @@ Status SharedMemoryTransport::status(Rank peer) {
   }
   status.waiting_for = record.waiting_for_plus_one.load(std::memory_order_relaxed) - 1;
   status.is_blocked = record.is_blocked.load(std::memory_order_relaxed);
+  status.collectives = record.collectives.load(std::memory_order_relaxed);
+  status.culprit = record.culprit_plus_one.load(std::memory_order_relaxed) - 1;
   return status;
 }
 

@@ -23,10 +23,7 @@ class SharedMemoryTransport final : public Transport {
 
   bool reads_all_peers() const { return reads_all_peers_; }
 
-  // Call after that last handshake.
-  void learn_peer_abilities();
-
-  Link& link(Rank peer, Lane lane) override;
+  Link& link(Rank rank, Lane lane) override;
   void poll() override {}
   void flush() override {
     if (!touched_.empty()) wake_touched();
@@ -45,7 +42,7 @@ class SharedMemoryTransport final : public Transport {
     return segment_->record(topology_.local_rank_of(peer)).core.load(std::memory_order_relaxed);
   }
 
-  void announce(const Error& error) override;
+  void announce(const Error& error, bool is_news) override;
   std::optional<Error> announcement() override {
     const uint32_t first = segment_header_.first_failed_plus_one.load(std::memory_order_acquire);
     return first == 0 ? std::nullopt : std::optional(read_failure(first - 1));
@@ -59,6 +56,8 @@ class SharedMemoryTransport final : public Transport {
     }
     record_.waiting_for_plus_one.store(status.waiting_for + 1, std::memory_order_relaxed);
     record_.is_blocked.store(status.is_blocked, std::memory_order_relaxed);
+    record_.collectives.store(status.collectives, std::memory_order_relaxed);
+    record_.culprit_plus_one.store(status.culprit + 1, std::memory_order_relaxed);
   }
 
  private:
@@ -78,7 +77,7 @@ class SharedMemoryTransport final : public Transport {
   Record& record_;
   Doorbell doorbell_;
   bool reads_all_peers_ = true;
-  std::vector<std::unique_ptr<Peer>> peers_;  // By local rank; null for this rank's own.
+  std::vector<std::unique_ptr<Peer>> peers_;  // By local rank; null until first needed.
   std::vector<Peer*> touched_;                // Those with news since the last flush.
 };
 
