@@ -46,7 +46,7 @@ def many_groups(rank, size):
     for group in groups:
         dist.all_reduce(torch.ones(1 << 20), group=group, async_op=True).wait()
     harness.eventually(lambda: threads() <= threads_before)
-    assert 0 < shared_kib() - kib_before < 32 << 10
+    assert 0 < shared_kib() - kib_before < 48 << 10
     for group in groups:
         dist.destroy_process_group(group)
     assert harness.resources()[2] == segments_before

@@ -49,10 +49,14 @@ class Call:
             raise self.refusal(f"it serves CPU tensors, but this one is on {tensor.device}")
         if tensor.layout is not torch.strided:
             raise self.refusal("HCCL has no sparse tensors; pass a dense one")
-        for earlier in list(self.group.unfinished) if self.group.unfinished else ():
-            if any(each.untyped_storage() is tensor.untyped_storage() for each in earlier.outputs):
-                earlier.finish()
+        if self.group.unfinished:
+            self._finish_writers_of(tensor.untyped_storage())
         return tensor.data
+
+    def _finish_writers_of(self, storage: object) -> None:
+        for earlier in list(self.group.unfinished):
+            if any(each.untyped_storage() is storage for each in earlier.outputs):
+                earlier.finish()
 
     def read(self, tensor: Tensor) -> Tensor:
         """Return it once no queued call writes it, for torch to copy or convert."""

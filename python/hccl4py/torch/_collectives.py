@@ -15,8 +15,12 @@ Tensors = list[Tensor]
 
 
 def allreduce(call: Call, tensors: Tensors, opts: Any) -> None:
-    x = _output(call, tensors)
-    _reductions.reduce(call, "all_reduce", x, x, opts.reduceOp)
+    x, op = _output(call, tensors), opts.reduceOp
+    # The commonest call of all, and the smallest, goes the shortest way.
+    if not call.is_async and (name := _reductions.direct_name(call, op, x.dtype)):
+        call.comm.all_reduce(x, op=name)
+    else:
+        _reductions.reduce(call, "all_reduce", x, x, op)
 
 
 def allreduce_coalesced(call: Call, tensors: Tensors, opts: Any) -> None:
@@ -167,7 +171,7 @@ def barrier(call: Call, opts: Any) -> None:
 
 def one_tensor(given: Tensors | Tensor) -> Tensor:
     """torch wraps it in a list, from when a process had several devices. A program may not."""
-    if isinstance(given, Tensor):
+    if not isinstance(given, list):
         return given
     if len(given) != 1:
         raise ValueError(f"the call takes one tensor on each rank, not a list of {len(given)}")

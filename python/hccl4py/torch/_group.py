@@ -66,7 +66,7 @@ class Group:
         # A job has one world, but may have dozens of other groups.
         is_world = not options.global_ranks_in_group
         if not (is_world or _core.needs_device_memory() or launchers.text("HCCL_BUFFSIZE")):
-            config.hcclBufferSize = max(1, self.size // 4)
+            config.hcclBufferSize = max(2, self.size // 4)
         with Rendezvous(options.store, self.rank, self.ranks, timeout).root_info() as root_info:
             return Communicator._made(
                 self.size, root_info, None, self.rank, device, timeout, config, self.ranks

@@ -13,12 +13,13 @@ from torch.distributed import ReduceOp
 from .._core import as_part
 from ._calls import Call
 
+# By value, since hashing the enumeration takes a microsecond.
 _NAMES = {
-    ReduceOp.SUM: "sum",
-    ReduceOp.PRODUCT: "prod",
-    ReduceOp.MAX: "max",
-    ReduceOp.MIN: "min",
-    ReduceOp.AVG: "avg",
+    ReduceOp.SUM.value: "sum",
+    ReduceOp.PRODUCT.value: "prod",
+    ReduceOp.MAX.value: "max",
+    ReduceOp.MIN.value: "min",
+    ReduceOp.AVG.value: "avg",
 }
 _BITWISE = {
     ReduceOp.BAND: torch.bitwise_and,
@@ -31,7 +32,7 @@ _WIDENED_ON_CHIPS = (torch.bool, torch.uint8)
 
 def direct_name(call: Call, op: Any, dtype: torch.dtype) -> str | None:
     """Return Communicator's name for the reduction, if that does all of it."""
-    name = _NAMES.get(op.op)
+    name = _NAMES.get(op.op.value)
     if dtype.is_floating_point or dtype.is_complex:
         return name
     if name == "avg" or (dtype in _WIDENED_ON_CHIPS and call.group.chip != ""):
@@ -83,7 +84,7 @@ def _reduce_integers(
 ) -> Callable[[], Tensor]:
     """An average, which truncates; or a type that a chip reduces only as int32."""
     chip, is_average = call.group.chip, kind == ReduceOp.AVG
-    if kind not in _NAMES:
+    if kind.value not in _NAMES:
         raise call.refusal(f"{kind.name} is not a reduction")
     if is_average and (x.dtype is torch.bool or chip not in ("", "950")):
         raise call.refusal(f"AVG does not take {x.dtype}{' on this chip' if chip != '' else ''}")
@@ -93,7 +94,9 @@ def _reduce_integers(
     if widens or (is_average and chip == "" and x.dtype.itemsize < 4):
         x = call.read(x).to(torch.int32)
     total = x.new_empty(count)
-    call.run(getattr(call.comm, method), x, total, op="sum" if is_average else _NAMES[kind], **root)
+    call.run(
+        getattr(call.comm, method), x, total, op="sum" if is_average else _NAMES[kind.value], **root
+    )
     if is_average:
         return lambda: total.div_(call.group.size, rounding_mode="trunc")
     return lambda: total

@@ -91,8 +91,8 @@ void Topology::choose_sizes() {
     ceiling = std::min(ceiling, std::max<uint64_t>(member.buffer_ceiling_bytes, kMiB));
   }
   // A chunk, its source and its destination should fit in the core's cache together. On a network
-  // the cost of a message matters more.
-  chunk_bytes_ = machine_count() > 1 ? 256 * kKiB
+  // the cost of a message matters more, but over TCP twice this size took twice as long.
+  chunk_bytes_ = machine_count() > 1 ? 128 * kKiB
                                      : std::clamp<size_t>(std::bit_floor(caches_.core_bytes / 4),
                                                           32 * kKiB, 256 * kKiB);
   transfer_ring_bytes_ = std::min<size_t>(4 * chunk_bytes_, ceiling / 4);

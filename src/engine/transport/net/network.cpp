@@ -88,9 +88,9 @@ void Network::send(const std::shared_ptr<Channel>& channel, Node to, Packet pack
   wire_->send(to, prefix, payload, sending.release());
 }
 
-void Network::progress() {
+void Network::progress(int most_turns) {
   int turns = 0;
-  while (turns < 8 && wire_->progress()) ++turns;
+  while (turns < most_turns && wire_->progress()) ++turns;
   for (const auto& [id, node] : std::exchange(unanswered_, {})) {
     Packet goodbye{};
     goodbye.channel = id;

@@ -24,7 +24,7 @@ using Node = uint32_t;
 
 // Unacknowledged messages per lane and peer, which bounds what a slow receiver must hold.
 inline constexpr size_t kWindow = 16;
-inline constexpr size_t kLargestMessageBytes = size_t{256} * 1024;
+inline constexpr size_t kLargestMessageBytes = size_t{128} * 1024;
 
 struct Packet {
   enum Kind : uint8_t { kMessage, kAck, kStatus, kFailure, kGoodbye, kHello };
@@ -97,7 +97,8 @@ class Network final : Wire::Listener {
   void send(const std::shared_ptr<Channel>& channel, Node to, Packet packet,
             std::span<const std::byte> payload, std::shared_ptr<const void> owner = nullptr,
             std::vector<std::byte> buffer = {});
-  void progress();
+  // Each turn is a system call, and the last one usually finds nothing.
+  void progress(int most_turns = 8);
   // Sees what is unsent on its way, though nobody may call progress again.
   void finish_sending();
   int arm() {

@@ -202,7 +202,7 @@ Link& NetworkTransport::link(Rank peer, Lane lane) {
 
 void NetworkTransport::poll() {
   const std::lock_guard lock(network_->mutex());
-  network_->progress();
+  network_->progress(1);
 }
 
 void NetworkTransport::before_sleep(Sleep& sleep) {
@@ -243,6 +243,7 @@ std::optional<Error> NetworkTransport::announcement() {
 
 PeerState NetworkTransport::state_of(Rank peer) {
   const std::lock_guard lock(network_->mutex());
+  network_->progress();
   const auto known = channel_->remotes.find(nodes_[peer]);
   if (known != channel_->remotes.end() && known->second.has_left) return PeerState::kDestroyed;
   return network_->is_lost(nodes_[peer]) ? PeerState::kUnreachable : PeerState::kPresent;
