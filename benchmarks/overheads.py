@@ -337,6 +337,7 @@ def table(heading: tuple[str, ...], rows: Rows) -> str:
 
 
 def others() -> str:
+    """Return the table for users, and print it with our targets."""
     numpy_ns, torch_ns = added_by_communicator()
     queuing, alone, computing, both = overlap()
     waiting, interrupt, death = spawn(reactions, 2)[0]
@@ -398,7 +399,8 @@ def others() -> str:
         ("From Ctrl-C to `KeyboardInterrupt`", f"{interrupt:.2f} s", "under 0.2 s"),
         ("From a peer's death to REMOTE", f"{death:.2f} s", "under 1 s"),
     ]
-    return table(("What", "Measured", "Target"), rows)
+    print(table(("What", "Measured", "Target"), rows), file=sys.stderr)
+    return table(("What", "Measured"), [row[:2] for row in rows])
 
 
 if __name__ == "__main__":

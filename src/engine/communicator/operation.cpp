@@ -55,7 +55,8 @@ Progress Operation::advance(size_t& budget_bytes) {
     mesh.flush();
     if (progress == Progress::kStalled) {
       // A call that has all it needs may finish; one that has to wait shares the first failure.
-      mesh.throw_announcement();
+      // In a tree, that may be of a later call, while this one's result is still on its way down.
+      if (is_watched_ || !is_on_tree()) mesh.throw_announcement();
       if (!departed_.empty()) [[unlikely]]
         confirm_departure(mesh);
       return progress;
@@ -79,6 +80,7 @@ void Operation::watchdog(Instant now, bool is_awaited) {
 
 void Operation::watch(Mesh& mesh, Instant now) {
   if (!has_begun_) return;
+  is_watched_ = !has_moved_;
   const Config& config = communicator_->identity().config;
   Stall stall = inspect(mesh);
   stall.is_blocked = is_awaited_;

@@ -28,6 +28,7 @@ class Operation : public Task {
   virtual Progress run(Mesh& mesh, size_t& budget_bytes) = 0;
   // The one peer that holds up a stalled call; kNoRank if there are several, or none.
   virtual Rank awaited() const = 0;
+  virtual bool is_on_tree() const { return false; }
 
   const Ref<Communicator> communicator_;
 
@@ -43,6 +44,7 @@ class Operation : public Task {
 
   bool has_begun_ = false;
   bool is_awaited_ = false;
+  bool is_watched_ = false;     // It has been stalled from one visit of the watchdog to the next.
   bool has_moved_ = true;       // Since the watchdog's last visit.
   uint64_t moves_seen_ = 0;     // The communicator's, at the watchdog's last visit.
   std::vector<Rank> departed_;  // Needed peers that the watchdog's last visit found gone.
@@ -64,6 +66,7 @@ class CollectiveOperation final : public Operation {
   Rank awaited() const override {
     return has_turn_ ? communicator_->schedule_->awaited() : kNoRank;
   }
+  bool is_on_tree() const override { return has_turn_ && communicator_->schedule_->is_opening(); }
 
   Collective call_;
   bool has_turn_ = false;

@@ -17,6 +17,7 @@ class Schedule {
   // The call must outlive its run.
   void start(Collective& call);
   Progress advance(size_t& budget_bytes);
+  bool is_opening() const { return opened_ < plan_.opening().size(); }
   Rank awaited() const { return awaited_; }
   // Also compares the calls of the ranks that are not next in line.
   Stall inspect();
@@ -30,7 +31,6 @@ class Schedule {
   ReduceKernel reducer_for(const Collective& call) const;
   bool save_input(size_t& budget_bytes);
   bool run_opening(size_t& budget_bytes, Progress& progress);
-  bool is_opening() const { return opened_ < plan_.opening().size(); }
   void inspect_opening(Stall& stall);
   bool has_heard_in_opening(Rank peer) const;
   void inspect_rounds(Stall& stall);

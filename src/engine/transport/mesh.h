@@ -43,8 +43,7 @@ class Mesh {
     nap.needs_polling = remote_ != nullptr;
   }
   void announce(const Error& error) {
-    const bool is_news = !local_.announcement();
-    each([&](auto& transport) { transport.announce(error, is_news); });
+    each([&](auto& transport) { transport.announce(error); });
   }
   void publish(const Status& status) {
     each([&](auto& transport) { transport.publish(status); });

@@ -40,8 +40,7 @@ class Transport {
   virtual void before_nap(Rank awaited, Nap& nap) = 0;
 
   // Ends the peers' access to this rank's buffers, and tells the peers why it gives up.
-  // `is_news` unless some rank on this machine has announced a failure already.
-  virtual void announce(const Error& error, bool is_news) = 0;
+  virtual void announce(const Error& error) = 0;
   // The first announcement by any rank. Cheap when there is none.
   virtual std::optional<Error> announcement() = 0;
 

@@ -47,7 +47,7 @@ Network::~Network() {
 }
 
 void Network::connect(Node node) {
-  if (addresses_[node].empty()) return;
+  if (is_connected(node)) return;
   try {
     wire_->connect(node, std::exchange(addresses_[node], {}));
   } catch (const std::runtime_error&) {

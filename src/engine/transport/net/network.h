@@ -106,6 +106,7 @@ class Network final : Wire::Listener {
     return wire_->arm();
   }
   int arm_for_nap() { return wire_->arm(); }
+  bool is_connected(Node node) const { return addresses_[node].empty(); }
   bool is_lost(Node node) const { return lost_[node]; }
 
   // Payload buffers are reused, newest first, so that they stay in the cache.

@@ -10,6 +10,8 @@ namespace {
 // first window leaves at once; with more under way, a call ends only when the peer has taken it.
 constexpr size_t kConfirmedBytes = size_t{12} * 1024;
 
+constexpr size_t kMostEagerConnections = 32;
+
 Packet make_packet(Packet::Kind kind, const Header& header = {}, uint64_t number = 0) {
   Packet packet{};
   packet.kind = kind;
@@ -145,6 +147,9 @@ NetworkTransport::NetworkTransport(std::shared_ptr<Network> network, uint64_t ch
       queues_(topology.size() * kLanes) {
   const std::lock_guard lock(network_->mutex());
   channel_ = network_->channel(channel);
+  for (const Rank peer : topology.others()) {
+    if (network_->is_connected(nodes_[peer])) channel_->remotes.try_emplace(nodes_[peer]);
+  }
 }
 
 NetworkTransport::~NetworkTransport() {
@@ -166,17 +171,23 @@ void NetworkTransport::tell_contacts(Packet packet, std::span<const std::byte> p
   }
 }
 
-void NetworkTransport::greet_neighbours() {
-  for (const Rank peer : topology_.neighbours()) {
-    if (!topology_.is_local(peer)) link(peer, Lane::kCollective);
-  }
+// Where that is cheap, all: UCX 1.13 can abort the process if a rank leaves while it connects.
+std::vector<Rank> NetworkTransport::greeted() const {
+  const bool is_cheap = topology_.size() - topology_.ranks_here().size() <= kMostEagerConnections;
+  const std::span<const Rank> wanted = is_cheap ? topology_.others() : topology_.neighbours();
+  std::vector<Rank> peers(wanted.begin(), wanted.end());
+  std::erase_if(peers, [&](Rank peer) { return topology_.is_local(peer); });
+  return peers;
+}
+
+void NetworkTransport::greet() {
+  for (const Rank peer : greeted()) link(peer, Lane::kCollective);
 }
 
 std::vector<Rank> NetworkTransport::unreached() {
   const std::lock_guard lock(network_->mutex());
   std::vector<Rank> missing;
-  for (const Rank peer : topology_.neighbours()) {
-    if (topology_.is_local(peer)) continue;
+  for (const Rank peer : greeted()) {
     if (network_->is_lost(nodes_[peer])) {
       blame({peer}, HCCL_E_NETWORK, "UCX could not connect to rank ", peer,
             "; check that no firewall lies between the machines, and HCCL_SOCKET_IFNAME");
@@ -220,16 +231,11 @@ void NetworkTransport::before_nap(Rank /*awaited*/, Nap& nap) {
   nap.is_forbidden = nap.descriptor < 0;
 }
 
-void NetworkTransport::announce(const Error& error, bool is_news) {
+void NetworkTransport::announce(const Error& error) {
   const std::lock_guard lock(network_->mutex());
   if (std::exchange(has_announced_, true)) return;
-  // The ranks in between may be in no call, and so pass nothing on.
-  if (is_news && !channel_->failure) {
-    for (const Rank peer : topology_.others()) {
-      if (!topology_.is_local(peer)) channel_->remotes.try_emplace(nodes_[peer]);
-    }
-  }
-  // Passed on even if it came from a peer: this rank's goodbye must not overtake the cause.
+  // Passed on even if it came from a peer: not all ranks are connected, and this rank's goodbye
+  // must not overtake the cause.
   const std::string encoded = error.encode();
   tell_contacts(make_packet(Packet::kFailure, {}, error.result()),
                 std::as_bytes(std::span(encoded)));

@@ -17,8 +17,8 @@ class NetworkTransport final : public Transport {
   ~NetworkTransport() override;
 
   // A link begins with a hello, which makes the connection, and so lets a death show as its end.
-  // This makes the links to the neighbours, so that init finds a blocked path.
-  void greet_neighbours();
+  // This makes the first links, so that init finds a blocked path.
+  void greet();
   std::vector<Rank> unreached();
 
   Link& link(Rank peer, Lane lane) override;
@@ -26,7 +26,7 @@ class NetworkTransport final : public Transport {
   void flush() override {}
   void before_sleep(Sleep& sleep) override;
   void before_nap(Rank awaited, Nap& nap) override;
-  void announce(const Error& error, bool is_news) override;
+  void announce(const Error& error) override;
   std::optional<Error> announcement() override;
   PeerState state_of(Rank peer) override;
   Status status(Rank peer) override;
@@ -35,7 +35,8 @@ class NetworkTransport final : public Transport {
  private:
   class Queue;
 
-  // To the peers that this rank has a link to, or has heard from. Needs the network's mutex.
+  std::vector<Rank> greeted() const;
+  // To the peers that this rank is connected to. Needs the network's mutex.
   void tell_contacts(Packet packet, std::span<const std::byte> payload = {});
 
   std::shared_ptr<Network> network_;

@@ -282,7 +282,7 @@ void SharedMemoryTransport::before_nap(Rank awaited, Nap& nap) {
                            nap);
 }
 
-void SharedMemoryTransport::announce(const Error& error, bool /*is_news*/) {
+void SharedMemoryTransport::announce(const Error& error) {
   if (record_.state.load() != Record::kWorking) return;
   record_.failure_code = error.result();
   record_.failure_bytes =

@@ -42,7 +42,7 @@ class SharedMemoryTransport final : public Transport {
     return segment_->record(topology_.local_rank_of(peer)).core.load(std::memory_order_relaxed);
   }
 
-  void announce(const Error& error, bool is_news) override;
+  void announce(const Error& error) override;
   std::optional<Error> announcement() override {
     const uint32_t first = segment_header_.first_failed_plus_one.load(std::memory_order_acquire);
     return first == 0 ? std::nullopt : std::optional(read_failure(first - 1));
