@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -13,8 +13,9 @@ from torch.distributed import ReduceOp
 from .._core import as_part
 from ._calls import Call
 
+_Name = Literal["sum", "prod", "max", "min", "avg"]
 # By value, since hashing the enumeration takes a microsecond.
-_NAMES = {
+_NAMES: dict[int, _Name] = {
     ReduceOp.SUM.value: "sum",
     ReduceOp.PRODUCT.value: "prod",
     ReduceOp.MAX.value: "max",
@@ -30,7 +31,7 @@ _FETCHES = {"all_reduce": "all_gather", "reduce": "gather", "reduce_scatter": "a
 _WIDENED_ON_CHIPS = (torch.bool, torch.uint8)
 
 
-def direct_name(call: Call, op: Any, dtype: torch.dtype) -> str | None:
+def direct_name(call: Call, op: Any, dtype: torch.dtype) -> _Name | None:
     """Return Communicator's name for the reduction, if that does all of it."""
     name = _NAMES.get(op.op.value)
     if dtype.is_floating_point or dtype.is_complex:
