@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import signal
 import threading
 from pathlib import Path
 
@@ -23,6 +24,7 @@ from harness import (
     in_threads,
     job,
     listen,
+    tell,
 )
 from operator_suite import Case
 from test_machines import spread, spread_results
@@ -91,6 +93,39 @@ def test_a_death_shows_though_the_rank_above_it_is_absent():
     with job(17, one_dies_and_its_leader_is_absent, 12, 11, **NEVER) as ranks:
         for rank in (0, 7, 16):
             assert_error(ranks[rank].result(), REMOTE, "rank 12 exited")
+
+
+def stopped_within_the_call(stopped, count):
+    """One process is that rank, and the other is the rest."""
+    pair = hccl4py.init()
+    root_info = pair.broadcast_object(hccl4py.get_root_info() if pair.rank == 0 else None)
+    ranks = [stopped] if pair.rank else [rank for rank in range(18) if rank != stopped]
+
+    def body(index):
+        config = hccl4py.config_init(hcclExecTimeOut=0 if pair.rank else 3)
+        comm = hccl4py.Communicator(18, root_info, ranks[index], device=0, config=config)
+        if comm.rank == stopped:
+            work = comm.all_reduce(floats(count), async_op=True)
+            with contextlib.suppress(TimeoutError):
+                work.wait(0.3)
+            tell()
+            listen()
+        elif comm.rank == 17:
+            listen()
+        return failure_of(lambda: [comm.all_reduce(floats(count)) for _ in range(2)])
+
+    return in_threads(len(ranks), body)
+
+
+@pytest.mark.parametrize(("stopped", "count"), [(7, 2000), (0, 4)])
+def test_a_rank_that_is_stopped_while_it_waits_is_the_one_named(stopped, count):
+    with job(2, stopped_within_the_call, stopped, count) as (others, victim):
+        victim.hear()
+        victim.signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, victim.process.pid, os.WSTOPPED)
+        others.say()
+        for error in others.result():
+            assert (error.result, error.peers) == (TIMEOUT, (stopped,)), str(error)
 
 
 def one_is_absent(absent):

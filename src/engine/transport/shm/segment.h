@@ -56,6 +56,7 @@ struct Record {
   alignas(kApart) std::array<std::atomic<uint64_t>, 3> last_call;
   std::atomic<uint32_t> waiting_for_plus_one;
   std::atomic<bool> is_blocked;
+  std::atomic<Instant> waiting_at;  // When it last said whom it waits for.
   std::atomic<uint32_t> collectives;
   std::atomic<uint32_t> culprit_plus_one;
 

@@ -342,6 +342,10 @@ Status SharedMemoryTransport::status(Rank peer) {
     status.last_call[i] = record.last_call[i].load(std::memory_order_relaxed);
   }
   status.waiting_for = record.waiting_for_plus_one.load(std::memory_order_relaxed) - 1;
+  // A waiting rank says so at each visit of its watchdog. One that has been stopped since may have
+  // all that it waited for.
+  const Duration silence = Clock::now() - record.waiting_at.load(std::memory_order_relaxed);
+  if (silence > 600ms + process_crowding().ranks_per_core * 4ms) status.waiting_for = kNoRank;
   status.is_blocked = record.is_blocked.load(std::memory_order_relaxed);
   status.collectives = record.collectives.load(std::memory_order_relaxed);
   status.culprit = record.culprit_plus_one.load(std::memory_order_relaxed) - 1;

@@ -55,6 +55,8 @@ class SharedMemoryTransport final : public Transport {
       record_.last_call[i].store(status.last_call[i], std::memory_order_relaxed);
     }
     record_.waiting_for_plus_one.store(status.waiting_for + 1, std::memory_order_relaxed);
+    if (status.waiting_for != kNoRank) [[unlikely]]
+      record_.waiting_at.store(Clock::now(), std::memory_order_relaxed);
     record_.is_blocked.store(status.is_blocked, std::memory_order_relaxed);
     record_.collectives.store(status.collectives, std::memory_order_relaxed);
     record_.culprit_plus_one.store(status.culprit + 1, std::memory_order_relaxed);
