@@ -47,6 +47,7 @@ def many_groups(rank, size):
         dist.all_reduce(torch.ones(1 << 20), group=group, async_op=True).wait()
     harness.eventually(lambda: threads() <= threads_before)
     assert 0 < shared_kib() - kib_before < 48 << 10
+    dist.barrier()  # A rank's share grows when its peers unmap theirs.
     for group in groups:
         dist.destroy_process_group(group)
     assert harness.resources()[2] == segments_before

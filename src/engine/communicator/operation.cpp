@@ -54,6 +54,8 @@ Progress Operation::advance(size_t& budget_bytes) {
     const Progress progress = run(mesh, budget_bytes);
     mesh.flush();
     if (progress == Progress::kStalled) {
+      // A nap is for one peer's news, and this pass may have got past that peer.
+      if (std::exchange(last_awaited_, awaited()) != awaited()) mesh.end_naps();
       // A call that has all it needs may finish; one that has to wait shares the first failure.
       // In a tree, that may be of a later call, while this one's result is still on its way down.
       if (is_watched_ || !is_on_tree()) mesh.throw_announcement();
@@ -124,7 +126,8 @@ void Operation::before_sleep(Sleep& sleep) {
 
 void Operation::before_nap(Nap& nap) noexcept {
   const std::lock_guard lock(communicator_->lock_);
-  if (communicator_->mesh_) communicator_->mesh_->before_nap(awaited(), nap);
+  last_awaited_ = awaited();
+  if (communicator_->mesh_) communicator_->mesh_->before_nap(last_awaited_, nap);
 }
 
 bool Operation::waits_for_core(int core) {

@@ -42,6 +42,7 @@ class Operation : public Task {
   void publish_progress(Mesh& mesh) const;
   void stop_reporting(Mesh* mesh);
 
+  Rank last_awaited_ = kNoRank;
   bool has_begun_ = false;
   bool is_awaited_ = false;
   bool is_watched_ = false;     // It has been stalled from one visit of the watchdog to the next.

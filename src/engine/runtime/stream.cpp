@@ -140,9 +140,11 @@ bool Stream::waits_for_this_core() {
 // Whoever else drives the task afterwards ends the nap, so the last look is made under the lock.
 std::optional<Nap> Stream::prepare_nap(uint64_t position) {
   const std::lock_guard driver(driver_lock_);
-  if (has_reached(position)) return std::nullopt;
+  // There is none while another thread is half-way through queuing the first.
+  Task* const task = head_.load(std::memory_order_acquire);
+  if (has_reached(position) || task == nullptr) return std::nullopt;
   Nap nap;
-  if (Task& task = *head_.load(std::memory_order_acquire); !task.is_dropped_) task.before_nap(nap);
+  if (!task->is_dropped_) task->before_nap(nap);
   return drive(kPassBytes) == Progress::kStalled && !nap.is_forbidden ? std::optional(nap)
                                                                       : std::nullopt;
 }
