@@ -1,36 +1,35 @@
 // Reading a JSON document so that every complaint names the file and the path of the field.
 #pragma once
 
-#include <nlohmann/json.hpp>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "rank_table/json_document.h"
 #include "support/error.h"
 
 namespace hccl4py::engine {
 
-// Throws std::invalid_argument with the place and the reason. Takes linear time.
-nlohmann::json parse_json(std::string_view text, bool allow_comments);
-
 class JsonField {
  public:
+  using Type = JsonDocument::Type;
+
   struct Rules {
     std::string file;
     HcclResult missing;  // The code for a field that is not there.
     // The one spelling of a number that is taken, if only one is.
-    std::optional<nlohmann::json::value_t> numbers;
+    std::optional<Type> numbers;
   };
 
-  JsonField(const nlohmann::json& value, const Rules& rules, std::string path = "$")
-      : value_(&value), rules_(&rules), path_(std::move(path)) {}
+  JsonField(const JsonDocument& document, const Rules& rules)
+      : document_(&document), rules_(&rules) {}
 
   // Null counts as absent.
   std::optional<JsonField> find(const char* key) const;
   JsonField at(const char* key) const;
   std::vector<JsonField> items(size_t least, size_t most) const;
 
-  bool is_text() const { return value_->is_string(); }
+  bool is_text() const { return type() == Type::kString; }
   std::string text() const;
   uint32_t number(uint32_t least, uint32_t most) const;
   const std::string& path() const { return path_; }
@@ -41,11 +40,15 @@ class JsonField {
   }
 
  private:
+  Type type() const { return document_->type(index_); }
+  std::string_view spelling() const { return document_->text(index_); }
+  JsonField child(JsonDocument::Index index, const std::string& step) const;
   std::string shown() const;
 
-  const nlohmann::json* value_;
+  const JsonDocument* document_;
   const Rules* rules_;
-  std::string path_;
+  JsonDocument::Index index_ = 0;
+  std::string path_ = "$";
 };
 
 }  // namespace hccl4py::engine

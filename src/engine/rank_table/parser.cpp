@@ -13,18 +13,18 @@ constexpr uint32_t kMostTableRanks = 65536;
 
 class Parser {
  public:
-  Parser(const nlohmann::json& document, const std::string& path, Chip chip)
+  Parser(const JsonDocument& document, const std::string& path, Chip chip)
       : chip_(chip), rules_{path, HCCL_E_NOT_FOUND, std::nullopt}, root_(document, rules_) {}
 
   std::optional<RankTable> parse() {
     const std::string version = read_version();
     if (version == "2.0") {
       rules_.missing = HCCL_E_PARA;
-      if (is_strict()) rules_.numbers = nlohmann::json::value_t::number_unsigned;
+      if (is_strict()) rules_.numbers = JsonField::Type::kUnsigned;
       read_rank_list();
     } else {
       if (!is_completed()) return std::nullopt;
-      if (is_strict()) rules_.numbers = nlohmann::json::value_t::string;
+      if (is_strict()) rules_.numbers = JsonField::Type::kString;
       read_servers(version);
     }
     return assemble();
@@ -236,14 +236,13 @@ class Parser {
 
 std::optional<RankTable> parse_rank_table(std::string_view text, const std::string& path,
                                           Chip chip) {
-  nlohmann::json document;
   try {
-    document = parse_json(text, chip == Chip::kNone);
+    const JsonDocument document(text, chip == Chip::kNone);
+    return Parser(document, path, chip).parse();
   } catch (const std::invalid_argument& error) {
     fail(HCCL_E_INTERNAL, "rank table ", in_quotes(path), " is not valid JSON: ", error.what(),
          chip == Chip::kNone ? "" : " (a chip takes no comments)");
   }
-  return Parser(document, path, chip).parse();
 }
 
 }  // namespace hccl4py::engine
