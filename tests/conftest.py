@@ -11,9 +11,15 @@ from hosts import Hosts
 
 # The suite must mean the same on a machine with CANN, or inside somebody's job.
 for name in list(os.environ):
-    if re.match("HCCL|ASCEND_|SLURM_|OMPI_|PMI|MASTER_|TORCHELASTIC_|RANK|LOCAL_|WORLD_SIZE", name):
+    if re.match(
+        "HCCL|ASCEND_|SLURM_|OMPI_|PMI|MASTER_|TORCHELASTIC_|RANK|LOCAL_|WORLD_SIZE|"
+        "MS_|MV2_|PALS_|HOROVOD_|PADDLE_|DEVICE_ID",
+        name,
+    ):
         del os.environ[name]
 os.environ["HCCL4PY_BACKEND"] = "host"
+# Keeps the tests away from the user's key file.
+os.environ["HCCL4PY_SECRET"] = os.urandom(16).hex()
 # A fault should fail a test, not hold it for half an hour.
 os.environ["HCCL_EXEC_TIMEOUT"] = "100"
 os.environ["HCCL_CONNECT_TIMEOUT"] = "100"

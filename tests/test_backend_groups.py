@@ -60,8 +60,8 @@ def init_again(rank, size):
         dist.barrier()
         dist.destroy_process_group()
         if attempt == rank < 2:
-            missing = "rank 0 has not come" if rank else "rank 1, 2, 3 did not come"
-            with pytest.raises(DistBackendError, match=f"init timed out.*the job's {missing}"):
+            missing = "rank 0" if rank else "ranks 1, 2, 3"
+            with pytest.raises(DistBackendError, match=f"init timed out.*missing: {missing}"):
                 dist.init_process_group("hccl4py", None, timedelta(seconds=0.1), size, rank, store)
             dist.distributed_c10d._world.group_count = 0  # torch names groups by counting tries.
             store.set(f"given up {attempt}", "")

@@ -123,7 +123,7 @@ def test_the_summary_points_at_the_first_cause(script, action, status, summary):
                 time.sleep(600)
             comm.barrier()
     """)
-    done = run(*COMMAND, "run", "-n", 4, path)
+    done = run(*COMMAND, "run", "-n", 4, "--grace", 1, path)
     assert done.returncode == status
     assert f"hccl4py run: {summary}" in done.stderr
 

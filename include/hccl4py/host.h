@@ -93,4 +93,13 @@ HCCL4PY_API void Hccl4pyDescribeCalls(const Hccl4pyCallDescription* descriptions
  * HCCL_SOCKET_IFNAME chooses one. */
 HCCL4PY_API HcclResult Hccl4pySetDefaultAddress(const char* ip);
 
+/* What ranks on different machines prove to one another: HCCL4PY_SECRET, or the user's key file,
+ * which is made if need be. `advice` is for a rank whose secret is refused. Both texts last until
+ * the thread's next call of this function. */
+HCCL4PY_API HcclResult Hccl4pyGetSecret(const char** secret, const char** advice);
+
+/* The processor time that this process's control groups allow, in thousandths of a core; 0 if they
+ * set no limit. */
+HCCL4PY_API HcclResult Hccl4pyGetCpuQuota(uint64_t* millicores);
+
 #endif

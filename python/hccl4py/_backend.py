@@ -74,8 +74,8 @@ def choose() -> tuple[Literal["cann", "host"], str]:
         raise _unavailable(f"HCCL4PY_BACKEND is {forced!r}, but must be cann or host")
     if variable := _root_variable():
         return "cann", f"{variable} is set"
-    if _is_on_loader_path():
-        return "cann", "libhccl.so is on the loader path"
+    if chosen := _by_loader_path():
+        return chosen
     if found := npus():
         return "cann", f"there is an NPU (/dev/davinci{found[0]})"
     return "host", "neither CANN nor an NPU was found"
@@ -99,10 +99,30 @@ def chip_of(soc_name: str) -> str | None:
     return "a2" if soc_name.startswith("Ascend910B") and soc_name != "Ascend910B" else None
 
 
+def physical_devices() -> list[int]:
+    """Return the physical ids of devices 0, 1, ..., which a container and a variable renumber."""
+    present = npus()
+    visible = os.environ.get("ASCEND_RT_VISIBLE_DEVICES", "").split(",")
+    listed = [int(item) for item in visible if item.strip().isdecimal()]
+    if present and listed:
+        listed = [present[index] for index in listed if index < len(present)]
+    count = _core.device_count()
+    return (listed or present or list(range(count)))[:count]
+
+
+def thread_device(local_rank: int, source: str) -> int:
+    """Return the device that this thread has chosen, or else set the one for a local rank."""
+    device = _core.current_device()
+    if device is None:
+        _core.set_device(device := device_for(local_rank, source))
+    return device
+
+
 def device_for(local_rank: int, source: str) -> int:
     """Return the device for a local rank. Only the plain host engine lets ranks share one."""
     count = _core.device_count()
-    if not _core.needs_device_memory():
+    # A scheduler or a script may show each rank its own NPU alone.
+    if count == 1 or not _core.needs_device_memory():
         return local_rank % count
     if local_rank >= count:
         raise HcclError(
@@ -138,15 +158,28 @@ def _root_variable() -> str | None:
     return next((v for v in ("ASCEND_HOME_PATH", "ASCEND_TOOLKIT_HOME") if os.environ.get(v)), None)
 
 
-def _is_on_loader_path() -> bool:
+def _by_loader_path() -> tuple[Literal["cann", "host"], str] | None:
     import ctypes
 
+    name = _HCCL_NAMES[0]
     try:
-        ctypes.CDLL(_HCCL_NAMES[0])
-    except OSError as error:
-        # Any other complaint is about a library that is there, and broken.
-        return not str(error).startswith(f"{_HCCL_NAMES[0]}: cannot open shared object file")
-    return True
+        if hasattr(ctypes.CDLL(name), "Hccl4pyGetChip"):
+            return "host", f"the {name} that the loader finds is hccl4py's own SDK"
+    except OSError:
+        if not _is_installed(name):
+            return None
+    return "cann", f"{name} is on the loader path"
+
+
+def _is_installed(name: str) -> bool:
+    """Tell a library that is there, and broken, from one that is absent."""
+    directories = [*os.environ.get("LD_LIBRARY_PATH", "").split(":"), "/usr/lib64", "/usr/lib"]
+    if any(os.path.exists(os.path.join(each, name)) for each in directories if each):
+        return True
+    if not os.path.exists("/etc/ld.so.cache"):
+        return False
+    with open("/etc/ld.so.cache", "rb") as cache:
+        return f"/{name}\0".encode() in cache.read()
 
 
 def _open_cann(reason: str) -> list[CDLL]:

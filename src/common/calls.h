@@ -31,7 +31,7 @@
   X(Hccl4pySetDefaultAddress, 1) X(Hccl4pySetInitOptions, 1) X(Hccl4pyCommGetMember, 3) \
   X(Hccl4pyGetRecentPeers, 1) X(Hccl4pyCommExpire, 3) X(Hccl4pyCommAbort, 2) \
   X(Hccl4pyStreamGetMoves, 2) X(Hccl4pyEventNotify, 2) X(Hccl4pyRegisterElement, 4) \
-  X(Hccl4pyDescribeCalls, 1)
+  X(Hccl4pyDescribeCalls, 1) X(Hccl4pyGetSecret, 2) X(Hccl4pyGetCpuQuota, 1)
 
 // The rest, which only C programs use.
 #define HCCL4PY_OTHER_HCCL_CALLS(X) \

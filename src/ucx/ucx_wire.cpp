@@ -1,84 +1,16 @@
 // The UCX module: a Wire over UCP active messages.
 #include <ucp/api/ucp.h>
 
-#include <cstdlib>
-#include <filesystem>
-#include <fstream>
+#include <algorithm>
 #include <map>
-#include <memory>
-#include <stdexcept>
 
-#include "transport/net/wire.h"
+#include "context.h"
+#include "sockets.h"
 
 namespace hccl4py::engine {
 namespace {
 
 constexpr unsigned kMessageId = 1;
-
-void check(ucs_status_t status, const char* call) {
-  if (status != UCS_OK)
-    throw std::runtime_error(std::string(call) + ": " + ucs_status_string(status));
-}
-
-template <class T, void (*Release)(T*)>
-struct Releaser {
-  void operator()(T* object) const { Release(object); }
-};
-template <class T, void (*Release)(T*)>
-using Owned = std::unique_ptr<T, Releaser<T, Release>>;
-
-// The interface, and the RDMA ports behind it.
-std::string devices_of(const std::string& interface) {
-  std::string devices = interface;
-  std::error_code absent;
-  for (const auto& entry : std::filesystem::directory_iterator(
-           "/sys/class/net/" + interface + "/device/infiniband", absent)) {
-    for (const auto& port : std::filesystem::directory_iterator(entry.path() / "ports", absent)) {
-      devices += "," + entry.path().filename().string() + ":" + port.path().filename().string();
-    }
-  }
-  return devices;
-}
-
-Owned<ucp_context, ucp_cleanup> make_context(const Wire::Options& options) {
-  ucp_config_t* read = nullptr;
-  check(ucp_config_read(nullptr, nullptr, &read), "ucp_config_read");
-  const Owned<ucp_config_t, ucp_config_release> config(read);
-  // A transport's setting is named without its prefix here, and with it in the environment.
-  const auto prefer = [&](const std::string& prefix, const char* name, const std::string& value) {
-    if (std::getenv(("UCX_" + prefix + name).c_str()) == nullptr) {
-      check(ucp_config_modify(config.get(), name, value.c_str()), name);
-    }
-  };
-  check(ucp_config_modify(config.get(), "NET_DEVICES", devices_of(options.interface).c_str()),
-        "NET_DEVICES");
-  // UCX would take two containers on one kernel for one machine.
-  prefer("", "TLS", "^sm");
-  prefer("TCP_", "AF_PRIO", options.ipv6 ? "inet6" : "inet");
-  // With one segment per message, nothing is copied in order to reassemble it.
-  const std::string segment_bytes = std::to_string(options.largest_message_bytes + 1024);
-  prefer("TCP_", "TX_SEG_SIZE", segment_bytes);
-  prefer("TCP_", "RX_SEG_SIZE", segment_bytes);
-
-  ucp_params_t params{};
-  params.field_mask = UCP_PARAM_FIELD_FEATURES;
-  params.features = UCP_FEATURE_AM | UCP_FEATURE_WAKEUP;
-  ucp_context_h context = nullptr;
-  check(ucp_init(&params, config.get(), &context), "ucp_init");
-  return Owned<ucp_context, ucp_cleanup>(context);
-}
-
-// UCX does not name its sockets, but the kernel lists what each of its nested epoll sets watches.
-void find_sockets(int descriptor, std::vector<int>& sockets) {
-  std::error_code closed;
-  if (std::filesystem::is_socket("/proc/self/fd/" + std::to_string(descriptor), closed))
-    return sockets.push_back(descriptor);
-  std::ifstream facts("/proc/self/fdinfo/" + std::to_string(descriptor));
-  int watched = 0;
-  for (std::string word; facts >> word;) {
-    if (word == "tfd:" && facts >> watched) find_sockets(watched, sockets);
-  }
-}
 
 class UcxWire final : public Wire {
  public:
@@ -88,6 +20,7 @@ class UcxWire final : public Wire {
     params.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE;
     params.thread_mode = UCS_THREAD_MODE_SERIALIZED;
     ucp_worker_h worker = nullptr;
+    const ChosenAddress chosen(options);
     check(ucp_worker_create(context_.get(), &params, &worker), "ucp_worker_create");
     worker_.reset(worker);
     check(ucp_worker_get_efd(worker, &descriptor_), "ucp_worker_get_efd");
@@ -160,11 +93,10 @@ class UcxWire final : public Wire {
 
   int arm() override { return ucp_worker_arm(worker_.get()) == UCS_ERR_BUSY ? -1 : descriptor_; }
 
-  std::vector<int> sockets() override {
-    std::vector<int> found;
-    find_sockets(descriptor_, found);
-    return found;
-  }
+  // UCX calls a TCP send complete once the local kernel has it.
+  bool is_delivered() override { return std::ranges::none_of(sockets(), has_unacknowledged_data); }
+
+  std::vector<int> sockets() override { return sockets_watched_by(descriptor_); }
 
  private:
   struct Endpoint {

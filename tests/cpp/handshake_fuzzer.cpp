@@ -8,6 +8,7 @@
 #include <fstream>
 
 #include "rendezvous/client.h"
+#include "rendezvous/handshake.h"
 #include "rendezvous/server.h"
 #include "rendezvous/socket.h"
 
@@ -52,7 +53,8 @@ void play_to_a_host(const std::string& bytes, bool is_admitted) {
   listeners.push_back(try_listen(endpoint.local()));
   start_server(std::move(listeners), endpoint);
   const Descriptor socket = start_connection(endpoint.local());
-  send_all(socket, (is_admitted ? to_bytes(Hello{kProtocol, endpoint.token, 1, 0}) : "") + bytes);
+  send_all(socket,
+           (is_admitted ? to_bytes(Hello::make(endpoint, kNoChallenge, 1, 0)) : "") + bytes);
   if (is_admitted) {
     shutdown(socket.get(), SHUT_WR);
     wait_for_the_end(socket);

@@ -11,10 +11,11 @@ def init(
 ) -> Communicator:
     """Return a Communicator of all the ranks that the launcher started; with none, of this one.
 
-    It knows `hccl4py run`, torchrun, RANK_TABLE_FILE with RANK_ID, mpirun and srun. It may be
-    called again, by all ranks. `timeout` is the longest wait with no progress, in seconds.
+    It knows `hccl4py run`, torchrun, rank tables, mpirun, srun and several more. It uses this
+    thread's device, or else sets one by the local rank. It may be called again, by all ranks.
+    `timeout` is the longest wait with no progress, in seconds.
 
-    Raises HcclError: PARA for a half-set environment, TIMEOUT if a rank does not come.
+    Raises HcclError: PARA for a wrong variable or secret, TIMEOUT if a rank does not come.
     """
     from . import world
 

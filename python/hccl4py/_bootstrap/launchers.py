@@ -1,142 +1,197 @@
-"""Where this rank stands, according to the launcher's environment variables."""
+"""Where this rank stands, according to the launchers' variables in src/common/launchers.h."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import re
-import socket
+import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
 
-from .. import _backend, _core
-from .._enums import HcclResult
-from .._errors import HcclError
+from .. import _core
+from . import addresses
+from .variables import bad_environment, first_set, number, text
+
+_TABLE = "RANK_TABLE_FILE"
+# These number a process, but give no size.
+_OTHER_RANKS = ("LOCAL_RANK", "PMIX_RANK", "PMI_ID", "ALPS_APP_PE", "FLUX_TASK_RANK")
+# Ascend's images and scripts leave these exported.
+_OFTEN_LEFT_OVER = (_TABLE, "RANK_SIZE")
+_RESERVED_SLURM_STEPS = 0xFFFFFFF0
 
 
 @dataclass(frozen=True)
 class Placement:
-    """A rank of a job whose ranks meet through a root info."""
+    """A rank of a job. With a rank table, only `rank`, `table` and `source` are known."""
 
     rank: int = 0
     size: int = 1
-    local_rank: int = 0
-    local_rank_source: str = "the local rank"
+    table: str = ""
+    source: str = "no launcher's variables are set"
+    """Where the rank and the size came from, for messages."""
+    local_rank_variable: str = ""
     spans_machines: bool = False
+    master_variables: tuple[str, str] = ("MASTER_ADDR", "MASTER_PORT")
     job: str = ""
     """Tells this job from others, and is the same on all its machines."""
 
 
-@dataclass(frozen=True)
-class TablePlacement:
-    """A rank of a job whose ranks meet through a rank table."""
+class _Launcher(NamedTuple):
+    """A row of the table: the names of variables."""
 
-    path: str
-    rank: int
+    rank: str
+    sizes: list[str]
+    local_rank: str
+    local_size: str
+    machines: list[str]
+    job: list[str]
+    master: list[str]
+    needs: str
+
+    @property
+    def size(self) -> str:
+        return first_set(*self.sizes)
+
+    def applies(self) -> bool:
+        if self.needs == "SLURM_STEP_ID":
+            return text(self.needs).isdecimal() and int(text(self.needs)) < _RESERVED_SLURM_STEPS
+        return not self.needs or bool(text(self.needs))
+
+    def agrees_with(self, other: _Launcher) -> bool:
+        sizes_agree = _TABLE in (self.size, other.size) or text(self.size) == text(other.size)
+        return sizes_agree and text(self.rank) == text(other.rank)
+
+    def knows_placement(self) -> bool:
+        return self.size == _TABLE or bool(first_set(self.local_size, *self.machines))
+
+    def __str__(self) -> str:
+        return f"{_shown(self.rank)} and {_shown(self.size)}"
 
 
-def bad_environment(explanation: str) -> HcclError:
-    """Return the error for a variable that is missing or wrong."""
-    return HcclError(HcclResult.HCCL_E_PARA, explanation=explanation)
+def detect() -> Placement:
+    """Read the variables of the innermost launcher that has set both a rank and a size."""
+    rows = [row for row in map(_Launcher._make, _core.launchers()) if row.applies()]
+    complete: dict[str, _Launcher] = {}
+    for row in rows:
+        if text(row.rank) and row.size:
+            complete.setdefault(row.rank, row)
+    if not complete:
+        _check_halves(rows)
+        return Placement()
+    inner = _innermost(list(complete.values()))
+    place = _placement([row for row in complete.values() if row.agrees_with(inner)])
+    # A real launcher of one rank says how it is placed. A script's defaults do not.
+    if place.size == 1 and not inner.knows_placement():
+        for row in complete.values():
+            if _exceeds(row.size, 1):
+                _warn_alone(f"{inner} were set after {row}")
+                break
+    return place
 
 
-def text(variable: str) -> str:
-    """Return a variable's value, "" if it is not set."""
-    return os.environ.get(variable, "").strip()
+def _innermost(launchers: list[_Launcher]) -> _Launcher:
+    if all(launcher.agrees_with(launchers[0]) for launcher in launchers):
+        return launchers[0]
+    # Going up the process tree, the inner launcher's variables are the first to go.
+    for environment in _inherited_environments():
+        if newer := [each for each in launchers if not _is_in(environment, each)]:
+            launchers = newer
+            break
+    first = launchers[0]
+    for other in launchers:
+        # Slurm starts other launchers, and is started by none.
+        is_outer = other.rank == "SLURM_PROCID" and text(first.size) != "1"
+        if not (other.agrees_with(first) or is_outer):
+            raise bad_environment(
+                f"two launchers disagree, and it cannot be told which started this process: "
+                f"{first}, but {other}. Unset the pair that is not meant"
+            )
+    return first
 
 
-def number(variable: str, least: int = 0, most: int = 2**31 - 1) -> int | None:
-    """Return a variable's value as a number, None if it is not set."""
-    value = text(variable)
-    if not value:
-        return None
-    if not (
-        value.isascii() and value.isdigit() and len(value) < 20 and least <= int(value) <= most
-    ):
+def _inherited_environments() -> Iterator[list[bytes]]:
+    """Yield what this process was started with, then its parent, and so on while they are ours."""
+    process = "self"
+    with contextlib.suppress(FileNotFoundError, PermissionError, ProcessLookupError):
+        while True:
+            yield Path("/proc", process, "environ").read_bytes().split(b"\0")
+            fields = Path("/proc", process, "stat").read_bytes().rpartition(b")")[2].split()
+            process = fields[1].decode()
+
+
+def _is_in(environment: list[bytes], launcher: _Launcher) -> bool:
+    names = launcher.rank, launcher.size
+    return all(os.fsencode(f"{name}={os.environ[name]}") in environment for name in names)
+
+
+def _placement(agreeing: list[_Launcher]) -> Placement:
+    chosen = next(filter(_Launcher.knows_placement, agreeing), agreeing[0])
+    source = f"the rank and size came from {chosen}"
+    if chosen.size == _TABLE:
+        return Placement(number(chosen.rank) or 0, 0, os.environ[_TABLE], source)
+    size = number(chosen.size, least=1) or 1
+    rank = number(chosen.rank, most=size - 1) or 0
+    address, port = chosen.master
+    master = first_set("MASTER_ADDR", address) or "MASTER_ADDR", first_set("MASTER_PORT", port)
+    if here := number(chosen.local_size, least=1):
+        spans = here < size
+    elif machines := number(first_set(*chosen.machines)):
+        spans = machines > 1
+    else:
+        spans = bool(text(master[0])) and not addresses.is_loopback(text(master[0]))
+    job = [text("HCCL4PY_JOB_ID"), *map(text, chosen.job)]
+    if chosen.rank == "PMI_RANK" and not spans:
+        job.append(str(_core.hydra_proxy() or text("PMI_PORT")))
+    local_rank = first_set(*(launcher.local_rank for launcher in agreeing))
+    return Placement(rank, size, "", source, local_rank, spans and size > 1, master, "/".join(job))
+
+
+def _check_halves(rows: list[_Launcher]) -> None:
+    """With half of a launcher's pair, this process may be one of several, and must not go on."""
+    if text("MS_ROLE") == "MS_SCHED":
         raise bad_environment(
-            f"{variable} is {value!r}, but must be a number from {least} to {most}"
+            "this is msrun's scheduler (MS_ROLE=MS_SCHED), and not a rank; let it exit before init"
         )
-    return int(value)
+    doubts = []
+    for row in rows:
+        if text(row.rank).isdecimal():
+            absent = " or ".join(filter(None, row.sizes))
+            doubt = f"{_shown(row.rank)} is set but {absent} is not", _exceeds(row.rank, 0)
+        elif row.size == _TABLE or _exceeds(row.size, 1):
+            doubt = (
+                f"{_shown(row.size)} is set but {row.rank} is not",
+                row.size not in _OFTEN_LEFT_OVER,
+            )
+        else:
+            continue
+        explanation, is_one_of_several = doubt
+        if is_one_of_several:
+            raise bad_environment(f"{explanation}; set both, or neither")
+        doubts.append(explanation)
+    doubts += [
+        f"{_shown(name)} is set, but no launcher that init() knows gave the size"
+        for name in _OTHER_RANKS
+        if text(name).isdecimal()
+    ]
+    if doubts:
+        _warn_alone(doubts[0])
 
 
-def detect() -> Placement | TablePlacement:
-    """Read the variables of the first launcher that has set any."""
-    if _both("RANK", "WORLD_SIZE"):
-        spans = _fewer_here("LOCAL_WORLD_SIZE", "WORLD_SIZE")
-        # Not torchrun's count of restarts, which differs between nodes.
-        job = [text("TORCHELASTIC_RUN_ID"), text("MASTER_PORT")]
-        return _placed(
-            "RANK", "WORLD_SIZE", "LOCAL_RANK", _master_is_remote() if spans is None else spans, job
-        )
-    if _both("RANK_TABLE_FILE", "RANK_ID"):
-        return TablePlacement(os.environ["RANK_TABLE_FILE"], number("RANK_ID") or 0)
-    if _both("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"):
-        spans = bool(_fewer_here("OMPI_COMM_WORLD_LOCAL_SIZE", "OMPI_COMM_WORLD_SIZE"))
-        job = [text("PMIX_NAMESPACE"), text("OMPI_MCA_ess_base_jobid")]
-        return _placed(
-            "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", spans, job
-        )
-    # srun can set PMI's variables too, but only Hydra says how the ranks are placed.
-    if (text("MPI_LOCALNRANKS") or not _in_slurm_step()) and _both("PMI_RANK", "PMI_SIZE"):
-        spans = bool(_fewer_here("MPI_LOCALNRANKS", "PMI_SIZE"))
-        return _placed(
-            "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", spans, [] if spans else [_hydra_proxy()]
-        )
-    if _in_slurm_step():
-        size = "SLURM_STEP_NUM_TASKS" if text("SLURM_STEP_NUM_TASKS") else "SLURM_NTASKS"
-        if _both("SLURM_PROCID", size):
-            nodes = number("SLURM_STEP_NUM_NODES") or number("SLURM_NNODES") or 1
-            job = [text("SLURM_JOB_ID"), text("SLURM_STEP_ID")]
-            return _placed("SLURM_PROCID", size, "SLURM_LOCALID", nodes > 1, job)
-    return Placement()
+def _warn_alone(reason: str) -> None:
+    print(
+        f"hccl4py: init() makes this process rank 0 of 1, because {reason}. "
+        "If it is one of several, set RANK and WORLD_SIZE for each",
+        file=sys.stderr,
+    )
 
 
-def physical_devices() -> list[int]:
-    """Return the physical ids of devices 0, 1, ..., which a container and a variable renumber."""
-    present = _backend.npus()
-    listed = [int(item) for item in re.findall(r"\d+", text("ASCEND_RT_VISIBLE_DEVICES"))]
-    if present and listed:
-        listed = [present[index] for index in listed if index < len(present)]
-    count = _core.device_count()
-    return (listed or present or list(range(count)))[:count]
+def _exceeds(variable: str, bound: int) -> bool:
+    return bool(re.fullmatch("[0-9]{1,19}", text(variable))) and int(text(variable)) > bound
 
 
-def _both(first: str, second: str) -> bool:
-    for present, absent in ((first, second), (second, first)):
-        if text(present) and not text(absent):
-            raise bad_environment(f"{present} is set but {absent} is not; set both, or neither")
-    return bool(text(first))
-
-
-def _placed(rank: str, size: str, local_rank: str, spans: bool, job: list[str]) -> Placement:
-    ranks = number(size, least=1) or 1
-    own = number(rank, most=ranks - 1) or 0
-    source = local_rank if text(local_rank) else rank
-    described = source if text(local_rank) else f"{local_rank} is not set and {rank}"
-    identity = "/".join([text("HCCL4PY_JOB_ID"), *job])
-    return Placement(own, ranks, number(source) or 0, described, spans and ranks > 1, identity)
-
-
-def _fewer_here(local_size: str, size: str) -> bool | None:
-    here = number(local_size, least=1)
-    return None if here is None else here < (number(size, least=1) or 1)
-
-
-def _master_is_remote() -> bool:
-    address = text("MASTER_ADDR")
-    return address not in ("", "localhost", "::1") and not address.startswith("127.")
-
-
-def _in_slurm_step() -> bool:
-    """A batch script has Slurm's variables too, but no step, or one with a reserved number."""
-    step = text("SLURM_STEP_ID") or text("SLURM_STEPID")
-    return step.isdecimal() and int(step) < 0xFFFFFFF0
-
-
-def _hydra_proxy() -> str:
-    """Hydra names no job, but a machine's ranks all have a socket to the same process."""
-    with (
-        contextlib.suppress(OSError, ValueError),
-        socket.fromfd(int(text("PMI_FD")), socket.AF_UNIX, socket.SOCK_STREAM) as link,
-    ):
-        return link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12).hex()
-    return text("PMI_PORT")
+def _shown(variable: str) -> str:
+    value = text(variable)
+    return f"{variable}={value if value.isdecimal() else repr(value)}"

@@ -1,16 +1,19 @@
-"""Getting the root info from rank 0 to the other ranks.
+"""init()'s own key-value store, which rank 0 serves while it waits for the other ranks.
 
-Each rank sends rank 0 the job's key, the size and its rank. Once all have, rank 0 makes the
-root info and answers them all; if something is wrong, it answers with the error. One machine uses
-an abstract socket, and several use TCP at MASTER_ADDR.
+On one machine it is an abstract socket, open to the same user. Between machines it is a TCP port,
+where both ends first prove that they know the job's secret:
+
+    server: GREETING CHALLENGE    client: JOB NONCE PROOF    server: its PROOF, or why not
+
+After that, each request and each reply is a line of JSON. A key that a client has made lasts as
+long as its connection.
 """
 
 from __future__ import annotations
 
 import contextlib
-import errno
 import hashlib
-import ipaddress
+import hmac
 import json
 import os
 import selectors
@@ -18,333 +21,199 @@ import socket
 import struct
 import sys
 import time
-from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 
-from .. import _core
-from .._enums import HcclResult
-from .._errors import HcclError
-from . import launchers
-from .launchers import Placement
+from . import addresses
 
-_HELLO = struct.Struct("<32sII")  # The key, the size, the rank.
-# The key, the code, rank 0's address; then the root info, or a failure as JSON.
-_ANSWER = struct.Struct("<32sI46s")
-_MOST_ANSWER_BYTES = 16384
-_MOST_PEERS = 1024
+GREETING = b"hccl4py-store-1"
+OTHER_JOB, OTHER_SECRET = b"other-job", b"other-secret"
+MOST_HANDSHAKE_BYTES = 256
+
+# With more connections than this that have proved nothing, newcomers wait in the backlog until the
+# oldest has had its time to answer. A real client comes again if it is dropped.
 _MOST_UNAUTHENTICATED = 128
+_ANSWER_SECONDS = 0.25
+_SEND_SECONDS = 10
 
 
-class Limit:
-    """How long the ranks may take to meet."""
+@dataclass(frozen=True)
+class Access:
+    """Where a job's store is, and what lets one in."""
 
-    def __init__(self, timeout: float | None) -> None:
-        seconds = timeout or launchers.number("HCCL_CONNECT_TIMEOUT", 1, 7200) or 120
-        self._setting = f"{'timeout' if timeout else 'HCCL_CONNECT_TIMEOUT'}={seconds:g} s"
-        self._start = time.monotonic()
-        self._end = self._start + seconds
-        warning = launchers.number("HCCL4PY_STALL_WARNING")
-        self._next_warning = 60 if warning is None else warning
+    job: str
+    host: str = ""
+    """Empty for a job on one machine."""
+    port: int = 0
+    secret: bytes = field(default=b"", repr=False)
+    advice: str = ""
+    """For a rank whose secret is refused."""
 
-    def remaining(self) -> float:
-        """Return the seconds left, at most an hour, which any system call accepts."""
-        return min(self._end - time.monotonic(), 3600)
+    @property
+    def job_digest(self) -> bytes:
+        return hashlib.sha256(os.fsencode(self.job)).hexdigest()[:32].encode()
 
-    def warn_if_due(self, state: str) -> None:
-        """Say who is missing after a long wait, and again at doubling intervals."""
-        if 0 < self._next_warning <= time.monotonic() - self._start:
-            print(f"hccl4py: init has waited {self._next_warning} s; {state}", file=sys.stderr)
-            self._next_warning *= 2
+    @property
+    def local_address(self) -> bytes:
+        return b"\0hccl4py-init-%d-%s" % (os.geteuid(), self.job_digest)
 
-    def error(self, state: str, missing: Iterable[int] = ()) -> HcclError:
-        """Return the error for having waited in vain."""
-        return HcclError(
-            HcclResult.HCCL_E_TIMEOUT,
-            explanation=f"init timed out ({self._setting}); {state}",
-            peers=missing,
-        )
+    def proof(self, role: bytes, challenge: bytes, nonce: bytes) -> bytes:
+        """Return what only an end that has the secret can say."""
+        message = b" ".join([GREETING, role, self.job_digest, challenge, nonce])
+        return hmac.digest(self.secret, message, "sha256").hex().encode()
 
 
-def deliver(place: Placement, call: int, limit: Limit, use_address: Callable[[str], None]) -> bytes:
-    """Return the root info for the job's `call`th init.
-
-    Across machines, `use_address` is first given this rank's address on the way to the others.
-    """
-    if place.size == 1:
-        return bytes(_core.get_root_info())
-    key = hashlib.sha256(os.fsencode(f"hccl4py/{place.job}/{call}")).digest()
-    address: str | tuple[str, int]
-    if place.spans_machines:
-        address = _master_address()
-    else:
-        address = f"\0hccl4py-init-{os.geteuid()}-{key.hex()[:32]}"
-    try:
-        if place.rank == 0:
-            with _Server(address, key, place.size) as server:
-                return server.serve(limit, use_address)
-        return _ask(address, key, place, limit, use_address)
-    except OSError as error:
-        explanation = f"the root info could not be delivered: {error}"
-        if error.errno == errno.EMFILE:
-            explanation += f"; the limit is {os.sysconf('SC_OPEN_MAX')} descriptors (ulimit -n)"
-        raise HcclError(
-            HcclResult.HCCL_E_SYSCALL, explanation=explanation, rank=place.rank
-        ) from None
+def new_nonce() -> bytes:
+    """Return a word that has never been used."""
+    return os.urandom(16).hex().encode()
 
 
-def _master_address() -> tuple[str, int]:
-    host = launchers.text("MASTER_ADDR")
-    if not host:
-        raise launchers.bad_environment(
-            "the job spans machines, so MASTER_ADDR must be the address of rank 0's"
-        )
-    port = launchers.number("HCCL4PY_PORT", 1, 65535)
-    if port is None and (master_port := launchers.number("MASTER_PORT", 1, 65534)):
-        port = master_port + 1  # torch's own store is on MASTER_PORT.
-    if port is None:
-        raise launchers.bad_environment(
-            "the job spans machines, so HCCL4PY_PORT or MASTER_PORT must be set"
-        )
-    return host, port
-
-
-def _repeated(rank: int) -> HcclError:
-    return launchers.bad_environment(
-        f"two processes are rank {rank}; if they are of two jobs, give each its own HCCL4PY_JOB_ID"
-    )
-
-
-def _is_trusted(link: socket.socket) -> bool:
+def is_another_users(link: socket.socket) -> bool:
+    """Return whether the kernel knows the other end to be another user's."""
     if link.family != socket.AF_UNIX:
-        return True
+        return False
     _, uid, _ = struct.unpack("iII", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-    return bool(uid == os.geteuid())
+    return bool(uid != os.geteuid())
 
 
-def _own_ip(link: socket.socket) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
-    ip = ipaddress.ip_address(link.getsockname()[0].partition("%")[0])
-    return getattr(ip, "ipv4_mapped", None) or ip
+@dataclass
+class _Connection:
+    challenge: bytes = field(default_factory=new_nonce)
+    since: float = field(default_factory=time.monotonic)
+    received: bytes = b""
+    keys: set[str] = field(default_factory=set)
 
 
-class _Server(contextlib.ExitStack):
-    """Rank 0's side."""
+class Server(contextlib.ExitStack):
+    """The store itself. Its methods are torch.distributed.Store's. Raises OSError."""
 
-    def __init__(self, address: str | tuple[str, int], key: bytes, size: int) -> None:
+    def __init__(self, access: Access) -> None:
         super().__init__()
-        self._address = address
-        self._key = key
-        self._size = size
-        self._unauthenticated: dict[socket.socket, bytes] = {}
-        self._clients: list[socket.socket] = []
-        self._missing = set(range(1, size))
+        self._access = access
+        self._values: dict[str, str] = {}
+        self._unauthenticated: dict[socket.socket, _Connection] = {}
+        self._clients: dict[socket.socket, _Connection] = {}
+        self._has_refused = False
+        self._listener = self.enter_context(_listen(access))
+        self._listener.setblocking(False)
         self._selector = self.enter_context(selectors.PollSelector())
-        self.callback(self._close_links)
+        self._selector.register(self._listener, selectors.EVENT_READ)
+        self.callback(self._drop_all)
 
-    def serve(self, limit: Limit, use_address: Callable[[str], None]) -> bytes:
+    def check(self, keys: list[str]) -> bool:
+        return all(key in self._values for key in keys)
+
+    def compare_set(self, key: str, expected: str, value: str) -> bytes:
+        if self._values.get(key, "") == expected:
+            self._values[key] = value
+        return self._values.get(key, expected).encode()
+
+    def delete_key(self, key: str) -> None:
+        self._values.pop(key, None)
+
+    def serve(self, seconds: float) -> None:
+        """Answer what has arrived, waiting this long if nothing has."""
+        for ready, _ in self._selector.select(seconds):
+            link = ready.fileobj
+            assert isinstance(link, socket.socket)
+            if link is self._listener:
+                self._accept()
+            elif link in self._unauthenticated or link in self._clients:
+                self._hear(link)
+
+    def finish(self, seconds: float) -> None:
+        """Free the address, and serve those who still have a key until they have seen the end."""
+        self._selector.unregister(self._listener)
+        self._listener.close()
+        end = time.monotonic() + seconds
+        while time.monotonic() < end and any(
+            key in self._values for client in self._clients.values() for key in client.keys
+        ):
+            self.serve(0.05)
+
+    def _accept(self) -> None:
+        if len(self._unauthenticated) == _MOST_UNAUTHENTICATED:
+            link, oldest = next(iter(self._unauthenticated.items()))
+            if time.monotonic() - oldest.since < _ANSWER_SECONDS:
+                return time.sleep(0.001)
+            self._drop(link)
         try:
-            # Closed before anyone is answered, so that the next init finds the address free.
-            with self._listen() as listener:
-                self._collect(listener, limit)
-            ip = ""
-            if not isinstance(self._address, str):
-                # MASTER_ADDR may be a name that means loopback here; the clients know better.
-                own = min(map(_own_ip, self._clients), key=lambda each: each.is_loopback)
-                ip = "127.0.0.1" if own.is_loopback and own.version == 4 else str(own)
-                use_address(ip)
-            root_info = bytes(_core.get_root_info())
-        except HcclError as error:
-            is_shared = error.result in (HcclResult.HCCL_E_PARA, HcclResult.HCCL_E_TIMEOUT)
-            self._answer(
-                error.result if is_shared else HcclResult.HCCL_E_REMOTE,
-                "",
-                json.dumps([error.explanation, error.peers[:_MOST_PEERS]]).encode(),
-            )
-            raise
-        self._answer(0, ip, root_info)
-        return root_info
-
-    def _listen(self) -> socket.socket:
-        try:
-            if isinstance(self._address, str):
-                return socket.create_server(self._address, family=socket.AF_UNIX, backlog=4096)
-            both = socket.has_dualstack_ipv6()
-            family = socket.AF_INET6 if both else socket.AF_INET
-            return socket.create_server(
-                ("", self._address[1]), family=family, backlog=4096, dualstack_ipv6=both
-            )
-        except OSError as error:
-            if error.errno != errno.EADDRINUSE:
-                raise
-        if isinstance(self._address, str):
-            raise _repeated(0)
-        raise launchers.bad_environment(
-            f"port {self._address[1]} is taken on rank 0's machine; set HCCL4PY_PORT"
-        )
-
-    def _collect(self, listener: socket.socket, limit: Limit) -> None:
-        listener.setblocking(False)
-        self._selector.register(listener, selectors.EVENT_READ)
-        while self._missing:
-            if limit.remaining() <= 0:
-                raise limit.error(self._name_missing(), sorted(self._missing))
-            limit.warn_if_due(self._name_missing())
-            for ready, _ in self._selector.select(min(limit.remaining(), 1)):
-                link = ready.fileobj
-                assert isinstance(link, socket.socket)
-                if link is listener:
-                    self._accept(listener)
-                elif link in self._unauthenticated:
-                    self._hear(link)
-                elif link in self._clients:
-                    raise self._departure(link, ready.data)
-
-    def _accept(self, listener: socket.socket) -> None:
-        with contextlib.suppress(BlockingIOError, ConnectionError):
-            link, _ = listener.accept()
-            if len(self._unauthenticated) == _MOST_UNAUTHENTICATED:
-                self._drop(next(iter(self._unauthenticated)))
-            self._unauthenticated[link] = b""
-            self._selector.register(link, selectors.EVENT_READ)
-            if not _is_trusted(link):
-                self._drop(link)
+            link, _ = self._listener.accept()
+        except (BlockingIOError, ConnectionError):
+            return None
+        connection = self._unauthenticated[link] = _Connection()
+        self._selector.register(link, selectors.EVENT_READ)
+        if is_another_users(link):
+            return self._drop(link)
+        # The kernel's own time-out, since Python's would look like a signal handler's exception.
+        link.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", _SEND_SECONDS, 0))
+        link.setblocking(True)
+        return _send(link, GREETING + b" " + connection.challenge)
 
     def _hear(self, link: socket.socket) -> None:
-        arrived = _receive(link, _HELLO.size - len(self._unauthenticated[link]))
-        self._unauthenticated[link] += arrived
-        if arrived and len(self._unauthenticated[link]) < _HELLO.size:
-            return
-        if not arrived or not self._unauthenticated[link].startswith(self._key):
+        connection = self._clients.get(link) or self._unauthenticated[link]
+        arrived = b""
+        with addresses.caught():
+            arrived = link.recv(1 << 16)
+        connection.received += arrived
+        is_client = link in self._clients
+        if not arrived or (not is_client and len(connection.received) > MOST_HANDSHAKE_BYTES):
             self._drop(link)
-            return
-        _, size, rank = _HELLO.unpack(self._unauthenticated.pop(link))
-        self._clients.append(link)
-        self._selector.modify(link, selectors.EVENT_READ, rank)
-        if size != self._size:
-            raise launchers.bad_environment(
-                f"the ranks disagree on their number: {self._size} on rank 0, "
-                f"but {size} on rank {rank}"
-            )
-        if rank not in self._missing:
-            raise _repeated(rank)
-        self._missing.remove(rank)
+        elif arrived.endswith(b"\n"):
+            line, connection.received = connection.received, b""
+            (self._answer if is_client else self._authenticate)(link, line)
 
-    def _departure(self, link: socket.socket, rank: int) -> HcclError:
-        if reason := _receive(link, 256):
-            explanation = f"{reason.decode(errors='replace')}{self._name_missing()}"
-            return HcclError(
-                HcclResult.HCCL_E_TIMEOUT, explanation=explanation, peers=sorted(self._missing)
-            )
-        return HcclError(
-            HcclResult.HCCL_E_REMOTE,
-            explanation=f"rank {rank} died or gave up during init",
-            peers=[rank],
-        )
+    def _authenticate(self, link: socket.socket, line: bytes) -> None:
+        job, nonce, proof = [*line.split(), b"", b"", b""][:3]
+        challenge = self._unauthenticated[link].challenge
+        if job != self._access.job_digest:
+            _send(link, OTHER_JOB)
+        elif not hmac.compare_digest(proof, self._access.proof(b"client", challenge, nonce)):
+            _send(link, OTHER_SECRET)
+            if not self._has_refused:
+                words = "init refused a process that does not have this rank's secret"
+                print(f"hccl4py: {words}", file=sys.stderr)
+            self._has_refused = True
+        else:
+            self._clients[link] = self._unauthenticated.pop(link)
+            return _send(link, self._access.proof(b"server", challenge, nonce))
+        return self._drop(link)
 
-    def _name_missing(self) -> str:
-        listed = ", ".join(map(str, sorted(self._missing)[:16]))
-        return f"missing: rank{'s' * (len(self._missing) > 1)} {listed} of {self._size}"
-
-    def _answer(self, code: int, ip: str, body: bytes) -> None:
-        for link in self._clients:
-            with contextlib.suppress(OSError):
-                link.sendall(_ANSWER.pack(self._key, code, ip.encode()) + body)
+    def _answer(self, link: socket.socket, line: bytes) -> None:
+        method, key, *rest = json.loads(line)
+        reply: object
+        if method == "check":
+            reply = self.check(key)
+        else:
+            is_new = key not in self._values
+            reply = self.compare_set(key, *rest).decode()
+            if is_new and key in self._values:
+                self._clients[link].keys.add(key)
+        _send(link, json.dumps(reply).encode())
 
     def _drop(self, link: socket.socket) -> None:
-        del self._unauthenticated[link]
+        for key in (self._clients.pop(link, None) or self._unauthenticated.pop(link)).keys:
+            self.delete_key(key)
         self._selector.unregister(link)
         link.close()
 
-    def _close_links(self) -> None:
-        for link in (*self._unauthenticated, *self._clients):
-            link.close()
+    def _drop_all(self) -> None:
+        for link in [*self._unauthenticated, *self._clients]:
+            self._drop(link)
 
 
-def _receive(link: socket.socket, most_bytes: int) -> bytes:
-    try:
-        return link.recv(most_bytes)
-    except ConnectionError:
-        return b""
+def _listen(access: Access) -> socket.socket:
+    if not access.host:
+        return socket.create_server(access.local_address, family=socket.AF_UNIX, backlog=4096)
+    # A name, loopback or a forwarded address does not say where the other ranks will come in.
+    if (ip := addresses.literal(access.host)) and addresses.towards(access.host) == access.host:
+        family = socket.AF_INET6 if ip.version == 6 else socket.AF_INET
+        return socket.create_server((access.host, access.port), family=family, backlog=4096)
+    both = socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if both else socket.AF_INET
+    return socket.create_server(("", access.port), family=family, backlog=4096, dualstack_ipv6=both)
 
 
-def _connect(address: str | tuple[str, int], seconds: float) -> socket.socket:
-    if not isinstance(address, str):
-        return socket.create_connection(address, seconds)
-    link = socket.socket(socket.AF_UNIX)
-    try:
-        link.connect(address)
-    except OSError:
-        link.close()
-        raise
-    return link
-
-
-def _ask(
-    address: str | tuple[str, int],
-    key: bytes,
-    place: Placement,
-    limit: Limit,
-    use_address: Callable[[str], None],
-) -> bytes:
-    """The other ranks' side. Rank 0 may not be there yet, or may still be in its last init."""
-    where = "" if isinstance(address, str) else f" at {address[0]} port {address[1]}"
-    state = f"missing: rank 0{where}"
-    pause = 0.0005
-    while limit.remaining() > 0:
-        try:
-            with _connect(address, max(limit.remaining(), 0.1)) as link:
-                answer = (
-                    _exchange(link, _HELLO.pack(key, place.size, place.rank), limit)
-                    if _is_trusted(link)
-                    else b""
-                )
-                if len(answer) > _ANSWER.size and answer.startswith(key):
-                    return _read_answer(answer, link, place.rank, use_address)
-            state = f"rank 0{where} does not answer, or is of another job (HCCL4PY_JOB_ID)"
-        except (socket.gaierror, UnicodeError) as error:
-            # On Kubernetes the name appears only with rank 0's pod.
-            state = f"MASTER_ADDR, {address[0]!r}, does not resolve: {error}"
-        except (ConnectionError, TimeoutError):
-            pass
-        except OSError as error:
-            if error.errno not in (errno.EHOSTUNREACH, errno.ENETUNREACH, errno.EHOSTDOWN):
-                raise
-            state = f"rank 0{where} cannot be reached: {error.strerror}"
-        if place.rank == 1:
-            limit.warn_if_due(state)
-        time.sleep(pause)
-        pause = min(pause * 1.5, 0.1)
-    raise limit.error(state, [0])
-
-
-def _exchange(link: socket.socket, hello: bytes, limit: Limit) -> bytes:
-    link.sendall(hello)
-    answer = b""
-    has_given_up = False
-    while len(answer) < _MOST_ANSWER_BYTES:
-        link.settimeout(1 if has_given_up else max(limit.remaining(), 0.001))
-        try:
-            arrived = _receive(link, _MOST_ANSWER_BYTES)
-        except TimeoutError:
-            if has_given_up:
-                raise
-            if has_given_up := limit.remaining() <= 0:
-                # Only rank 0 knows who is missing.
-                link.sendall(limit.error("").explanation.encode())
-            continue
-        if not arrived:
-            break
-        answer += arrived
-    return answer
-
-
-def _read_answer(
-    answer: bytes, link: socket.socket, rank: int, use_address: Callable[[str], None]
-) -> bytes:
-    _, code, their_ip = _ANSWER.unpack_from(answer)
-    body = answer[_ANSWER.size :]
-    if code:
-        explanation, peers = json.loads(body)
-        raise HcclError(code, explanation=explanation, rank=rank, peers=peers)
-    if link.family != socket.AF_UNIX:
-        own = _own_ip(link)
-        use_address(their_ip.rstrip(b"\0").decode() if own.is_loopback else str(own))
-    return body
+def _send(link: socket.socket, line: bytes) -> None:
+    """A connection that has failed is dropped when it is next read."""
+    with addresses.caught():
+        link.sendall(line + b"\n", socket.MSG_NOSIGNAL)

@@ -2,46 +2,149 @@
 
 from __future__ import annotations
 
-import itertools
+import errno
+import os
 import time
 
 from .. import _backend, _core
 from .._communicator import Communicator
 from .._enums import HcclResult
 from .._errors import HcclError
-from . import launchers, store
+from . import addresses, launchers, store, store_client
+from .launchers import Placement
+from .limit import Limit
+from .rendezvous import Met, Rendezvous, repeated
+from .variables import bad_environment, number, text
 
-_calls = itertools.count()
+# How long rank 0 stays to tell the others that the init has failed.
+_FAILURE_SECONDS = 2.0
+
 _from_table: Communicator | None = None
 
 
 def join(timeout: float | None, config: _core.HcclCommConfig | None) -> Communicator:
     """Meet the other ranks."""
     place = launchers.detect()
-    limit = store.Limit(timeout)
-    if isinstance(place, launchers.TablePlacement) or place.size > 1:
+    if place.size != 1:
         Communicator._job_rank = place.rank
-    if isinstance(place, launchers.TablePlacement):
-        return _join_by_table(place, limit, timeout, config)
-    device = _backend.device_for(place.local_rank, place.local_rank_source)
-    if _core.current_device() != device:
-        _core.set_device(device)
+    try:
+        limit = Limit(timeout, place.source)
+        return (_join_by_table if place.table else _join_by_root_info)(
+            place, limit, timeout, config
+        )
+    except HcclError as error:
+        error.rank = place.rank
+        error.explanation = f"{error.explanation.strip().rstrip('.')} ({place.source})".strip()
+        raise
 
-    def use_address(ip: str) -> None:
-        if _backend.load().is_engine:
-            _core.set_default_address(ip)
 
-    root_info = store.deliver(place, next(_calls), limit, use_address)
+def _join_by_root_info(
+    place: Placement, limit: Limit, timeout: float | None, config: _core.HcclCommConfig | None
+) -> Communicator:
+    # A root info needs a device. Where no variable has the local rank, the rendezvous finds it.
+    if place.local_rank_variable:
+        _backend.thread_device(number(place.local_rank_variable) or 0, place.local_rank_variable)
+    elif place.rank == 0:
+        _backend.thread_device(0, "the local rank")
+    root_info, local_rank = _meet(place, limit)
+    device = _backend.thread_device(local_rank, "this rank's place on its machine")
     return Communicator._made(
         place.size, root_info, None, place.rank, device, timeout, config, range(place.size)
     )
 
 
+def _meet(place: Placement, limit: Limit) -> Met:
+    if place.size == 1:
+        return Met(bytes(_core.get_root_info()), 0)
+    access = store.Access(place.job)
+    if place.spans_machines:
+        address_variable, port_variable = place.master_variables
+        host = addresses.master_host(address_variable)
+        if text("TORCHELASTIC_USE_AGENT_STORE") == "True":
+            return _meet_under_torchrun(host, place, limit)
+        access = store.Access(place.job, host, addresses.store_port(port_variable), *_core.secret())
+    try:
+        return (_follow if place.rank else _lead)(access, place, limit)
+    except OSError as error:
+        if error.errno is None:  # A signal handler's.
+            raise
+        explanation = f"the root info could not be delivered: {error}"
+        if error.errno == errno.EMFILE:
+            explanation += f"; the limit is {os.sysconf('SC_OPEN_MAX')} descriptors (ulimit -n)"
+        raise HcclError(HcclResult.HCCL_E_SYSCALL, explanation=explanation) from None
+
+
+def _meet_under_torchrun(host: str, place: Placement, limit: Limit) -> Met:
+    from datetime import timedelta
+
+    try:
+        import torch.distributed as dist
+    except ImportError as error:
+        raise bad_environment(
+            f"ranks under torchrun meet through its store, which needs torch here too ({error}); "
+            "install it, or unset TORCHELASTIC_USE_AGENT_STORE to use a port of hccl4py's own"
+        ) from None
+    port = number("MASTER_PORT", 1, 65535) or 0
+    try:
+        client = dist.TCPStore(host, port, timeout=timedelta(seconds=max(limit.remaining(), 1)))
+        rendezvous = Rendezvous(
+            dist.PrefixStore("hccl4py/init", client), host, place.rank, range(place.size), limit
+        )
+        return rendezvous.follow() if place.rank else rendezvous.lead()
+    except dist.DistError as error:
+        raise HcclError(
+            HcclResult.HCCL_E_TCP_CONNECT,
+            explanation=f"torchrun's store at {host} port {port} failed: {error}",
+        ) from error
+
+
+def _lead(access: store.Access, place: Placement, limit: Limit) -> Met:
+    try:
+        server = store.Server(access)
+    except OSError as error:
+        if error.errno not in (errno.EADDRINUSE, errno.EACCES):
+            raise
+        if not access.host:
+            raise repeated(0) from None
+        state = "taken" if error.errno == errno.EADDRINUSE else "reserved for root"
+        raise bad_environment(
+            f"port {access.port} is {state} on rank 0's machine; set HCCL4PY_PORT"
+        ) from None
+    with server:
+        try:
+            met = Rendezvous(server, access.host, 0, range(place.size), limit).lead(server.serve)
+        except HcclError as error:
+            server.finish(_FAILURE_SECONDS)
+            if access.host and error.result == HcclResult.HCCL_E_TIMEOUT:
+                error.explanation += f", which should come to {access.host} port {access.port}"
+            raise
+        server.finish(max(limit.remaining(), _FAILURE_SECONDS))
+        return met
+
+
+def _follow(access: store.Access, place: Placement, limit: Limit) -> Met:
+    """Rank 0 may not be there yet, may still be in its last init, or may be trying again."""
+    where = f" at {access.host} port {access.port}" if access.host else ""
+    told = ""
+    while True:
+        try:
+            with store_client.Client(access, limit) as client:
+                return Rendezvous(
+                    client, access.host, place.rank, range(place.size), limit
+                ).follow()
+        except store_client.AbsentError as absence:
+            reason = str(absence)
+        state = f"missing: rank 0{where}" + f"; {reason}" * bool(reason)
+        if limit.remaining() <= 0:
+            raise limit.error(state, [0])
+        # A reason may be a mistake that no wait will mend, so it is shown at once.
+        if (reason and not told) or (place.rank == 1 and limit.is_warning_due()):
+            limit.warn(told := state)
+        time.sleep(limit.pause(place.size))
+
+
 def _join_by_table(
-    place: launchers.TablePlacement,
-    limit: store.Limit,
-    timeout: float | None,
-    config: _core.HcclCommConfig | None,
+    place: Placement, limit: Limit, timeout: float | None, config: _core.HcclCommConfig | None
 ) -> Communicator:
     global _from_table
     if (first := _from_table) is not None and first.handle:
@@ -51,30 +154,26 @@ def _join_by_table(
             first.size, root_info, None, first.rank, first.device, timeout, config, first.ranks
         )
     size, _, physical_device, local_rank = _await_table(place, limit)
-    device = _device_for(physical_device, local_rank)
+    # A table names physical devices.
+    physical = _backend.physical_devices()
+    wanted = physical.index(physical_device) if physical_device in physical else local_rank
+    device = _backend.thread_device(wanted, "this rank's place on its server")
     comm = Communicator._made(
-        size, None, place.path, place.rank, device, timeout, config, range(size)
+        size, None, place.table, place.rank, device, timeout, config, range(size)
     )
     if _core.needs_device_memory():
         _from_table = comm
     return comm
 
 
-def _await_table(place: launchers.TablePlacement, limit: store.Limit) -> tuple[int, int, int, int]:
+def _await_table(place: Placement, limit: Limit) -> tuple[int, int, int, int]:
     """Return its numbers of ranks and servers, and this rank's device and place on its server."""
     while True:
         try:
-            return _core.read_rank_table(place.path, "", place.rank)
+            return _core.read_rank_table(place.table, "", place.rank)
         except HcclError as error:
             if error.result != HcclResult.HCCL_E_AGAIN:
                 raise
             if limit.remaining() <= 0:
                 raise limit.error(error.explanation) from None
         time.sleep(0.1)
-
-
-def _device_for(physical_device: int, local_rank: int) -> int:
-    """A table names physical devices."""
-    if physical_device in (physical := launchers.physical_devices()):
-        return physical.index(physical_device)
-    return _backend.device_for(local_rank, "this rank's place on its server")

@@ -48,7 +48,8 @@ def show() -> int:
     )
     for name, value in sorted(os.environ.items()):
         if name.startswith(_VARIABLE_PREFIXES):
-            print(f"{'environment':16}{name}={value!r}")
+            shown = "(hidden)" if name == "HCCL4PY_SECRET" else repr(value)
+            print(f"{'environment':16}{name}={shown}")
     line("chosen", lambda: "{}, because {}".format(*_backend.choose()))
     if not line("back end", describe_backend):
         return 1

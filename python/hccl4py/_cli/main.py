@@ -15,6 +15,8 @@ from .._errors import HcclError
 from .._launch import processes, run
 from . import bench, exercise, info, selftest
 
+_CHIPS = ("a2", "a3", "950")
+
 
 def _whole(least: int, most: int = 2**31) -> Callable[[str], int]:
     def parse(text: str) -> int:
@@ -25,6 +27,12 @@ def _whole(least: int, most: int = 2**31) -> Callable[[str], int]:
         return int(text)
 
     return parse
+
+
+def _seconds(text: str) -> float:
+    if not re.fullmatch(r"\d+\.?\d*s?|\.\d+s?", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds")
+    return float(text.removesuffix("s"))
 
 
 def _size(text: str) -> int:
@@ -45,7 +53,16 @@ def _run_command(arguments: argparse.Namespace) -> int:
         command = ["-m", *command, *arguments.script]
     elif not os.path.exists(command[0]):
         arguments.parser.error(f"there is no script {command[0]!r}")
-    return run.run(arguments.ranks, [sys.executable, *command], arguments.tag)
+    rehearsal = {"HCCL4PY_CHIP": arguments.chip, "HCCL4PY_BACKEND": "host"}
+    return run.run(
+        run.Options(
+            arguments.ranks,
+            [sys.executable, *command],
+            arguments.tag,
+            arguments.grace,
+            rehearsal if arguments.chip else {},
+        )
+    )
 
 
 def _bench_command(arguments: argparse.Namespace) -> int:
@@ -111,6 +128,16 @@ def _make_parser() -> argparse.ArgumentParser:
         "--tag", action="store_true", help="start each line of output with its rank"
     )
     command.add_argument(
+        "--chip", choices=_CHIPS, type=str.lower, help="rehearse on CPUs, as strictly as this chip"
+    )
+    command.add_argument(
+        "--grace",
+        type=_seconds,
+        default=30.0,
+        metavar="SECONDS",
+        help="how long ranks get to end after a signal, before they are killed (30)",
+    )
+    command.add_argument(
         "-m", dest="module", nargs=argparse.REMAINDER, help="a module, and its arguments"
     )
     command.add_argument("script", nargs=argparse.REMAINDER, help="a script, and its arguments")
@@ -160,9 +187,7 @@ def _make_parser() -> argparse.ArgumentParser:
 
     command = add("check-table", "judge a rank table without starting a job", _check_table_command)
     command.add_argument("file")
-    command.add_argument(
-        "--chip", choices=("a2", "a3", "950"), type=str.lower, help="be as strict as this chip"
-    )
+    command.add_argument("--chip", choices=_CHIPS, type=str.lower, help="be as strict as this chip")
 
     add("sdk", "print the directory of the C SDK, for ASCEND_HOME_PATH", _sdk_command)
     return parser

@@ -10,7 +10,6 @@ import time
 from dataclasses import dataclass, field
 
 from .. import _backend, _core
-from .._bootstrap import launchers
 from .._communicator import Communicator
 from .._enums import HcclDataType, HcclReduceOp, HcclResult
 from .._errors import HcclError
@@ -111,7 +110,7 @@ def _be_rank(world: Communicator, chip: str, table: str | None) -> _Report:
 
 def _make_table(size: int, chip: str) -> dict[str, object] | None:
     """Return a rank table for this machine, unless it would need the NPUs' real addresses."""
-    devices = launchers.physical_devices() if not _backend.load().is_engine else []
+    devices = _backend.physical_devices() if not _backend.load().is_engine else []
     devices = devices[:size] if len(devices) >= size else list(range(size))
     if chip != "950":
         listed = [

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
 import secrets
 import signal
 import socket
 import subprocess
+import termios
 from collections.abc import Mapping
+
+from .. import _core
 
 MOST_RANKS = 1024
 
@@ -17,7 +21,10 @@ def rank_environments(size: int) -> list[dict[str, str]]:
     """Return the variables to add for each rank of a new job on this machine."""
     # A job id or port that is inherited from an outer job would make two inner ones clash.
     chosen: Mapping[str, str] = {} if "RANK" in os.environ else os.environ
-    threads = max(1, len(os.sched_getaffinity(0)) // size)
+    cores = len(os.sched_getaffinity(0))
+    if quota := _core.cpu_quota_millicores():
+        cores = min(cores, quota // 1000)
+    threads = max(1, cores // size)
     shared = {
         "WORLD_SIZE": str(size),
         "LOCAL_WORLD_SIZE": str(size),
@@ -26,6 +33,10 @@ def rank_environments(size: int) -> list[dict[str, str]]:
         "MASTER_PORT": chosen.get("MASTER_PORT") or str(_free_port()),
         "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads)),
     }
+    if (
+        "TORCHELASTIC_USE_AGENT_STORE" in os.environ
+    ):  # An outer torchrun's store is not at this port.
+        shared["TORCHELASTIC_USE_AGENT_STORE"] = "False"
     return [{**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(size)]
 
 
@@ -44,6 +55,17 @@ def describe_exit(status: int) -> str:
     return f"was killed by signal {-status}"
 
 
+def enter_group(group: int) -> None:
+    """In a rank: join the job's process group, and give up the controlling terminal.
+
+    The kernel stops a process that touches its controlling terminal from outside the foreground
+    group. Without one, a rank can use a terminal on its standard streams like any other file.
+    """
+    os.setpgid(0, group)
+    with contextlib.suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
+        fcntl.ioctl(terminal, termios.TIOCNOTTY)
+
+
 class Group(contextlib.AbstractContextManager["Group"]):
     """A process group that dies with this process, even if this one is killed outright.
 
@@ -52,7 +74,11 @@ class Group(contextlib.AbstractContextManager["Group"]):
 
     def __init__(self) -> None:
         self._guardian = subprocess.Popen(
-            ["/bin/sh", "-c", "trap '' INT TERM HUP; echo; read _; kill -KILL 0"],
+            [
+                "/bin/sh",
+                "-c",
+                "trap '' INT TERM HUP QUIT TSTP USR1 USR2; echo; read _; kill -KILL 0",
+            ],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,

@@ -20,7 +20,7 @@ from typing import Any
 from .._bootstrap import init
 from .._enums import HcclResult
 from .._errors import HcclError
-from . import first_cause, processes
+from . import first_cause, pickling, processes
 
 _EXIT_SECONDS = 5.0
 
@@ -87,12 +87,7 @@ def run_ranks(
     """Do what spawn() says."""
     if not 1 <= operator.index(size) <= processes.MOST_RANKS:
         raise ValueError(f"nranks is {size}, but must be from 1 to {processes.MOST_RANKS}")
-    try:
-        call = pickle.dumps((fn, args))
-    except Exception as error:
-        raise TypeError(
-            f"fn and args must pickle, so define fn at the top level of a module: {error}"
-        ) from error
+    call = pickling.pickle_call(fn, args)
     deadline = time.monotonic() + (timeout or float("inf"))
     context = multiprocessing.get_context("spawn")
     ranks: list[_Rank] = []
@@ -100,7 +95,11 @@ def run_ranks(
         for number, environment in enumerate(processes.rank_environments(size)):
             ours, theirs = context.Pipe()
             cleanup.enter_context(ours)
-            with theirs, _inherited("OMP_NUM_THREADS", environment):
+            with (
+                theirs,
+                _inherited("OMP_NUM_THREADS", environment),
+                pickling.main_hidden_unless_importable(),
+            ):
                 process = context.Process(
                     target=_be_rank, args=(group.id, environment, theirs), name=f"rank-{number}"
                 )
@@ -179,7 +178,7 @@ def _time_out(running: list[_Rank], timeout: float | None) -> HcclError:
 
 
 def _be_rank(group: int, environment: dict[str, str], pipe: Connection) -> None:
-    os.setpgid(0, group)
+    processes.enter_group(group)
     os.environ.update(environment)
     os.environ.pop("HCCL4PY_REPORT_SOCKET", None)  # That of an outer job's rank.
     lock = threading.Lock()
@@ -191,17 +190,18 @@ def _be_rank(group: int, environment: dict[str, str], pipe: Connection) -> None:
             pipe.send((kind, time.monotonic(), payload, text))
 
     comm = None
+    dumps: pickling.Dumps = pickle.dumps
     try:
         call = pipe.recv_bytes()
         threading.Thread(target=_answer_where, args=(pipe, tell), daemon=True).start()
-        fn, args = pickle.loads(call)
+        fn, args, dumps = pickling.unpickle_call(call)
         comm = init()
         result = fn(comm, *args)
         comm.close()
-        tell("result", pickle.dumps(result))
+        tell("result", dumps(result))
     except BaseException as error:
         # The parent hears of the cause before the other ranks can notice anything.
-        payload = _pickle_error(error, environment["RANK"]), first_cause.Report.of(error)
+        payload = _pickle_error(error, environment["RANK"], dumps), first_cause.Report.of(error)
         tell("error", pickle.dumps(payload), traceback.format_exc())
         if comm is not None:
             comm.abort()
@@ -215,11 +215,11 @@ def _answer_where(pipe: Connection, tell: Callable[..., None]) -> None:
         tell("stack", text=f"at {frame.filename}:{frame.lineno} ({frame.line})")
 
 
-def _pickle_error(error: BaseException, rank: str) -> bytes:
+def _pickle_error(error: BaseException, rank: str, dumps: pickling.Dumps) -> bytes:
     if isinstance(error, SystemExit):  # Raised again, it would end the parent in silence.
         error = RuntimeError(f"rank {rank} called sys.exit({error.code!r}) before it had returned")
     try:
-        payload = pickle.dumps(error)
+        payload = dumps(error)
         pickle.loads(payload)
     except Exception:
         # pytest's own outcomes are among those that do not survive the trip.

@@ -8,13 +8,14 @@ from collections import deque
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from torch.distributed import DistBackendError
+from torch.distributed import DistBackendError, PrefixStore, TCPStore
 
 from .. import _backend, _core, _exit
-from .._bootstrap import launchers
+from .._bootstrap import variables
+from .._bootstrap.limit import Limit
+from .._bootstrap.rendezvous import Rendezvous
 from .._communicator import Communicator
 from .._errors import HcclError
-from ._rendezvous import Rendezvous
 
 if TYPE_CHECKING:
     from ._calls import Call
@@ -52,25 +53,25 @@ class Group:
 
     def _open(self, options: Any) -> Communicator:
         timeout = options.timeout.total_seconds() or None
-        job_rank = self.ranks[self.rank]
-        device = _core.current_device()
-        if device is None:
-            local_rank = launchers.number("LOCAL_RANK")
-            device = (
-                _backend.device_for(job_rank, "LOCAL_RANK is not set and the rank")
-                if local_rank is None
-                else _backend.device_for(local_rank, "LOCAL_RANK")
-            )
-            _core.set_device(device)
+        if (local_rank := variables.number("LOCAL_RANK")) is not None:
+            device = _backend.thread_device(local_rank, "LOCAL_RANK")
+        else:
+            device = _backend.thread_device(self.ranks[self.rank], "with no LOCAL_RANK, the rank")
         config = _core.config_init()
         # A job has one world, but may have dozens of other groups.
         is_world = not options.global_ranks_in_group
-        if not (is_world or _core.needs_device_memory() or launchers.text("HCCL_BUFFSIZE")):
+        if not (is_world or _core.needs_device_memory() or variables.text("HCCL_BUFFSIZE")):
             config.hcclBufferSize = max(2, self.size // 4)
-        with Rendezvous(options.store, self.rank, self.ranks, timeout).root_info() as root_info:
-            return Communicator._made(
-                self.size, root_info, None, self.rank, device, timeout, config, self.ranks
-            )
+        # Disjoint groups may share a name, and so a store.
+        store = PrefixStore(f"hccl4py/{self.ranks[0]}", options.store)
+        rendezvous = Rendezvous(store, _host_of(store), self.rank, self.ranks, Limit(timeout))
+        root_info, _ = rendezvous.follow() if self.rank else rendezvous.lead()
+        comm = Communicator._made(
+            self.size, root_info, None, self.rank, device, timeout, config, self.ranks
+        )
+        if self.rank == 0:
+            rendezvous.forget()
+        return comm
 
     def error(self, call: str, cause: str) -> Exception:
         """Return the error for a call that failed."""
@@ -107,3 +108,9 @@ class Group:
         """Free the communicator. As at exit, a call that nobody answers does not keep it."""
         self.comm._leave(_exit.GRACE_SECONDS)
         self.kept.clear()
+
+
+def _host_of(store: Any) -> str:
+    while isinstance(store, PrefixStore):
+        store = store.underlying_store
+    return str(store.host) if isinstance(store, TCPStore) else ""

@@ -207,7 +207,7 @@ HcclResult Hccl4pyCommGetMember(HcclComm comm, uint32_t rank, Hccl4pyMember* mem
     const Topology& layout = communicator->layout();
     if (rank >= layout.size()) fail(HCCL_E_PARA, "the communicator has no rank ", rank);
     const Member& found = layout.member(rank);
-    *required(member, "member") = {static_cast<uint32_t>(found.job_rank),
+    *required(member, "member") = {found.job_rank,
                                    static_cast<uint32_t>(layout.local_rank_of(rank)), found.device,
                                    layout.is_local(rank) ? found.pid : 0};
   });

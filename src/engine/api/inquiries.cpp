@@ -8,6 +8,8 @@
 #include "rank_table/rank_table.h"
 #include "rehearsal/support_matrix.h"
 #include "rendezvous/interface.h"
+#include "rendezvous/secret.h"
+#include "support/cpu_quota.h"
 
 using namespace hccl4py::engine;
 
@@ -48,6 +50,19 @@ HcclResult Hccl4pyReadRankTable(const char* path, const char* chip, uint32_t ran
 
 HcclResult Hccl4pySetDefaultAddress(const char* ip) {
   return hccl_call([&] { set_default_address(required(ip, "ip")); });
+}
+
+HcclResult Hccl4pyGetSecret(const char** secret, const char** advice) {
+  return hccl_call([&] {
+    thread_local Secret handed_out;
+    handed_out = load_secret();
+    *required(secret, "secret") = handed_out.value.c_str();
+    *required(advice, "advice") = handed_out.advice.c_str();
+  });
+}
+
+HcclResult Hccl4pyGetCpuQuota(uint64_t* millicores) {
+  return hccl_call([&] { *required(millicores, "millicores") = read_cpu_quota().millicores; });
 }
 
 HcclResult Hccl4pyRegisterElement(const char* name, uint64_t bytes, uint32_t parts,

@@ -6,8 +6,10 @@
 #include <fstream>
 #include <set>
 
+#include "launchers.h"
 #include "rehearsal/rules.h"
 #include "rendezvous/interface.h"
+#include "rendezvous/secret.h"
 #include "support/environment.h"
 #include "support/error.h"
 #include "support/memory_file.h"
@@ -17,16 +19,6 @@ namespace {
 
 constexpr size_t kMostTableBytes = 64 * kMiB;
 constexpr uint16_t kDefaultPort = 60000;
-
-// MPICH's launcher names no job, but a machine's ranks all have a socket to the same process.
-uint64_t hydra_proxy() {
-  const auto descriptor = parse_number(environment_text("PMI_FD").value_or(""));
-  ucred proxy{};
-  socklen_t length = sizeof proxy;
-  if (descriptor)
-    getsockopt(static_cast<int>(*descriptor), SOL_SOCKET, SO_PEERCRED, &proxy, &length);
-  return static_cast<uint64_t>(proxy.pid);
-}
 
 }  // namespace
 
@@ -59,8 +51,11 @@ size_t RankTable::server_count() const {
 
 Endpoint RankTable::endpoint(const std::string& name, const std::string& job) const {
   Endpoint endpoint;
-  endpoint.token = Digest(digest).add(name).add(job);
-  endpoint.place = Digest(endpoint.token).add(geteuid()).add(hydra_proxy());
+  endpoint.token = endpoint.job = Digest(digest).add(name).add(job);
+  endpoint.place = Digest(endpoint.job).add(geteuid()).add(hydra_proxy());
+  endpoint.source_of_ranks = environment_text("RANK_TABLE_FILE")
+                                 ? " of the rank table (RANK_TABLE_FILE and RANK_ID)"
+                                 : " of the rank table";
   endpoint.advice_on_repeats =
       "; if two jobs use this rank table, give each its own HCCL4PY_JOB_ID";
   if (server_count() == 1 || !chosen_interface()) return endpoint;
@@ -77,19 +72,21 @@ Endpoint RankTable::endpoint(const std::string& name, const std::string& job) co
          "); add its IP address, or unset HCCL_IF_IP and HCCL_SOCKET_IFNAME to run on one machine");
   }
   endpoint.serving = Endpoint::Serving::kRankZero;
+  const Secret secret = load_secret();
+  endpoint.token = secret.token_for(endpoint.job);
+  endpoint.advice_on_refusal = secret.advice;
   return endpoint;
 }
 
 std::string job_identity(uint64_t configured) {
   if (configured != 0) return std::to_string(configured);
   if (const auto job = environment_text("HCCL4PY_JOB_ID")) return *job;
-  // Launchers nest, and each value is the same on all of a job's machines.
+  // Launchers nest, so all count. A script may set MASTER_PORT alone, and not on every machine.
   std::string job;
-  for (const char* variable :
-       {"TORCHELASTIC_RUN_ID", "PMIX_NAMESPACE", "SLURM_JOB_ID", "SLURM_STEP_ID"}) {
-    job += environment_text(variable).value_or("") + "/";
+  for (const Launcher& launcher : kLaunchers) {
+    if (const auto first = environment_text(launcher.job[0]))
+      job += concat(*first, "/", environment_text(launcher.job[1]).value_or(""), "/");
   }
-  if (environment_text("TORCHELASTIC_RUN_ID")) job += environment_text("MASTER_PORT").value_or("");
   return job;
 }
 

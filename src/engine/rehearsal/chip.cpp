@@ -11,7 +11,7 @@ namespace {
 constexpr std::array<ChipProfile, 4> kChips{{
     {"", "the host engine", "Hccl4pyHost"},
     {"a2", "Atlas A2", "Ascend910B3"},
-    {"a3", "Atlas A3", "Ascend910_9392"},
+    {"a3", "Atlas A3", "Ascend910_9392", 16},
     {.setting = "950",
      .product = "Ascend 950",
      .soc = "Ascend950PR_9599",

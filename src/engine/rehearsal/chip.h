@@ -19,6 +19,7 @@ struct ChipProfile {
   const char* setting;  // The value of HCCL4PY_CHIP.
   const char* product;
   const char* soc;
+  uint32_t devices = 8;  // In one server.
   uint32_t config_capability = HCCL_COMM_CONFIG_RESERVED;
   HcclResult null_config = HCCL_E_PARA;
   HcclResult send_to_self = HCCL_E_PARA;

@@ -36,9 +36,9 @@ void check_table_path(Chip chip, const std::string& path) {
 }
 
 void check_table_device(const std::string& path, Rank rank, uint32_t listed_device) {
-  if (rehearsing() && static_cast<int32_t>(listed_device) != require_device()) {
+  if (rehearsing() && static_cast<int32_t>(listed_device) != physical_device(require_device())) {
     fail(HCCL_E_UNAVAIL, "rank table ", in_quotes(path), " gives rank ", rank, " the device_id ",
-         listed_device, ", but this thread's device is ", require_device());
+         listed_device, ", but this thread's device is ", physical_device(require_device()));
   }
 }
 
@@ -66,10 +66,10 @@ void check_devices_differ(std::span<const Member> roster) {
   std::map<std::pair<Digest, int32_t>, size_t> users;
   for (size_t rank = 0; rank < roster.size(); ++rank) {
     const auto [other, is_first] =
-        users.emplace(std::pair(roster[rank].machine, roster[rank].device), rank);
+        users.emplace(std::pair(roster[rank].machine, roster[rank].physical_device), rank);
     if (!is_first) {
       fail(HCCL_E_PARA, "ranks ", other->second, " and ", rank, " are both on device ",
-           roster[rank].device, ", and a chip needs one device for each rank");
+           roster[rank].physical_device, ", and a chip needs one device for each rank");
     }
   }
 }

@@ -6,6 +6,7 @@
 #include <system_error>
 #include <thread>
 
+#include "rendezvous/handshake.h"
 #include "rendezvous/interface.h"
 #include "rendezvous/server.h"
 #include "rendezvous/socket.h"
@@ -21,6 +22,13 @@ constexpr Duration kWatchInterval = 50ms;
        "made it lives, for at most HCCL_CONNECT_TIMEOUT. Get a new one for each communicator");
 }
 
+[[noreturn]] void fail_foreign(const Endpoint& endpoint) {
+  if (endpoint.serving == Endpoint::Serving::kStanding) fail_used_up();
+  if (!endpoint.remote) fail_protocol();
+  fail(HCCL_E_UNAVAIL, "another program listens at ", describe(*endpoint.remote),
+       ", where rank 0 should be; give the job another host_port in the rank table");
+}
+
 }  // namespace
 
 void InitDeadline::check() const {
@@ -29,8 +37,7 @@ void InitDeadline::check() const {
 }
 
 // Brief at first, since the ranks of a job mostly start together.
-void InitDeadline::pause() const {
-  check();
+void InitDeadline::sleep() const {
   std::this_thread::sleep_for(
       std::clamp<Duration>((Clock::now() - start) / 8, 100us, kWatchInterval));
 }
@@ -41,23 +48,25 @@ RendezvousClient::RendezvousClient(const Endpoint& endpoint, uint32_t size, uint
       rank_(rank),
       name_(endpoint.names.empty() ? rank : endpoint.names[rank]),
       deadline_(deadline) {
-  const bool is_standing = endpoint.serving == Endpoint::Serving::kStanding;
   if (endpoint.serving == Endpoint::Serving::kRankZero && rank == 0) offer_to_serve(endpoint);
-  for (int attempt = 1;; ++attempt) {
+  for (;;) {
     if (endpoint.serving == Endpoint::Serving::kFirstClient) offer_to_serve(endpoint);
-    if (try_connect(endpoint)) return;
-    // A standing server that drops a client time after time does not know its token.
-    if (is_standing && attempt == 20) fail_used_up();
-    try {
-      deadline.pause();
-    } catch (const Error& reason) {
-      if (reason.result() != HCCL_E_TIMEOUT) throw;
-      fail(HCCL_E_TIMEOUT, "init timed out on rank ", name_, " (", reason.what(),
-           "); nobody admitted it",
-           endpoint.remote ? concat(" at ", describe(*endpoint.remote),
-                                    ", where rank 0 should be, with the same table and job id")
-                           : "");
-    }
+    if (try_connect(endpoint) && shake_hands(endpoint)) return;
+    socket_ = {};
+    check_deadline(endpoint);
+    deadline.sleep();
+  }
+}
+
+void RendezvousClient::check_deadline(const Endpoint& endpoint) const {
+  try {
+    deadline_.check();
+  } catch (const Error& reason) {
+    if (reason.result() != HCCL_E_TIMEOUT) throw;
+    const bool is_table = endpoint.serving == Endpoint::Serving::kRankZero;
+    fail(HCCL_E_TIMEOUT, "init timed out on rank ", name_, " (", reason.what(),
+         "); nobody admitted it", endpoint.remote ? " at " + describe(*endpoint.remote) : "",
+         is_table ? ", where rank 0 should be, with the same table and job id" : "");
   }
 }
 
@@ -78,29 +87,62 @@ bool RendezvousClient::try_connect(const Endpoint& endpoint) {
   socket_ = start_connection(endpoint.remote.value_or(endpoint.local()));
   int error_number = socket_ ? 0 : errno;
   if (socket_ && endpoint.remote) {
-    try {
-      while (!wait_for(socket_, POLLOUT, kWatchInterval)) deadline_.check();
-    } catch (const Error& reason) {
-      if (reason.result() != HCCL_E_TIMEOUT) throw;
-      fail(HCCL_E_TIMEOUT, "init timed out on rank ", name_, " (", reason.what(),
-           "); no answer from ", describe(*endpoint.remote));
-    }
-    socklen_t length = sizeof error_number;
-    getsockopt(socket_.get(), SOL_SOCKET, SO_ERROR, &error_number, &length);
+    while (!wait_for(socket_, POLLOUT, kWatchInterval)) check_deadline(endpoint);
+    error_number = finish_connection(socket_);
   }
   if (is_standing && error_number == ECONNREFUSED) fail_used_up();
-  if (is_standing && error_number != 0 && endpoint.remote) {
-    fail(HCCL_E_TCP_CONNECT, "cannot reach the maker of root_info at ", describe(*endpoint.remote),
-         ": ", std::generic_category().message(error_number));
+  // Rank 0's machine may be late, but waiting brings no route.
+  if (endpoint.remote && (is_standing ? error_number != 0 : error_number == ENETUNREACH)) {
+    fail(HCCL_E_TCP_CONNECT, "cannot reach ",
+         is_standing ? "the maker of root_info" : "rank 0's host_ip", " at ",
+         describe(*endpoint.remote), ": ", std::generic_category().message(error_number));
   }
   if (error_number != 0) return false;
   if (!endpoint.remote && !credentials_of(socket_).is_same_user) {
     fail(HCCL_E_PARA, "the rendezvous belongs to another user; all ranks must run as the same one");
   }
-  if (!send_all(socket_, to_bytes(Hello{kProtocol, endpoint.token, size_, rank_}))) return false;
-  const auto answer = next_frame();
-  if (answer && answer->kind != Frame::kWelcome) fail_protocol();
-  return answer.has_value();
+  return true;
+}
+
+// False if the server has dropped the connection, or is of another job, which may soon be gone.
+bool RendezvousClient::shake_hands(const Endpoint& endpoint) {
+  Digest challenge = kNoChallenge;
+  if (endpoint.remote) {
+    const auto opening = unproven_frame(endpoint);
+    if (!opening) return false;
+    if (opening->kind != Frame::kChallenge || opening->body.size() != sizeof challenge)
+      fail_foreign(endpoint);
+    challenge = from_bytes<Digest>(opening->body);
+  }
+  const Hello hello = Hello::make(endpoint, challenge, size_, rank_);
+  const auto answer = send_all(socket_, to_bytes(hello)) ? unproven_frame(endpoint) : std::nullopt;
+  if (!answer) return false;
+  if (answer->kind == Frame::kRefusal &&
+      answer->code == static_cast<uint32_t>(Refusal::kOtherJob)) {
+    if (endpoint.serving == Endpoint::Serving::kStanding) fail_used_up();
+    return false;
+  }
+  if (answer->kind != Frame::kWelcome ||
+      answer->body != to_bytes(hello.servers_proof(endpoint, challenge))) {
+    fail(HCCL_E_PARA, "rank ", name_, " and the process",
+         endpoint.remote ? " at " + describe(*endpoint.remote) : "",
+         " that serves the rendezvous have different secrets. ", endpoint.advice_on_refusal);
+  }
+  return true;
+}
+
+// None at the end of the stream.
+std::optional<Frame> RendezvousClient::unproven_frame(const Endpoint& endpoint) {
+  for (;;) {
+    try {
+      if (auto frame = Frame::take(buffer_, sizeof(Mac))) return frame;
+    } catch (const Error&) {
+      fail_foreign(endpoint);
+    }
+    check_deadline(endpoint);
+    if (wait_for(socket_, POLLIN, kWatchInterval) && !receive_some(socket_, buffer_, SIZE_MAX))
+      return std::nullopt;
+  }
 }
 
 std::vector<std::string> RendezvousClient::gather(const std::string& share, bool is_last) {

@@ -21,8 +21,11 @@ struct InitDeadline {
 
   // Throws likewise.
   void check() const;
-  // Waits a moment, after check.
-  void pause() const;
+  void sleep() const;
+  void pause() const {
+    check();
+    sleep();
+  }
 };
 
 class RendezvousClient {
@@ -51,6 +54,9 @@ class RendezvousClient {
 
  private:
   bool try_connect(const Endpoint& endpoint);
+  bool shake_hands(const Endpoint& endpoint);
+  std::optional<Frame> unproven_frame(const Endpoint& endpoint);
+  void check_deadline(const Endpoint& endpoint) const;
   void offer_to_serve(const Endpoint& endpoint) const;
   std::optional<Frame> next_frame();
   std::optional<Frame> take_frame();

@@ -67,7 +67,7 @@ std::shared_ptr<Network> open_network(RendezvousClient& client, const Topology& 
          " has neither HCCL_IF_IP nor HCCL_SOCKET_IFNAME set");
   }
   auto network = std::make_shared<Network>(topology.rank(), topology.size(), token, interface->name,
-                                           interface->address.family() == AF_INET6);
+                                           interface->address);
   network->learn_addresses(client.gather(network->address()));
   return network;
 }

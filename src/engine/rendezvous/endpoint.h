@@ -15,6 +15,7 @@ namespace hccl4py::engine {
 struct Endpoint {
   Digest place;  // Names the local socket, so every user on the machine can see it.
   Digest token;
+  Digest job = place;  // Public too, and the same on every machine.
   // Set if the rendezvous is to be reached over TCP.
   std::optional<SocketAddress> remote{};
 
@@ -25,10 +26,11 @@ struct Endpoint {
   };
   Serving serving = Serving::kFirstClient;
 
-  // For messages: the ranks that the clients are known by, if not 0, 1, ..., and what to do about a
-  // rank that comes twice.
+  // The rest is for messages. `names` are the ranks that the clients are known by, if not 0, 1, ...
   std::vector<uint32_t> names{};
+  std::string source_of_ranks{};
   std::string advice_on_repeats{};
+  std::string advice_on_refusal{};
 
   SocketAddress local() const { return local_address("meet", place); }
 

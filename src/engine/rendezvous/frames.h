@@ -1,9 +1,8 @@
 // What is said at a rendezvous, where ranks find one another.
 //
-// A client opens with a Hello. A server that admits it answers kWelcome. Then, round after round,
-// each client sends one kShare and gets back everyone's in a kGathered, until the last. Either side
-// may end it with kFailure. Over a local socket the first kGathered also carries a fresh memory
-// file.
+// After the handshake, round after round, each client sends one kShare and gets back everyone's in
+// a kGathered, until the last. Either side may end it with kFailure. Over a local socket the first
+// kGathered also carries a fresh memory file.
 #pragma once
 
 #include <cstring>
@@ -19,20 +18,22 @@
 namespace hccl4py::engine {
 
 // Changes with any format that two ranks must share, the segment's included.
-inline constexpr uint64_t kProtocol = 0x0479'7034'6C63'6368;
-
-struct Hello {
-  uint64_t protocol;
-  Digest token;
-  uint32_t size;
-  uint32_t rank;
-};
+inline constexpr uint64_t kProtocol = 0x0579'7034'6C63'6368;
 
 struct Frame {
-  enum Kind : uint32_t { kWelcome = 1, kShare, kLastShare, kGathered, kFailure, kGiveUp };
+  enum Kind : uint32_t {
+    kWelcome = 1,
+    kChallenge,
+    kRefusal,
+    kShare,
+    kLastShare,
+    kGathered,
+    kFailure,
+    kGiveUp
+  };
 
   Kind kind;
-  uint32_t code;     // Of kFailure.
+  uint32_t code;     // Of kFailure and kRefusal.
   std::string body;  // Of kGiveUp: the limit that the client has reached.
 
   static Frame of(const Error& error) { return {kFailure, error.result(), error.encode()}; }

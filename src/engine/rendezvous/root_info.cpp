@@ -6,6 +6,7 @@
 #include "rendezvous/endpoint.h"
 #include "rendezvous/frames.h"
 #include "rendezvous/interface.h"
+#include "rendezvous/secret.h"
 #include "rendezvous/server.h"
 #include "rendezvous/socket.h"
 #include "transport/topology.h"
@@ -29,20 +30,32 @@ struct RootInfoContent {
   }
 };
 
+// A root info may travel through a store that others can read, such as torchrun's. With
+// HCCL4PY_SECRET set, that alone admits nobody.
+Endpoint endpoint_of(const RootInfoContent& content) {
+  Endpoint endpoint{.place = content.place,
+                    .token = content.token,
+                    .serving = Endpoint::Serving::kStanding,
+                    .advice_on_refusal = "Set HCCL4PY_SECRET to the same text on every rank"};
+  if (const auto secret = secret_in_environment(); secret && content.address_bytes != 0)
+    endpoint.token = secret->token_for(content.token);
+  return endpoint;
+}
+
 }  // namespace
 
 HcclRootInfo make_root_info() {
-  const Endpoint endpoint{Digest::random(), Digest::random()};
-  RootInfoContent content{kProtocol, endpoint.place, endpoint.token, machine_identity(), 0, {}, {}};
+  RootInfoContent content{kProtocol, Digest::random(), Digest::random(), machine_identity(), 0, {},
+                          {}};
   std::vector<Descriptor> listeners;
-  listeners.push_back(try_listen(endpoint.local()));
+  listeners.push_back(try_listen(endpoint_of(content).local()));
   if (const auto interface = chosen_interface()) {
     const SocketAddress address = address_of(listeners.emplace_back(listen_on(*interface)));
     content.address_bytes = address.length;
     std::memcpy(content.address.data(), address.get(), address.length);
   }
   content.checksum = content.compute_checksum();
-  start_server(std::move(listeners), endpoint);
+  start_server(std::move(listeners), endpoint_of(content));
   HcclRootInfo info{};
   std::memcpy(info.internal, &content, sizeof content);
   return info;
@@ -60,8 +73,7 @@ Endpoint read_root_info(const HcclRootInfo& info) {
     fail(HCCL_E_PARA, "root_info is damaged, or comes from another library or version; send all ",
          HCCL_ROOT_INFO_BYTES, " bytes as binary data, since they contain zeros");
   }
-  Endpoint endpoint{
-      .place = content.place, .token = content.token, .serving = Endpoint::Serving::kStanding};
+  Endpoint endpoint = endpoint_of(content);
   if (content.machine == machine_identity()) return endpoint;
   if (content.address_bytes == 0) {
     fail(HCCL_E_PARA,

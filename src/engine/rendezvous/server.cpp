@@ -6,7 +6,7 @@
 #include <deque>
 #include <map>
 
-#include "rendezvous/frames.h"
+#include "rendezvous/handshake.h"
 #include "rendezvous/socket.h"
 #include "support/memory_file.h"
 #include "support/settings.h"
@@ -15,9 +15,10 @@
 namespace hccl4py::engine {
 namespace {
 
-// Connections that have not shown the token yet. When there are too many the oldest goes; a real
-// client says hello at once, and comes again if it is dropped.
+// Connections that have proved nothing yet. When there are too many, newcomers wait in the backlog
+// until the oldest has had its time to answer. A real client comes again if it is dropped.
 constexpr size_t kMostUnauthenticated = 128;
+constexpr Duration kAnswerTime = 250ms;
 constexpr Duration kAuthenticationTime = 10s;
 // After a disagreement, clients who are slightly late still learn its cause.
 constexpr Duration kLinger = 3s;
@@ -45,6 +46,7 @@ class Server {
     bool is_local;
     bool is_own_process;
     Instant since;
+    Digest challenge;
     std::string buffer{};
     std::optional<Frame> share{};
   };
@@ -58,8 +60,11 @@ class Server {
     for (const auto& [rank, client] : clients_) watched.push_back({client.socket.get(), POLLIN, 0});
     for (const Connection& connection : unauthenticated_)
       watched.push_back({connection.socket.get(), POLLIN, 0});
-    for (const Descriptor& listener : listeners_) watched.push_back({listener.get(), POLLIN, 0});
-    poll(watched.data(), watched.size(), 500);
+    const bool is_accepting = has_room();
+    for (const Descriptor& listener : listeners_) {
+      if (is_accepting) watched.push_back({listener.get(), POLLIN, 0});
+    }
+    poll(watched.data(), watched.size(), is_accepting ? 500 : 20);
 
     size_t index = 0;
     for (auto& [rank, client] : clients_) {
@@ -71,12 +76,18 @@ class Server {
     if (size_ != 0 && absentees().empty()) gather();
     if (!clients_.empty() && warning_.is_due(Clock::now() - first_arrival_)) {
       StallWarning::print(concat("init has waited ", whole_seconds(Clock::now() - first_arrival_),
-                                 " s for ", name_ranks(absentees())));
+                                 " s for ", name_ranks(absentees()), endpoint_.source_of_ranks));
     }
   }
 
+  bool has_room() const {
+    return unauthenticated_.size() < kMostUnauthenticated ||
+           Clock::now() - unauthenticated_.front().since > kAnswerTime;
+  }
+
   void accept_from(size_t index) {
-    for (size_t count = 0; count < kMostUnauthenticated && index < listeners_.size(); ++count) {
+    for (size_t count = 0; count < kMostUnauthenticated && index < listeners_.size() && has_room();
+         ++count) {
       Descriptor socket = accept_connection(listeners_[index]);
       if (!socket) {
         if (errno != EMFILE || !wait_for(listeners_[index], POLLIN, 0s)) return;
@@ -89,8 +100,11 @@ class Server {
       }
       const bool is_local = address_of(socket).family() == AF_UNIX;
       const Credentials credentials = is_local ? credentials_of(socket) : Credentials{true, false};
-      if (credentials.is_same_user)
-        authenticate({std::move(socket), is_local, credentials.is_same_process, Clock::now()});
+      if (!credentials.is_same_user) continue;
+      const Digest challenge = is_local ? kNoChallenge : Digest::random();
+      if (!is_local) send_all(socket, Frame{Frame::kChallenge, 0, to_bytes(challenge)}.encode());
+      authenticate(
+          {std::move(socket), is_local, credentials.is_same_process, Clock::now(), challenge});
     }
   }
 
@@ -101,14 +115,23 @@ class Server {
     if (connection.buffer.size() == sizeof(Hello)) {
       const auto hello = from_bytes<Hello>(connection.buffer);
       connection.buffer.clear();
-      if (hello.protocol == kProtocol && hello.token == endpoint_.token &&
-          hello.rank < hello.size && hello.size <= kMaxRanks && !listeners_.empty()) {
+      if (hello.protocol != kProtocol || hello.job != endpoint_.job) {
+        refuse(connection, Refusal::kOtherJob);
+      } else if (!hello.is_proven(endpoint_, connection.challenge)) {
+        refuse(connection, Refusal::kOtherSecret);
+      } else if (hello.rank < hello.size && hello.size <= kMaxRanks && !listeners_.empty()) {
         admit(hello, std::move(connection));
       }
     } else if (Clock::now() - connection.since < kAuthenticationTime) {
       if (unauthenticated_.size() == kMostUnauthenticated) unauthenticated_.pop_front();
       unauthenticated_.push_back(std::move(connection));
     }
+  }
+
+  void refuse(const Connection& connection, Refusal reason) {
+    send_all(connection.socket, Frame{Frame::kRefusal, static_cast<uint32_t>(reason), {}}.encode());
+    if (reason == Refusal::kOtherSecret && !std::exchange(has_refused_, true))
+      StallWarning::print("init refused a process that does not have this rank's secret");
   }
 
   void admit(const Hello& hello, Connection client) {
@@ -132,12 +155,10 @@ class Server {
            concat("two callers joined as rank ", name(hello.rank), endpoint_.advice_on_repeats),
            {name(hello.rank)}});
     }
-    if (failure_) {
-      send_all(client.socket, *failure_);
-    } else {
-      send_all(client.socket, Frame{Frame::kWelcome, 0, {}}.encode());
-      clients_.emplace(hello.rank, std::move(client));
-    }
+    const Frame welcome{Frame::kWelcome, 0,
+                        to_bytes(hello.servers_proof(endpoint_, client.challenge))};
+    send_all(client.socket, welcome.encode() + failure_.value_or(""));
+    if (!failure_) clients_.emplace(hello.rank, std::move(client));
   }
 
   void read_from(uint32_t rank, Connection& client) {
@@ -215,6 +236,7 @@ class Server {
   uint32_t most_expected_ = 0;
   Instant first_arrival_;
   bool is_first_round_ = true;
+  bool has_refused_ = false;
   std::optional<std::string> failure_;  // The encoded failure, once there is one.
   StallWarning warning_;
 };

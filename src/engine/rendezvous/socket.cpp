@@ -6,7 +6,9 @@
 #include <unistd.h>
 
 #include <array>
+#include <cstring>
 
+#include "rendezvous/interface.h"
 #include "support/error.h"
 
 namespace hccl4py::engine {
@@ -40,6 +42,10 @@ Descriptor try_listen(const SocketAddress& address) {
   Descriptor listener = open_socket(address.family());
   if (bind(listener.get(), address.get(), address.length) == 0 && listen(listener.get(), 4096) == 0)
     return listener;
+  if (errno == EADDRNOTAVAIL) {
+    fail(HCCL_E_PARA, "cannot listen at ", describe(address),
+         ", since that is not an address of this machine; check rank 0's host_ip");
+  }
   if (errno != EADDRINUSE) fail_system(errno, "listen on a socket");
   return {};
 }
@@ -60,6 +66,18 @@ Descriptor start_connection(const SocketAddress& address) {
   opened = {};
   errno = error_number;
   return opened;
+}
+
+int finish_connection(const Descriptor& socket) {
+  int error_number = 0;
+  socklen_t length = sizeof error_number;
+  getsockopt(socket.get(), SOL_SOCKET, SO_ERROR, &error_number, &length);
+  // With nobody listening, TCP connects a socket to itself if it happens to draw that very port.
+  const SocketAddress own = address_of(socket);
+  SocketAddress peer{.length = own.length};
+  const bool is_to_itself = getpeername(socket.get(), peer.get(), &peer.length) == 0 &&
+                            std::memcmp(own.get(), peer.get(), own.length) == 0;
+  return is_to_itself ? ECONNREFUSED : error_number;
 }
 
 Descriptor accept_connection(const Descriptor& listener) {

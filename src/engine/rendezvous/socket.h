@@ -18,6 +18,8 @@ SocketAddress address_of(const Descriptor& socket);
 
 // Empty, with errno set, on failure. A TCP connection may still be on its way.
 Descriptor start_connection(const SocketAddress& address);
+// Of a TCP socket that has become writable: 0, or why there is no connection.
+int finish_connection(const Descriptor& socket);
 Descriptor accept_connection(const Descriptor& listener);
 
 struct Credentials {

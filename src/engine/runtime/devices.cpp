@@ -2,6 +2,7 @@
 
 #include <array>
 #include <mutex>
+#include <numeric>
 #include <vector>
 
 #include "rehearsal/chip.h"
@@ -21,10 +22,34 @@ struct Devices {
 
 thread_local std::optional<int32_t> thread_device;
 
+// Their physical ids.
+std::vector<int32_t> visible_devices() {
+  const auto present = static_cast<int32_t>(
+      environment_number("HCCL4PY_HOST_DEVICES", 1, kMaxDevices).value_or(chip_profile().devices));
+  const auto listed = environment_text("ASCEND_RT_VISIBLE_DEVICES");
+  std::vector<int32_t> devices;
+  if (!listed || !rehearsing()) {
+    devices.resize(static_cast<size_t>(present));
+    std::iota(devices.begin(), devices.end(), 0);
+    return devices;
+  }
+  std::istringstream items(*listed);
+  for (std::string item; std::getline(items, item, ',');) {
+    const auto device = parse_number(item);
+    if (!device || *device >= static_cast<uint64_t>(present) ||
+        (!devices.empty() && static_cast<int32_t>(*device) <= devices.back())) {
+      fail(HCCL_E_PARA, "ASCEND_RT_VISIBLE_DEVICES is ", in_quotes(*listed),
+           ", but must list devices below ", present, " in rising order, such as 0,2,3");
+    }
+    devices.push_back(static_cast<int32_t>(*device));
+  }
+  return devices;
+}
+
 void check_device(int32_t device) {
   if (device < 0 || device >= device_count()) {
     fail(ACL_ERROR_RT_INVALID_DEVICEID, "device ", device, " does not exist: there are ",
-         device_count(), " (HCCL4PY_HOST_DEVICES)");
+         device_count(), " (HCCL4PY_HOST_DEVICES, or in rehearsal ASCEND_RT_VISIBLE_DEVICES)");
   }
 }
 
@@ -42,9 +67,10 @@ std::vector<Ref<Stream>> streams_of(int32_t device) {
 
 }  // namespace
 
-int32_t device_count() {
-  return static_cast<int32_t>(
-      environment_number("HCCL4PY_HOST_DEVICES", 1, kMaxDevices).value_or(8));
+int32_t device_count() { return static_cast<int32_t>(visible_devices().size()); }
+
+int32_t physical_device(int32_t device) {
+  return visible_devices().at(static_cast<size_t>(device));
 }
 
 void set_device(int32_t device) {

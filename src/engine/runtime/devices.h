@@ -12,6 +12,8 @@ namespace hccl4py::engine {
 inline constexpr int32_t kMaxDevices = 1024;
 
 int32_t device_count();
+// In rehearsal, ASCEND_RT_VISIBLE_DEVICES renumbers the devices.
+int32_t physical_device(int32_t device);
 
 // Binds this thread, and counts as a use of the device until reset_device.
 void set_device(int32_t device);

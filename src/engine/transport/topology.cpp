@@ -9,6 +9,7 @@
 #include <fstream>
 #include <map>
 
+#include "runtime/devices.h"
 #include "support/memory_file.h"
 
 namespace hccl4py::engine {
@@ -36,9 +37,17 @@ const Digest& machine_identity() {
 }
 
 Member Member::describe_self(int32_t device, uint64_t buffer_ceiling_bytes, uint64_t job_rank) {
-  Member self{
-      machine_identity(), kernel_identity(),    process_identity(), {},     read_cpu_quota(),
-      cache_sizes(),      buffer_ceiling_bytes, getpid(),           device, job_rank};
+  Member self{machine_identity(),
+              kernel_identity(),
+              process_identity(),
+              {},
+              read_cpu_quota(),
+              cache_sizes(),
+              buffer_ceiling_bytes,
+              getpid(),
+              device,
+              engine::physical_device(device),
+              static_cast<uint32_t>(job_rank)};
   if (sched_getaffinity(0, sizeof self.cpus, reinterpret_cast<cpu_set_t*>(self.cpus.data())) != 0) {
     self.cpus.fill(UINT64_MAX);  // The machine has more processors than the mask has bits.
   }

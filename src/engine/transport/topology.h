@@ -30,7 +30,8 @@ struct Member {
   uint64_t buffer_ceiling_bytes;
   int32_t pid;
   int32_t device;
-  uint64_t job_rank;
+  int32_t physical_device;
+  uint32_t job_rank;
 
   static Member describe_self(int32_t device, uint64_t buffer_ceiling_bytes, uint64_t job_rank);
 };

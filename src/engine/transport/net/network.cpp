@@ -3,15 +3,19 @@
 #include <sched.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstring>
 
 #include "runtime/progress_thread.h"
-#include "support/clock.h"
+#include "support/settings.h"
 #include "transport/net/ucx_loader.h"
 
 namespace hccl4py::engine {
 
 static_assert(std::has_unique_object_representations_v<Packet>);
+
+// Time for several of TCP's retransmissions.
+constexpr Duration kLongestDelivery = 30s;
 
 // Owned by the wire from send until on_sent.
 struct Network::Sending {
@@ -23,12 +27,12 @@ struct Network::Sending {
 };
 
 Network::Network(Node self, size_t nodes, const Digest& token, const std::string& interface,
-                 bool ipv6)
+                 const SocketAddress& address)
     : self_(self),
       key_(Digest(token).add("network").words[0]),
       lost_(nodes),
-      wire_(
-          open_ucx_wire({interface.c_str(), ipv6, sizeof(Packet) + kLargestMessageBytes}, *this)) {
+      wire_(open_ucx_wire({interface.c_str(), address.get(), sizeof(Packet) + kLargestMessageBytes},
+                          *this)) {
   spare_payloads_.reserve(2 * kWindow);  // So that recycle cannot throw.
   // A forked child that held the connections open would hide this process's death.
   fork_hook_.emplace([this] {
@@ -42,8 +46,24 @@ Network::~Network() {
     needs_flusher_ = false;
   }
   if (flusher_.joinable()) flusher_.join();
+  if (must_deliver_) await_delivery();
   fork_hook_.reset();
   wire_.reset();
+}
+
+void Network::await_delivery() {
+  try {
+    for (const Instant start = Clock::now(); !wire_->is_delivered(); wire_->progress()) {
+      const Duration waited = Clock::now() - start;
+      if (waited > kLongestDelivery) {
+        return StallWarning::print(
+            concat("closed a communicator whose last messages had not reached another machine in ",
+                   whole_seconds(waited), " s"));
+      }
+      std::this_thread::sleep_for(std::clamp<Duration>(waited / 4, 200us, 100ms));
+    }
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): it is closing anyway.
+  }
 }
 
 void Network::connect(Node node) {

@@ -14,6 +14,7 @@
 
 #include "support/digest.h"
 #include "support/process.h"
+#include "support/socket_address.h"
 #include "transport/net/wire.h"
 #include "transport/transport.h"
 
@@ -78,7 +79,8 @@ struct Channel {
 class Network final : Wire::Listener {
  public:
   // Loads the UCX module, or fails with NOT_SUPPORT.
-  Network(Node self, size_t nodes, const Digest& token, const std::string& interface, bool ipv6);
+  Network(Node self, size_t nodes, const Digest& token, const std::string& interface,
+          const SocketAddress& address);
   Network(const Network&) = delete;
   Network& operator=(const Network&) = delete;
   ~Network();
@@ -101,6 +103,9 @@ class Network final : Wire::Listener {
   void progress(int most_turns = 8);
   // Sees what is unsent on its way, though nobody may call progress again.
   void finish_sending();
+  // Closing a connection can discard what is still on its way. If there is any such thing now, the
+  // destructor will wait for it.
+  void deliver_before_closing() { must_deliver_ = must_deliver_ || !wire_->is_delivered(); }
   int arm() {
     is_armed_ = true;
     return wire_->arm();
@@ -122,6 +127,7 @@ class Network final : Wire::Listener {
   void on_sent(void* cookie) noexcept override;
   void on_lost(Node node) noexcept override { lost_[node] = true; }
   void connect(Node node);
+  void await_delivery();
   void deliver(Channel& channel, const Packet& packet, std::span<const std::byte> payload);
 
   std::mutex mutex_;
@@ -136,6 +142,7 @@ class Network final : Wire::Listener {
   size_t unsent_ = 0;
   bool is_armed_ = false;  // The progress thread may be asleep on the wire.
   bool needs_flusher_ = false;
+  bool must_deliver_ = false;
   std::thread flusher_;
   std::unique_ptr<Wire> wire_;
   std::optional<ForkHook> fork_hook_;

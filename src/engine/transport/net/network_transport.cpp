@@ -74,8 +74,7 @@ class NetworkTransport::Queue final : public Link {
         queue->transmit(make_packet(Packet::kAck), {});
     }
     transport_.owing_.clear();
-    return state_.in_flight.empty() && remote_.unsent_acks == 0 &&
-           state_.acknowledged >= last_to_confirm_;
+    return state_.in_flight.empty() && remote_.unsent_acks == 0 && !awaits_confirmation();
   }
 
   const Message* peek() override {
@@ -104,6 +103,9 @@ class NetworkTransport::Queue final : public Link {
     while (has_arrived(count)) ++count;
     return count;
   }
+
+  // Whether a call is still waiting for the peer to take its data. Needs the network's mutex.
+  bool awaits_confirmation() const { return state_.acknowledged < last_to_confirm_; }
 
  private:
   Remote::Slot& slot_at(size_t ahead) {
@@ -155,6 +157,12 @@ NetworkTransport::NetworkTransport(std::shared_ptr<Network> network, uint64_t ch
 NetworkTransport::~NetworkTransport() {
   const std::lock_guard lock(network_->mutex());
   try {
+    // After a failure, or with a call cut short, the peer may never take what is left.
+    const auto is_cut_short = [](const auto& queue) {
+      return queue && queue->awaits_confirmation();
+    };
+    if (!has_announced_ && !channel_->failure && std::ranges::none_of(queues_, is_cut_short))
+      network_->deliver_before_closing();
     tell_contacts(make_packet(Packet::kGoodbye));
     network_->close_channel(channel_id_);
     network_->finish_sending();

@@ -2,6 +2,8 @@
 // engine, and is always built together with it.
 #pragma once
 
+#include <sys/socket.h>
+
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -29,7 +31,7 @@ class Wire {
 
   struct Options {
     const char* interface;
-    bool ipv6;
+    const sockaddr* address;  // One of the interface's.
     size_t largest_message_bytes;
   };
 
@@ -46,6 +48,9 @@ class Wire {
   virtual bool progress() = 0;
   // A descriptor that becomes readable when there is progress to make, or -1 if there is some now.
   virtual int arm() = 0;
+  // Whether the other machines have received all that has been sent, as far as that can be known
+  // without their processes' help.
+  virtual bool is_delivered() = 0;
   // The sockets of the connections made so far.
   virtual std::vector<int> sockets() = 0;
 };

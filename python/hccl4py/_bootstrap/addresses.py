@@ -1,0 +1,79 @@
+"""Rank 0's address as the user wrote it, and this machine's own address on the way there."""
+
+from __future__ import annotations
+
+import contextlib
+import ipaddress
+import re
+import socket
+from collections.abc import Iterator
+
+from .variables import bad_environment, number, text
+
+IpAddress = ipaddress.IPv4Address | ipaddress.IPv6Address
+
+_HOST_NAME = re.compile(r"([\w-]{1,63}\.)*[\w-]{1,63}\.?", re.ASCII)
+
+
+def literal(host: str) -> IpAddress | None:
+    """Return the IP address that `host` spells, None for a name."""
+    with contextlib.suppress(ValueError):
+        return ipaddress.ip_address(host.removeprefix("[").removesuffix("]"))
+    return None
+
+
+def is_loopback(host: str) -> bool:
+    """Return whether `host` means the machine that uses it."""
+    ip = literal(host)
+    return ip.is_loopback if ip else host.lower() == "localhost"
+
+
+def master_host(variable: str) -> str:
+    """Return the variable's address or name, or refuse one that can never work."""
+    host = text(variable)
+    if not host:
+        raise bad_environment(
+            f"the job spans machines, so {variable} must be the address of rank 0's"
+        )
+    ip = literal(host)
+    if ip and not (ip.is_multicast or str(ip) == "255.255.255.255"):
+        return str(ip)
+    # No top-level domain is a number, so such a name is a mistyped address.
+    if not ip and _HOST_NAME.fullmatch(host) and not re.fullmatch(r"[\d.]+", host):
+        return host
+    raise bad_environment(
+        f"{variable} is {host!r}, but must be one machine's name or IP address, with no port"
+    )
+
+
+def store_port(variable: str) -> int:
+    """Return the port of init()'s own store. `variable` has the launcher's, or torch's."""
+    if port := number("HCCL4PY_PORT", 1, 65535):
+        return port
+    if port := number(variable, 1, 65535):
+        return port + 1 if port < 65535 else port - 1
+    raise bad_environment("the job spans machines, so HCCL4PY_PORT or MASTER_PORT must be set")
+
+
+def towards(host: str) -> str:
+    """Return the local address of the route to `host`; "" for loopback or none. Sends nothing."""
+    targets = []
+    with caught():
+        targets = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)
+    for family, kind, _, _, target in targets:
+        with caught(), socket.socket(family, kind) as probe:
+            probe.connect(target)
+            own = ipaddress.ip_address(probe.getsockname()[0].partition("%")[0])
+            own = getattr(own, "ipv4_mapped", None) or own
+            return "" if own.is_loopback else str(own)
+    return ""
+
+
+@contextlib.contextmanager
+def caught() -> Iterator[None]:
+    """Suppress a system call's failure, but not an OSError that a signal handler raises."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None:
+            raise

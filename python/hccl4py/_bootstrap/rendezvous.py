@@ -1,0 +1,235 @@
+"""Getting a root info from the first rank to the others, through a key-value store.
+
+The store is init()'s own, torchrun's, or that of a torch process group. It may outlive the ranks,
+and they may have tried before, so each try of the first rank is a round with a random name:
+
+    "state"       the round; in the end also its root info, or its failure
+    "ROUND/RANK"  there while that rank waits in the round
+
+A rank joins whichever round is open. The root info is made only when all have, since an init on a
+chip can neither be cancelled nor say who is missing. A round ends by one compare-and-set, so all
+its ranks see the same end.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from .. import _backend, _core
+from .._enums import HcclResult
+from .._errors import HcclError
+from . import addresses
+from .limit import Limit, name_missing
+from .variables import bad_environment, first_set
+
+_STATE = "state"
+
+
+class Store(Protocol):
+    """The part of torch.distributed.Store that is needed."""
+
+    def check(self, keys: list[str], /) -> bool: ...
+    def compare_set(self, key: str, expected: str, value: str, /) -> bytes: ...
+    def delete_key(self, key: str, /) -> object: ...
+
+
+class Met(NamedTuple):
+    """What a rank has learned."""
+
+    root_info: bytes
+    local_rank: int
+
+
+class _Entry(NamedTuple):
+    nonce: str
+    machine: str
+    address: str
+    """Its own on the way to the store; "" if that is on this machine, or unknown."""
+
+
+class Rendezvous:
+    """One rank's part. `ranks` are the members' ranks in the job, and `host` has the store."""
+
+    def __init__(
+        self, store: Store, host: str, rank: int, ranks: Sequence[int], limit: Limit
+    ) -> None:
+        self._store = store
+        self._host = host
+        self._rank = rank
+        self._ranks = ranks
+        self._limit = limit
+        self._own = _Entry(os.urandom(8).hex(), _machine(), addresses.towards(host))
+
+    def lead(self, idle: Callable[[float], None] = time.sleep) -> Met:
+        """Do the first rank's part, calling `idle` between polls."""
+        opened = json.dumps({"round": self._own.nonce, "size": len(self._ranks)})
+        while self._store.compare_set(_STATE, self._read(_STATE), opened) != opened.encode():
+            pass  # A rank has just ended an old round.
+        try:
+            entries = self._collect(opened, idle)
+            others = [entry for entry in entries if entry.machine != self._own.machine]
+            # On the store's machine its name may mean loopback; the way to a peer does not.
+            peer = max(entry.address for entry in others) if others else None
+            self._choose_address(peer)
+            root_info = bytes(_core.get_root_info()).hex()
+            ending = {"root_info": root_info, "peer": peer, "local_ranks": _local_ranks(entries)}
+        except HcclError as error:
+            self._end(opened, _failure(error))
+            raise
+        return self._outcome(self._end(opened, ending))
+
+    def follow(self) -> Met:
+        """Do the part of any other rank."""
+        joined = ""
+        try:
+            while True:
+                text = self._read(_STATE)
+                state = json.loads(text or "{}")
+                is_open = bool(state) and not ("root_info" in state or "result" in state)
+                if state.get("round") == joined and not is_open:
+                    return self._outcome(state)
+                if is_open and state["round"] != joined:
+                    self._leave(joined)
+                    joined = self._join(text)
+                    continue
+                waiting_in = joined if state.get("round") == joined else ""
+                if self._limit.remaining() <= 0:
+                    error = self._time_out(self._missing(waiting_in))
+                    if not waiting_in:
+                        raise error
+                    if (state := self._end(text, _failure(error))).get("round") == joined:
+                        return self._outcome(state)
+                elif not waiting_in and self._rank == 1 and self._limit.is_warning_due():
+                    self._limit.warn(self._name([0]))
+                time.sleep(self._limit.pause(len(self._ranks)))
+        finally:
+            self._leave(joined)
+
+    def forget(self) -> None:
+        """On the first rank, once the communicator has been made: leave nothing in the store."""
+        self._store.delete_key(_STATE)
+
+    def _collect(self, opened: str, idle: Callable[[float], None]) -> list[_Entry]:
+        entries = {0: self._own}
+        keys = {rank: f"{self._own.nonce}/{rank}" for rank in range(1, len(self._ranks))}
+        while True:
+            for rank in keys.keys() - entries.keys():
+                if text := self._read(keys[rank]):
+                    entries[rank] = _Entry(*json.loads(text))
+                    self._limit.note_progress()
+            # A rank that gives up ends the round before it leaves, so this is looked at first.
+            have_stayed = self._store.check([keys[rank] for rank in entries if rank])
+            if (state := self._read(_STATE)) != opened:
+                raise _error_in(json.loads(state or "{}"))
+            if not have_stayed:
+                gone = [rank for rank in self._missing(self._own.nonce) if rank in entries]
+                raise HcclError(
+                    HcclResult.HCCL_E_REMOTE,
+                    explanation=f"rank {self._ranks[gone[0]]} died or gave up during init",
+                    peers=gone,
+                )
+            missing = sorted(keys.keys() - entries.keys())
+            if not missing:
+                return [entries[rank] for rank in sorted(entries)]
+            if self._limit.remaining() <= 0:
+                raise self._time_out(missing)
+            if self._limit.is_warning_due():
+                self._limit.warn(self._name(missing))
+            idle(self._limit.pause(len(self._ranks)))
+
+    def _join(self, opened: str) -> str:
+        """Return the round's name."""
+        state, entry = json.loads(opened), json.dumps(self._own)
+        if state["size"] != len(self._ranks):
+            error = bad_environment(
+                f"the ranks disagree on their number: {state['size']} on rank 0, "
+                f"but {len(self._ranks)} on rank {self._rank}"
+            )
+        elif self._store.compare_set(f"{state['round']}/{self._rank}", "", entry) != entry.encode():
+            error = repeated(self._rank)
+        else:
+            self._limit.note_progress()
+            return str(state["round"])
+        self._end(opened, _failure(error))
+        raise error
+
+    def _leave(self, name: str) -> None:
+        if name:
+            self._store.delete_key(f"{name}/{self._rank}")
+
+    def _end(self, opened: str, ending: dict[str, Any]) -> dict[str, Any]:
+        """End the round unless another rank has, and return the state."""
+        ended = json.dumps(json.loads(opened) | ending)
+        return dict(json.loads(self._store.compare_set(_STATE, opened, ended)))
+
+    def _outcome(self, state: dict[str, Any]) -> Met:
+        if "root_info" not in state:
+            raise _error_in(state)
+        self._choose_address(state["peer"])
+        return Met(bytes.fromhex(state["root_info"]), state["local_ranks"][self._rank])
+
+    def _read(self, key: str) -> str:
+        # Unlike get, this does not wait for a key that is absent, and gives back what it expected.
+        value = self._store.compare_set(key, "-", "-").decode()
+        return "" if value == "-" else value
+
+    def _missing(self, name: str) -> list[int]:
+        others = range(1, len(self._ranks)) if name else ()
+        return [rank for rank in others if not self._store.check([f"{name}/{rank}"])] or [0]
+
+    def _name(self, missing: list[int]) -> str:
+        return name_missing([self._ranks[rank] for rank in missing])
+
+    def _time_out(self, missing: list[int]) -> HcclError:
+        return self._limit.error(self._name(missing), missing)
+
+    def _choose_address(self, peer: str | None) -> None:
+        """`peer` is None if all the ranks are on one machine."""
+        if peer is None or not _backend.load().is_engine:
+            return
+        if address := self._own.address or addresses.towards(peer):
+            _core.set_default_address(address)
+        elif not first_set("HCCL_IF_IP", "HCCL_SOCKET_IFNAME"):
+            raise bad_environment(
+                "the ranks span machines, but their store has no address; set HCCL_SOCKET_IFNAME"
+            )
+
+
+def repeated(rank: int) -> HcclError:
+    """Return the error for a rank that has come twice."""
+    return bad_environment(
+        f"two processes are rank {rank}; if they are of two jobs, give each its own HCCL4PY_JOB_ID"
+    )
+
+
+def _failure(error: HcclError) -> dict[str, Any]:
+    is_shared = error.result in (HcclResult.HCCL_E_PARA, HcclResult.HCCL_E_TIMEOUT)
+    result = error.result if is_shared else HcclResult.HCCL_E_REMOTE
+    return {"result": int(result), "explanation": error.explanation, "peers": error.peers}
+
+
+def _error_in(state: dict[str, Any]) -> HcclError:
+    if "result" not in state:
+        return repeated(0)
+    return HcclError(state["result"], explanation=state["explanation"], peers=state["peers"])
+
+
+def _local_ranks(entries: list[_Entry]) -> list[int]:
+    seen: Counter[str] = Counter()
+    local_ranks = []
+    for entry in entries:
+        local_ranks.append(seen[entry.machine])
+        seen[entry.machine] += 1
+    return local_ranks
+
+
+def _machine() -> str:
+    """Ranks share memory on one kernel and in one network namespace."""
+    kernel = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return f"{kernel}/{os.stat('/proc/self/ns/net').st_ino}"

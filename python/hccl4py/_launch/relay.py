@@ -1,0 +1,133 @@
+"""Copying the ranks' output to the launcher's own streams, in whole lines."""
+
+from __future__ import annotations
+
+import os
+import queue
+import select
+import selectors
+import threading
+import time
+from collections.abc import Callable
+
+_PROMPT_SECONDS = 0.5
+_LONGEST_LINE_BYTES = 16 << 20
+
+
+class Target:
+    """One of the launcher's streams. After a failure it drops all, so that no rank blocks."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self.failure: OSError | None = None
+        """Written by the relay's thread."""
+
+    def write(self, data: bytes) -> None:
+        """Return when all is written."""
+        rest = memoryview(data)
+        while rest and not self.failure:
+            try:
+                rest = rest[os.write(self._descriptor, rest) :]
+            except BlockingIOError:
+                select.select([], [self._descriptor], [])
+            except OSError as error:
+                self.failure = error
+
+
+class Lines:
+    """One of a rank's pipes. If `may_prompt`, a line that stays unfinished is shown as it is."""
+
+    def __init__(self, source: int, target: Target, tag: bytes, may_prompt: bool) -> None:
+        self.source = source
+        self.last_line = b""
+        self._target = target
+        self._tag = tag
+        self._may_prompt = may_prompt
+        self._partial = bytearray()
+        self._fed_at = 0.0
+
+    def feed(self, data: bytes) -> None:
+        """Take more output; none means its end."""
+        self._fed_at = time.monotonic()
+        # A progress bar ends its lines with a carriage return alone.
+        end = max(data.rfind(b"\n"), data.rfind(b"\r", 0, len(data) - 1)) + 1
+        if end:
+            self._write(bytes(self._partial + data[:end]))
+            self._partial.clear()
+        self._partial += data[end:]
+        if not data or len(self._partial) > _LONGEST_LINE_BYTES:
+            self._end_line()
+
+    def show_prompt(self) -> None:
+        """Take a line that has long been unfinished for a question to the user."""
+        if self._may_prompt and time.monotonic() - self._fed_at > _PROMPT_SECONDS:
+            self._end_line()
+
+    def _end_line(self) -> None:
+        if self._partial:
+            self._write(bytes(self._partial) + b"\n")
+            self._partial.clear()
+
+    def _write(self, text: bytes) -> None:
+        lines = text.splitlines(keepends=True)
+        self.last_line = next(filter(None, map(bytes.strip, reversed(lines))), self.last_line)
+        self._target.write(b"".join(self._tag + line for line in lines))
+
+
+class Relay:
+    """A thread does all the writing, so that a reader who stalls cannot stall the launcher."""
+
+    def __init__(self, pipes: list[Lines], errors: Target) -> None:
+        self._errors = errors
+        self._pipes = pipes
+        self._messages: queue.SimpleQueue[Callable[[], str]] = queue.SimpleQueue()
+        self._is_finishing = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="relay", daemon=True)
+        self._thread.start()
+
+    def say(self, message: Callable[[], str]) -> None:
+        """Print the launcher's own words, made after all that the ranks have written so far."""
+        self._messages.put(message)
+
+    def finish(self, seconds: float) -> bool:
+        """Have what is left written, and return whether that took no longer than this."""
+        self._is_finishing.set()
+        self._thread.join(seconds)
+        return not self._thread.is_alive()
+
+    def _run(self) -> None:
+        with selectors.PollSelector() as selector:
+            for pipe in self._pipes:
+                selector.register(pipe.source, selectors.EVENT_READ, pipe)
+            while not self._is_finishing.is_set():
+                _copy(selector, 0.02)
+                for pipe in self._pipes[:2]:
+                    pipe.show_prompt()
+                self._print_messages(selector)
+            _drain(selector)
+            for pipe in self._pipes:
+                pipe.feed(b"")
+            self._print_messages(selector)
+
+    def _print_messages(self, selector: selectors.BaseSelector) -> None:
+        while not self._messages.empty():
+            _drain(selector)
+            lines = self._messages.get()().splitlines()
+            self._errors.write(os.fsencode("".join(f"hccl4py run: {line}\n" for line in lines)))
+
+
+def _copy(selector: selectors.BaseSelector, seconds: float) -> bool:
+    ready = selector.select(seconds)
+    for key, _ in ready:
+        data = os.read(key.fd, 1 << 16)
+        key.data.feed(data)
+        if not data:
+            selector.unregister(key.fd)
+    return bool(ready)
+
+
+def _drain(selector: selectors.BaseSelector) -> None:
+    """Copy what is in the pipes now. The bound is for a rank that never stops writing."""
+    for _ in range(64):
+        if not _copy(selector, 0):
+            return
