@@ -1,6 +1,7 @@
 import os
 import re
 import subprocess
+import textwrap
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -56,3 +57,13 @@ def hosts():
         pytest.skip(f"network namespaces are not permitted here: {error}")
     with made:
         yield made
+
+
+@pytest.fixture
+def script(tmp_path):
+    def write(text):
+        path = tmp_path / "my script.py"
+        path.write_text(textwrap.dedent(text))
+        return path
+
+    return write

@@ -36,7 +36,7 @@ from hccl4py import _backend, acl
 from method_suite import every_method
 from operator_suite import Case
 from test_faults import interrupt_and_check, interrupted, loop_until_one_leaves
-from test_launching import SUM_TWICE
+from test_init import SUM_TWICE
 
 MIB = 1 << 20
 

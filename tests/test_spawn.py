@@ -1,0 +1,57 @@
+"""spawn()."""
+
+import os
+import signal
+import sys
+import time
+
+import numpy as np
+import pytest
+
+import hccl4py
+from harness import REMOTE, TIMEOUT, assert_error, failure_of, is_alive
+
+
+def scaled_sum(comm, factor):
+    return comm.rank, comm.all_reduce(np.array([comm.rank * factor])).tolist(), os.getpid()
+
+
+def misbehave(comm, how):
+    if comm.rank == 1:
+        if how == "raise":
+            raise KeyError("the cause")
+        if how == "fail":
+            pytest.fail("does not pickle")
+        if how == "exit":
+            sys.exit(0)
+        if how == "die":
+            os.kill(os.getpid(), signal.SIGKILL)
+        time.sleep(600)
+    comm.barrier()
+
+
+def test_spawn_returns_results_in_rank_order():
+    found = hccl4py.spawn(scaled_sum, 3, 10)
+    assert [each[:2] for each in found] == [(rank, [30]) for rank in range(3)]
+    assert not any(is_alive(pid) for *_, pid in found)
+    with pytest.raises(TypeError, match="top level"):
+        hccl4py.spawn(lambda comm: 0, 2)
+    with pytest.raises(ValueError, match="nranks"):
+        hccl4py.spawn(scaled_sum, 0)
+
+
+def test_spawn_raises_the_first_cause():
+    with pytest.raises(KeyError, match="the cause") as raised:
+        hccl4py.spawn(misbehave, 3, "raise")
+    assert "on rank 1" in str(raised.value.__cause__)
+    assert 'raise KeyError("the cause")' in str(raised.value.__cause__)
+    with pytest.raises(RuntimeError, match="Failed: does not pickle"):
+        hccl4py.spawn(misbehave, 2, "fail")
+    with pytest.raises(RuntimeError, match=r"rank 1 called sys.exit\(0\)"):
+        hccl4py.spawn(misbehave, 2, "exit")
+    assert_error(
+        failure_of(hccl4py.spawn, misbehave, 3, "die"), REMOTE, "rank 1 was killed by SIGKILL"
+    )
+    error = failure_of(hccl4py.spawn, misbehave, 2, "hang", timeout=6)
+    assert isinstance(error, TimeoutError)
+    assert_error(error, TIMEOUT, "timeout=6 s", "time.sleep(600)", "comm.barrier()")
