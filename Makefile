@@ -14,7 +14,7 @@ INSTALL := pip install --quiet --no-build-isolation --no-deps -Cbuild-dir=$(BUIL
 SANITIZED_TESTS := $(addprefix tests/test_,arrays.py work.py ordering.py waiting.py random_programs.py \
 	torch.py machines.py) -k 'not operator_suite and not torchrun'
 
-.PHONY: demo test lint format sanitize bench release-check clean
+.PHONY: demo test newest-ucx lint format sanitize bench release-check clean
 
 demo: $(VENV)/.demo
 	hccl4py run -n 4 examples/hello.py
@@ -22,6 +22,9 @@ demo: $(VENV)/.demo
 test: $(VENV)/.tested
 	$(BUILD)/tests/cpp/engine_tests --gtest_brief=1
 	pytest -q
+
+newest-ucx: $(VENV)/.tested
+	tools/newest-ucx
 
 lint: $(VENV)/.tested $(VENV)/.group-lint
 	clang-format --dry-run --Werror $(C_FILES)

@@ -4,6 +4,8 @@ import contextlib
 import os
 import subprocess
 
+from harness import Child
+
 
 def ip(*arguments):
     return subprocess.run(
@@ -16,7 +18,8 @@ class Hosts(contextlib.ExitStack):
 
     def __init__(self, count):
         super().__init__()
-        self.names = [f"hccl4py-{os.getpid()}-{index}" for index in range(count + 1)]
+        stem = f"hccl4py-{os.urandom(4).hex()}"
+        self.names = [f"{stem}-{index}" for index in range(count + 1)]
         self.addresses = [f"192.0.2.{index + 1}" for index in range(count)]
         with contextlib.ExitStack() as made:
             for name in self.names:
@@ -42,3 +45,36 @@ class Hosts(contextlib.ExitStack):
         return int(
             ip("netns", "exec", self.names[host], "cat", "/sys/class/net/net0/statistics/tx_bytes")
         )
+
+    @contextlib.contextmanager
+    def dropping(self, host):
+        """Within the block, no packet reaches the host."""
+        qdisc = ["netns", "exec", self.names[-1], "tc", "qdisc"]
+        ip(*qdisc, "replace", "dev", f"port{host}", "root", "pfifo", "limit", 0)
+        try:
+            yield
+        finally:
+            ip(*qdisc, "del", "dev", f"port{host}", "root")
+
+
+@contextlib.contextmanager
+def spread(hosts, placement, function, *args, **variables):
+    """Give the Child of each rank; `placement` is each one's host."""
+    shared = {
+        "WORLD_SIZE": str(len(placement)),
+        "MASTER_ADDR": hosts.addresses[placement[0]],
+        "MASTER_PORT": "29500",
+        **variables,
+    }
+    with contextlib.ExitStack() as stack:
+        yield [
+            stack.enter_context(
+                Child(function, *args, prefix=hosts.prefix(host), RANK=str(rank), **shared)
+            )
+            for rank, host in enumerate(placement)
+        ]
+
+
+def spread_results(hosts, placement, function, *args, **variables):
+    with spread(hosts, placement, function, *args, **variables) as ranks:
+        return [rank.result() for rank in ranks]

@@ -15,6 +15,8 @@ from torch.distributed import DistBackendError, ReduceOp
 import harness
 import torch_jobs
 from harness import COMMAND, in_threads, listen, output_of, tell
+from hccl4py._bootstrap.limit import Limit
+from hccl4py._bootstrap.rendezvous import Rendezvous
 
 
 def total(rank, group=None):
@@ -253,3 +255,16 @@ def test_it_can_serve_the_cpu_of_a_group_with_other_devices():
         [(3, 1)],
         [(3, 0)],
     ]
+
+
+def with_its_own_secret():
+    rank = int(os.environ["RANK"])
+    store = dist.FileStore(os.environ["STORE"])
+    os.environ["HCCL4PY_SECRET"] = "a text" * rank
+    meeting = Rendezvous(store, "", rank, range(2), Limit(None), is_open=True)
+    return harness.failure_of(meeting.follow) if rank else meeting.lead()
+
+
+def test_a_root_info_in_an_open_store_must_be_vouched_for(tmp_path):
+    _, error = harness.results(2, with_its_own_secret, STORE=str(tmp_path / "store"))
+    harness.assert_error(error, harness.PARA, "different secrets")

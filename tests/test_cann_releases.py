@@ -253,6 +253,17 @@ def test_a_broken_install_names_the_cause_and_the_remedies(tmp_path):
     assert "libhcomm.so" in info.stdout
 
 
+def test_the_choice_does_not_depend_on_the_loaders_language():
+    code = """if True:
+        import ctypes, hccl4py._backend as backend
+        def refuse(name):
+            raise OSError(f"{name}: 无法打开共享对象文件")
+        ctypes.CDLL = refuse
+        print(backend.choose()[0])
+    """
+    assert run(sys.executable, "-c", code, HCCL4PY_BACKEND="").stdout == "host\n"
+
+
 def test_an_npu_without_cann_is_an_error():
     code = "import os, hccl4py; os.listdir = lambda path: ['null', 'davinci3']; hccl4py.backend()"
     done = run(sys.executable, "-c", code, HCCL4PY_BACKEND="")

@@ -22,13 +22,21 @@ PATH = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
 PRELUDE = 'make() { command make --dry-run -C "$CHECKOUT" "$@"; }\n'
 
 
+def bare(directory):
+    """What a new user's environment has: none of the suite's settings."""
+    return {name: "" for name in os.environ if name.startswith("HCCL")} | {
+        "PATH": PATH,
+        "HOME": str(directory),
+    }
+
+
 def blocks_of(page):
     return re.findall(r"^```(.*?)\n(.*?)^```$", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
 def shell(code, directory, prefix=(), **variables):
     command = [*prefix, "bash", "-euc", PRELUDE + code]
-    return output_of(*command, cwd=directory, PATH=PATH, CHECKOUT=str(ROOT), **variables)
+    return output_of(*command, cwd=directory, **bare(directory), CHECKOUT=str(ROOT), **variables)
 
 
 def on_two_hosts(hosts, code, directory):
@@ -52,7 +60,7 @@ def test_code_blocks(page, tmp_path, request):
             unused.add(name)
         elif language == "python":
             (tmp_path / "block.py").write_text(code)
-            output = output_of(*COMMAND, "run", "-n", 2, "block.py", cwd=tmp_path, PATH=PATH)
+            output = output_of(*COMMAND, "run", "-n", 2, "block.py", cwd=tmp_path, **bare(tmp_path))
         elif language == "sh":
             output = shell(code, tmp_path)
             unused -= set(code.split())

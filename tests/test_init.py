@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import socket
 import sys
 
@@ -11,6 +12,7 @@ import pytest
 import hccl4py
 import tables
 from harness import (
+    COMMAND,
     PARA,
     TIMEOUT,
     Child,
@@ -20,7 +22,10 @@ from harness import (
     fresh,
     in_threads,
     job,
+    listen,
     output_of,
+    run,
+    tell,
 )
 from hccl4py import _backend
 
@@ -179,14 +184,19 @@ def test_strays_do_not_disturb_the_delivery():
 @pytest.mark.parametrize(
     ("variables", "phrase"),
     [
-        ({"RANK": "0"}, "WORLD_SIZE is not"),
+        ({"RANK": "1"}, "WORLD_SIZE is not"),
         ({"WORLD_SIZE": "2"}, "RANK is not"),
         ({"RANK": "2", "WORLD_SIZE": "2"}, "RANK is '2'"),
         ({"RANK": "0", "WORLD_SIZE": "two"}, "WORLD_SIZE is 'two'"),
-        ({"RANK_ID": "0"}, "RANK_TABLE_FILE is not"),
-        ({"RANK_TABLE_FILE": "t.json"}, "RANK_ID is not"),
-        ({"PMI_RANK": "0"}, "PMI_SIZE is not"),
-        ({"SLURM_STEP_ID": "0", "SLURM_PROCID": "0"}, "SLURM_NTASKS is not"),
+        ({"RANK_ID": "1"}, "RANK_TABLE_FILE is not"),
+        ({"PMI_RANK": "1"}, "PMI_SIZE is not"),
+        ({"PALS_RANKID": "1"}, "PMI_SIZE or WORLD_SIZE is not"),
+        ({"SLURM_STEP_ID": "0", "SLURM_PROCID": "1"}, "SLURM_NTASKS is not"),
+        ({"MS_ROLE": "MS_SCHED", "MS_WORKER_NUM": "2"}, "msrun's scheduler"),
+        (
+            {"RANK": "0", "WORLD_SIZE": "1", "PMI_RANK": "1", "PMI_SIZE": "2"},
+            "RANK=0 and WORLD_SIZE=1, but PMI_RANK=1 and PMI_SIZE=2",
+        ),
         (
             {"RANK": "0", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1"},
             "HCCL4PY_PORT",
@@ -199,6 +209,130 @@ def test_a_half_set_environment_names_the_variable(monkeypatch, variables, phras
     assert_error(failure_of(hccl4py.init), PARA, phrase)
 
 
+@pytest.mark.parametrize(
+    ("variables", "warning"),
+    [
+        ({"RANK_ID": "0", "RANK_SIZE": "1", "DEVICE_ID": "0"}, ""),
+        ({"WORLD_SIZE": "1", "RANK": "", "LOCAL_RANK": "-1"}, ""),
+        ({"RANK": "0"}, "RANK=0 is set but WORLD_SIZE is not"),
+        ({"RANK_TABLE_FILE": "t.json", "RANK_SIZE": "8"}, "RANK_ID is not"),
+        ({"LOCAL_RANK": "1"}, "LOCAL_RANK=1 is set"),
+        ({"PMIX_RANK": "0"}, "PMIX_RANK=0 is set"),
+    ],
+)
+def test_a_job_of_one_is_silent_only_if_nothing_suggests_more(
+    monkeypatch, capsys, variables, warning
+):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert describe()[:2] == (0, 1)
+    printed = capsys.readouterr().err
+    assert warning in printed
+    assert bool(printed) == bool(warning)
+
+
+@pytest.mark.parametrize(
+    ("rank", "size", "local_rank"),
+    [
+        ("MS_NODE_ID", "MS_WORKER_NUM", ""),
+        ("PALS_RANKID", "PMI_SIZE", "PALS_LOCAL_RANKID"),
+        ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_LOCAL_RANK"),
+        ("HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_LOCAL_RANK"),
+        ("PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM", "PADDLE_LOCAL_RANK"),
+        ("RANK_ID", "RANK_SIZE", "DEVICE_ID"),
+    ],
+)
+def test_launchers_that_are_known_only_by_their_variables(rank, size, local_rank):
+    shared = {size: 2, "HCCL4PY_JOB_ID": os.urandom(8).hex()}
+    found = describe_all([{**shared, rank: i, local_rank or "UNUSED": i + 3} for i in range(2)])
+    assert found == [(i, 2, i + 3 * bool(local_rank)) for i in range(2)]
+
+
+@pytest.mark.parametrize(
+    "outer",
+    [
+        {"RANK": "0", "WORLD_SIZE": "1"},
+        {"RANK": "0", "WORLD_SIZE": "3", "MASTER_PORT": "23456"},
+        {"RANK_TABLE_FILE": "t.json", "WORLD_SIZE": "8"},
+        {"RANK_ID": "0", "RANK_SIZE": "8"},
+    ],
+    ids=str,
+)
+def test_the_inner_launcher_counts(script, outer):
+    text = output_of(*command_of("mpich"), script(SUM_TWICE), **outer)
+    assert sorted(text.splitlines()) == [f"{rank} 3 {rank} 3" for rank in range(3)]
+
+
+def test_a_scripts_own_defaults_are_pointed_out(script):
+    path = script(f"import os; os.environ.update(RANK='0', WORLD_SIZE='1'){SUM_TWICE}")
+    done = run(*command_of("mpich"), path)
+    assert done.stderr.count("RANK=0 and WORLD_SIZE=1 were set after PMI_RANK=") == 6
+    inner = run(*COMMAND, "run", "-n", 1, script(SUM_TWICE), PMI_RANK="1", PMI_SIZE="2")
+    assert (inner.stdout, inner.stderr) == ("0 1 0 0\n", "")
+
+
+def test_a_rank_that_sees_only_its_own_npu_uses_it():
+    shared = {"WORLD_SIZE": 2, "HCCL4PY_CHIP": "a2", "HCCL4PY_JOB_ID": os.urandom(8).hex()}
+    ranks = [
+        {**shared, "RANK": i, "LOCAL_RANK": i, "ASCEND_RT_VISIBLE_DEVICES": 4 + i} for i in (0, 1)
+    ]
+    assert describe_all(ranks) == [(0, 2, 0), (1, 2, 0)]
+
+
+def try_until_met(failures):
+    for _ in range(failures):
+        assert_error(failure_of(hccl4py.init, timeout=0.05), TIMEOUT)
+    tell()
+    listen()
+    return describe()
+
+
+def test_ranks_meet_however_often_each_has_tried():
+    shared = {"WORLD_SIZE": "3", "HCCL4PY_JOB_ID": os.urandom(8).hex()}
+    with contextlib.ExitStack() as stack:
+        ranks = []
+        for rank, failures in enumerate((2, 0, 3)):
+            ranks.append(
+                stack.enter_context(Child(try_until_met, failures, RANK=str(rank), **shared))
+            )
+            ranks[-1].hear()
+        [rank.say() for rank in ranks]
+        assert [rank.result()[:2] for rank in ranks] == [(rank, 3) for rank in range(3)]
+
+
+def interrupt_init():
+    def alarm(*_):
+        raise TimeoutError("the program's own")
+
+    hccl4py.backend()
+    from hccl4py._bootstrap import world  # noqa: F401
+
+    signal.signal(signal.SIGALRM, alarm)
+    signal.setitimer(signal.ITIMER_REAL, 0.3)
+    with pytest.raises(TimeoutError, match="the program's own"):
+        hccl4py.init()
+
+
+@pytest.mark.parametrize("rank", ["0", "1"])
+def test_a_signal_handlers_exception_ends_init_as_itself(rank):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        port = silent.getsockname()[1] if rank == "1" else free_port()
+        place = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1"}
+        fresh(interrupt_init, RANK=rank, HCCL4PY_PORT=str(port), **place)
+
+
+@pytest.mark.parametrize(
+    "address", ["tcp://node0", "node0:29500", "node[1-4]", "10.0.0.256", "224.0.0.1", "a b"]
+)
+def test_an_address_that_can_never_work_is_refused(monkeypatch, address):
+    for name, value in {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": address}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("MASTER_PORT", "29500")
+    assert_error(
+        failure_of(hccl4py.init), PARA, f"MASTER_ADDR is {address!r}", "RANK=1 and WORLD_SIZE=2"
+    )
+
+
 def wait_in_vain():
     rank = os.environ["RANK"]
     return None if rank == "2" else failure_of(hccl4py.init, timeout=4 if rank == "1" else 100)
@@ -208,7 +342,7 @@ def test_init_says_who_did_not_come():
     with job(3, wait_in_vain) as ranks:
         for rank in ranks[:2]:
             error = rank.result()
-            assert_error(error, TIMEOUT, "timeout=4 s", "missing: rank 2")
+            assert_error(error, TIMEOUT, "timeout=4 s", "missing: rank 2", "and WORLD_SIZE=3")
             assert error.peers == (2,)
 
 

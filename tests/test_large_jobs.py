@@ -26,8 +26,8 @@ from harness import (
     listen,
     tell,
 )
+from hosts import spread, spread_results
 from operator_suite import Case
-from test_machines import spread, spread_results
 
 
 def test_the_bits_are_the_references_on_the_tree_and_off_it():

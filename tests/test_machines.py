@@ -7,6 +7,7 @@ import os
 import resource
 import shutil
 import signal
+import socket
 import sys
 import time
 from pathlib import Path
@@ -33,35 +34,13 @@ from harness import (
     tell,
 )
 from hccl4py import _backend, acl
+from hosts import spread, spread_results
 from method_suite import every_method
 from operator_suite import Case
 from test_faults import interrupt_and_check, interrupted, loop_until_one_leaves
 from test_init import SUM_TWICE
 
 MIB = 1 << 20
-
-
-@contextlib.contextmanager
-def spread(hosts, placement, function, *args, **variables):
-    """Give the Child of each rank; `placement` is each one's host."""
-    shared = {
-        "WORLD_SIZE": str(len(placement)),
-        "MASTER_ADDR": hosts.addresses[placement[0]],
-        "MASTER_PORT": "29500",
-        **variables,
-    }
-    with contextlib.ExitStack() as stack:
-        yield [
-            stack.enter_context(
-                Child(function, *args, prefix=hosts.prefix(host), RANK=str(rank), **shared)
-            )
-            for rank, host in enumerate(placement)
-        ]
-
-
-def spread_results(hosts, placement, function, *args, **variables):
-    with spread(hosts, placement, function, *args, **variables) as ranks:
-        return [rank.result() for rank in ranks]
 
 
 def operator_suite():
@@ -203,24 +182,27 @@ def test_a_port_is_opened_only_when_asked_for(hosts, variables, ports):
         assert maker.result() is False
 
 
-def test_two_node_torchrun(hosts, tmp_path):
+def hold_the_next_port():
+    with socket.create_server(("", 29401)):
+        tell()
+        listen()
+
+
+def test_two_node_torchrun_needs_no_second_port_and_no_key(hosts, tmp_path):
     (tmp_path / "job.py").write_text(SUM_TWICE)
 
     def node(index):
         flags = f"--nnodes 2 --nproc-per-node 2 --node-rank {index} --master-port 29400".split()
-        flags += ["--master-addr", hosts.addresses[0]]
+        flags += ["--master-addr", hosts.addresses[0], tmp_path / "job.py"]
+        torchrun = [*hosts.prefix(index), sys.executable, "-m", "torch.distributed.run"]
         return sorted(
-            output_of(
-                *hosts.prefix(index),
-                sys.executable,
-                "-m",
-                "torch.distributed.run",
-                *flags,
-                tmp_path / "job.py",
-            ).splitlines()
+            output_of(*torchrun, *flags, HCCL4PY_SECRET="", HOME=str(tmp_path)).splitlines()
         )
 
-    assert in_threads(2, node) == [["0 4 0 6", "1 4 1 6"], ["2 4 0 6", "3 4 1 6"]]
+    with Child(hold_the_next_port, prefix=hosts.prefix(0)) as neighbour:
+        neighbour.hear()
+        assert in_threads(2, node) == [["0 4 0 6", "1 4 1 6"], ["2 4 0 6", "3 4 1 6"]]
+    assert not (tmp_path / ".hccl4py").exists()
 
 
 def handlers():

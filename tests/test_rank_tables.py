@@ -224,6 +224,14 @@ def test_paths_and_limits(tmp_path):
     )
 
 
+@pytest.mark.parametrize(("limit_mib", "words"), [(150, "out of memory"), (700, "valid")])
+def test_a_large_table_under_a_memory_limit_is_read_or_refused(tmp_path, limit_mib, words):
+    path = tables.save(tmp_path, json.dumps(CLEAN)[:-1] + ', "x": [' + "{}," * (15 << 20) + "{}]}")
+    done = run("prlimit", f"--as={limit_mib << 20}", *COMMAND, "check-table", path)
+    assert done.returncode >= 0
+    assert words in done.stdout + done.stderr
+
+
 def test_an_initialising_table_is_read_again_until_the_connect_timeout(tmp_path, monkeypatch):
     path = tables.save(tmp_path, {"status": "initializing"})
     monkeypatch.setenv("HCCL_CONNECT_TIMEOUT", "1")

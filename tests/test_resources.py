@@ -176,7 +176,8 @@ def own_listening_names():
 def rendezvous_among_strays():
     root_info = hccl4py.get_root_info()
     (address,) = own_listening_names()
-    hello = bytes(root_info)[:8] + bytes(16) + (2).to_bytes(4, "little") + bytes(4)
+    # The protocol, the job, a nonce, the size and the rank are right, and the proof is not.
+    hello = bytes(root_info)[:24] + bytes(16) + (2).to_bytes(4, "little") + bytes(4 + 32)
     with contextlib.ExitStack() as strays:
         for junk in [b"", b"\xff", os.urandom(100_000), hello, hello + b"\xff" * 64] * 60:
             stray = strays.enter_context(socket.socket(socket.AF_UNIX))

@@ -1,5 +1,6 @@
 """hccl4py run."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -7,7 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from harness import COMMAND, ROOT, eventually, is_alive, output_of, run
+from harness import COMMAND, PATIENCE, ROOT, eventually, is_alive, output_of, run, state_of
+from hccl4py import _core
+from hccl4py._launch import processes
 
 
 def test_run_sets_the_variables_and_passes_arguments_and_input(script, tmp_path):
@@ -136,7 +139,7 @@ def test_the_summary_gives_the_rank_in_the_job_and_not_in_a_split(script):
 def test_a_rank_that_exits_before_init_is_pointed_out(script):
     path = script("import os, hccl4py; os.environ['RANK'] == '1' or hccl4py.init(timeout=3)")
     errors = run(*COMMAND, "run", "-n", 2, path, HCCL4PY_STALL_WARNING="1").stderr
-    assert "init has waited 1 s; missing: rank 1" in errors
+    assert "; missing: rank 1 (the rank and size came from RANK=0 and WORLD_SIZE=2)" in errors
     assert "exited with status 0: 1" in errors
 
 
@@ -174,3 +177,110 @@ def test_the_examples(name, chip):
     assert " match " in output_of(
         *COMMAND, "run", "-n", 3, Path(ROOT, "examples", f"{name}.py"), HCCL4PY_CHIP=chip
     )
+
+
+@contextlib.contextmanager
+def launched(path, *flags, **options):
+    """Give the launcher of two ranks, and the ranks' pids, which each has printed."""
+    command = [*COMMAND, "run", "-n", "2", *flags, path]
+    with subprocess.Popen(
+        command,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: (signal.signal(signal.SIGINT, signal.SIG_DFL), os.setpgrp()),
+        **options,
+    ) as launcher:
+        try:
+            yield launcher, [int(launcher.stdout.readline()) for _ in range(2)]
+        finally:
+            launcher.kill()
+
+
+SLOW_TO_END = """
+    import os, signal, time
+    def save(*_):
+        time.sleep(2.5 if os.environ["RANK"] == "0" else 600)
+        print("saved")
+        os._exit(0)
+    signal.signal(signal.SIGTERM, save)
+    signal.signal(signal.SIGUSR1, lambda *_: print("passed on"))
+    print(os.getpid())
+    time.sleep(600)
+"""
+
+
+def test_ranks_get_time_to_save_and_another_ctrl_c_kills_them(script):
+    with launched(script(SLOW_TO_END), "--grace", "600") as (launcher, _):
+        launcher.send_signal(signal.SIGUSR1)
+        assert [launcher.stdout.readline() for _ in range(2)] == ["passed on\n"] * 2
+        launcher.terminate()
+        assert launcher.stdout.readline() == "saved\n"
+        assert "waiting up to 600 s (--grace) for rank" in launcher.stderr.readline()
+        launcher.send_signal(signal.SIGINT)
+        assert "1, which SIGTERM had not ended before Ctrl-C" in launcher.stderr.read()
+        assert launcher.wait() == 128 + signal.SIGTERM
+
+
+def test_the_launcher_says_when_it_kills(script):
+    with launched(script(SLOW_TO_END), "--grace", "0.1") as (launcher, _):
+        launcher.terminate()
+        assert "1, which SIGTERM had not ended within 0.1 s (--grace)" in launcher.stderr.read()
+
+
+def test_ctrl_z_stops_the_ranks_too(script):
+    with launched(script(SLOW_TO_END)) as (launcher, pids):
+        for number, state in ((signal.SIGTSTP, "T"), (signal.SIGCONT, "S")):
+            launcher.send_signal(number)
+            eventually(
+                lambda state=state: {state_of(pid) for pid in (launcher.pid, *pids)} == {state}
+            )
+
+
+def test_a_reader_that_stalls_or_leaves_does_not_keep_the_job(script):
+    path = script("""
+        import os, hccl4py
+        print(os.getpid())
+        hccl4py.init().barrier()
+        while True:
+            print("0" * 1000)
+    """)
+    with launched(path) as (launcher, _):
+        launcher.stdout.read(100_000)
+        launcher.terminate()
+        assert launcher.wait(PATIENCE) == 128 + signal.SIGTERM
+    with launched(path) as (launcher, _):
+        launcher.stdout.close()
+        assert launcher.wait(PATIENCE) == 128 + signal.SIGPIPE
+
+
+def test_a_password_is_read_from_the_terminal_without_echo(script):
+    path = script("import getpass, readline; print(getpass.getpass('word? ').upper())")
+    ours, theirs = os.openpty()
+    command = ["setsid", "--wait", "--ctty", *COMMAND, "run", "-n", "1", path]
+    with (
+        open(ours, "r+b", buffering=0) as keyboard,
+        open(theirs) as terminal,
+        subprocess.Popen(
+            command, stdin=terminal, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        ) as launcher,
+    ):
+        assert launcher.stdout.readline() == b"word? \n"
+        keyboard.write(b"sesame\n")
+        assert b"SESAME" in launcher.stdout.read().split()
+        os.set_blocking(ours, False)
+        assert keyboard.read() is None
+
+
+@pytest.mark.parametrize(("millicores", "threads"), [(0, "8"), (4500, "2"), (500, "1")])
+def test_the_threads_of_a_rank_follow_the_cpu_quota(monkeypatch, millicores, threads):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16))
+    monkeypatch.setattr(_core, "cpu_quota_millicores", lambda: millicores)
+    assert processes.rank_environments(2)[0]["OMP_NUM_THREADS"] == threads
+
+
+def test_chip_rehearses_even_where_cann_is_installed(script, tmp_path):
+    path = script("import hccl4py; print(hccl4py.acl.soc_name())")
+    variables = {"HCCL4PY_BACKEND": "", "ASCEND_HOME_PATH": str(tmp_path)}
+    assert output_of(*COMMAND, "run", "-n", 1, "--chip", "A2", path, **variables) == "Ascend910B3\n"

@@ -71,9 +71,9 @@ def test_the_cpp_example(sdk, tmp_path):
         "ascendcl",
         "pthread",
     )
-    for chip in ("", "a3"):
+    for chip, devices in (("", 8), ("a3", 16)):
         assert output_of(program, LD_LIBRARY_PATH=f"{sdk}/lib64", HCCL4PY_CHIP=chip) == "".join(
-            f"rank {rank}: 36\n" for rank in range(8)
+            f"rank {rank}: {sum(range(devices + 1))}\n" for rank in range(devices)
         )
 
 

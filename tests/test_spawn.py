@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import sys
 import time
 
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 
 import hccl4py
-from harness import REMOTE, TIMEOUT, assert_error, failure_of, is_alive
+from harness import REMOTE, TIMEOUT, assert_error, failure_of, is_alive, output_of, run
 
 
 def scaled_sum(comm, factor):
@@ -55,3 +56,53 @@ def test_spawn_raises_the_first_cause():
     error = failure_of(hccl4py.spawn, misbehave, 2, "hang", timeout=6)
     assert isinstance(error, TimeoutError)
     assert_error(error, TIMEOUT, "timeout=6 s", "time.sleep(600)", "comm.barrier()")
+
+
+CELL = """
+import hccl4py
+from dataclasses import dataclass
+
+@dataclass
+class Total:
+    value: int
+
+scale = 10
+def work(comm):
+    import readline
+    return Total(comm.all_reduce(scale))
+
+print(hccl4py.spawn(work, 2) == [Total(20)] * 2)
+"""
+
+
+def test_a_function_with_no_module_works_or_says_what_to_do():
+    assert output_of(sys.executable, "-", stdin=CELL) == "True\n"
+    errors = run(
+        sys.executable, "-c", f"import sys; sys.modules['cloudpickle'] = None{CELL}"
+    ).stderr
+    assert "TypeError: work is defined in a notebook or at a prompt" in errors
+    assert "pip install cloudpickle" in errors
+
+
+def test_a_function_that_the_ranks_cannot_see_is_explained(script):
+    path = script("""
+        import hccl4py
+        if __name__ == "__main__":
+            def work(comm): pass
+            hccl4py.spawn(work, 2)
+    """)
+    assert "outside `if __name__" in run(sys.executable, path).stderr
+
+
+def test_a_rank_may_touch_the_terminal(script):
+    path = script("""
+        import termios, hccl4py
+        def work(comm):
+            termios.tcsetattr(2, termios.TCSANOW, termios.tcgetattr(2))
+        if __name__ == "__main__":
+            hccl4py.spawn(work, 2, timeout=100)
+    """)
+    ours, theirs = os.openpty()
+    with open(ours), open(theirs) as terminal:
+        command = ["setsid", "--wait", "--ctty", sys.executable, path]
+        assert subprocess.call(command, stdin=terminal, stderr=terminal) == 0

@@ -13,6 +13,7 @@ its ranks see the same end.
 
 from __future__ import annotations
 
+import hmac
 import json
 import os
 import time
@@ -26,7 +27,7 @@ from .._enums import HcclResult
 from .._errors import HcclError
 from . import addresses
 from .limit import Limit, name_missing
-from .variables import bad_environment, first_set
+from .variables import bad_environment, first_set, text
 
 _STATE = "state"
 
@@ -54,16 +55,27 @@ class _Entry(NamedTuple):
 
 
 class Rendezvous:
-    """One rank's part. `ranks` are the members' ranks in the job, and `host` has the store."""
+    """One rank's part. `ranks` are the members' ranks in the job, and `host` has the store.
+
+    If the store `is_open` to anyone, HCCL4PY_SECRET vouches for the root info.
+    """
 
     def __init__(
-        self, store: Store, host: str, rank: int, ranks: Sequence[int], limit: Limit
+        self,
+        store: Store,
+        host: str,
+        rank: int,
+        ranks: Sequence[int],
+        limit: Limit,
+        *,
+        is_open: bool = False,
     ) -> None:
         self._store = store
         self._host = host
         self._rank = rank
         self._ranks = ranks
         self._limit = limit
+        self._secret = os.fsencode(text("HCCL4PY_SECRET")) if is_open else b""
         self._own = _Entry(os.urandom(8).hex(), _machine(), addresses.towards(host))
 
     def lead(self, idle: Callable[[float], None] = time.sleep) -> Met:
@@ -78,7 +90,12 @@ class Rendezvous:
             peer = max(entry.address for entry in others) if others else None
             self._choose_address(peer)
             root_info = bytes(_core.get_root_info()).hex()
-            ending = {"root_info": root_info, "peer": peer, "local_ranks": _local_ranks(entries)}
+            ending = {
+                "root_info": root_info,
+                "peer": peer,
+                "local_ranks": _local_ranks(entries),
+                "proof": self._proof(root_info),
+            }
         except HcclError as error:
             self._end(opened, _failure(error))
             raise
@@ -89,21 +106,21 @@ class Rendezvous:
         joined = ""
         try:
             while True:
-                text = self._read(_STATE)
-                state = json.loads(text or "{}")
+                stored = self._read(_STATE)
+                state = json.loads(stored or "{}")
                 is_open = bool(state) and not ("root_info" in state or "result" in state)
                 if state.get("round") == joined and not is_open:
                     return self._outcome(state)
                 if is_open and state["round"] != joined:
                     self._leave(joined)
-                    joined = self._join(text)
+                    joined = self._join(stored)
                     continue
                 waiting_in = joined if state.get("round") == joined else ""
                 if self._limit.remaining() <= 0:
                     error = self._time_out(self._missing(waiting_in))
                     if not waiting_in:
                         raise error
-                    if (state := self._end(text, _failure(error))).get("round") == joined:
+                    if (state := self._end(stored, _failure(error))).get("round") == joined:
                         return self._outcome(state)
                 elif not waiting_in and self._rank == 1 and self._limit.is_warning_due():
                     self._limit.warn(self._name([0]))
@@ -120,8 +137,8 @@ class Rendezvous:
         keys = {rank: f"{self._own.nonce}/{rank}" for rank in range(1, len(self._ranks))}
         while True:
             for rank in keys.keys() - entries.keys():
-                if text := self._read(keys[rank]):
-                    entries[rank] = _Entry(*json.loads(text))
+                if entry := self._read(keys[rank]):
+                    entries[rank] = _Entry(*json.loads(entry))
                     self._limit.note_progress()
             # A rank that gives up ends the round before it leaves, so this is looked at first.
             have_stayed = self._store.check([keys[rank] for rank in entries if rank])
@@ -171,8 +188,18 @@ class Rendezvous:
     def _outcome(self, state: dict[str, Any]) -> Met:
         if "root_info" not in state:
             raise _error_in(state)
+        if self._secret and not hmac.compare_digest(
+            state["proof"], self._proof(state["root_info"])
+        ):
+            raise bad_environment(
+                "this rank and rank 0 have different secrets; set HCCL4PY_SECRET to the same text "
+                "on every rank"
+            )
         self._choose_address(state["peer"])
         return Met(bytes.fromhex(state["root_info"]), state["local_ranks"][self._rank])
+
+    def _proof(self, root_info: str) -> str:
+        return hmac.digest(self._secret, root_info.encode(), "sha256").hex()
 
     def _read(self, key: str) -> str:
         # Unlike get, this does not wait for a key that is absent, and gives back what it expected.

@@ -88,7 +88,12 @@ def _meet_under_torchrun(host: str, place: Placement, limit: Limit) -> Met:
     try:
         client = dist.TCPStore(host, port, timeout=timedelta(seconds=max(limit.remaining(), 1)))
         rendezvous = Rendezvous(
-            dist.PrefixStore("hccl4py/init", client), host, place.rank, range(place.size), limit
+            dist.PrefixStore("hccl4py/init", client),
+            host,
+            place.rank,
+            range(place.size),
+            limit,
+            is_open=True,
         )
         return rendezvous.follow() if place.rank else rendezvous.lead()
     except dist.DistError as error:

@@ -64,7 +64,9 @@ class Group:
             config.hcclBufferSize = max(2, self.size // 4)
         # Disjoint groups may share a name, and so a store.
         store = PrefixStore(f"hccl4py/{self.ranks[0]}", options.store)
-        rendezvous = Rendezvous(store, _host_of(store), self.rank, self.ranks, Limit(timeout))
+        rendezvous = Rendezvous(
+            store, _host_of(store), self.rank, self.ranks, Limit(timeout), is_open=True
+        )
         root_info, _ = rendezvous.follow() if self.rank else rendezvous.lead()
         comm = Communicator._made(
             self.size, root_info, None, self.rank, device, timeout, config, self.ranks

@@ -20,7 +20,10 @@ struct RootInfoContent {
   Digest place;
   Digest token;
   Digest machine;
-  uint32_t address_bytes;  // Zero if no port was opened.
+  uint16_t address_bytes;  // Zero if no port was opened.
+  // A root info may travel through a store that others can read, such as torchrun's. If its maker
+  // has HCCL4PY_SECRET, it admits nobody without that secret.
+  uint16_t needs_secret;
   std::array<char, sizeof(sockaddr_in6)> address;
   Digest checksum;
 
@@ -30,28 +33,31 @@ struct RootInfoContent {
   }
 };
 
-// A root info may travel through a store that others can read, such as torchrun's. With
-// HCCL4PY_SECRET set, that alone admits nobody.
 Endpoint endpoint_of(const RootInfoContent& content) {
-  Endpoint endpoint{.place = content.place,
-                    .token = content.token,
-                    .serving = Endpoint::Serving::kStanding,
-                    .advice_on_refusal = "Set HCCL4PY_SECRET to the same text on every rank"};
-  if (const auto secret = secret_in_environment(); secret && content.address_bytes != 0)
-    endpoint.token = secret->token_for(content.token);
+  Endpoint endpoint{
+      .place = content.place, .token = content.token, .serving = Endpoint::Serving::kStanding};
+  if (content.needs_secret != 0) {
+    const Secret secret = load_secret();
+    endpoint.token = secret.token_for(content.token);
+    endpoint.advice_on_refusal = secret.advice;
+  }
   return endpoint;
 }
 
 }  // namespace
 
 HcclRootInfo make_root_info() {
-  RootInfoContent content{kProtocol, Digest::random(), Digest::random(), machine_identity(), 0, {},
-                          {}};
+  RootInfoContent content{};
+  content.protocol = kProtocol;
+  content.place = Digest::random();
+  content.token = Digest::random();
+  content.machine = machine_identity();
   std::vector<Descriptor> listeners;
   listeners.push_back(try_listen(endpoint_of(content).local()));
   if (const auto interface = chosen_interface()) {
     const SocketAddress address = address_of(listeners.emplace_back(listen_on(*interface)));
-    content.address_bytes = address.length;
+    content.address_bytes = static_cast<uint16_t>(address.length);
+    content.needs_secret = secret_in_environment() ? 1 : 0;
     std::memcpy(content.address.data(), address.get(), address.length);
   }
   content.checksum = content.compute_checksum();
