@@ -1,9 +1,12 @@
 """The torch back end's groups: meeting, cost, failure and leaving."""
 
+import json
 import os
 import re
 import signal
 import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
 
@@ -16,7 +19,8 @@ import harness
 import torch_jobs
 from harness import COMMAND, in_threads, listen, output_of, tell
 from hccl4py._bootstrap.limit import Limit
-from hccl4py._bootstrap.rendezvous import Rendezvous
+from hccl4py._bootstrap.rendezvous import Rendezvous, Secret
+from hosts import spread
 
 
 def total(rank, group=None):
@@ -257,14 +261,41 @@ def test_it_can_serve_the_cpu_of_a_group_with_other_devices():
     ]
 
 
-def with_its_own_secret():
-    rank = int(os.environ["RANK"])
-    store = dist.FileStore(os.environ["STORE"])
-    os.environ["HCCL4PY_SECRET"] = "a text" * rank
-    meeting = Rendezvous(store, "", rank, range(2), Limit(None), is_open=True)
-    return harness.failure_of(meeting.follow) if rank else meeting.lead()
+def meet(store, rank, size=2, secret=b"ours", timeout=None):
+    rendezvous = Rendezvous(store, "", rank, range(size), Limit(timeout), Secret(secret, "Advice"))
+    return (rendezvous.follow() if rank else rendezvous.lead()).root_info
 
 
-def test_a_root_info_in_an_open_store_must_be_vouched_for(tmp_path):
-    _, error = harness.results(2, with_its_own_secret, STORE=str(tmp_path / "store"))
-    harness.assert_error(error, harness.PARA, "different secrets")
+def test_a_stranger_at_torchs_store_is_told_so_and_cannot_read_the_root_info():
+    store = dist.HashStore()
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(meet, store, 0)
+        error = harness.failure_of(meet, store, 1, secret=b"theirs")
+        harness.assert_error(error, harness.PARA, "different secrets. Advice")
+        root_info = meet(store, 1)
+        assert root_info == first.result()
+    assert root_info[:40].hex().encode() not in store.get("state")
+
+
+@pytest.mark.parametrize("size", [3, 4])
+def test_a_round_that_killed_ranks_left_in_the_store_does_no_harm(size):
+    store = dist.HashStore()
+    proof = Secret(b"ours").proof("old")
+    store.set("state", json.dumps({"round": "old", "size": size, "proof": proof}))
+    store.set("old/1", "an entry")
+    with ThreadPoolExecutor() as pool:
+        others = [pool.submit(meet, store, rank, 3) for rank in (1, 2)]
+        harness.eventually(lambda: store.check(["old/objection"]))
+        assert {meet(store, 0, 3)} == {each.result() for each in others}
+
+
+def join_with_a_key_file(home):
+    import hccl4py.torch  # noqa: F401
+
+    os.environ["HOME"] = tempfile.mkdtemp(dir=home)
+    return failure_of(dist.init_process_group, "hccl4py")
+
+
+def test_without_torchrun_machines_need_the_same_key(hosts, tmp_path):
+    with spread(hosts, (0, 1), join_with_a_key_file, tmp_path, HCCL4PY_SECRET="") as (_, other):
+        assert "different secrets. This rank's is the key file" in other.result()

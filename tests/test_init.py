@@ -252,7 +252,9 @@ def test_launchers_that_are_known_only_by_their_variables(rank, size, local_rank
     "outer",
     [
         {"RANK": "0", "WORLD_SIZE": "1"},
-        {"RANK": "0", "WORLD_SIZE": "3", "MASTER_PORT": "23456"},
+        {"RANK": "0", "WORLD_SIZE": "3", "MASTER_PORT": "23456", "LOCAL_WORLD_SIZE": "3"},
+        {"RANK_TABLE_FILE": "t.json", "RANK_ID": "0"},
+        {"SLURM_STEPID": "0", "SLURM_PROCID": "0", "SLURM_NTASKS": "3", "SLURM_NNODES": "3"},
         {"RANK_TABLE_FILE": "t.json", "WORLD_SIZE": "8"},
         {"RANK_ID": "0", "RANK_SIZE": "8"},
     ],

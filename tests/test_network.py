@@ -148,21 +148,6 @@ def test_an_address_with_no_route_is_named_at_once(hosts):
     assert_error(error, HcclResult.HCCL_E_TCP_CONNECT, "no route", "203.0.113.1")
 
 
-def offer_root_info():
-    tell(hccl4py.get_root_info())
-    listen()
-
-
-def test_with_a_secret_a_root_info_alone_admits_nobody(hosts):
-    with Child(offer_root_info, prefix=hosts.prefix(0), HCCL_SOCKET_IFNAME="net") as maker:
-        error = fresh(failure_of_init, maker.hear(), prefix=hosts.prefix(1), HCCL4PY_SECRET="x")
-        assert_error(error, PARA, "different secrets", "HCCL4PY_SECRET")
-
-
-def failure_of_init(root_info):
-    return failure_of(hccl4py.init_rank_config, 1, root_info, 0)
-
-
 @pytest.fixture
 def key_file(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))

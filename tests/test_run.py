@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 import signal
 import subprocess
 from pathlib import Path
@@ -35,7 +36,7 @@ def test_rank_0_can_ask_a_question_on_a_terminal(script):
         open(theirs) as terminal,
         subprocess.Popen(command, stdin=terminal, stdout=subprocess.PIPE) as launcher,
     ):
-        assert launcher.stdout.readline() == b"name? \n"
+        assert launcher.stdout.read(6) == b"name? "
         keyboard.write(b"ada\n")
         assert launcher.stdout.read() == b"ADA\n"
 
@@ -265,7 +266,7 @@ def test_a_password_is_read_from_the_terminal_without_echo(script):
             command, stdin=terminal, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
         ) as launcher,
     ):
-        assert launcher.stdout.readline() == b"word? \n"
+        assert launcher.stdout.read(6) == b"word? "
         keyboard.write(b"sesame\n")
         assert b"SESAME" in launcher.stdout.read().split()
         os.set_blocking(ours, False)
@@ -284,3 +285,23 @@ def test_chip_rehearses_even_where_cann_is_installed(script, tmp_path):
     path = script("import hccl4py; print(hccl4py.acl.soc_name())")
     variables = {"HCCL4PY_BACKEND": "", "ASCEND_HOME_PATH": str(tmp_path)}
     assert output_of(*COMMAND, "run", "-n", 1, "--chip", "A2", path, **variables) == "Ascend910B3\n"
+
+
+def test_a_job_in_the_background_leaves_the_keyboard_to_the_shell(script):
+    path = script("import os; print('ready'); print(input().upper())")
+    shell = f"""
+        set -m
+        {shlex.join([*COMMAND, "run", "-n", "1", str(path)])} &
+        read -r first; sleep 0.5; read -r second; echo "the shell got $second"
+        fg >/dev/null
+    """
+    ours, theirs = os.openpty()
+    command = ["setsid", "--wait", "--ctty", "bash", "-c", shell]
+    with (
+        open(ours, "wb", buffering=0) as keyboard,
+        open(theirs) as terminal,
+        subprocess.Popen(command, stdin=terminal, stdout=subprocess.PIPE, stderr=terminal) as bash,
+    ):
+        assert bash.stdout.readline() == b"ready\n"
+        keyboard.write(b"one\ntwo\nthree\n")
+        assert bash.stdout.read() == b"the shell got two\nTHREE\n"

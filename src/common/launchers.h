@@ -24,7 +24,7 @@ struct Launcher {
   const char* needs = "";                 // The row counts only if this is set too.
 };
 
-// Of the rows that agree, init() prefers the first that says how the ranks are placed.
+// init() uses the row whose variables were set last; of several that were set together, the first.
 inline constexpr std::array<Launcher, 12> kLaunchers{{
     // hccl4py run, torchrun, and scripts. torchrun's count of restarts differs between machines.
     {.rank = "RANK",

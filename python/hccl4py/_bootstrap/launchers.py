@@ -34,6 +34,8 @@ class Placement:
     """Where the rank and the size came from, for messages."""
     local_rank_variable: str = ""
     spans_machines: bool = False
+    is_span_guessed: bool = False
+    """No variable says how the ranks are placed, so rank 0's address has decided."""
     master_variables: tuple[str, str] = ("MASTER_ADDR", "MASTER_PORT")
     job: str = ""
     """Tells this job from others, and is the same on all its machines."""
@@ -57,7 +59,8 @@ class _Launcher(NamedTuple):
 
     def applies(self) -> bool:
         if self.needs == "SLURM_STEP_ID":
-            return text(self.needs).isdecimal() and int(text(self.needs)) < _RESERVED_SLURM_STEPS
+            step = text(first_set(self.needs, "SLURM_STEPID"))
+            return step.isdecimal() and int(step) < _RESERVED_SLURM_STEPS
         return not self.needs or bool(text(self.needs))
 
     def agrees_with(self, other: _Launcher) -> bool:
@@ -82,7 +85,10 @@ def detect() -> Placement:
         _check_halves(rows)
         return Placement()
     inner = _innermost(list(complete.values()))
-    place = _placement([row for row in complete.values() if row.agrees_with(inner)])
+    # Scripts copy RANK to RANK_ID, which on rank 0 may look no different from a leftover.
+    if inner.size == _TABLE and "RANK" in complete and complete["RANK"].agrees_with(inner):
+        inner = complete["RANK"]
+    place = _placement(inner)
     # A real launcher of one rank says how it is placed. A script's defaults do not.
     if place.size == 1 and not inner.knows_placement():
         for row in complete.values():
@@ -93,10 +99,9 @@ def detect() -> Placement:
 
 
 def _innermost(launchers: list[_Launcher]) -> _Launcher:
-    if all(launcher.agrees_with(launchers[0]) for launcher in launchers):
-        return launchers[0]
-    # Going up the process tree, the inner launcher's variables are the first to go.
-    for environment in _inherited_environments():
+    # Going up the process tree, the inner launcher's variables are the first to go. That counts
+    # even if the launchers agree, which they may do by chance, and on this rank alone.
+    for environment in _inherited_environments() if len(launchers) > 1 else ():
         if newer := [each for each in launchers if not _is_in(environment, each)]:
             launchers = newer
             break
@@ -127,8 +132,7 @@ def _is_in(environment: list[bytes], launcher: _Launcher) -> bool:
     return all(os.fsencode(f"{name}={os.environ[name]}") in environment for name in names)
 
 
-def _placement(agreeing: list[_Launcher]) -> Placement:
-    chosen = next(filter(_Launcher.knows_placement, agreeing), agreeing[0])
+def _placement(chosen: _Launcher) -> Placement:
     source = f"the rank and size came from {chosen}"
     if chosen.size == _TABLE:
         return Placement(number(chosen.rank) or 0, 0, os.environ[_TABLE], source)
@@ -145,8 +149,18 @@ def _placement(agreeing: list[_Launcher]) -> Placement:
     job = [text("HCCL4PY_JOB_ID"), *map(text, chosen.job)]
     if chosen.rank == "PMI_RANK" and not spans:
         job.append(str(_core.hydra_proxy() or text("PMI_PORT")))
-    local_rank = first_set(*(launcher.local_rank for launcher in agreeing))
-    return Placement(rank, size, "", source, local_rank, spans and size > 1, master, "/".join(job))
+    local_rank = first_set(chosen.local_rank)
+    return Placement(
+        rank,
+        size,
+        "",
+        source,
+        local_rank,
+        spans and size > 1,
+        not chosen.knows_placement(),
+        master,
+        "/".join(job),
+    )
 
 
 def _check_halves(rows: list[_Launcher]) -> None:
@@ -176,6 +190,8 @@ def _check_halves(rows: list[_Launcher]) -> None:
         for name in _OTHER_RANKS
         if text(name).isdecimal()
     ]
+    if _exceeds("SLURM_PROCID", 0):
+        doubts.append(f"{_shown('SLURM_PROCID')} is set but SLURM_STEP_ID is not")
     if doubts:
         _warn_alone(doubts[0])
 

@@ -3,8 +3,9 @@
 The store is init()'s own, torchrun's, or that of a torch process group. It may outlive the ranks,
 and they may have tried before, so each try of the first rank is a round with a random name:
 
-    "state"       the round; in the end also its root info, or its failure
-    "ROUND/RANK"  there while that rank waits in the round
+    "state"            the round; in the end also its root info, or its failure
+    "ROUND/RANK"       there while that rank waits in the round
+    "ROUND/objection"  why a rank cannot join. It counts once the first rank has seen it.
 
 A rank joins whichever round is open. The root info is made only when all have, since an init on a
 chip can neither be cancelled nor say who is missing. A round ends by one compare-and-set, so all
@@ -13,6 +14,7 @@ its ranks see the same end.
 
 from __future__ import annotations
 
+import hashlib
 import hmac
 import json
 import os
@@ -54,11 +56,27 @@ class _Entry(NamedTuple):
     """Its own on the way to the store; "" if that is on this machine, or unknown."""
 
 
-class Rendezvous:
-    """One rank's part. `ranks` are the members' ranks in the job, and `host` has the store.
+class Secret(NamedTuple):
+    """For a store that strangers can reach. The default is for one that they cannot."""
 
-    If the store `is_open` to anyone, HCCL4PY_SECRET vouches for the root info.
-    """
+    value: bytes = b""
+    advice: str = "This rank uses none; set HCCL4PY_SECRET to the same text on every rank"
+
+    def proof(self, message: str) -> str:
+        """Return what only those who have the secret can say of the message."""
+        return hmac.digest(self.value, message.encode(), "sha256").hex()
+
+    def mask(self, data: bytes, nonce: str) -> bytes:
+        """Encrypt or decrypt."""
+        pad = hashlib.shake_256(self.proof(f"mask {nonce}").encode()).digest(len(data))
+        return (int.from_bytes(data, "big") ^ int.from_bytes(pad, "big")).to_bytes(len(data), "big")
+
+
+NO_SECRET = Secret()
+
+
+class Rendezvous:
+    """One rank's part. `ranks` are the members' ranks in the job, and `host` has the store."""
 
     def __init__(
         self,
@@ -67,20 +85,23 @@ class Rendezvous:
         rank: int,
         ranks: Sequence[int],
         limit: Limit,
-        *,
-        is_open: bool = False,
+        secret: Secret = NO_SECRET,
     ) -> None:
         self._store = store
-        self._host = host
         self._rank = rank
         self._ranks = ranks
         self._limit = limit
-        self._secret = os.fsencode(text("HCCL4PY_SECRET")) if is_open else b""
+        self._secret = secret
         self._own = _Entry(os.urandom(8).hex(), _machine(), addresses.towards(host))
+        self._key = ""
+        """The one that this rank has made in its round."""
 
     def lead(self, idle: Callable[[float], None] = time.sleep) -> Met:
         """Do the first rank's part, calling `idle` between polls."""
-        opened = json.dumps({"round": self._own.nonce, "size": len(self._ranks)})
+        name = self._own.nonce
+        opened = json.dumps(
+            {"round": name, "size": len(self._ranks), "proof": self._secret.proof(name)}
+        )
         while self._store.compare_set(_STATE, self._read(_STATE), opened) != opened.encode():
             pass  # A rank has just ended an old round.
         try:
@@ -89,44 +110,39 @@ class Rendezvous:
             # On the store's machine its name may mean loopback; the way to a peer does not.
             peer = max(entry.address for entry in others) if others else None
             self._choose_address(peer)
-            root_info = bytes(_core.get_root_info()).hex()
-            ending = {
-                "root_info": root_info,
-                "peer": peer,
-                "local_ranks": _local_ranks(entries),
-                "proof": self._proof(root_info),
-            }
+            masked = self._secret.mask(bytes(_core.get_root_info()), name).hex()
         except HcclError as error:
             self._end(opened, _failure(error))
             raise
-        return self._outcome(self._end(opened, ending))
+        ending = {"root_info": masked, "proof": self._secret.proof(name + masked), "peer": peer}
+        return self._outcome(self._end(opened, {**ending, "local_ranks": _local_ranks(entries)}))
 
     def follow(self) -> Met:
         """Do the part of any other rank."""
-        joined = ""
+        joined = None
         try:
             while True:
                 stored = self._read(_STATE)
-                state = json.loads(stored or "{}")
-                is_open = bool(state) and not ("root_info" in state or "result" in state)
-                if state.get("round") == joined and not is_open:
+                state = json.loads(stored or '{"round": "", "result": 0}')
+                is_open = not ("root_info" in state or "result" in state)
+                is_joined = state["round"] == joined
+                if is_joined and not is_open:
                     return self._outcome(state)
-                if is_open and state["round"] != joined:
-                    self._leave(joined)
-                    joined = self._join(stored)
-                    continue
-                waiting_in = joined if state.get("round") == joined else ""
-                if self._limit.remaining() <= 0:
-                    error = self._time_out(self._missing(waiting_in))
-                    if not waiting_in:
+                if is_open and not is_joined:
+                    self._join(state)
+                    joined = state["round"]
+                elif self._limit.remaining() <= 0:
+                    error = self._time_out(self._missing(state["round"]) if is_joined else [0])
+                    if not is_joined:
                         raise error
                     if (state := self._end(stored, _failure(error))).get("round") == joined:
                         return self._outcome(state)
-                elif not waiting_in and self._rank == 1 and self._limit.is_warning_due():
-                    self._limit.warn(self._name([0]))
-                time.sleep(self._limit.pause(len(self._ranks)))
+                else:
+                    if not is_joined and self._rank == 1 and self._limit.is_warning_due():
+                        self._limit.warn(self._name([0]))
+                    time.sleep(self._limit.pause(len(self._ranks)))
         finally:
-            self._leave(joined)
+            self._leave()
 
     def forget(self) -> None:
         """On the first rank, once the communicator has been made: leave nothing in the store."""
@@ -144,6 +160,8 @@ class Rendezvous:
             have_stayed = self._store.check([keys[rank] for rank in entries if rank])
             if (state := self._read(_STATE)) != opened:
                 raise _error_in(json.loads(state or "{}"))
+            if objection := self._read(f"{self._own.nonce}/objection"):
+                raise bad_environment(objection)
             if not have_stayed:
                 gone = [rank for rank in self._missing(self._own.nonce) if rank in entries]
                 raise HcclError(
@@ -160,25 +178,34 @@ class Rendezvous:
                 self._limit.warn(self._name(missing))
             idle(self._limit.pause(len(self._ranks)))
 
-    def _join(self, opened: str) -> str:
-        """Return the round's name."""
-        state, entry = json.loads(opened), json.dumps(self._own)
+    def _join(self, state: dict[str, Any]) -> None:
+        self._leave()
+        self._check_proof(state)
+        key, entry = f"{state['round']}/{self._rank}", json.dumps(self._own)
+        objection = ""
         if state["size"] != len(self._ranks):
-            error = bad_environment(
+            objection = (
                 f"the ranks disagree on their number: {state['size']} on rank 0, "
                 f"but {len(self._ranks)} on rank {self._rank}"
             )
-        elif self._store.compare_set(f"{state['round']}/{self._rank}", "", entry) != entry.encode():
-            error = repeated(self._rank)
-        else:
-            self._limit.note_progress()
-            return str(state["round"])
-        self._end(opened, _failure(error))
-        raise error
+        elif self._store.compare_set(key, "", entry) != entry.encode():
+            objection = repeated(self._rank).explanation
+        if objection:
+            self._store.compare_set(key := f"{state['round']}/objection", "", objection)
+        self._key = key
+        self._limit.note_progress()
 
-    def _leave(self, name: str) -> None:
-        if name:
-            self._store.delete_key(f"{name}/{self._rank}")
+    def _leave(self) -> None:
+        if self._key:
+            self._store.delete_key(self._key)
+        self._key = ""
+
+    def _check_proof(self, state: dict[str, Any]) -> None:
+        expected = self._secret.proof(state["round"] + state.get("root_info", ""))
+        if not hmac.compare_digest(state["proof"], expected):
+            raise bad_environment(
+                f"this rank and rank 0 have different secrets. {self._secret.advice}"
+            )
 
     def _end(self, opened: str, ending: dict[str, Any]) -> dict[str, Any]:
         """End the round unless another rank has, and return the state."""
@@ -188,18 +215,12 @@ class Rendezvous:
     def _outcome(self, state: dict[str, Any]) -> Met:
         if "root_info" not in state:
             raise _error_in(state)
-        if self._secret and not hmac.compare_digest(
-            state["proof"], self._proof(state["root_info"])
-        ):
-            raise bad_environment(
-                "this rank and rank 0 have different secrets; set HCCL4PY_SECRET to the same text "
-                "on every rank"
-            )
+        if self._key.endswith("/objection"):  # It came too late.
+            raise repeated(self._rank)
+        self._check_proof(state)
         self._choose_address(state["peer"])
-        return Met(bytes.fromhex(state["root_info"]), state["local_ranks"][self._rank])
-
-    def _proof(self, root_info: str) -> str:
-        return hmac.digest(self._secret, root_info.encode(), "sha256").hex()
+        root_info = self._secret.mask(bytes.fromhex(state["root_info"]), state["round"])
+        return Met(root_info, state["local_ranks"][self._rank])
 
     def _read(self, key: str) -> str:
         # Unlike get, this does not wait for a key that is absent, and gives back what it expected.
@@ -207,7 +228,7 @@ class Rendezvous:
         return "" if value == "-" else value
 
     def _missing(self, name: str) -> list[int]:
-        others = range(1, len(self._ranks)) if name else ()
+        others = range(1, len(self._ranks))
         return [rank for rank in others if not self._store.check([f"{name}/{rank}"])] or [0]
 
     def _name(self, missing: list[int]) -> str:
@@ -226,6 +247,14 @@ class Rendezvous:
             raise bad_environment(
                 "the ranks span machines, but their store has no address; set HCCL_SOCKET_IFNAME"
             )
+
+
+def secret_for_torchs_store(spans_machines: bool) -> Secret:
+    """Under torchrun, access to its store stands for the key file."""
+    is_torchruns = text("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    if spans_machines and (text("HCCL4PY_SECRET") or not is_torchruns):
+        return Secret(*_core.secret())
+    return NO_SECRET
 
 
 def repeated(rank: int) -> HcclError:

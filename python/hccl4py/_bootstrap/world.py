@@ -13,7 +13,7 @@ from .._errors import HcclError
 from . import addresses, launchers, store, store_client
 from .launchers import Placement
 from .limit import Limit
-from .rendezvous import Met, Rendezvous, repeated
+from .rendezvous import Met, Rendezvous, repeated, secret_for_torchs_store
 from .variables import bad_environment, number, text
 
 # How long rank 0 stays to tell the others that the init has failed.
@@ -34,6 +34,12 @@ def join(timeout: float | None, config: _core.HcclCommConfig | None) -> Communic
         )
     except HcclError as error:
         error.rank = place.rank
+        is_guessed_local = place.is_span_guessed and not place.spans_machines
+        if is_guessed_local and error.result == HcclResult.HCCL_E_TIMEOUT:
+            error.explanation += (
+                f". Since {place.master_variables[0]} is loopback or not set, only this machine "
+                "was looked at; if the job spans others, set it to rank 0's address on every rank"
+            )
         error.explanation = f"{error.explanation.strip().rstrip('.')} ({place.source})".strip()
         raise
 
@@ -93,7 +99,7 @@ def _meet_under_torchrun(host: str, place: Placement, limit: Limit) -> Met:
             place.rank,
             range(place.size),
             limit,
-            is_open=True,
+            secret_for_torchs_store(spans_machines=True),
         )
         return rendezvous.follow() if place.rank else rendezvous.lead()
     except dist.DistError as error:

@@ -52,7 +52,8 @@ def _run_command(arguments: argparse.Namespace) -> int:
     if arguments.module is not None:
         command = ["-m", *command, *arguments.script]
     elif not os.path.exists(command[0]):
-        arguments.parser.error(f"there is no script {command[0]!r}")
+        hint = "; leave the interpreter out" * command[0].startswith("python")
+        arguments.parser.error(f"there is no script {command[0]!r}{hint}")
     rehearsal = {"HCCL4PY_CHIP": arguments.chip, "HCCL4PY_BACKEND": "host"}
     return run.run(
         run.Options(

@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Callable
 
-_PROMPT_SECONDS = 0.5
+_PROMPT_SECONDS = 0.2
 _LONGEST_LINE_BYTES = 16 << 20
 
 
@@ -21,9 +21,16 @@ class Target:
         self._descriptor = descriptor
         self.failure: OSError | None = None
         """Written by the relay's thread."""
+        self._mid_line: object = None
 
-    def write(self, data: bytes) -> None:
-        """Return when all is written."""
+    def write(self, writer: object, tag: bytes, text: bytes) -> None:
+        """Write with `tag` before each line, and never on another writer's unfinished one."""
+        data = b"".join(tag + line for line in text.splitlines(keepends=True))
+        if self._mid_line is writer:
+            data = data.removeprefix(tag)
+        elif self._mid_line:
+            data = b"\n" + data
+        self._mid_line = None if text.endswith((b"\n", b"\r")) else writer
         rest = memoryview(data)
         while rest and not self.failure:
             try:
@@ -45,6 +52,7 @@ class Lines:
         self._may_prompt = may_prompt
         self._partial = bytearray()
         self._fed_at = 0.0
+        self._is_mid_line = False
 
     def feed(self, data: bytes) -> None:
         """Take more output; none means its end."""
@@ -55,23 +63,26 @@ class Lines:
             self._write(bytes(self._partial + data[:end]))
             self._partial.clear()
         self._partial += data[end:]
+        if not data and (self._partial or self._is_mid_line):
+            self._partial += b"\n"
         if not data or len(self._partial) > _LONGEST_LINE_BYTES:
-            self._end_line()
+            self._flush()
 
     def show_prompt(self) -> None:
         """Take a line that has long been unfinished for a question to the user."""
         if self._may_prompt and time.monotonic() - self._fed_at > _PROMPT_SECONDS:
-            self._end_line()
+            self._flush()
 
-    def _end_line(self) -> None:
+    def _flush(self) -> None:
         if self._partial:
-            self._write(bytes(self._partial) + b"\n")
+            self._write(bytes(self._partial))
             self._partial.clear()
 
     def _write(self, text: bytes) -> None:
-        lines = text.splitlines(keepends=True)
+        lines = text.splitlines()
         self.last_line = next(filter(None, map(bytes.strip, reversed(lines))), self.last_line)
-        self._target.write(b"".join(self._tag + line for line in lines))
+        self._is_mid_line = not text.endswith((b"\n", b"\r"))
+        self._target.write(self, self._tag, text)
 
 
 class Relay:
@@ -112,8 +123,7 @@ class Relay:
     def _print_messages(self, selector: selectors.BaseSelector) -> None:
         while not self._messages.empty():
             _drain(selector)
-            lines = self._messages.get()().splitlines()
-            self._errors.write(os.fsencode("".join(f"hccl4py run: {line}\n" for line in lines)))
+            self._errors.write(self, b"hccl4py run: ", os.fsencode(self._messages.get()() + "\n"))
 
 
 def _copy(selector: selectors.BaseSelector, seconds: float) -> bool:

@@ -7,13 +7,13 @@ import functools
 import os
 import signal
 import subprocess
-import termios
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from . import first_cause, processes
 from .relay import Lines, Relay, Target
+from .terminal import Keyboard
 
 # How long the others get to end by themselves after a failure.
 _NOTICE_SECONDS = 0.5
@@ -51,6 +51,7 @@ class _Job:
         self._cleanup = cleanup
         self._group = cleanup.enter_context(processes.Group())
         self._inbox = cleanup.enter_context(first_cause.Inbox())
+        self._keyboard = cleanup.enter_context(Keyboard()) if os.isatty(0) else None
         self._stdout, self._stderr = Target(1), Target(2)
         self.ranks: list[_Rank] = []
         self.failed: list[_Rank] = []
@@ -77,6 +78,8 @@ class _Job:
         deadline = time.monotonic() + seconds
         while self.running() and not condition() and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
+            if self._keyboard:
+                self._keyboard.pass_on()
             exited = [rank for rank in self.running() if rank.process.poll() is not None]
             for number, report in self._inbox.take().items():
                 self.ranks[number].report = report
@@ -116,16 +119,18 @@ class _Job:
 
     def _suspend(self, number: signal.Signals) -> None:
         self._group.send(number)
+        if self._keyboard:
+            self._keyboard.restore()
         handler = signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)
         signal.signal(number, handler)
         self._group.send(signal.SIGCONT)
 
     def _start(self, environment: dict[str, str]) -> None:
-        """Rank 0 gets our standard input, unless that is a terminal which is another job's."""
+        """Rank 0 gets our standard input."""
         number = len(self.ranks)
-        may_prompt = number == 0 and _is_foreground()
-        has_input = may_prompt or (number == 0 and not os.isatty(0))
+        may_prompt = number == 0 and self._keyboard is not None
+        stdin = self._keyboard.rank_end if self._keyboard else None
         process = subprocess.Popen(
             self._options.command,
             env={
@@ -135,7 +140,7 @@ class _Job:
                 **self._options.environment,
                 "HCCL4PY_REPORT_SOCKET": self._inbox.destination_for(number),
             },
-            stdin=None if has_input else subprocess.DEVNULL,
+            stdin=subprocess.DEVNULL if number else stdin,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             bufsize=0,
@@ -153,21 +158,6 @@ class _Job:
 
 def _name(ranks: list[_Rank]) -> str:
     return f"rank{'s' * (len(ranks) > 1)} {', '.join(str(rank.number) for rank in ranks)}"
-
-
-def _is_foreground() -> bool:
-    with contextlib.suppress(OSError):
-        return os.tcgetpgrp(0) == os.getpgrp()
-    return False
-
-
-@contextlib.contextmanager
-def _terminal_restored(job_was_ended: Callable[[], object]) -> Iterator[None]:
-    """A rank that is ended at a password prompt leaves the echo off."""
-    settings = termios.tcgetattr(0) if _is_foreground() else None
-    yield
-    if settings and job_was_ended() and _is_foreground():
-        termios.tcsetattr(0, termios.TCSANOW, settings)
 
 
 def _end_after_failure(job: _Job) -> int:
@@ -197,7 +187,7 @@ def _end_after_failure(job: _Job) -> int:
 def run(options: Options) -> int:
     """Run the command as several ranks, and return the status to exit with."""
     status = 0
-    with _terminal_restored(lambda: status), contextlib.ExitStack() as cleanup:
+    with contextlib.ExitStack() as cleanup:
         job = _Job(options, cleanup)
         job.wait_until(lambda: job.failed or job.received or job.output_failure())
         if job.failed:

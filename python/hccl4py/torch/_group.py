@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 from torch.distributed import DistBackendError, PrefixStore, TCPStore
 
 from .. import _backend, _core, _exit
-from .._bootstrap import variables
+from .._bootstrap import addresses, variables
 from .._bootstrap.limit import Limit
-from .._bootstrap.rendezvous import Rendezvous
+from .._bootstrap.rendezvous import Rendezvous, secret_for_torchs_store
 from .._communicator import Communicator
 from .._errors import HcclError
 
@@ -64,9 +64,9 @@ class Group:
             config.hcclBufferSize = max(2, self.size // 4)
         # Disjoint groups may share a name, and so a store.
         store = PrefixStore(f"hccl4py/{self.ranks[0]}", options.store)
-        rendezvous = Rendezvous(
-            store, _host_of(store), self.rank, self.ranks, Limit(timeout), is_open=True
-        )
+        host = _host_of(store)
+        secret = secret_for_torchs_store(_may_span_machines(host))
+        rendezvous = Rendezvous(store, host, self.rank, self.ranks, Limit(timeout), secret)
         root_info, _ = rendezvous.follow() if self.rank else rendezvous.lead()
         comm = Communicator._made(
             self.size, root_info, None, self.rank, device, timeout, config, self.ranks
@@ -116,3 +116,9 @@ def _host_of(store: Any) -> str:
     while isinstance(store, PrefixStore):
         store = store.underlying_store
     return str(store.host) if isinstance(store, TCPStore) else ""
+
+
+def _may_span_machines(host: str) -> bool:
+    if host and (here := variables.number("LOCAL_WORLD_SIZE")):
+        return here != variables.number("WORLD_SIZE")
+    return bool(host) and not addresses.is_loopback(host)

@@ -6,7 +6,6 @@
 #include "rendezvous/endpoint.h"
 #include "rendezvous/frames.h"
 #include "rendezvous/interface.h"
-#include "rendezvous/secret.h"
 #include "rendezvous/server.h"
 #include "rendezvous/socket.h"
 #include "transport/topology.h"
@@ -20,10 +19,7 @@ struct RootInfoContent {
   Digest place;
   Digest token;
   Digest machine;
-  uint16_t address_bytes;  // Zero if no port was opened.
-  // A root info may travel through a store that others can read, such as torchrun's. If its maker
-  // has HCCL4PY_SECRET, it admits nobody without that secret.
-  uint16_t needs_secret;
+  uint32_t address_bytes;  // Zero if no port was opened.
   std::array<char, sizeof(sockaddr_in6)> address;
   Digest checksum;
 
@@ -34,14 +30,10 @@ struct RootInfoContent {
 };
 
 Endpoint endpoint_of(const RootInfoContent& content) {
-  Endpoint endpoint{
-      .place = content.place, .token = content.token, .serving = Endpoint::Serving::kStanding};
-  if (content.needs_secret != 0) {
-    const Secret secret = load_secret();
-    endpoint.token = secret.token_for(content.token);
-    endpoint.advice_on_refusal = secret.advice;
-  }
-  return endpoint;
+  return {.place = content.place,
+          .token = content.token,
+          .serving = Endpoint::Serving::kStanding,
+          .advice_on_refusal = "Get a new root info"};
 }
 
 }  // namespace
@@ -56,8 +48,7 @@ HcclRootInfo make_root_info() {
   listeners.push_back(try_listen(endpoint_of(content).local()));
   if (const auto interface = chosen_interface()) {
     const SocketAddress address = address_of(listeners.emplace_back(listen_on(*interface)));
-    content.address_bytes = static_cast<uint16_t>(address.length);
-    content.needs_secret = secret_in_environment() ? 1 : 0;
+    content.address_bytes = address.length;
     std::memcpy(content.address.data(), address.get(), address.length);
   }
   content.checksum = content.compute_checksum();

@@ -80,14 +80,9 @@ Digest Secret::token_for(const Digest& seed) const {
   return from_bytes<Digest>(to_bytes(hmac(value, to_bytes(seed))).substr(0, sizeof(Digest)));
 }
 
-std::optional<Secret> secret_in_environment() {
-  const auto value = environment_text("HCCL4PY_SECRET");
-  if (!value) return std::nullopt;
-  return Secret{*value, "This rank's is HCCL4PY_SECRET; set that to the same text on every rank"};
-}
-
 Secret load_secret() {
-  if (const auto secret = secret_in_environment()) return *secret;
+  if (const auto value = environment_text("HCCL4PY_SECRET"))
+    return {*value, "This rank's is HCCL4PY_SECRET; set that to the same text on every rank"};
   const std::string directory = home_directory() + "/.hccl4py";
   const std::string path = directory + "/key";
   if (access(path.c_str(), F_OK) != 0 && errno == ENOENT) create_key(directory, path);

@@ -4,7 +4,6 @@
 // is the secret. So a copy of the file and HCCL4PY_SECRET=$(cat FILE) mean the same.
 #pragma once
 
-#include <optional>
 #include <string>
 
 #include "support/digest.h"
@@ -19,8 +18,6 @@ struct Secret {
   // A token that only those who have this secret can work out from `seed`.
   Digest token_for(const Digest& seed) const;
 };
-
-std::optional<Secret> secret_in_environment();
 
 // HCCL4PY_SECRET, or else the user's key file, which is made if there is none.
 Secret load_secret();
