@@ -19,7 +19,7 @@ SANITIZED_TESTS := $(addprefix tests/test_,arrays.py work.py ordering.py waiting
 demo: $(VENV)/.demo
 	hccl4py run -n 4 examples/hello.py
 
-test: $(VENV)/.tested
+test: $(VENV)/.tested build/torch_npu
 	$(BUILD)/tests/cpp/engine_tests --gtest_brief=1
 	pytest -q
 
@@ -58,6 +58,12 @@ $(VENV)/.created:
 .PRECIOUS: $(VENV)/.group-%
 $(VENV)/.group-%: pyproject.toml $(VENV)/.created
 	pip install --quiet --group $*
+	touch $@
+
+# In a folder of its own, since it would load with every `import torch`. The tests that need it skip
+# where it does not install.
+build/torch_npu: $(VENV)/.created
+	pip install --quiet --no-deps --target $@ torch-npu==2.13.0 pyyaml $(if $(CI),,|| mkdir -p $@)
 	touch $@
 
 $(VENV)/.debian: Makefile $(VENV)/.created

@@ -19,6 +19,8 @@ for name in list(os.environ):
     ):
         del os.environ[name]
 os.environ["HCCL4PY_BACKEND"] = "host"
+# Hundreds of fresh interpreters import the test modules.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 # Keeps the tests away from the user's key file.
 os.environ["HCCL4PY_SECRET"] = os.urandom(16).hex()
 # A fault should fail a test, not hold it for half an hour.

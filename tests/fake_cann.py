@@ -40,6 +40,7 @@ def build(root, release):
     directory.mkdir(parents=True)
     flags = [f"-DCAPABILITY={release.capability}"] * (release.capability is not None)
     flags += ["-DHAS_V"] * release.has_v + ["-DHAS_VC"] * release.has_hcomm
+    flags += ["-DHAS_CALLBACKS"] * (release == LATEST)
 
     def compile_library(name, parts, *needs):
         output_of(

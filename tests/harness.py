@@ -1,6 +1,7 @@
 """Ways to run ranks: as threads here, or as functions in fresh processes."""
 
 import contextlib
+import ctypes
 import importlib
 import os
 import pickle
@@ -17,7 +18,7 @@ from pathlib import Path
 import numpy as np
 
 import hccl4py
-from hccl4py import HcclError, acl
+from hccl4py import HcclError, _backend, acl
 
 TESTS = Path(__file__).resolve().parent
 ROOT = TESTS.parent
@@ -223,6 +224,12 @@ def results(size, function, *args, **options):
         return [rank.result() for rank in ranks]
 
 
+def reset_devices(count):
+    """After a failure, a rehearsed chip runs nothing until this."""
+    for device in range(count):
+        assert ctypes.CDLL(_backend.ENGINE_PATH).aclrtResetDeviceForce(device) == 0
+
+
 def floats(count):
     return np.ones(count, np.float32)
 
@@ -245,19 +252,33 @@ def two_ranks(**options):
             comm.abort()
 
 
-def on_both_engines(function):
-    """Run a test here, and again in rehearsal, where host arrays are staged."""
+def on(*chips, **variables):
+    """Run a test for each chip: in rehearsal in a fresh process, and for "" here."""
     import pytest
 
-    @pytest.mark.parametrize("chip", ["", "a3"])
-    def test(chip):
-        if chip:
-            fresh(run_named, function.__module__, function.__name__, HCCL4PY_CHIP=chip)
-        else:
-            function()
+    def decorate(function):
+        @pytest.mark.parametrize("chip", chips)
+        def test(chip):
+            if chip:
+                fresh(
+                    run_named,
+                    function.__module__,
+                    function.__name__,
+                    HCCL4PY_CHIP=chip,
+                    **variables,
+                )
+            else:
+                function()
 
-    test.body = function
-    return test
+        test.body = function
+        return test
+
+    return decorate
+
+
+def on_both_engines(function):
+    """Run a test here, and again in rehearsal, where host arrays are staged."""
+    return on("", "a3")(function)
 
 
 def run_named(module, name):

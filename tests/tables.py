@@ -11,9 +11,10 @@ def version_1(ranks_per_server, version="1.0", host_ips=()):
         devices = [
             {
                 "device_id": str(i),
-                "device_ip": f"198.51.{index % 256}.{i % 256}",
-                "rank_id": str(next(ranks)),
+                "device_ip": f"198.{51 + index // 256}.{index % 256}.{i % 256}",
+                "rank_id": str(rank := next(ranks)),
             }
+            | ({"super_device_id": str(rank)} if version == "1.2" else {})
             for i in range(count)
         ]
         servers.append(

@@ -139,6 +139,61 @@ def test_every_argument_arrives_in_its_place_and_width(installed):
     assert fresh(every_call, release, **environment) == (4 if (release.capability or 0) >= 9 else 0)
 
 
+def management_calls():
+    controls = Controls()
+    hccl4py.backend()
+    address, size = fake_cann.SEND, fake_cann.BIGGER
+    for name, arguments, recorded, result in [
+        ("set_config", (0xFFFFFFF0, 2), None, 0),
+        ("get_config", (1,), None, -7),
+        ("group_start", (), (0,), 0),
+        ("group_status_get", (), (0,), True),
+        ("group_end", (), (0,), 0),
+        ("comm_suspend", (HANDLE,), None, 0),
+        ("comm_resume", (HANDLE,), None, 0),
+        ("comm_get_status", ("é",), (2,), 254),
+        ("comm_working_dev_nic_set", (HANDLE, [9, 4], [True, False]), (HANDLE, 9, 4, 1, 0, 2), 0),
+        ("config_get_info", (HANDLE, 0), (HANDLE, 0, 4), 0x61616161),
+        ("config_get_info", (HANDLE, 1), (HANDLE, 1, 1600), "a" * 1600),
+        ("comm_set_memory_range", (HANDLE, address, size, size + 1, size + 2), None, 0),
+        ("comm_unset_memory_range", (HANDLE, address), None, 0),
+        ("comm_activate_comm_memory", (HANDLE, address, size, size + 1, STREAM, size + 2), None, 0),
+        ("comm_deactivate_comm_memory", (HANDLE, address), None, 0),
+        ("comm_sym_win_register", (HANDLE, address, size, 0xFFFFFFF1), None, HANDLE),
+        ("comm_sym_win_deregister", (STREAM,), None, 0),
+        ("comm_sym_win_get", (HANDLE, address, size), None, (HANDLE, size)),
+    ]:
+        assert getattr(hccl4py, name)(*arguments) == result, name
+        symbol = "Hccl" + name.title().replace("_", "")
+        assert controls.take_calls() == [(symbol, *(recorded or arguments))]
+    assert hccl4py.comm_get_handle_with_name("abc").value == HANDLE
+    heard = []
+    hccl4py.comm_reg_comm_state_callback("mine", lambda *event: heard.append(event))
+    return heard
+
+
+def test_the_rest_of_hccl_comm_h_arrives_in_its_place_and_width(tmp_path):
+    assert fresh(management_calls, **fake_cann.build(tmp_path / "new", LATEST)) == [(HANDLE, 3)]
+    older = fake_cann.build(tmp_path / "old", fake_cann.RELEASES[-2])
+    assert_error(fresh(status_of_an_older_release, **older), 5, "older form")
+
+
+def status_of_an_older_release():
+    return failure_of(hccl4py.comm_get_status, "name")
+
+
+def retry_an_init():
+    controls = Controls()
+    controls.set(init_seconds=1)
+    assert_error(failure_of(hccl4py.Communicator, 2, bytes(4108), 0, timeout=0.05), 9)
+    controls.set(init_seconds=0)
+    hccl4py.Communicator(2, bytes(4108), 0).close()
+
+
+def test_a_retried_init_does_not_overlap_the_abandoned_one(tmp_path):
+    fresh(retry_an_init, **fake_cann.build(tmp_path, LATEST))
+
+
 def expected_image(capability, values, real_defaults):
     image = bytearray(4096)
     if (capability or 0) <= 4:
@@ -243,7 +298,7 @@ def test_the_choice_of_back_end(tmp_path):
 def test_a_broken_install_names_the_cause_and_the_remedies(tmp_path):
     environment = fake_cann.build(tmp_path, LATEST)
     (tmp_path / "lib64/libhcomm.so").unlink()
-    remedies = ("set_env.sh", "HCCL4PY_BACKEND=host")
+    remedies = ("set_env.sh", "package of operators", "HCCL4PY_BACKEND=host")
     assert_error(chosen(**environment), 7, "libhcomm.so", "ASCEND_HOME_PATH is set", *remedies)
     assert_error(chosen(LD_LIBRARY_PATH=str(tmp_path / "lib64")), 7, "libhcomm.so", *remedies)
     assert_error(chosen(ASCEND_HOME_PATH=str(tmp_path / "typo")), 7, "typo/lib64", *remedies)

@@ -99,7 +99,10 @@ def test_the_reference_has_every_name_and_the_real_parameters():
     for name in {*hccl4py.__all__, *hccl4py.acl.__all__, *methods} - {"HcclError", "AclError"}:
         assert re.search(rf"[`.]{name}\b", text), name
     rows = re.findall(r"^\| (Hccl\w+) \| `(\w+)\((.*)\)` \|$", text, re.MULTILINE)
-    assert len(rows) == 28
+    declared = re.findall(
+        r"(Hccl[A-Z]\w+)\((?!\*)", "".join(map(Path.read_text, ROOT.glob("include/hccl/*.h")))
+    )
+    assert sorted(symbol for symbol, *_ in rows) == sorted(set(declared))
     for symbol, name, parameters in rows:
         function = getattr(hccl4py, name)
         if name == "config_init":

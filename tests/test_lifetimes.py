@@ -51,8 +51,10 @@ def test_after_wait_the_arrays_are_free_even_if_another_thread_ended_the_call():
 
     with two_ranks() as (first, second):
         going, kept = threading.Event(), bytearray(2)
-        work = first.batch_send_recv([(SlowToGo(1), 1), (kept, 1)], async_op=True)
-        second.batch_send_recv(recvs=[(bytearray(1), 0), (bytearray(2), 0)])
+        work = first.batch_send_recv(
+            [(SlowToGo(1), 1), (kept, 0)], [(bytearray(2), 0)], async_op=True
+        )
+        second.recv(bytearray(1), 0)
         assert going.wait(10)
         work.wait()
         assert sys.getrefcount(kept) == 2

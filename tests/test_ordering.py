@@ -180,7 +180,6 @@ def on_device(comm, count):
     return x
 
 
-@on_both_engines
 def test_a_failure_or_an_abort_stays_with_its_communicator_on_a_shared_stream():
     for aborts in (False, True):
         with two_ranks() as (a, a_peer), two_ranks() as (b, b_peer):

@@ -87,6 +87,27 @@ def test_every_public_name_has_a_docstring():
             assert re.search(r"[Rr]aises?\b", text), thing
 
 
+# Those of Huawei's hccl.h and hccl_comm.h, in CANN 9.2.
+PUBLIC_CALLS = """
+    AllReduce Broadcast Reduce AllGather AllGatherV ReduceScatter ReduceScatterV Scatter AlltoAll
+    AlltoAllV AlltoAllVC Send Recv BatchSendRecv Barrier GetRootInfo CommInitRootInfo
+    CommInitRootInfoConfig CommInitClusterInfo CommInitClusterInfoConfig CreateSubCommConfig
+    CommInitAll CommDestroy GetRankSize GetRankId GetCommName GetCommAsyncError GetErrorString
+    GetCommConfigCapability CommConfigInit SetConfig GetConfig GroupStart GroupEnd GroupStatusGet
+    CommSuspend CommResume CommGetStatus CommGetHandleWithName CommWorkingDevNicSet ConfigGetInfo
+    CommRegCommStateCallback CommSetMemoryRange CommUnsetMemoryRange CommActivateCommMemory
+    CommDeactivateCommMemory CommSymWinRegister CommSymWinDeregister CommSymWinGet
+"""
+
+
+def test_the_flat_api_binds_every_public_call_of_hccl():
+    headers = "".join(path.read_text() for path in ROOT.glob("include/hccl/*.h"))
+    functions = [getattr(hccl4py, name) for name in hccl4py.__all__ if name.islower()]
+    docs = "".join(each.__doc__ for each in functions if callable(each))
+    assert set(re.findall(r"\bHccl(\w+)\((?!\*)", headers)) == set(PUBLIC_CALLS.split())
+    assert set(re.findall(r"\(Hccl(\w+)\)", docs)) == set(PUBLIC_CALLS.split())
+
+
 def test_work_can_be_subscripted_as_the_stub_says():
     assert hccl4py.Work[int].__origin__ is hccl4py.Work
 

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 import hccl4py
-from harness import REMOTE, UNAVAIL, comm_threads, eventually, fresh, in_threads
+from harness import REMOTE, UNAVAIL, comm_threads, eventually, fresh, in_threads, reset_devices
 from hccl4py import acl
 
 COLLECTIVES = ("all_reduce", "broadcast", "all_gather", "reduce_scatter")
@@ -172,6 +172,8 @@ def run_programs(seeds):
         for players in comm_threads(size, body):
             watched = [each for player in players for each in player.watched]
             eventually(lambda watched=watched: are_freed(watched))
+        if abort_at and not is_plain:
+            reset_devices(size)
     return len(seeds)
 
 

@@ -111,6 +111,10 @@ def test_placeholder_addresses_do_not_matter_on_one_machine(tmp_path):
 
 
 DEVICE, V2 = "server_list.1.device.1", tables.version_2(2)
+LEVEL = "rank_list.1.level_list.0"
+ADDRESS, PODS = f"{LEVEL}.rank_addr_list.0", tables.version_1([1, 2], "1.2")
+INTERLEAVED = TEXT.replace('"rank_id": "0"', "@").replace('"rank_id": "1"', '"rank_id": "0"')
+INTERLEAVED = INTERLEAVED.replace("@", '"rank_id": "1"')
 FAULTS = [
     ("", "", INTERNAL, "not valid JSON"),
     ("", TEXT[:-2] + ",}", INTERNAL, "line 31"),
@@ -155,7 +159,39 @@ FAULTS = [
     ),
     ("", edited(V2, "rank_count", 3), PARA, "$.rank_count"),
     ("", edited(V2, "rank_list.1.rank_id"), PARA, "$.rank_list[1].rank_id is missing"),
-    ("a2", tables.version_1([1], "1.2"), NOT_SUPPORT, "Atlas A2 takes 1.0"),
+    ("", {"status": "completed", "group_list": []}, NOT_SUPPORT, "ModelArts' older form"),
+    ("a2", {"status": "completed", "group_list": []}, NOT_SUPPORT, "$.group_list marks"),
+    ("a3", SAME_TABLE["group wrapper"], NOT_FOUND, "MindIE"),
+    ("a2", edited(CLEAN, "server_list.0.host_ip", ""), PARA, 'host_ip is ""'),
+    ("a3", edited(CLEAN, "server_list.0.host_ip", "node0"), PARA, 'host_ip is "node0"'),
+    ("a2", edited(CLEAN, f"{DEVICE}.device_id", "99"), PARA, 'device_id is "99"'),
+    ("a2", edited(CLEAN, f"{DEVICE}.device_ip", "2001:db8::1"), PARA, "mixes IPv4 and IPv6"),
+    ("a2", edited(CLEAN, "status", "completed "), PARA, "$.status has a space"),
+    ("a3", edited(CLEAN, "version", " 1.0"), PARA, "$.version has a space"),
+    ("a2", edited(CLEAN, f"{DEVICE}.device_ip", "198.51.9.9 "), PARA, "device_ip has a space"),
+    ("a2", INTERLEAVED, PARA, "consecutive"),
+    ("a3", edited(PODS, f"{DEVICE}.super_device_id"), NOT_FOUND, "super_device_id is missing"),
+    ("a3", edited(PODS, f"{DEVICE}.super_device_id", "0"), PARA, "repeats 0 in this pod"),
+    ("a3", edited(PODS, f"{DEVICE}.super_device_id", "x"), PARA, 'super_device_id is "x"'),
+    (
+        "a3",
+        edited(PODS, "super_pod_list.0.server_list", [{"server_id": "server-0"}]),
+        PARA,
+        "in no pod",
+    ),
+    ("a3", edited(PODS, "super_pod_list", PODS["super_pod_list"] * 2), PARA, "each pod once"),
+    ("950", edited(V2, f"{ADDRESS}.addr", ""), PARA, 'addr is ""'),
+    ("950", edited(V2, f"{ADDRESS}.addr", "x.x.x.x"), PARA, "an IPV4 address"),
+    (
+        "950",
+        edited(V2, ADDRESS, {"addr_type": "EID", "addr": "00ff", "ports": ["0/0"]}),
+        PARA,
+        "32 hex",
+    ),
+    ("950", edited(V2, f"{ADDRESS}.ports", []), PARA, "ports has 0"),
+    ("950", edited(V2, f"{LEVEL}.net_type", "clos"), PARA, 'net_type is "clos"'),
+    ("950", edited(V2, f"{LEVEL}.net_instance_id", ""), PARA, "net_instance_id is empty"),
+    ("950", edited(V2, f"{LEVEL}.rank_addr_list", []), PARA, "another rank of"),
     ("a3", V2, NOT_SUPPORT, "Atlas A3 takes 1.0 or 1.2"),
     ("950", CLEAN, PARA, "Ascend 950 takes 2.0"),
     ("a2", SAME_TABLE["comments"], INTERNAL, "no comments"),
@@ -191,6 +227,20 @@ def test_a_fault_gets_the_file_the_field_and_one_verdict(
         assert error.explanation in verdict
 
 
+@pytest.mark.parametrize(
+    ("chip", "table"),
+    [
+        ("a2", edited(CLEAN, f"{DEVICE}.device_ip", "198.51.9.1,198.51.9.2")),
+        ("a2", PODS),
+        ("a3", re.sub(r'"device_ip": ".*",', "", TEXT)),
+    ],
+    ids=["a list of addresses", "version 1.2", "no addresses"],
+)
+def test_what_a_chip_takes_though_its_docs_do_not_say_so(tmp_path, capsys, chip, table):
+    assert main(["check-table", str(tables.save(tmp_path, table)), "--chip", chip]) == 0
+    assert "3 rank(s) on 2 server(s)" in capsys.readouterr().out
+
+
 def test_paths_and_limits(tmp_path):
     os.mkfifo(tmp_path / "pipe.json")
     for path in ("", tmp_path / "absent.json", tmp_path, tmp_path / "pipe.json", TEXT, "x" * 5000):
@@ -209,10 +259,10 @@ def test_paths_and_limits(tmp_path):
             *COMMAND, "check-table", tables.save(tmp_path, CLEAN, "ranks.txt"), "--chip", "a2"
         ).stderr
     )
-    largest = tables.save(tmp_path, json.dumps(tables.version_1([256] * 256)))
+    largest = tables.save(tmp_path, json.dumps(tables.version_1([64] * 1024)))
     assert (
         run(*COMMAND, "check-table", largest, "--chip", "a3").stdout
-        == "valid for chip a3: 65536 rank(s) on 256 server(s)\n"
+        == "valid for chip a3: 65536 rank(s) on 1024 server(s)\n"
     )
     assert (
         "more than 65536"

@@ -4,6 +4,7 @@ import ctypes
 import json
 import shlex
 import struct
+import sys
 from pathlib import Path
 
 import pytest
@@ -102,6 +103,15 @@ def test_the_habits_of_huaweis_programs(sdk, tmp_path):
             )
             == ["4\n4\n"] * 2
         )
+
+
+@pytest.mark.parametrize("script", ["set_env.sh", "bin/setenv.bash"])
+def test_a_refused_program_that_asks_for_no_reason_is_given_it(sdk, script):
+    program = "import ctypes; print('retcode:', ctypes.CDLL('libhccl.so').HcclCommSuspend(None))"
+    shell = '. "$1"; echo "$ASCEND_HOME_PATH"; "$2" -c "$3"'
+    done = run("bash", "-c", shell, "-", sdk / script, sys.executable, program)
+    assert done.stdout == f"{sdk}\nretcode: 5\n"
+    assert "HcclCommSuspend failed: the host engine does not support" in done.stderr
 
 
 def test_a_ctypes_client_with_an_old_config_shares_the_engine(sdk):

@@ -100,17 +100,52 @@ typedef enum aclrtFloatOverflowMode HCCL4PY_ENUM_BASE {
   ACL_RT_OVERFLOW_MODE_UNDEF = 2
 } aclrtFloatOverflowMode;
 
+typedef enum aclrtRunMode HCCL4PY_ENUM_BASE { ACL_DEVICE = 0, ACL_HOST = 1 } aclrtRunMode;
+
+typedef enum aclrtLastErrLevel HCCL4PY_ENUM_BASE { ACL_RT_THREAD_LEVEL = 0 } aclrtLastErrLevel;
+
+typedef enum aclrtHostRegisterType HCCL4PY_ENUM_BASE {
+  ACL_HOST_REGISTER_MAPPED = 0
+} aclrtHostRegisterType;
+
+typedef enum aclrtEventWaitStatus HCCL4PY_ENUM_BASE {
+  ACL_EVENT_WAIT_STATUS_COMPLETE = 0,
+  ACL_EVENT_WAIT_STATUS_NOT_READY = 1,
+  ACL_EVENT_WAIT_STATUS_RESERVED = 0xFFFF
+} aclrtEventWaitStatus;
+
+typedef void* aclmdlRI;
+typedef enum aclmdlRICaptureStatus HCCL4PY_ENUM_BASE {
+  ACL_MODEL_RI_CAPTURE_STATUS_NONE = 0,
+  ACL_MODEL_RI_CAPTURE_STATUS_ACTIVE = 1,
+  ACL_MODEL_RI_CAPTURE_STATUS_INVALIDATED = 2
+} aclmdlRICaptureStatus;
+
+#define ACL_STREAM_FAST_LAUNCH 0x1u
+#define ACL_STREAM_FAST_SYNC 0x2u
+
 /* The current device and context belong to the calling thread. */
 HCCL4PY_API aclError aclrtGetDeviceCount(uint32_t* count);
 HCCL4PY_API aclError aclrtSetDevice(int32_t deviceId);
 HCCL4PY_API aclError aclrtGetDevice(int32_t* deviceId);
 HCCL4PY_API aclError aclrtResetDevice(int32_t deviceId);
+HCCL4PY_API aclError aclrtResetDeviceForce(int32_t deviceId);
 HCCL4PY_API aclError aclrtSynchronizeDevice(void);
+HCCL4PY_API aclError aclrtGetRunMode(aclrtRunMode* runMode);
+/* Returns and clears the code of this thread's last failed runtime call. */
+HCCL4PY_API aclError aclrtGetLastError(aclrtLastErrLevel level);
+/* On the host engine, the contexts of one device share their streams and memory. */
+HCCL4PY_API aclError aclrtCreateContext(aclrtContext* context, int32_t deviceId);
+HCCL4PY_API aclError aclrtDestroyContext(aclrtContext context);
 HCCL4PY_API aclError aclrtGetCurrentContext(aclrtContext* context);
 HCCL4PY_API aclError aclrtSetCurrentContext(aclrtContext context);
 HCCL4PY_API aclError aclrtSetDeviceSatMode(aclrtFloatOverflowMode mode);
 
 HCCL4PY_API aclError aclrtMalloc(void** devPtr, size_t size, aclrtMemMallocPolicy policy);
+HCCL4PY_API aclError aclrtMallocAlign32(void** devPtr, size_t size, aclrtMemMallocPolicy policy);
+HCCL4PY_API aclError aclrtHostRegister(void* ptr, uint64_t size, aclrtHostRegisterType type,
+                                       void** devPtr);
+HCCL4PY_API aclError aclrtHostUnregister(void* ptr);
 HCCL4PY_API aclError aclrtFree(void* devPtr);
 HCCL4PY_API aclError aclrtMallocHost(void** hostPtr, size_t size);
 HCCL4PY_API aclError aclrtFreeHost(void* hostPtr);
@@ -126,6 +161,12 @@ HCCL4PY_API aclError aclrtGetMemInfo(aclrtMemAttr attr, size_t* freeBytes, size_
 
 /* A NULL stream is the device's default stream. Time-outs are in ms; -1 waits for ever. */
 HCCL4PY_API aclError aclrtCreateStream(aclrtStream* stream);
+/* The priority and the flags are hints, which the host engine has no use for. */
+HCCL4PY_API aclError aclrtCreateStreamWithConfig(aclrtStream* stream, uint32_t priority,
+                                                 uint32_t flag);
+/* The host engine has no graphs, so no stream is ever being captured. */
+HCCL4PY_API aclError aclmdlRICaptureGetInfo(aclrtStream stream, aclmdlRICaptureStatus* status,
+                                            aclmdlRI* model);
 HCCL4PY_API aclError aclrtDestroyStream(aclrtStream stream);
 HCCL4PY_API aclError aclrtDestroyStreamForce(aclrtStream stream);
 HCCL4PY_API aclError aclrtCtxGetCurrentDefaultStream(aclrtStream* stream);
@@ -143,6 +184,10 @@ HCCL4PY_API aclError aclrtRecordEvent(aclrtEvent event, aclrtStream stream);
 HCCL4PY_API aclError aclrtResetEvent(aclrtEvent event, aclrtStream stream);
 HCCL4PY_API aclError aclrtStreamWaitEvent(aclrtStream stream, aclrtEvent event);
 HCCL4PY_API aclError aclrtQueryEventStatus(aclrtEvent event, aclrtEventRecordedStatus* status);
+/* Whether every aclrtStreamWaitEvent on it is over. */
+HCCL4PY_API aclError aclrtQueryEventWaitStatus(aclrtEvent event, aclrtEventWaitStatus* status);
+/* Seconds after which a later aclrtStreamWaitEvent fails; 0 for never. */
+HCCL4PY_API aclError aclrtSetOpWaitTimeout(uint32_t timeout);
 HCCL4PY_API aclError aclrtSynchronizeEvent(aclrtEvent event);
 HCCL4PY_API aclError aclrtSynchronizeEventWithTimeout(aclrtEvent event, int32_t timeout);
 HCCL4PY_API aclError aclrtEventElapsedTime(float* ms, aclrtEvent start, aclrtEvent end);

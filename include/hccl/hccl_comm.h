@@ -37,9 +37,28 @@ HCCL4PY_API HcclResult HcclSetConfig(HcclConfig config, HcclConfigValue configVa
 HCCL4PY_API HcclResult HcclGetConfig(HcclConfig config, HcclConfigValue* configValue);
 HCCL4PY_API HcclResult HcclBarrier(HcclComm comm, aclrtStream stream);
 
-/* The host engine exports these so that programs link; each returns HCCL_E_NOT_SUPPORT. */
+/* This thread's calls between these two start together, at the outermost end. Until then, all that
+ * their arguments point to must stay as it is. */
 HCCL4PY_API HcclResult HcclGroupStart(void);
 HCCL4PY_API HcclResult HcclGroupEnd(void);
+HCCL4PY_API HcclResult HcclGroupStatusGet(bool* isInGroup);
+
+/* These two look among the communicators of this thread's device. */
+HCCL4PY_API HcclResult HcclCommGetHandleWithName(const char* commName, HcclComm* comm);
+HCCL4PY_API HcclResult HcclCommGetStatus(const char* commName, HcclCommStatus* status);
+HCCL4PY_API HcclResult HcclConfigGetInfo(HcclComm comm, HcclConfigType type, uint32_t infoLen,
+                                         void* info);
+/* For all communicators. It replaces an earlier callback of the same name. */
+HCCL4PY_API HcclResult HcclCommRegCommStateCallback(const char* name,
+                                                    HcclCommStateCallback callback, void* args);
+
+/* The host engine exports these so that programs link; each returns HCCL_E_NOT_SUPPORT. */
+HCCL4PY_API HcclResult HcclCommSuspend(HcclComm comm);
+HCCL4PY_API HcclResult HcclCommResume(HcclComm comm);
+HCCL4PY_API HcclResult HcclCommWorkingDevNicSet(HcclComm comm, uint32_t* ranks, bool* useBackup,
+                                                uint32_t nRanks);
+HCCL4PY_API HcclResult HcclCommSymWinGet(HcclComm comm, void* address, size_t size,
+                                         HcclCommSymWindow* window, size_t* offset);
 HCCL4PY_API HcclResult HcclCommSetMemoryRange(HcclComm comm, void* base, size_t size,
                                               size_t alignment, uint64_t flags);
 HCCL4PY_API HcclResult HcclCommUnsetMemoryRange(HcclComm comm, void* base);
@@ -59,14 +78,14 @@ static inline void HcclCommConfigInit(HcclCommConfig* config) {
   memset(config, 0, size);
   memcpy(config->reserved, &size, sizeof size);
   memcpy(config->reserved + sizeof size, identity, sizeof identity);
-  config->hcclBufferSize = UINT32_MAX;
-  config->hcclDeterministic = UINT32_MAX;
-  config->hcclRdmaTrafficClass = UINT32_MAX;
-  config->hcclRdmaServiceLevel = UINT32_MAX;
-  config->hcclExecTimeOut = -1;
-  config->hcclQos = UINT32_MAX;
-  config->hcclSymWinMaxMemSizePerRank = 16;
-  config->hcclChannelSqDepth = UINT32_MAX;
+  config->hcclBufferSize = HCCL_COMM_BUFFSIZE_CONFIG_NOT_SET;
+  config->hcclDeterministic = HCCL_COMM_DETERMINISTIC_CONFIG_NOT_SET;
+  config->hcclRdmaTrafficClass = HCCL_COMM_TRAFFIC_CLASS_CONFIG_NOT_SET;
+  config->hcclRdmaServiceLevel = HCCL_COMM_SERVICE_LEVEL_CONFIG_NOT_SET;
+  config->hcclExecTimeOut = HCCL_COMM_EXECTIMEOUT_CONFIG_NOT_SET;
+  config->hcclQos = HCCL_COMM_QOS_CONFIG_NOT_SET;
+  config->hcclSymWinMaxMemSizePerRank = HCCL_DEFAULT_SYMMETRIC_MEMORY_STRIDE;
+  config->hcclChannelSqDepth = HCCL_COMM_SQ_DEPTH_CONFIG_NOT_SET;
 }
 
 #endif

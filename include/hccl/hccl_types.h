@@ -95,17 +95,69 @@ typedef enum HcclConfig HCCL4PY_ENUM_BASE {
   HCCL_CONFIG_RESERVED = 1
 } HcclConfig;
 
+typedef enum HcclCommStatus HCCL4PY_ENUM_BASE {
+  HCCL_COMM_STATUS_READY = 0,
+  HCCL_COMM_STATUS_SUSPENDING = 1,
+  HCCL_COMM_STATUS_INVALID = 254,
+  HCCL_COMM_STATUS_RESERVED = 255
+} HcclCommStatus;
+
+typedef enum HcclCommStatePhase HCCL4PY_SIGNED_ENUM_BASE {
+  HCCL_COMM_STATE_PHASE_INVALID = -1,
+  HCCL_COMM_STATE_PHASE_DESTROY_PRE = 0,
+  HCCL_COMM_STATE_PHASE_DESTROY_POST = 1,
+  HCCL_COMM_STATE_PHASE_RESUME_PRE = 2,
+  HCCL_COMM_STATE_PHASE_RESUME_POST = 3
+} HcclCommStatePhase;
+
+typedef enum HcclConfigType HCCL4PY_SIGNED_ENUM_BASE {
+  HCCL_CONFIG_TYPE_INVALID = -1,
+  HCCL_CONFIG_TYPE_OP_EXPANSION_MODE = 0,
+  HCCL_CONFIG_TYPE_HCCL_ALGO = 1
+} HcclConfigType;
+
+/* What HcclConfigGetInfo reports. The config's hcclOpExpansionMode is numbered differently. */
+typedef enum HcclOpExpansionMode HCCL4PY_SIGNED_ENUM_BASE {
+  HCCL_OP_EXPANSION_MODE_INVALID = -1,
+  HCCL_OP_EXPANSION_MODE_AI_CPU = 0,
+  HCCL_OP_EXPANSION_MODE_AIV = 1,
+  HCCL_OP_EXPANSION_MODE_HOST = 2,
+  HCCL_OP_EXPANSION_MODE_HOST_TS = 3,
+  HCCL_OP_EXPANSION_CCU_MS = 4,
+  HCCL_OP_EXPANSION_CCU_SCHED = 5,
+  HCCL_OP_EXPANSION_AIV_ONLY = 6
+} HcclOpExpansionMode;
+
 typedef union HcclConfigValue {
   int32_t value;
 } HcclConfigValue;
 
 typedef void* HcclComm;
 typedef void* HcclCommSymWindow;
+typedef HcclResult (*HcclCommStateCallback)(HcclComm comm, HcclCommStatePhase phase, void* args);
 
 #define HCCL_ROOT_INFO_BYTES 4108u
 #define COMM_NAME_MAX_LENGTH 128u
+#define BUFFER_NAME_MAX_LENGTH 128u
+#define UDI_MAX_LENGTH 128u
+#define HCCL_COMM_ALGO_MAX_LENGTH 1600u
+#define HCCL_COMM_RETRY_ENABLE_MAX_LENGTH 50u
+#define HCCL_COMM_RETRY_PARAMS_MAX_LENGTH 128u
+#define HCCL_COMM_CONFIG_INFO_BYTES 24u
 #define HCCL_COMM_CONFIG_MAGIC_WORD 0xF0F0F0F0u
 #define HCCL_COMM_CONFIG_VERSION 11u
+
+#define HCCL_COMM_DEFAULT_BUFFSIZE 200u
+#define HCCL_COMM_DEFAULT_DETERMINISTIC 0u
+#define HCCL_COMM_DEFAULT_OP_EXPANSION_MODE 0u
+#define HCCL_DEFAULT_SYMMETRIC_MEMORY_STRIDE 16ull
+#define HCCL_COMM_BUFFSIZE_CONFIG_NOT_SET 0xFFFFFFFFu
+#define HCCL_COMM_DETERMINISTIC_CONFIG_NOT_SET 0xFFFFFFFFu
+#define HCCL_COMM_TRAFFIC_CLASS_CONFIG_NOT_SET 0xFFFFFFFFu
+#define HCCL_COMM_SERVICE_LEVEL_CONFIG_NOT_SET 0xFFFFFFFFu
+#define HCCL_COMM_QOS_CONFIG_NOT_SET 0xFFFFFFFFu
+#define HCCL_COMM_SQ_DEPTH_CONFIG_NOT_SET 0xFFFFFFFFu
+#define HCCL_COMM_EXECTIMEOUT_CONFIG_NOT_SET (-1)
 
 /* Opaque, and not a string: it contains NUL bytes. */
 typedef struct HcclRootInfoDef {
@@ -126,7 +178,7 @@ typedef struct HcclCommConfigDef {
   uint32_t hcclBufferSize; /* MiB */
   uint32_t hcclDeterministic;
   char hcclCommName[COMM_NAME_MAX_LENGTH];
-  char hcclUdi[128];
+  char hcclUdi[UDI_MAX_LENGTH];
   uint32_t hcclOpExpansionMode;
   uint32_t hcclRdmaTrafficClass;
   uint32_t hcclRdmaServiceLevel;
@@ -134,10 +186,10 @@ typedef struct HcclCommConfigDef {
   uint64_t hcclJobID;
   uint8_t aclGraphZeroCopyEnable;
   int32_t hcclExecTimeOut; /* seconds; 0 means never */
-  char hcclAlgo[1600];
-  char hcclRetryEnable[50];
-  char hcclRetryParams[128];
-  char hcclBufferName[128];
+  char hcclAlgo[HCCL_COMM_ALGO_MAX_LENGTH];
+  char hcclRetryEnable[HCCL_COMM_RETRY_ENABLE_MAX_LENGTH];
+  char hcclRetryParams[HCCL_COMM_RETRY_PARAMS_MAX_LENGTH];
+  char hcclBufferName[BUFFER_NAME_MAX_LENGTH];
   uint32_t hcclQos;
   uint64_t hcclSymWinMaxMemSizePerRank; /* GB */
   uint32_t hcclChannelSqDepth;

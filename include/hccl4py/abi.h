@@ -6,9 +6,11 @@
 #define HCCL4PY_API extern "C" __attribute__((visibility("default")))
 /* A fixed base makes every 32-bit value a valid enumerator, so unknown ones can be judged. */
 #define HCCL4PY_ENUM_BASE : unsigned int
+#define HCCL4PY_SIGNED_ENUM_BASE : int
 #else
 #define HCCL4PY_API extern __attribute__((visibility("default")))
 #define HCCL4PY_ENUM_BASE
+#define HCCL4PY_SIGNED_ENUM_BASE
 #endif
 
 #endif

@@ -98,6 +98,10 @@ HCCL4PY_API HcclResult Hccl4pySetDefaultAddress(const char* ip);
  * the thread's next call of this function. */
 HCCL4PY_API HcclResult Hccl4pyGetSecret(const char** secret, const char** advice);
 
+/* Whether the reason for each refused call is printed to stderr. The SDK's libraries turn that on,
+ * since C programs seldom ask aclGetRecentErrMsg. Once it has been turned off, it stays off. */
+HCCL4PY_API void Hccl4pyPrintRefusals(bool prints);
+
 /* The processor time that this process's control groups allow, in thousandths of a core; 0 if they
  * set no limit. */
 HCCL4PY_API HcclResult Hccl4pyGetCpuQuota(uint64_t* millicores);

@@ -24,7 +24,8 @@ _ACL_NAMES = ("libascendcl.so", "libacl_rt.so")
 _REMEDIES = (
     "To use the NPUs, source CANN's set_env.sh (for example /usr/local/Ascend/cann/set_env.sh), "
     "and check that ASCEND_HOME_PATH is CANN's root and that the driver's libraries are on "
-    "LD_LIBRARY_PATH. To run on the CPU, set HCCL4PY_BACKEND=host"
+    "LD_LIBRARY_PATH. From CANN 8.5, libhccl.so comes with the chip's package of operators (ops), "
+    "which is installed apart from the toolkit. To run on the CPU, set HCCL4PY_BACKEND=host"
 )
 
 

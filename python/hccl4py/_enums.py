@@ -70,3 +70,33 @@ class HcclSendRecvType(IntEnum):
 
     HCCL_SEND = 0
     HCCL_RECV = 1
+
+
+class HcclConfig(IntEnum):
+    """The keys of set_config and get_config."""
+
+    HCCL_DETERMINISTIC = 0
+
+
+class HcclConfigType(IntEnum):
+    """What config_get_info can be asked."""
+
+    HCCL_CONFIG_TYPE_OP_EXPANSION_MODE = 0
+    HCCL_CONFIG_TYPE_HCCL_ALGO = 1
+
+
+class HcclCommStatus(IntEnum):
+    """What comm_get_status returns."""
+
+    HCCL_COMM_STATUS_READY = 0
+    HCCL_COMM_STATUS_SUSPENDING = 1
+    HCCL_COMM_STATUS_INVALID = 254
+
+
+class HcclCommStatePhase(IntEnum):
+    """When a communicator's state callback is called."""
+
+    HCCL_COMM_STATE_PHASE_DESTROY_PRE = 0
+    HCCL_COMM_STATE_PHASE_DESTROY_POST = 1
+    HCCL_COMM_STATE_PHASE_RESUME_PRE = 2
+    HCCL_COMM_STATE_PHASE_RESUME_POST = 3

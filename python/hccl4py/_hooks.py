@@ -34,6 +34,7 @@ class _Hooks:
     pack_on_npu = _tensors.pack_on_npu
     unpack_on_npu = _tensors.unpack_on_npu
     stream_address = _tensors.stream_address
+    drain_torch_npu = _tensors.drain_torch_npu
 
     @staticmethod
     def open_engine() -> int:

@@ -152,3 +152,15 @@ def stream_address(stream: Any, device: int) -> object:
     if stream is None:
         stream = sys.modules["torch"].npu.current_stream(device)
     return getattr(stream, "npu_stream", stream)
+
+
+def drain_torch_npu(device: int) -> None:
+    """Return once torch_npu, if it is in use, has submitted all that it has queued."""
+    npu = getattr(sys.modules.get("torch_npu"), "npu", None)
+    if npu is None or not npu.is_initialized():
+        return
+    try:
+        stream = npu.current_stream(device)
+    except RuntimeError:  # Its answer for a device that it has never used.
+        return
+    stream_address(stream, device)

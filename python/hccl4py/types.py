@@ -4,6 +4,10 @@ from ._core import HcclComm as HcclComm
 from ._core import HcclCommConfig as HcclCommConfig
 from ._core import HcclRootInfo as HcclRootInfo
 from ._core import HcclSendRecvItem as HcclSendRecvItem
+from ._enums import HcclCommStatePhase as HcclCommStatePhase
+from ._enums import HcclCommStatus as HcclCommStatus
+from ._enums import HcclConfig as HcclConfig
+from ._enums import HcclConfigType as HcclConfigType
 from ._enums import HcclDataType as HcclDataType
 from ._enums import HcclReduceOp as HcclReduceOp
 from ._enums import HcclResult as HcclResult
@@ -61,3 +65,17 @@ HCCL_REDUCE_MIN = HcclReduceOp.HCCL_REDUCE_MIN
 
 HCCL_SEND = HcclSendRecvType.HCCL_SEND
 HCCL_RECV = HcclSendRecvType.HCCL_RECV
+
+HCCL_DETERMINISTIC = HcclConfig.HCCL_DETERMINISTIC
+
+HCCL_CONFIG_TYPE_OP_EXPANSION_MODE = HcclConfigType.HCCL_CONFIG_TYPE_OP_EXPANSION_MODE
+HCCL_CONFIG_TYPE_HCCL_ALGO = HcclConfigType.HCCL_CONFIG_TYPE_HCCL_ALGO
+
+HCCL_COMM_STATUS_READY = HcclCommStatus.HCCL_COMM_STATUS_READY
+HCCL_COMM_STATUS_SUSPENDING = HcclCommStatus.HCCL_COMM_STATUS_SUSPENDING
+HCCL_COMM_STATUS_INVALID = HcclCommStatus.HCCL_COMM_STATUS_INVALID
+
+HCCL_COMM_STATE_PHASE_DESTROY_PRE = HcclCommStatePhase.HCCL_COMM_STATE_PHASE_DESTROY_PRE
+HCCL_COMM_STATE_PHASE_DESTROY_POST = HcclCommStatePhase.HCCL_COMM_STATE_PHASE_DESTROY_POST
+HCCL_COMM_STATE_PHASE_RESUME_PRE = HcclCommStatePhase.HCCL_COMM_STATE_PHASE_RESUME_PRE
+HCCL_COMM_STATE_PHASE_RESUME_POST = HcclCommStatePhase.HCCL_COMM_STATE_PHASE_RESUME_POST

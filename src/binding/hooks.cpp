@@ -17,6 +17,7 @@ void bind_hooks(nb::module_& module) {
         HCCL4PY_TAKE(export_dlpack);
         HCCL4PY_TAKE(describe_tensor);
         HCCL4PY_TAKE(stream_address);
+        HCCL4PY_TAKE(drain_torch_npu);
         HCCL4PY_TAKE(all_reduce_number);
         HCCL4PY_TAKE(find_version_bump);
         HCCL4PY_TAKE(pack_on_npu);

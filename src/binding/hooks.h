@@ -17,6 +17,7 @@ struct Hooks {
   nb::handle export_dlpack;
   nb::handle describe_tensor;
   nb::handle stream_address;
+  nb::handle drain_torch_npu;
   nb::handle all_reduce_number;
   nb::handle find_version_bump;
   nb::handle pack_on_npu;

@@ -55,6 +55,7 @@ NB_MODULE(_core, module) {
   bind_hooks(module);
   bind_config(module);
   bind_communicator_calls(module);
+  bind_management_calls(module);
   bind_operators(module);
   bind_acl(module);
   bind_engine_calls(module);

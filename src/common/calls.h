@@ -13,7 +13,14 @@
   X(HcclGetCommConfigCapability, 0) X(HcclBarrier, 2) X(HcclAllReduce, 7) X(HcclReduce, 8) \
   X(HcclBroadcast, 6) X(HcclAllGather, 6) X(HcclAllGatherV, 8) X(HcclScatter, 7) \
   X(HcclReduceScatter, 7) X(HcclReduceScatterV, 9) X(HcclAlltoAll, 8) X(HcclAlltoAllV, 10) \
-  X(HcclAlltoAllVC, 7) X(HcclSend, 6) X(HcclRecv, 6) X(HcclBatchSendRecv, 4)
+  X(HcclAlltoAllVC, 7) X(HcclSend, 6) X(HcclRecv, 6) X(HcclBatchSendRecv, 4) \
+  X(HcclSetConfig, 2) X(HcclGetConfig, 2) X(HcclGroupStart, 0) X(HcclGroupEnd, 0) \
+  X(HcclGroupStatusGet, 1) X(HcclCommGetHandleWithName, 2) X(HcclCommGetStatus, 2) \
+  X(HcclConfigGetInfo, 4) X(HcclCommRegCommStateCallback, 3) X(HcclCommSuspend, 1) \
+  X(HcclCommResume, 1) X(HcclCommWorkingDevNicSet, 4) X(HcclCommSetMemoryRange, 5) \
+  X(HcclCommUnsetMemoryRange, 2) X(HcclCommActivateCommMemory, 6) \
+  X(HcclCommDeactivateCommMemory, 2) X(HcclCommSymWinRegister, 5) X(HcclCommSymWinDeregister, 1) \
+  X(HcclCommSymWinGet, 5)
 #define HCCL4PY_ACL_CALLS(X) \
   X(aclInit, 1) X(aclGetRecentErrMsg, 0) X(aclrtGetSocName, 0) X(aclrtGetDeviceCount, 1) \
   X(aclrtSetDevice, 1) X(aclrtGetDevice, 1) X(aclrtGetCurrentContext, 1) \
@@ -21,9 +28,10 @@
   X(aclrtFreeHost, 1) X(aclrtMemcpy, 5) X(aclrtMemcpyAsync, 6) X(aclrtCreateStream, 1) \
   X(aclrtDestroyStream, 1) X(aclrtSynchronizeStreamWithTimeout, 2) X(aclrtStreamAbort, 1) \
   X(aclrtCreateEvent, 1) X(aclrtDestroyEvent, 1) X(aclrtRecordEvent, 2) \
-  X(aclrtStreamWaitEvent, 2) X(aclrtQueryEventStatus, 2) X(aclrtSynchronizeEventWithTimeout, 2)
-// The same, of the host engine alone.
-#define HCCL4PY_ENGINE_ACL_CALLS(X) X(aclrtPointerGetAttributes, 2) X(aclrtStreamQuery, 2)
+  X(aclrtStreamWaitEvent, 2) X(aclrtQueryEventStatus, 2) X(aclrtSynchronizeEventWithTimeout, 2) \
+  X(aclrtStreamQuery, 2)
+// The same, where it does without them.
+#define HCCL4PY_OPTIONAL_ACL_CALLS(X) X(aclrtPointerGetAttributes, 2) X(aclmdlRICaptureGetInfo, 3)
 
 // The host engine's own.
 #define HCCL4PY_ENGINE_CALLS(X) \
@@ -31,13 +39,10 @@
   X(Hccl4pySetDefaultAddress, 1) X(Hccl4pySetInitOptions, 1) X(Hccl4pyCommGetMember, 3) \
   X(Hccl4pyGetRecentPeers, 1) X(Hccl4pyCommExpire, 3) X(Hccl4pyCommAbort, 2) \
   X(Hccl4pyStreamGetMoves, 2) X(Hccl4pyEventNotify, 2) X(Hccl4pyRegisterElement, 4) \
-  X(Hccl4pyDescribeCalls, 1) X(Hccl4pyGetSecret, 2) X(Hccl4pyGetCpuQuota, 1)
+  X(Hccl4pyDescribeCalls, 1) X(Hccl4pyGetSecret, 2) X(Hccl4pyGetCpuQuota, 1) \
+  X(Hccl4pyPrintRefusals, 1)
 
 // The rest, which only C programs use.
-#define HCCL4PY_OTHER_HCCL_CALLS(X) \
-  X(HcclSetConfig, 2) X(HcclGetConfig, 2) X(HcclGroupStart, 0) X(HcclGroupEnd, 0) \
-  X(HcclCommSetMemoryRange, 5) X(HcclCommUnsetMemoryRange, 2) X(HcclCommActivateCommMemory, 6) \
-  X(HcclCommDeactivateCommMemory, 2) X(HcclCommSymWinRegister, 5) X(HcclCommSymWinDeregister, 1)
 #define HCCL4PY_OTHER_ACL_CALLS(X) \
   X(aclFinalize, 0) X(aclrtResetDevice, 1) \
   X(aclrtSynchronizeDevice, 0) X(aclrtSetDeviceSatMode, 1) X(aclrtMemset, 4) \
@@ -47,6 +52,9 @@
   X(aclrtResetEvent, 2) X(aclrtSynchronizeEvent, 1) X(aclrtEventElapsedTime, 3) \
   X(aclrtMemGetAllocationGranularity, 3) X(aclrtReserveMemAddress, 5) \
   X(aclrtReleaseMemAddress, 1) X(aclrtMallocPhysical, 4) X(aclrtFreePhysical, 1) \
-  X(aclrtMapMem, 5) X(aclrtUnmapMem, 1)
+  X(aclrtMapMem, 5) X(aclrtUnmapMem, 1) X(aclrtResetDeviceForce, 1) X(aclrtGetRunMode, 1) \
+  X(aclrtGetLastError, 1) X(aclrtCreateContext, 2) X(aclrtDestroyContext, 1) \
+  X(aclrtMallocAlign32, 3) X(aclrtHostRegister, 4) X(aclrtHostUnregister, 1) \
+  X(aclrtCreateStreamWithConfig, 3) X(aclrtQueryEventWaitStatus, 2) X(aclrtSetOpWaitTimeout, 1)
 
 // clang-format on

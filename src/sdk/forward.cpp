@@ -24,7 +24,10 @@ void* engine() {
 }
 
 // This library's path may be relative, so it is resolved before the program can change directory.
-[[gnu::constructor]] void load_engine() { engine(); }
+[[gnu::constructor]] void load_engine() {
+  if (engine() != nullptr)
+    reinterpret_cast<void (*)(bool)>(engine_symbol("Hccl4pyPrintRefusals"))(true);
+}
 
 }  // namespace
 

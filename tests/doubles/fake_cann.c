@@ -3,7 +3,7 @@
  * Huawei's, so that a mistake in ours cannot agree with itself.
  *
  * Compile with any of -DRUNTIME, -DCOMMUNICATORS, -DOPERATORS and -DBARRIER, and with
- * -DCAPABILITY=n, -DHAS_V and -DHAS_VC as the release has them. */
+ * -DCAPABILITY=n, -DHAS_V, -DHAS_VC and -DHAS_CALLBACKS as the release has them. */
 #include <stdint.h>
 #include <stdio.h>
 #include <string.h>
@@ -60,6 +60,7 @@ int aclrtSetCurrentContext(void* current) { return context = current, 0; }
 int aclrtCreateStream(void** stream) { return *stream = HANDLE, ACL(0); }
 int aclrtDestroyStream(void* stream) { return ACL(P(stream)); }
 int aclrtSynchronizeStreamWithTimeout(void* stream, int32_t ms) { return ACL(P(stream), ms > 0); }
+int aclrtStreamQuery(void* stream, u32* status) { return *status = 0, stream ? 0 : 100000; }
 int aclrtStreamAbort(void* stream) { return RECORD(P(stream)), 0; }
 int aclrtMalloc(void** address, size_t bytes, u32 policy) {
   return *address = HANDLE, ACL(bytes, policy);
@@ -85,7 +86,10 @@ static u32 created(u32 result, const void* config, void** comm) {
   if (aclrtGetCurrentContext(&current) != 0) return 15;
   /* Ascend 950 reads the whole struct, whatever size it claims. */
   if (config) memcpy(fake_config, config, sizeof fake_config);
+  static _Atomic int under_way;
+  if (++under_way > 1) result = 7;
   sleep(fake_init_seconds);
+  --under_way;
   *comm = HANDLE;
   return result;
 }
@@ -107,7 +111,7 @@ u32 HcclCommInitClusterInfo(const char* path, u32 rank, void** comm) {
 u32 HcclCommInitAll(u32 count, const int32_t* devices, void** comms) {
   return comms[0] = comms[1] = HANDLE, RECORD(count, devices[0], devices[1]);
 }
-u32 HcclCommDestroy(void* comm) { return RECORD(P(comm)); }
+u32 HcclCommDestroy(void* comm) { return comm ? RECORD(P(comm)) : 0; }
 u32 HcclGetRankSize(void* comm, u32* size) { return *size = 2, comm == HANDLE ? 0 : fake_result; }
 u32 HcclGetRankId(void* comm, u32* rank) { return *rank = 1, comm == HANDLE ? 0 : fake_result; }
 u32 HcclGetCommName(void* comm, char* name) { return memset(name, 'n', 128), RECORD(P(comm)); }
@@ -117,6 +121,48 @@ u32 HcclGetCommAsyncError(void* comm, u32* code) {
   if (fake_async_error) *code = fake_async_error;
   return RECORD(P(comm));
 }
+
+u32 HcclSetConfig(u32 key, int32_t value) { return RECORD(key, value); }
+u32 HcclGetConfig(u32 key, int32_t* value) { return *value = -7, RECORD(key); }
+
+#ifdef HAS_VC
+u32 HcclGroupStart(void) { return RECORD(0); }
+u32 HcclGroupEnd(void) { return RECORD(0); }
+u32 HcclGroupStatusGet(_Bool* is_in_group) { return *is_in_group = 1, RECORD(0); }
+u32 HcclCommSuspend(void* comm) { return RECORD(P(comm)); }
+u32 HcclCommResume(void* comm) { return RECORD(P(comm)); }
+u32 HcclCommGetStatus(const char* name, u32* status) { return *status = 254, RECORD(strlen(name)); }
+u32 HcclCommGetHandleWithName(const char* name, void** comm) {
+  return *comm = HANDLE, RECORD(strlen(name));
+}
+u32 HcclCommWorkingDevNicSet(void* comm, const u32* ranks, const _Bool* backup, u32 count) {
+  return RECORD(P(comm), ranks[0], ranks[1], backup[0], backup[1], count);
+}
+u32 HcclConfigGetInfo(void* comm, u32 type, u32 length, void* info) {
+  return memset(info, 'a', length), RECORD(P(comm), type, length);
+}
+u32 HcclCommSetMemoryRange(void* comm, void* base, size_t size, size_t alignment, u64 flags) {
+  return RECORD(P(comm), P(base), size, alignment, flags);
+}
+u32 HcclCommUnsetMemoryRange(void* comm, void* base) { return RECORD(P(comm), P(base)); }
+u32 HcclCommActivateCommMemory(void* comm, void* address, size_t size, size_t offset, void* handle,
+                               u64 flags) {
+  return RECORD(P(comm), P(address), size, offset, P(handle), flags);
+}
+u32 HcclCommDeactivateCommMemory(void* comm, void* address) { return RECORD(P(comm), P(address)); }
+u32 HcclCommSymWinRegister(void* comm, void* address, u64 size, void** window, u32 flag) {
+  return *window = HANDLE, RECORD(P(comm), P(address), size, flag);
+}
+u32 HcclCommSymWinDeregister(void* window) { return RECORD(P(window)); }
+u32 HcclCommSymWinGet(void* comm, void* address, size_t size, void** window, size_t* offset) {
+  return *window = HANDLE, *offset = size, RECORD(P(comm), P(address), size);
+}
+#endif
+#ifdef HAS_CALLBACKS
+u32 HcclCommRegCommStateCallback(const char* name, u32 (*callback)(void*, int, void*), void* args) {
+  return callback(HANDLE, 3, args), RECORD(strlen(name));
+}
+#endif
 
 #ifdef CAPABILITY
 u32 HcclGetCommConfigCapability(void) { return CAPABILITY; }

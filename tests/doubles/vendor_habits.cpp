@@ -42,9 +42,57 @@ static int unsupported_calls_say_so(HcclComm comm) {
   EXPECT(HcclCommDeactivateCommMemory(comm, address), 5);
   EXPECT(HcclCommSymWinRegister(comm, address, KILO, &address, 1), 5);
   EXPECT(HcclCommSymWinDeregister(address), 5);
-  EXPECT(HcclGroupStart(), 5);
-  EXPECT(HcclGroupEnd(), 5);
+  EXPECT(HcclCommSymWinGet(comm, address, KILO, &address, &bytes), 5);
+  EXPECT(HcclCommSuspend(comm), 5);
+  EXPECT(HcclCommResume(comm), 5);
+  EXPECT(HcclCommWorkingDevNicSet(comm, nullptr, nullptr, 0), 5);
   return 0;
+}
+
+static int ordinary_runtime_calls(int32_t device) {
+  aclrtContext usual = nullptr;
+  aclrtContext made = nullptr;
+  aclrtContext current = nullptr;
+  int32_t found = -1;
+  OK(aclrtGetCurrentContext(&usual));
+  OK(aclrtCreateContext(&made, device + 2));
+  OK(aclrtGetCurrentContext(&current));
+  OK(aclrtGetDevice(&found));
+  OK(current != made || found != device + 2);
+  aclrtRunMode mode = ACL_DEVICE;
+  OK(aclrtGetRunMode(&mode));
+  EXPECT(mode, ACL_HOST);
+
+  aclrtStream stream = nullptr;
+  aclrtEvent never = nullptr;
+  aclrtEventWaitStatus status = ACL_EVENT_WAIT_STATUS_RESERVED;
+  OK(aclrtCreateStreamWithConfig(&stream, 0, ACL_STREAM_FAST_LAUNCH | ACL_STREAM_FAST_SYNC));
+  OK(aclrtCreateEventWithFlag(&never, ACL_EVENT_SYNC));
+  OK(aclrtSetOpWaitTimeout(1));
+  OK(aclrtStreamWaitEvent(stream, never));
+  OK(aclrtQueryEventWaitStatus(never, &status));
+  EXPECT(status, ACL_EVENT_WAIT_STATUS_NOT_READY);
+  EXPECT(aclrtSynchronizeStream(stream), 107019);
+  EXPECT(aclrtGetLastError(ACL_RT_THREAD_LEVEL), 107019);
+  OK(aclrtGetLastError(ACL_RT_THREAD_LEVEL));
+  OK(aclrtQueryEventWaitStatus(never, &status));
+  EXPECT(status, ACL_EVENT_WAIT_STATUS_COMPLETE);
+  OK(aclrtSetOpWaitTimeout(0));
+
+  char name[UDI_MAX_LENGTH] = "registered";  // NOLINT(modernize-avoid-c-arrays)
+  void* mapped = nullptr;
+  void* memory = nullptr;
+  OK(aclrtMallocAlign32(&memory, sizeof name, ACL_MEM_MALLOC_HUGE_FIRST));
+  OK(aclrtHostRegister(name, sizeof name, ACL_HOST_REGISTER_MAPPED, &mapped));
+  OK(aclrtMemcpy(memory, sizeof name, mapped, sizeof name, ACL_MEMCPY_DEVICE_TO_DEVICE));
+  OK(aclrtHostUnregister(name));
+  EXPECT(aclrtHostUnregister(name), 107000);
+  OK(aclrtFree(memory));
+  OK(aclrtResetDeviceForce(device + 2));
+  EXPECT(aclrtDestroyStream(stream) != 0, 1);
+  OK(aclrtDestroyContext(made));
+  EXPECT(aclrtSetCurrentContext(made), 107017);
+  return aclrtSetCurrentContext(usual);
 }
 
 // With `gated`, as under -t 1: the stream is held until everything has been queued.
@@ -120,6 +168,7 @@ int main(int count, char** arguments) {
   OK(one_size(comm, stream, start, end, false));
   OK(one_size(comm, stream, start, end, true));
   OK(unsupported_calls_say_so(comm));
+  OK(ordinary_runtime_calls(rank));
 
   void* host = nullptr;
   OK(aclrtMallocHost(&host, KILO));

@@ -57,6 +57,7 @@ void call(const Function<Signature>& function, Arguments... arguments) {
 template <class Signature, class... Arguments>
 void launch(const Function<Signature>& function, HcclComm comm, aclrtStream stream,
             Arguments... arguments) {
+  if (the_library.needs_device_memory) follow_device();
   check(function, function(arguments..., comm, stream), comm);
 }
 

@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "abi/failure.h"
+#include "abi/group.h"
 #include "hooks.h"
 
 namespace hccl4py {
@@ -29,7 +30,7 @@ Library resolve_all(const std::vector<uintptr_t>& handles, std::vector<std::stri
   HCCL4PY_HCCL_CALLS(HCCL4PY_NEED)
   HCCL4PY_ACL_CALLS(HCCL4PY_NEED)
   HCCL4PY_ENGINE_CALLS(HCCL4PY_WANT)
-  HCCL4PY_ENGINE_ACL_CALLS(HCCL4PY_WANT)
+  HCCL4PY_OPTIONAL_ACL_CALLS(HCCL4PY_WANT)
 #undef HCCL4PY_NEED
 #undef HCCL4PY_WANT
   return found;
@@ -52,6 +53,7 @@ std::vector<std::string> attach_library(const std::vector<uintptr_t>& handles) {
   const Library found = resolve_all(handles, missing);
   the_library = found;
   if (found.is_engine()) {
+    found.Hccl4pyPrintRefusals(false);
     const char* const chip = found.Hccl4pyGetChip();
     if (chip == nullptr) throw Failure{HCCL_E_UNAVAIL, "", recent_explanation()};
     the_library.needs_device_memory = *chip != '\0';
@@ -63,6 +65,17 @@ std::vector<std::string> attach_library(const std::vector<uintptr_t>& handles) {
 std::optional<uint32_t> config_capability() {
   const auto& query = library().HcclGetCommConfigCapability;
   return query.exists() ? std::optional(query()) : std::nullopt;
+}
+
+// Destroying no communicator is the one call that renews the cache, and does nothing else.
+void follow_device() {
+  thread_local aclrtContext followed = nullptr;
+  aclrtContext current = nullptr;
+  if (!the_library.needs_device_memory || OpenGroup::is_open_here()) return;
+  if (the_library.aclrtGetCurrentContext(&current) != ACL_SUCCESS ||
+      (std::exchange(followed, current) != current &&
+       the_library.HcclCommDestroy(nullptr) != HCCL_SUCCESS))
+    recent_explanation();
 }
 
 void start_runtime() {

@@ -39,7 +39,7 @@ struct Library {
   HCCL4PY_HCCL_CALLS(HCCL4PY_DECLARE)
   HCCL4PY_ACL_CALLS(HCCL4PY_DECLARE)
   HCCL4PY_ENGINE_CALLS(HCCL4PY_DECLARE)
-  HCCL4PY_ENGINE_ACL_CALLS(HCCL4PY_DECLARE)
+  HCCL4PY_OPTIONAL_ACL_CALLS(HCCL4PY_DECLARE)
 #undef HCCL4PY_DECLARE
 
   // Whether it is the host engine, by whatever name it was loaded.
@@ -69,6 +69,10 @@ std::vector<std::string> attach_library(const std::vector<uintptr_t>& handles);
 
 // None on a release that predates the call.
 std::optional<uint32_t> config_capability();
+
+// HCCL caches each thread's device, and misses a change of context. This renews the cache if need
+// be.
+void follow_device();
 
 // Calls aclInit unless that has been done. Nothing here ever finalises.
 void start_runtime();

@@ -25,11 +25,13 @@ class ContextScope {
   ContextScope(const ContextScope&) = delete;
   ContextScope& operator=(const ContextScope&) = delete;
   ~ContextScope() {
-    if (previous_ != nullptr) the_library.aclrtSetCurrentContext(previous_);
+    if (previous_ != nullptr) [[unlikely]]
+      leave();
   }
 
  private:
   static void enter(aclrtContext context);
+  void leave() const;
   aclrtContext previous_ = nullptr;
 };
 
@@ -44,6 +46,9 @@ using SharedEvent = std::shared_ptr<void>;
 
 // Done when it returns. It does not wait for queued work.
 void copy_now(void* to, const void* from, size_t bytes, aclrtMemcpyKind kind);
+
+// Whether work on it is recorded in a graph, and not run.
+bool is_being_captured(aclrtStream stream);
 
 OwnedStream create_stream();
 SharedEvent record_event(aclrtStream stream);

@@ -7,14 +7,18 @@
 #include <system_error>
 #include <thread>
 
+#include "abi/group.h"
+#include "fork.h"
+
 namespace hccl4py {
 namespace {
 
 // Shared by the caller and the init thread, either of which may go first.
 struct InitState {
   std::atomic<HcclResult> verdict{HCCL_SUCCESS};  // Written by the caller; relaxed.
-  int32_t job_rank = -1;                          // Written before the thread starts.
-  std::mutex mutex;                               // Guards the rest.
+  int32_t job_rank = -1;  // Written before the thread starts, like the next.
+  aclrtContext context = nullptr;
+  std::mutex mutex;  // Guards the rest.
   std::condition_variable finished;
   bool is_done = false;
   bool is_abandoned = false;
@@ -40,12 +44,30 @@ struct InitState {
   }
 };
 
-void perform_init(InitState& state, aclrtContext context,
-                  const std::function<std::vector<HcclComm>()>& init) {
+// Inits that their callers gave up on, and that may still be under way. The GIL guards it.
+using Abandoned = std::vector<std::shared_ptr<InitState>>;
+
+// A chip allows one init on a device at a time.
+void await_abandoned(aclrtContext context, const Deadline& deadline) {
+  for (const auto& earlier : Abandoned(per_process<Abandoned>())) {
+    if (earlier->context != context) continue;
+    for (; !earlier->wait(std::chrono::milliseconds(20)); check_signals()) {
+      if (deadline.has_passed()) {
+        throw Failure{
+            HCCL_E_TIMEOUT, "",
+            "an earlier init on this device, which cannot be cancelled, was still under way "
+            "at the end of the timeout argument"};
+      }
+    }
+    std::erase(per_process<Abandoned>(), earlier);
+  }
+}
+
+void perform_init(InitState& state, const std::function<std::vector<HcclComm>()>& init) {
   std::vector<HcclComm> comms;
   std::exception_ptr failure;
   try {
-    if (context != nullptr) call(the_library.aclrtSetCurrentContext, context);
+    if (state.context != nullptr) call(the_library.aclrtSetCurrentContext, state.context);
     const auto verdict = [](void* shared) {
       return static_cast<InitState*>(shared)->verdict.load(std::memory_order_relaxed);
     };
@@ -65,6 +87,32 @@ void perform_init(InitState& state, aclrtContext context,
 
 }  // namespace
 
+bool WaitTarget::is_complete() const {
+  if (event != nullptr) {
+    aclrtEventRecordedStatus status = ACL_EVENT_RECORDED_STATUS_NOT_READY;
+    call(the_library.aclrtQueryEventStatus, event, &status);
+    return status == ACL_EVENT_RECORDED_STATUS_COMPLETE;
+  }
+  aclrtStreamStatus status = ACL_STREAM_STATUS_NOT_READY;
+  call(the_library.aclrtStreamQuery, stream, &status);
+  return status == ACL_STREAM_STATUS_COMPLETE;
+}
+
+// The pauses grow with the wait, so they add at most an eighth to it.
+bool WaitTarget::poll(int32_t milliseconds) const {
+  using namespace std::chrono_literals;
+  for (const Clock::time_point start = Clock::now(); !is_complete();) {
+    const Clock::duration waited = Clock::now() - start;
+    if (waited >= std::chrono::milliseconds(milliseconds)) return false;
+    if (waited < 400us) {
+      std::this_thread::yield();
+    } else {
+      std::this_thread::sleep_for(waited / 8);
+    }
+  }
+  return true;
+}
+
 bool abort_stream(aclrtStream stream) {
   const WithoutGil released;
   const bool is_aborted = the_library.aclrtStreamAbort(stream) == ACL_SUCCESS;
@@ -75,22 +123,25 @@ bool abort_stream(aclrtStream stream) {
 std::vector<HcclComm> run_init(std::function<std::vector<HcclComm>()> init,
                                const InitOptions& options) {
   using std::chrono::milliseconds;
-  aclrtContext context = nullptr;
-  // With no context, the library itself says whether it needs one.
-  if (library().aclrtGetCurrentContext(&context) != ACL_SUCCESS) recent_explanation();
+  if (OpenGroup::current() != nullptr)
+    throw Failure{
+        HCCL_E_NOT_SUPPORT, "",
+        "only init_rank and init_cluster, and their _config forms, make a communicator in a group"};
   const auto state = std::make_shared<InitState>();
   state->job_rank = options.job_rank;
+  // With no context, the library itself says whether it needs one.
+  if (library().aclrtGetCurrentContext(&state->context) != ACL_SUCCESS) recent_explanation();
+  const Deadline deadline(options.timeout);
+  await_abandoned(state->context, deadline);
   std::thread thread;
   try {
-    thread = std::thread(
-        [state, context, init = std::move(init)] { perform_init(*state, context, init); });
+    thread = std::thread([state, init = std::move(init)] { perform_init(*state, init); });
   } catch (const std::system_error& error) {
     throw Failure{
         HCCL_E_UNAVAIL, "",
         std::string("cannot start a thread for the init (see ulimit -u and ulimit -v): ") +
             error.what()};
   }
-  const Deadline deadline(options.timeout);
   try {
     while (!state->wait(milliseconds(20))) {
       check_signals();
@@ -107,10 +158,12 @@ std::vector<HcclComm> run_init(std::function<std::vector<HcclComm>()> init,
     if (the_library.is_engine()) state->wait(milliseconds(80));
     state->abandon();
     thread.detach();
+    if (the_library.needs_device_memory) per_process<Abandoned>().push_back(state);
     throw;
   }
   thread.join();
   if (state->failure) std::rethrow_exception(state->failure);
+  follow_device();  // As the init would have done, had it run in this thread.
   return state->comms;
 }
 

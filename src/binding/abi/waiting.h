@@ -27,6 +27,8 @@ struct WaitTarget {
   // Call without the GIL. Whether the work is over; throws if it failed.
   bool wait_slice(int32_t milliseconds = kSliceMs) const {
     const Library& table = the_library;
+    // A chip logs errors for each synchronise that expires, so it is asked only when that will not.
+    if (table.needs_device_memory && !poll(std::exchange(milliseconds, kSliceMs))) return false;
     if (event != nullptr)
       return is_over(table.aclrtSynchronizeEventWithTimeout, event, milliseconds,
                      ACL_ERROR_RT_EVENT_SYNC_TIMEOUT);
@@ -34,7 +36,11 @@ struct WaitTarget {
                    ACL_ERROR_RT_STREAM_SYNC_TIMEOUT);
   }
 
+  // Never blocks, and may miss a failure.
+  bool is_complete() const;
+
  private:
+  bool poll(int32_t milliseconds) const;
   static bool is_over(const Function<aclError(void*, int32_t)>& synchronize, void* handle,
                       int32_t milliseconds, aclError expired) {
     const aclError code = synchronize(handle, milliseconds);

@@ -150,7 +150,21 @@ nb::object all_to_all(Communicator& self, Object x, Object out, Object async_op,
                 });
 }
 
+// On Atlas A2 and A3, HcclBarrier ignores HCCL_EXEC_TIMEOUT, and so could hang for good.
+nb::object barrier_on_chip(Communicator& self, Mode mode) {
+  Operand scratch;
+  scratch.scratch_bytes = sizeof(int32_t);
+  return submit(
+      self, {&scratch, 1}, nb::none(), mode, [](const Operand* at, HcclComm comm, aclrtStream on) {
+        const Hccl4pyCallDescription description{"barrier", 0, 0, HCCL4PY_REDUCE_AS_GIVEN};
+        Described::launch_described(&description, the_library.HcclAllReduce, comm, on,
+                                    at[0].address(), at[0].address(), uint64_t{1},
+                                    HCCL_DATA_TYPE_INT32, HCCL_REDUCE_MAX);
+      });
+}
+
 nb::object barrier(Communicator& self, Object async_op, Object stream) {
+  if (the_library.needs_device_memory) return barrier_on_chip(self, {async_op, stream});
   return submit(self, {}, nb::none(), {async_op, stream},
                 [](const Operand* /*at*/, HcclComm comm, aclrtStream on) {
                   launch(the_library.HcclBarrier, comm, on);

@@ -14,6 +14,7 @@ Communicator::Communicator(uint32_t size, nb::handle root_info, nb::handle table
   ConfigImage image(config);
   if (timeout_) image.allow_waits_of(*timeout_);
   enter_device();
+  const ContextScope scope(context_);
   handle_object_ = table.is_none() ? init_from_root_info(size, root_info, rank, image, options)
                                    : init_from_table(table, rank, image, options);
   handle_ = CommHandle::in(handle_object_);
@@ -33,11 +34,7 @@ Communicator::Communicator(nb::handle handle, Timeout timeout)
   } else {
     call(table.aclrtGetDevice, &device_);
   }
-  // Whoever made the handle has set this thread up as it wants it.
-  aclrtContext previous = nullptr;
-  if (table.aclrtGetCurrentContext(&previous) != ACL_SUCCESS) recent_explanation();
   enter_device();
-  if (previous != nullptr) call(table.aclrtSetCurrentContext, previous);
   handle_object_ =
       CommHandle::in(handle) != nullptr ? nb::borrow(handle) : nb::cast(CommHandle{comm});
   handle_ = CommHandle::in(handle_object_);
@@ -50,15 +47,21 @@ Communicator::~Communicator() {
   leave(0);
 }
 
+// A thread that has a device keeps it: torch_npu caches that, and would miss a change.
 void Communicator::enter_device() {
   const WithoutGil released;
   start_runtime();
+  aclrtContext own = nullptr;
   int32_t current = -1;
-  if (the_library.aclrtGetDevice(&current) != ACL_SUCCESS || current != device_) {
+  if (the_library.aclrtGetCurrentContext(&own) != ACL_SUCCESS ||
+      the_library.aclrtGetDevice(&current) != ACL_SUCCESS || current != device_) {
     recent_explanation();
     call(the_library.aclrtSetDevice, device_);
   }
-  call(the_library.aclrtGetCurrentContext, &context_);
+  const aclError code = the_library.aclrtGetCurrentContext(&context_);
+  if (own != nullptr) call(the_library.aclrtSetCurrentContext, own);
+  check(the_library.aclrtGetCurrentContext, code);
+  const ContextScope scope(context_);
   ordering_.lane(LaneId::kCollectives);
 }
 
@@ -85,6 +88,12 @@ void Communicator::refuse_use() const {
     throw own_failure(HCCL_E_UNAVAIL,
                       "the communicator belongs to the parent process and cannot be used after "
                       "fork; make a new one");
+  }
+  if (state_ == State::kOpen && OpenGroup::current() != nullptr) {
+    throw own_failure(
+        HCCL_E_NOT_SUPPORT,
+        "a Communicator's methods cannot be called between group_start and group_end; "
+        "use the flat API there, or batch_send_recv");
   }
   is_failure_known_ = true;
   if (failure_) throw Failure(*failure_);
@@ -169,6 +178,9 @@ void Communicator::release() {
     if (owns_handle_ && handle_->pointer != nullptr) destroy_comm(handle_object_);
   } catch (const Failure&) {  // NOLINT(bugprone-empty-catch): nothing more can be done for it.
   }
+  Leftovers leftovers = std::move(leftovers_);
+  if (may_still_run_ || (handle_->pointer != nullptr && !leftovers.empty()))
+    keep_for_ever(std::move(leftovers));
   // Destroying a stream waits for its work.
   if (may_still_run_) return keep_for_ever(std::pair(std::move(streams), std::move(pool_)));
   pool_.clear();

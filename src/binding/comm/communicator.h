@@ -7,6 +7,7 @@
 #include <map>
 
 #include "abi/arguments.h"
+#include "abi/group.h"
 #include "comm/stall_clock.h"
 #include "fork.h"
 
@@ -56,9 +57,11 @@ class Communicator {
   nb::object handle() const { return handle_object_; }
   bool is_closed() const { return state_ == State::kClosed || handle_->pointer == nullptr; }
 
-  // Raises if it is closed, has failed, or belongs to a parent process.
+  // Raises if it is closed, has failed or belongs to a parent process, or if the thread is in a
+  // group.
   void check_usable() const {
-    if (state_ != State::kOpen || forks_ != fork_count || handle_->pointer == nullptr) [[unlikely]]
+    if (state_ != State::kOpen || forks_ != fork_count || handle_->pointer == nullptr ||
+        OpenGroup::current() != nullptr) [[unlikely]]
       refuse_use();
   }
   [[noreturn]] void refuse_use() const;
@@ -125,6 +128,10 @@ class Communicator {
     StallClock clock{};
   };
 
+  // What failed calls had. On a chip, a late peer can complete such a call until HcclCommDestroy.
+  using Leftovers = std::vector<
+      std::tuple<std::vector<Operand>, std::vector<MemoryHold>, std::vector<StagingLease>>>;
+
   // communicator.cpp
   void enter_device();
   void read_membership();
@@ -145,6 +152,7 @@ class Communicator {
 
   // submission.cpp
   aclrtStream stream_of(nb::handle given) const;
+  void capture(std::span<Call> calls, aclrtStream stream);
   RequestPtr start(Call& call, aclrtStream foreign, Mode mode);
   void await_launches_on_device();
   std::optional<Failure> launch(Request& request);
@@ -186,6 +194,7 @@ class Communicator {
 
   Ordering ordering_;
   StagingPool pool_;
+  Leftovers leftovers_;
   DirectCall* direct_ = nullptr;
   std::map<uint64_t, Watch> watches_;  // The oldest first.
   uint64_t last_watch_ = 0;

@@ -39,12 +39,20 @@ void Communicator::finish(Request& request, bool is_failure) {
   }
   ordering_.remove(request);
   request.state = Request::State::kReleasing;
-  request.event.reset();
+  const bool was_launched = std::exchange(request.event, nullptr) != nullptr;
   request.prerequisites.clear();
   request.launch = nullptr;
   if (may_still_run_) {
     keep_for_ever(std::tuple(std::move(request.operands), std::move(request.holds),
                              std::move(request.buffers)));
+  } else if (is_failure && was_launched && the_library.needs_device_memory) {
+    auto& [operands, holds, buffers] = leftovers_.emplace_back();
+    buffers.swap(request.buffers);
+    if (std::ranges::any_of(request.operands,
+                            [](const Operand& each) { return each.array.device.has_value(); })) {
+      operands.swap(request.operands);
+      holds.swap(request.holds);
+    }
   }
   pool_.give_back(request.buffers);
   // torch lets other threads run while it frees anything.
@@ -69,15 +77,13 @@ void Communicator::notify_watches(Request& request) {
 bool Communicator::is_over(Request& request) {
   if (request.stream_failure) return true;
   try {
-    aclrtEventRecordedStatus status = ACL_EVENT_RECORDED_STATUS_NOT_READY;
-    call(the_library.aclrtQueryEventStatus, request.event.get(), &status);
     // Only a synchronise reports a failure.
-    if (status != ACL_EVENT_RECORDED_STATUS_COMPLETE ||
-        !WaitTarget{request.stream, request.event.get()}.wait_slice(1))
-      return false;
-    // Huawei does not promise that an event reports the failure of the work before it.
-    if (!the_library.is_engine() && !request.is_stream_given && request.lane->requests.size() == 1)
-      WaitTarget{request.stream}.wait_slice(1);
+    const WaitTarget event{request.stream, request.event.get()};
+    if (!event.is_complete() || !event.wait_slice(1)) return false;
+    if (!the_library.needs_device_memory || request.is_stream_given) return true;
+    // On Atlas A2 it must be the stream's, unless torch_npu has set the device to stop on a
+    // failure. A stream of ours has no later call on it.
+    return WaitTarget{request.stream}.wait_slice(0) || request.is_stream_foreign;
   } catch (const Failure& failure) {
     request.stream_failure = failure;
   }
@@ -87,7 +93,7 @@ bool Communicator::is_over(Request& request) {
 // For a request that is over. Notes the cause.
 bool Communicator::has_failed(Request& request) {
   HcclComm comm = handle_->pointer;
-  if (the_library.is_engine()) {
+  if (!the_library.needs_device_memory) {
     if (!request.stream_failure) return false;
     // On a stream that others use, the failure may be of their work.
     if (request.is_stream_foreign && request.buffers.empty() && comm != nullptr &&
@@ -272,7 +278,7 @@ void Communicator::abort_streams(Requests dropped) {
   std::set<aclrtStream> whole = streams;
   for (const RequestPtr& request : dropped) {
     streams.insert(request->stream);
-    if (!request->is_stream_foreign || !request->buffers.empty() || !the_library.is_engine())
+    if (!request->is_stream_foreign || !request->buffers.empty() || the_library.needs_device_memory)
       whole.insert(request->stream);
   }
   for (aclrtStream stream : streams) {

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "abi/group.h"
+
 namespace hccl4py {
 namespace {
 
@@ -20,6 +22,19 @@ Lane& Ordering::make_lane(size_t index) {
   return *lanes_[index];
 }
 
+void Ordering::choose_stream(Request& request) {
+  Lane& lane = *request.lane;
+  if (lane.requests.empty()) lane.turn = 0;
+  const size_t index = the_library.needs_device_memory ? lane.turn % Lane::kStreamsOnChip : 0;
+  if (index > lane.more_streams.size()) lane.more_streams.push_back(create_stream());
+  request.stream = (index == 0 ? lane.stream : lane.more_streams[index - 1]).get();
+  if (the_library.needs_device_memory && lane.requests.size() >= Lane::kStreamsOnChip) {
+    // The stream's last user is this one, or an earlier one.
+    request.prerequisites.push_back(
+        {lane.requests[lane.requests.size() - Lane::kStreamsOnChip], true});
+  }
+}
+
 RequestPtr Ordering::what_defers(const Request& request) const {
   if (deferred_ != 0) {
     // The engine matches transfers in the order of their launches, and a batch may have any peer.
@@ -36,6 +51,7 @@ void Ordering::add(const RequestPtr& request) {
   Lane& lane = *request->lane;
   if (lane.requests.empty()) busy_.push_back(&lane);
   lane.requests.push_back(request);
+  if (!request->is_stream_foreign) ++lane.turn;
   memory_.add(*request);
   if (request->state != Request::State::kDeferred) return;
   ++lane.deferred;
@@ -62,6 +78,7 @@ void Ordering::remove(const Request& request) {
 }
 
 RequestPtr Ordering::next_to_launch() const {
+  if (OpenGroup::current() != nullptr) return nullptr;  // The launch would join the group.
   for (const Lane* lane : busy_) {
     if (lane->deferred == 0) continue;
     const RequestPtr& next = lane->requests[lane->requests.size() - lane->deferred];
@@ -113,7 +130,10 @@ uint64_t Ordering::progress(uint64_t horizon) const {
 std::vector<OwnedStream> Ordering::take_streams() {
   std::vector<OwnedStream> streams;
   for (const auto& lane : lanes_) {
-    if (lane && lane->stream) streams.push_back(std::move(lane->stream));
+    if (!lane || !lane->stream) continue;
+    streams.push_back(std::move(lane->stream));
+    for (OwnedStream& stream : std::exchange(lane->more_streams, {}))
+      streams.push_back(std::move(stream));
   }
   return streams;
 }

@@ -28,6 +28,12 @@ struct Lane {
   std::deque<RequestPtr> requests{};
   size_t deferred = 0;  // How many of the last requests have yet to be launched.
 
+  // A chip reports a failure only when the whole stream is synchronised. So there the outstanding
+  // requests take turns with several streams, and events keep them in order.
+  static constexpr size_t kStreamsOnChip = 16;
+  std::vector<OwnedStream> more_streams{};
+  size_t turn = 0;
+
   // The one that the next launch follows, if it is still outstanding.
   Request* last_launched() const {
     return deferred < requests.size() ? requests[requests.size() - deferred - 1].get() : nullptr;
@@ -47,6 +53,7 @@ class Ordering {
   uint64_t last_number() const { return last_number_; }
 
   // For a request that is about to be added.
+  static void choose_stream(Request& request);
   void find_prerequisites(Request& request) const {
     request.prerequisites = memory_.prerequisites_of(request);
   }

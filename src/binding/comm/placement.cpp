@@ -42,6 +42,13 @@ void check_placement(Operands operands, int32_t device, bool is_stream_given) {
             ", but this communicator is on device ", device, "; move it there");
     }
     if (array.device && array.kind != Array::Kind::kDeviceArray) check_reachable(array);
+    // DLPack has no way to name an NPU's stream, so the work that makes the array cannot be
+    // awaited.
+    if (array.device && array.kind == Array::Kind::kOther && !is_stream_given &&
+        the_library.needs_device_memory) {
+      raise(PyExc_ValueError, array.name,
+            " is another library's array on an NPU; pass the stream that works on it as stream=");
+    }
     if (const char* const reason = is_stream_given ? need_for_staging(operand) : nullptr)
       raise(PyExc_ValueError, "stream= does not allow staging, but ", array.name, " ", reason);
   }

@@ -6,6 +6,7 @@
 
 #include "abi/arguments.h"
 #include "comm/operand.h"
+#include "data_types.h"
 
 namespace hccl4py {
 
@@ -101,9 +102,15 @@ struct Described {
 struct Moving : Described {
   explicit Moving(const Operand& operand)
       : Described(operand.array),
-        type(checked(operand.array.element->moved_as)),
+        type(operand.array.element->moved_as),
         units(operand.array.element->moved_units),
-        count(operand.array.count * units) {}
+        count(operand.array.count * units) {
+    // Only some chips and releases have the 8-bit floats, and all move bytes.
+    if (type >= HCCL_DATA_TYPE_HIF8 && the_library.needs_device_memory) [[unlikely]] {
+      type = HCCL_DATA_TYPE_UINT8;
+      description.element = operand.array.element->engine_number();
+    }
+  }
 
   HcclDataType type;
   size_t units;  // Of `type`, per element.
@@ -155,6 +162,10 @@ class Blocks {
   // In bytes, within an array of this type.
   size_t offset_of(uint32_t rank, const Element& element) const {
     return units_ == 0 ? 0 : displs_[rank] / units_ * element.bytes;
+  }
+  // A chip ignores the displacement when there is one rank. Sets it to 0, and returns it in bytes.
+  size_t take_lone_offset(HcclDataType type, size_t ranks) {
+    return ranks == 1 ? std::exchange(displs_[0], 0) * element_bytes(type) : 0;
   }
   void check_own(const Operand& own, uint32_t rank) const;
 

@@ -55,6 +55,15 @@ bool Communicator::takes_whole_batch(Operands operands, Mode mode) const {
 
 nb::object Communicator::submit(std::span<Call> calls, nb::handle result, Mode mode) {
   check_usable();
+  if (the_library.needs_device_memory) {
+    // torch_npu's own collectives may still be in its queue, and must reach HCCL first. It caches
+    // the device that it finds, so the thread must have one, and the one that it will keep.
+    {
+      const ContextScope stays_if_there_was_none(context_);
+    }
+    hooks.drain_torch_npu(device_);
+    check_usable();
+  }
   const Visit visit(*this);
   Work work{nb::find(*this), nb::borrow(result),
             calls.empty() ? LaneId::kBatches : ordering_.lane(calls.front().lane).id};
@@ -67,6 +76,11 @@ nb::object Communicator::submit(std::span<Call> calls, nb::handle result, Mode m
     npu_staging.stage(call.operands);
   }
   aclrtStream foreign = has_own_stream ? nullptr : stream_of(mode.stream);
+  if (foreign != nullptr && is_being_captured(foreign)) {
+    capture(calls, foreign);
+    npu_staging.deliver();
+    return mode.blocks() ? work.result : nb::cast(std::move(work));
+  }
   for (Call& call : calls) {
     const nb::list written = tensors_written_by(call.operands);
     work.requests.push_back(start(call, foreign, mode));
@@ -89,6 +103,30 @@ aclrtStream Communicator::stream_of(nb::handle given) const {
   return stream;
 }
 
+// Nothing runs now, so there is nothing to wait for. Whoever replays the graph keeps the arrays.
+void Communicator::capture(std::span<Call> calls, aclrtStream stream) {
+  if (!ordering_.is_idle())
+    raise(PyExc_ValueError,
+          "the stream is being captured in a graph; wait for the earlier calls first");
+  for (Call& call : calls) {
+    for (Operand& operand : call.operands) {
+      operand.is_truth = false;
+      if (is_staged(operand) || operand.scratch_bytes != 0) {
+        raise(PyExc_ValueError,
+              "the stream is being captured in a graph, which cannot hold a call "
+              "that needs a copy through the host, or memory of its own");
+      }
+    }
+  }
+  for (Call& call : calls) {
+    bump_versions(tensors_written_by(call.operands));
+    HcclComm comm = handle_->pointer;
+    const LaunchLock lock(*this);
+    const WithoutGil released;
+    call.launch(call.operands.data(), comm, stream);
+  }
+}
+
 RequestPtr Communicator::start(Call& call, aclrtStream foreign, Mode mode) {
   const auto request = std::make_shared<Request>();
   for (Operand& operand : call.operands) {
@@ -104,7 +142,7 @@ RequestPtr Communicator::start(Call& call, aclrtStream foreign, Mode mode) {
                            std::make_move_iterator(call.operands.end()));
   request->launch = std::move(call.launch);
   request->lane = &ordering_.lane(call.lane);
-  request->stream = foreign != nullptr ? foreign : request->lane->stream.get();
+  request->stream = foreign;
   request->is_stream_foreign = foreign != nullptr;
   request->is_stream_given = !mode.stream.is_none();
   // So that a program which never waits does not pile up arrays.
@@ -117,6 +155,7 @@ RequestPtr Communicator::start(Call& call, aclrtStream foreign, Mode mode) {
     if (direct_ != nullptr) promote_direct_call();
     check_usable();
     ordering_.find_prerequisites(*request);
+    if (foreign == nullptr) Ordering::choose_stream(*request);
     earlier = ordering_.what_defers(*request);
     // The owner of a stream expects the call to be on it when this returns.
     if (earlier && foreign != nullptr) continue;

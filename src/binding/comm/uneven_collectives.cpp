@@ -45,17 +45,18 @@ nb::object all_gather_v(Communicator& self, Object x, Object out, Object counts,
   }
   Pair pair = gathering_pair(self, x, out, counts);
   const Moving how(pair.x());
-  const Blocks blocks(pair.out(), {counts, "counts"}, {displs, "displs"}, self.size(), how.units);
+  Blocks blocks(pair.out(), {counts, "counts"}, {displs, "displs"}, self.size(), how.units);
   blocks.check_own(pair.x(), self.rank());
   const bool is_in_place =
       is_block_of(pair.x(), pair.out(), blocks.offset_of(self.rank(), *pair.x().array.element));
   check_apart(pair.x(), pair.out(), is_in_place);
   pair.x().must_stage = is_in_place && the_library.needs_device_memory;  // A chip forbids it.
+  const size_t offset = blocks.take_lone_offset(how.type, self.size());
   return submit(self, pair.both, result_of(pair.out()), mode,
                 [=](const Operand* at, HcclComm comm, aclrtStream on) {
                   how.launch(the_library.HcclAllGatherV, comm, on,
-                             how.count != 0 ? at[0].address() : nullptr, how.count, at[1].address(),
-                             blocks.counts(), blocks.displs(), how.type);
+                             how.count != 0 ? at[0].address() : nullptr, how.count,
+                             at[1].address() + offset, blocks.counts(), blocks.displs(), how.type);
                 });
 }
 
@@ -64,11 +65,12 @@ nb::object reduce_scatter_v(Communicator& self, Object x, Object out, Object cou
   Pair pair = uneven_pair(input(x), out);
   check_apart(pair.x(), pair.out(), false);
   const Reducing how(op, pair.both, self.size());
-  const Blocks blocks(pair.x(), {counts, "counts"}, {displs, "displs"}, self.size(), how.units);
+  Blocks blocks(pair.x(), {counts, "counts"}, {displs, "displs"}, self.size(), how.units);
   blocks.check_own(pair.out(), self.rank());
+  const size_t offset = blocks.take_lone_offset(how.type, self.size());
   return submit(self, pair.both, out, {async_op, stream},
                 [=](const Operand* at, HcclComm comm, aclrtStream on) {
-                  how.launch(the_library.HcclReduceScatterV, comm, on, at[0].address(),
+                  how.launch(the_library.HcclReduceScatterV, comm, on, at[0].address() + offset,
                              blocks.counts(), blocks.displs(), at[1].address(),
                              at[1].array.count * how.units, how.type, how.op);
                 });

@@ -1,6 +1,7 @@
 #include <cstring>
 
 #include "abi/arguments.h"
+#include "abi/group.h"
 #include "arrays/buffer.h"
 #include "flat/flat.h"
 
@@ -32,15 +33,57 @@ nb::object wrap(HcclComm comm) { return nb::cast(CommHandle{comm}); }
 
 // Calls the plain init if no option is set, and else the one that takes a config.
 template <class Plain, class Configured, class... Arguments>
-HcclComm init_with(const Plain& plain, const Configured& configured, ConfigImage config,
-                   Arguments... arguments) {
-  HcclComm comm = nullptr;
+void init_with(const Plain& plain, const Configured& configured, ConfigImage& config,
+               HcclComm* comm, Arguments... arguments) {
   if (config.is_default() && plain.exists()) {
-    call(plain, arguments..., &comm);
+    call(plain, arguments..., comm);
   } else {
-    call(configured, arguments..., config.get(), &comm);
+    call(configured, arguments..., config.get(), comm);
   }
-  return comm;
+}
+
+// These own what the C call is pointed to.
+struct RootInfoInit {
+  uint32_t size;
+  HcclRootInfo info;
+  uint32_t rank;
+  ConfigImage config;
+
+  void operator()(HcclComm* comm) {
+    init_with(the_library.HcclCommInitRootInfo, the_library.HcclCommInitRootInfoConfig, config,
+              comm, size, &info, rank);
+  }
+};
+
+struct TableInit {
+  std::string path;
+  uint32_t rank;
+  ConfigImage config;
+
+  void operator()(HcclComm* comm) {
+    init_with(the_library.HcclCommInitClusterInfo, the_library.HcclCommInitClusterInfoConfig,
+              config, comm, path.c_str(), rank);
+  }
+};
+
+template <class Init>
+nb::object init_now(Init init, const InitOptions& options) {
+  const auto run = [init = std::move(init)]() mutable {
+    Comms comms(1);
+    init(comms.data());
+    return comms;
+  };
+  return wrap(run_init(run, options).front());
+}
+
+// In a group the call returns at once, and the handle is filled when the group ends.
+template <class Init>
+nb::object init_now_or_in_group(Init init) {
+  OpenGroup* const group = OpenGroup::current();
+  if (group == nullptr) return init_now(std::move(init), {});
+  nb::object handle = group->keep(wrap(nullptr));
+  group->keep(std::move(init))(&CommHandle::in(handle)->pointer);
+  return handle;
 }
 
 nb::object create_sub_comm_config(Object comm, Object rank_ids, Object id, Object rank,
@@ -103,12 +146,21 @@ nb::object get_error_string(Object result) {
 }
 
 nb::object init_rank_config(Object size, Object root_info, Object rank, Object config) {
-  return init_from_root_info(to_rank(size, "nranks"), root_info, to_rank(rank, "rank"),
-                             ConfigImage(config), {});
+  return init_now_or_in_group(RootInfoInit{to_rank(size, "nranks"),
+                                           to_root_info(root_info, "root_info"),
+                                           to_rank(rank, "rank"), ConfigImage(config)});
+}
+
+nb::object init_rank(Object size, Object root_info, Object rank) {
+  return init_rank_config(size, root_info, rank, nb::none());
 }
 
 nb::object init_cluster_config(Object path, Object rank, Object config) {
-  return init_from_table(path, to_rank(rank, "rank"), ConfigImage(config), {});
+  return init_now_or_in_group(TableInit{to_path(path), to_rank(rank, "rank"), ConfigImage(config)});
+}
+
+nb::object init_cluster(Object path, Object rank) {
+  return init_cluster_config(path, rank, nb::none());
 }
 
 nb::object destroy(Object comm) {
@@ -181,27 +233,19 @@ HcclRootInfo get_root_info() {
   const auto& function = library().HcclGetRootInfo;
   HcclRootInfo info{};
   const WithoutGil released;
+  follow_device();
   call(function, &info);
   return info;
 }
 
 nb::object init_from_root_info(uint32_t size, Object root_info, uint32_t rank, ConfigImage config,
                                const InitOptions& options) {
-  const auto init = [size, info = to_root_info(root_info, "root_info"), rank, config] {
-    return Comms{init_with(the_library.HcclCommInitRootInfo, the_library.HcclCommInitRootInfoConfig,
-                           config, size, &info, rank)};
-  };
-  return wrap(run_init(init, options).front());
+  return init_now(RootInfoInit{size, to_root_info(root_info, "root_info"), rank, config}, options);
 }
 
 nb::object init_from_table(Object cluster_info, uint32_t rank, ConfigImage config,
                            const InitOptions& options) {
-  const std::string path = to_path(cluster_info);
-  const auto init = [path, rank, config] {
-    return Comms{init_with(the_library.HcclCommInitClusterInfo,
-                           the_library.HcclCommInitClusterInfoConfig, config, path.c_str(), rank)};
-  };
-  return wrap(run_init(init, options).front());
+  return init_now(TableInit{to_path(cluster_info), rank, config}, options);
 }
 
 void destroy_comm(Object comm) {
@@ -212,6 +256,7 @@ void destroy_comm(Object comm) {
   if (handle != nullptr) handle->pointer = nullptr;
   try {
     const WithoutGil released;
+    follow_device();
     call(function, pointer);
   } catch (const Failure&) {
     if (handle != nullptr) handle->pointer = pointer;
@@ -233,6 +278,11 @@ void bind_communicator_calls(nb::module_& module) {
   define<init_cluster_config>(module, "init_cluster_config", "cluster_info, rank, config=None",
                               "Return an HcclComm from the rank table at the path `cluster_info` "
                               "(HcclCommInitClusterInfoConfig).\n\nRaises HcclError.");
+  define<init_rank>(module, "init_rank", "nranks, root_info, rank",
+                    "init_rank_config with no config (HcclCommInitRootInfo). Raises HcclError.");
+  define<init_cluster>(
+      module, "init_cluster", "cluster_info, rank",
+      "init_cluster_config with no config (HcclCommInitClusterInfo). Raises HcclError.");
   define<create_sub_comm_config>(
       module, "create_sub_comm_config",
       "hccl_comm, rank_ids, sub_comm_id, sub_comm_rank_id, config=None",

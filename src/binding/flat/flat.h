@@ -10,6 +10,7 @@ namespace hccl4py {
 
 void bind_operators(nb::module_& module);
 void bind_communicator_calls(nb::module_& module);
+void bind_management_calls(nb::module_& module);
 void bind_acl(nb::module_& module);
 void bind_engine_calls(nb::module_& module);
 

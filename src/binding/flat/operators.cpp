@@ -1,6 +1,7 @@
 #include <bit>
 
 #include "abi/arguments.h"
+#include "abi/group.h"
 #include "flat/flat.h"
 
 namespace hccl4py {
@@ -54,8 +55,13 @@ class CountsArgument {
   template <class Signature>
   CountsArgument(Launcher<Signature>& launcher, Object object, const char* name,
                  Counts::Shape shape = Counts::Shape::kList) {
-    pointer_ = is_address(object) ? to_address(object, name)
-                                  : counts_.emplace(object, name, launcher.ranks(), shape).data();
+    if (is_address(object)) {
+      pointer_ = to_address(object, name);
+      return;
+    }
+    const Counts& counts = counts_.emplace(object, name, launcher.ranks(), shape);
+    OpenGroup* const group = OpenGroup::current();
+    pointer_ = (group != nullptr ? group->keep(counts) : counts).data();
   }
   const void* get() const { return pointer_; }
 

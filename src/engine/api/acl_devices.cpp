@@ -1,7 +1,6 @@
 // ACL's entry points for the process, devices and contexts.
 #include <acl/acl.h>
 
-#include <array>
 #include <atomic>
 
 #include "api/boundary.h"
@@ -14,9 +13,6 @@ namespace {
 
 enum class Lifecycle : uint8_t { kFresh, kInitialised, kFinalised };
 std::atomic<Lifecycle> lifecycle{Lifecycle::kFresh};  // Any thread; sequentially consistent.
-
-// A context is the address of its device's entry.
-std::array<char, kMaxDevices> contexts;
 
 }  // namespace
 
@@ -48,11 +44,19 @@ aclError aclrtSetDevice(int32_t deviceId) {
 }
 
 aclError aclrtGetDevice(int32_t* deviceId) {
-  return acl_call([&] { *required(deviceId, "deviceId") = require_device(); });
+  return acl_call([&] { *required(deviceId, "deviceId") = require_device(); }, kProbe);
 }
 
 aclError aclrtResetDevice(int32_t deviceId) {
-  return acl_call([&] { reset_device(deviceId); });
+  return acl_call([&] { reset_device(deviceId, false); });
+}
+
+aclError aclrtResetDeviceForce(int32_t deviceId) {
+  return acl_call([&] { reset_device(deviceId, true); });
+}
+
+aclError aclrtGetRunMode(aclrtRunMode* runMode) {
+  return acl_call([&] { *required(runMode, "runMode") = ACL_HOST; });
 }
 
 aclError aclrtSynchronizeDevice() {
@@ -60,18 +64,22 @@ aclError aclrtSynchronizeDevice() {
 }
 
 aclError aclrtGetCurrentContext(aclrtContext* context) {
-  return acl_call(
-      [&] { *required(context, "context") = &contexts[static_cast<size_t>(require_device())]; });
+  return acl_call([&] { *required(context, "context") = current_context(); }, kProbe);
 }
 
 aclError aclrtSetCurrentContext(aclrtContext context) {
+  return acl_call([&] { bind_context(required(context, "context")); });
+}
+
+aclError aclrtCreateContext(aclrtContext* context, int32_t deviceId) {
   return acl_call([&] {
-    const uintptr_t device = reinterpret_cast<uintptr_t>(required(context, "context")) -
-                             reinterpret_cast<uintptr_t>(contexts.data());
-    if (device >= contexts.size())
-      fail(ACL_ERROR_RT_INVALID_HANDLE, "the context ", context, " is not valid");
-    bind_device(static_cast<int32_t>(device));
+    required(context, "context");
+    *context = create_context(deviceId);
   });
+}
+
+aclError aclrtDestroyContext(aclrtContext context) {
+  return acl_call([&] { destroy_context(required(context, "context")); });
 }
 
 aclError aclrtSetDeviceSatMode(aclrtFloatOverflowMode mode) {

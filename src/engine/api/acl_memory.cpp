@@ -4,6 +4,7 @@
 
 #include "api/acl_streams.h"
 #include "api/boundary.h"
+#include "rehearsal/failures.h"
 #include "rehearsal/rules.h"
 #include "runtime/copies.h"
 #include "runtime/devices.h"
@@ -12,6 +13,11 @@
 using namespace hccl4py::engine;
 
 namespace {
+
+struct Registered {
+  std::mutex mutex;
+  std::set<void*> addresses;
+};
 
 void allocate(void** address, size_t bytes, MemoryKind kind) {
   required(address, "the result pointer");
@@ -50,6 +56,31 @@ aclError aclrtMalloc(void** devPtr, size_t size, aclrtMemMallocPolicy /*policy*/
   return acl_call([&] { allocate(devPtr, size, MemoryKind::kDevice); });
 }
 
+aclError aclrtMallocAlign32(void** devPtr, size_t size, aclrtMemMallocPolicy /*policy*/) {
+  return acl_call([&] { allocate(devPtr, size, MemoryKind::kDevice); });
+}
+
+// The host engine can reach all of the host's memory as it lies.
+aclError aclrtHostRegister(void* ptr, uint64_t size, aclrtHostRegisterType /*type*/,
+                           void** devPtr) {
+  return acl_call([&] {
+    required(devPtr, "devPtr");
+    if (size == 0) fail(ACL_ERROR_INVALID_PARAM, "size is 0; register at least one byte");
+    const std::lock_guard lock(per_process<Registered>().mutex);
+    if (!per_process<Registered>().addresses.insert(required(ptr, "ptr")).second)
+      fail(ACL_ERROR_RT_PARAM_INVALID, "address ", ptr, " is registered already");
+    *devPtr = ptr;
+  });
+}
+
+aclError aclrtHostUnregister(void* ptr) {
+  return acl_call([&] {
+    const std::lock_guard lock(per_process<Registered>().mutex);
+    if (per_process<Registered>().addresses.erase(required(ptr, "ptr")) == 0)
+      fail(ACL_ERROR_RT_PARAM_INVALID, "address ", ptr, " is not registered");
+  });
+}
+
 aclError aclrtFree(void* devPtr) {
   return acl_call([&] { release("aclrtFree", devPtr, MemoryKind::kDevice); });
 }
@@ -66,6 +97,7 @@ aclError aclrtMemcpy(void* dst, size_t destMax, const void* src, size_t count,
                      aclrtMemcpyKind kind) {
   return acl_call([&] {
     check_copy(count, destMax, kind);
+    rehearsal::check_device_runs();
     copy_memory("aclrtMemcpy", dst, src, count, nullptr);
   });
 }
@@ -74,7 +106,7 @@ aclError aclrtMemcpyAsync(void* dst, size_t destMax, const void* src, size_t cou
                           aclrtMemcpyKind kind, aclrtStream stream) {
   return acl_call([&] {
     check_copy(count, destMax, kind);
-    rehearsal::check_queued_copy(kind);
+    rehearsal::check_queued_copy(dst, src, kind);
     copy_memory("aclrtMemcpyAsync", dst, src, count, &*own_stream_at(stream));
   });
 }

@@ -5,6 +5,7 @@
 #include <hccl4py/host.h>
 
 #include "api/boundary.h"
+#include "rehearsal/failures.h"
 #include "rehearsal/rules.h"
 #include "runtime/devices.h"
 #include "runtime/event.h"
@@ -29,16 +30,22 @@ void create_event(aclrtEvent* event, bool latching) {
   *event = HandleTable<Event>::instance().insert(std::make_unique<Event>(latching)).handle();
 }
 
+std::atomic<uint32_t> event_wait_seconds{0};  // Any thread; relaxed.
+
 // An expiry is routine for a caller that waits in slices, so it is no exception and has no text.
 template <class Wait>
-aclError wait_at_most(int32_t timeout_ms, aclError expired, const Wait& wait) {
+aclError wait_at_most(int32_t timeout_ms, aclError expired, const Wait& wait,
+                      const char* call = __builtin_FUNCTION()) {
   bool finished = false;
-  const aclError result = acl_call([&] {
-    if (timeout_ms == 0 || timeout_ms < -1)
-      fail(ACL_ERROR_RT_PARAM_INVALID, "timeout is ", timeout_ms,
-           ", but must be positive, or -1 for none");
-    finished = wait(timeout_ms < 0 ? Timeout() : std::chrono::milliseconds(timeout_ms));
-  });
+  const aclError result = acl_call(
+      [&] {
+        if (timeout_ms == 0 || timeout_ms < -1)
+          fail(ACL_ERROR_RT_PARAM_INVALID, "timeout is ", timeout_ms,
+               ", but must be positive, or -1 for none");
+        finished = wait(timeout_ms < 0 ? Timeout() : std::chrono::milliseconds(timeout_ms));
+        if (!finished) rehearsal::note_expired_wait(call);
+      },
+      call);
   return result == ACL_SUCCESS && !finished ? expired : result;
 }
 
@@ -54,6 +61,20 @@ aclError aclrtCreateStream(aclrtStream* stream) {
   return acl_call([&] {
     required(stream, "stream");
     *stream = create_stream(current_device()).handle();
+  });
+}
+
+aclError aclrtCreateStreamWithConfig(aclrtStream* stream, uint32_t /*priority*/,
+                                     uint32_t /*flag*/) {
+  return aclrtCreateStream(stream);
+}
+
+aclError aclmdlRICaptureGetInfo(aclrtStream stream, aclmdlRICaptureStatus* status,
+                                aclmdlRI* model) {
+  return acl_call([&] {
+    stream_at(stream);
+    if (status != nullptr) *status = ACL_MODEL_RI_CAPTURE_STATUS_NONE;
+    if (model != nullptr) *model = nullptr;
   });
 }
 
@@ -97,7 +118,9 @@ aclError aclrtSetStreamFailureMode(aclrtStream stream, uint64_t mode) {
   return acl_call([&] {
     if (mode > ACL_STOP_ON_FAILURE)
       fail(ACL_ERROR_RT_PARAM_INVALID, "mode is ", mode, ", but must be 0 or 1");
-    own_stream_at(stream)->failures().set_final(mode == ACL_STOP_ON_FAILURE);
+    const Ref<Stream> found = own_stream_at(stream);
+    found->failures().set_final(mode == ACL_STOP_ON_FAILURE);
+    if (mode == ACL_STOP_ON_FAILURE) rehearsal::stop_on_failure(found->device());
   });
 }
 
@@ -126,7 +149,22 @@ aclError aclrtResetEvent(aclrtEvent event, aclrtStream stream) {
 }
 
 aclError aclrtStreamWaitEvent(aclrtStream stream, aclrtEvent event) {
-  return acl_call([&] { event_at(event)->hold_back(*own_stream_at(stream)); });
+  return acl_call([&] {
+    const std::chrono::seconds limit(event_wait_seconds.load(std::memory_order_relaxed));
+    event_at(event)->hold_back(*own_stream_at(stream), limit != 0s ? Timeout(limit) : Timeout());
+  });
+}
+
+aclError aclrtSetOpWaitTimeout(uint32_t timeout) {
+  event_wait_seconds.store(timeout, std::memory_order_relaxed);
+  return ACL_SUCCESS;
+}
+
+aclError aclrtQueryEventWaitStatus(aclrtEvent event, aclrtEventWaitStatus* status) {
+  return acl_call([&] {
+    *required(status, "status") = event_at(event)->holds_back() ? ACL_EVENT_WAIT_STATUS_NOT_READY
+                                                                : ACL_EVENT_WAIT_STATUS_COMPLETE;
+  });
 }
 
 aclError aclrtQueryEventStatus(aclrtEvent event, aclrtEventRecordedStatus* status) {

@@ -10,29 +10,32 @@
 namespace hccl4py::engine {
 
 // Stores the text of the exception being handled for aclGetRecentErrMsg.
-[[gnu::cold]] HcclResult report_to_hccl() noexcept;
-[[gnu::cold]] aclError report_to_acl() noexcept;
+[[gnu::cold]] HcclResult report_to_hccl(const char* call) noexcept;
+[[gnu::cold]] aclError report_to_acl(const char* call) noexcept;
 void report(const Error& error);
 
 template <class Body>
-HcclResult hccl_call(const Body& body) noexcept {
+HcclResult hccl_call(const Body& body, const char* call = __builtin_FUNCTION()) noexcept {
   try {
     body();
     return HCCL_SUCCESS;
   } catch (const std::exception&) {
-    return report_to_hccl();
+    return report_to_hccl(call);
   }
 }
 
 template <class Body>
-aclError acl_call(const Body& body) noexcept {
+aclError acl_call(const Body& body, const char* call = __builtin_FUNCTION()) noexcept {
   try {
     body();
     return ACL_SUCCESS;
   } catch (const std::exception&) {
-    return report_to_acl();
+    return report_to_acl(call);
   }
 }
+
+// For `call`: programs ask this in order to find out, so a failure is not worth printing.
+inline constexpr const char* kProbe = nullptr;
 
 // PTR, or ACL's 100000, if it is null.
 template <class T>

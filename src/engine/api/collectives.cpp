@@ -68,6 +68,14 @@ uint32_t digest_of(const void* counts, size_t entries) {
   return static_cast<uint32_t>(digest.words[0]);
 }
 
+// A chip needs the displacements to be equal on all ranks too.
+uint32_t digest_of(std::span<const Block> blocks, const void* counts) {
+  rehearsal::check_displacements(blocks);
+  Digest digest = Digest().add(digest_of(counts, blocks.size()));
+  for (const Block& block : blocks) digest.add(rehearsing() ? block.offset : 0);
+  return static_cast<uint32_t>(digest.words[0]);
+}
+
 void check_own_count(const Submission& submission, const char* name, uint64_t count,
                      const char* list, const void* counts) {
   if (const uint64_t listed = entry_of(counts, submission.rank()); count != listed) {
@@ -234,7 +242,7 @@ HcclResult HcclAllGatherV(void* sendBuf, uint64_t sendCount, void* recvBuf, cons
         submission.read_blocks(call.recv_blocks, "recv_counts", recvCounts, recvDispls, element);
     check_own_count(submission, "send_count", sendCount, "recv_counts", recvCounts);
     call.signature = make_signature(Operator::kAllGatherV, sendCount, dataType, HCCL_REDUCE_SUM,
-                                    digest_of(recvCounts, submission.size()));
+                                    digest_of(call.recv_blocks, recvCounts));
     call.send_bytes = sendCount * element;
     call.send = submission.input("send_data", sendBuf, call.send_bytes, element);
     call.recv = submission.output("recv_data", recvBuf, call.recv_bytes, element);
@@ -256,7 +264,7 @@ HcclResult HcclReduceScatterV(void* sendBuf, const void* sendCounts, const void*
         submission.read_blocks(call.send_blocks, "send_counts", sendCounts, sendDispls, element);
     check_own_count(submission, "recv_count", recvCount, "send_counts", sendCounts);
     call.signature = make_signature(Operator::kReduceScatterV, recvCount, dataType, op,
-                                    digest_of(sendCounts, submission.size()));
+                                    digest_of(call.send_blocks, sendCounts));
     call.recv_bytes = recvCount * element;
     call.send = submission.input("send_data", sendBuf, call.send_bytes, element);
     call.recv = submission.output("recv_data", recvBuf, call.recv_bytes, element);

@@ -1,13 +1,16 @@
-// The entry points that create, query and destroy communicators.
+// The entry points that create and destroy communicators, and those of groups.
 #include <hccl/hccl.h>
 #include <hccl4py/host.h>
 
-#include <array>
-#include <atomic>
+#include <map>
+#include <mutex>
 
 #include "api/acl_streams.h"
 #include "api/boundary.h"
+#include "api/communicators.h"
+#include "api/group.h"
 #include "communicator/creation.h"
+#include "rehearsal/launches.h"
 #include "rehearsal/rules.h"
 #include "runtime/devices.h"
 
@@ -16,10 +19,23 @@ using namespace hccl4py::engine;
 namespace {
 
 thread_local InitOptions init_options;
-std::atomic<int32_t> deterministic_setting{0};  // Any thread; relaxed. It changes no result.
 
-Ref<Communicator> communicator_at(HcclComm comm) {
-  return HandleTable<Communicator>::instance().at(required(comm, "hccl_comm"));
+struct StateCallbacks {
+  std::mutex mutex;
+  std::map<std::string, std::pair<HcclCommStateCallback, void*>> by_name;
+};
+
+void run_callbacks(HcclComm comm, HcclCommStatePhase phase) {
+  std::unique_lock lock(per_process<StateCallbacks>().mutex);
+  const auto callbacks = per_process<StateCallbacks>().by_name;
+  lock.unlock();
+  for (const auto& [name, callback] : callbacks) callback.first(comm, phase, callback.second);
+}
+
+void init(HcclComm* comm, decltype(Init::create) create) {
+  if (Group* const group = Group::open())
+    return group->add({current_device(), std::move(create)}, comm);
+  *comm = create(init_options).handle();
 }
 
 void init_from_root_info(uint32_t size, const HcclRootInfo* info, uint32_t rank,
@@ -27,21 +43,26 @@ void init_from_root_info(uint32_t size, const HcclRootInfo* info, uint32_t rank,
   check_rank_count(size, rank);
   required(info, "root_info");
   required(comm, "comm");
-  *comm = create_from_root_info(*info, size, rank, Config::read(config), init_options).handle();
+  init(comm, [=, copy = *info, read = Config::read(config)](const InitOptions& options) {
+    return create_from_root_info(copy, size, rank, read, options);
+  });
 }
 
 void init_from_table(const char* path, uint32_t rank, const HcclCommConfig* config,
                      HcclComm* comm) {
   required(path, "cluster_info");
   required(comm, "comm");
-  *comm = create_from_table(path, rank, Config::read(config), init_options).handle();
+  init(comm,
+       [=, copy = std::string(path), read = Config::read(config)](const InitOptions& options) {
+         return create_from_table(copy, rank, read, options);
+       });
 }
 
 }  // namespace
 
 HcclResult HcclGetRootInfo(HcclRootInfo* rootInfo) {
   return hccl_call([&] {
-    current_device();
+    rehearsal::renew_cached_device();
     required(rootInfo, "root_info");
     *rootInfo = make_root_info();
   });
@@ -99,94 +120,34 @@ HcclResult HcclCommInitAll(uint32_t ndev, int32_t* devices, HcclComm* comms) {
 
 HcclResult HcclCommDestroy(HcclComm comm) {
   return hccl_call([&] {
-    current_device();
+    rehearsal::renew_cached_device();
     if (comm == nullptr) return;
     const Ref<Communicator> communicator = communicator_at(comm);
     rehearsal::check_destroy(communicator->identity());
+    if (Group* const group = Group::open()) group->note_destroy();
+    run_callbacks(comm, HCCL_COMM_STATE_PHASE_DESTROY_PRE);
     destroy(communicator);
+    run_callbacks(comm, HCCL_COMM_STATE_PHASE_DESTROY_POST);
   });
 }
 
-HcclResult HcclGetRankSize(HcclComm comm, uint32_t* rankSize) {
-  return hccl_call([&] { *required(rankSize, "rankSize") = communicator_at(comm)->size(); });
-}
-
-HcclResult HcclGetRankId(HcclComm comm, uint32_t* rank) {
-  return hccl_call([&] { *required(rank, "rank") = communicator_at(comm)->rank(); });
-}
-
-HcclResult HcclGetCommName(HcclComm comm, char* commName) {
+HcclResult HcclCommRegCommStateCallback(const char* name, HcclCommStateCallback callback,
+                                        void* args) {
   return hccl_call([&] {
-    const Ref<Communicator> communicator = communicator_at(comm);
-    const size_t length = communicator->identity().config.name.copy(required(commName, "commName"),
-                                                                    COMM_NAME_MAX_LENGTH - 1);
-    commName[length] = '\0';
+    const std::lock_guard lock(per_process<StateCallbacks>().mutex);
+    per_process<StateCallbacks>().by_name[required(name, "name")] = {required(callback, "callback"),
+                                                                     args};
   });
 }
 
-HcclResult HcclGetCommAsyncError(HcclComm comm, HcclResult* asyncError) {
-  return hccl_call([&] {
-    const std::optional<Error> failure = communicator_at(comm)->failure();
-    *required(asyncError, "asyncError") = failure ? failure->result() : HCCL_SUCCESS;
-    if (failure) report(*failure);
-  });
+HcclResult HcclGroupStart() { return hccl_call(Group::start); }
+
+HcclResult HcclGroupEnd() {
+  return hccl_call([] { Group::end(init_options.watch); });
 }
 
-const char* HcclGetErrorString(HcclResult code) {
-  static constexpr std::array kTexts{"no error",
-                                     "bad parameter",
-                                     "null pointer",
-                                     "memory error",
-                                     "internal error",
-                                     "not supported",
-                                     "not found",
-                                     "resource unavailable",
-                                     "system call failed",
-                                     "timed out",
-                                     "cannot open a file",
-                                     "TCP connection failed",
-                                     "RoCE connection failed",
-                                     "TCP transfer failed",
-                                     "RoCE transfer failed",
-                                     "runtime call failed",
-                                     "driver call failed",
-                                     "profiling call failed",
-                                     "CCE call failed",
-                                     "network error",
-                                     "try again",
-                                     "a peer failed",
-                                     "communicator is suspended",
-                                     "retry failed",
-                                     "out of device memory"};
-  return code < kTexts.size() ? kTexts[code] : "unknown error";
-}
-
-uint32_t HcclGetCommConfigCapability() {
-  uint32_t capability = HCCL_COMM_CONFIG_RESERVED;
-  hccl_call([&] { capability = chip_profile().config_capability; });
-  return capability;
-}
-
-HcclResult HcclSetConfig(HcclConfig config, HcclConfigValue configValue) {
-  return hccl_call([&] {
-    if (config != HCCL_DETERMINISTIC || deterministic_variable() ||
-        chip_profile().is_always_deterministic)
-      return;
-    if (configValue.value < 0 || configValue.value > 2)
-      fail(HCCL_E_PARA, "configValue is ", configValue.value, ", but must be 0, 1 or 2");
-    rehearsal::check_deterministic_mode(configValue.value);
-    deterministic_setting.store(configValue.value, std::memory_order_relaxed);
-  });
-}
-
-HcclResult HcclGetConfig(HcclConfig config, HcclConfigValue* configValue) {
-  return hccl_call([&] {
-    required(configValue, "configValue");
-    if (config != HCCL_DETERMINISTIC) return;
-    const int32_t chosen =
-        deterministic_variable().value_or(deterministic_setting.load(std::memory_order_relaxed));
-    configValue->value = chip_profile().is_always_deterministic ? 1 : chosen;
-  });
+HcclResult HcclGroupStatusGet(bool* isInGroup) {
+  return hccl_call([&] { *required(isInGroup, "isInGroup") = Group::open() != nullptr; });
 }
 
 void Hccl4pySetInitOptions(const Hccl4pyInitOptions* options) {
@@ -199,18 +160,6 @@ void Hccl4pySetInitOptions(const Hccl4pyInitOptions* options) {
     if (result != HCCL_SUCCESS)
       fail(result, result == HCCL_E_TIMEOUT ? "the timeout argument" : "its init was interrupted");
   };
-}
-
-HcclResult Hccl4pyCommGetMember(HcclComm comm, uint32_t rank, Hccl4pyMember* member) {
-  return hccl_call([&] {
-    const Ref<Communicator> communicator = communicator_at(comm);
-    const Topology& layout = communicator->layout();
-    if (rank >= layout.size()) fail(HCCL_E_PARA, "the communicator has no rank ", rank);
-    const Member& found = layout.member(rank);
-    *required(member, "member") = {found.job_rank,
-                                   static_cast<uint32_t>(layout.local_rank_of(rank)), found.device,
-                                   layout.is_local(rank) ? found.pid : 0};
-  });
 }
 
 HcclResult Hccl4pyCommExpire(HcclComm comm, aclrtStream stream, const char* setting) {

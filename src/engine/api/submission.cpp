@@ -52,6 +52,10 @@ size_t Submission::read_blocks(std::vector<Block>& blocks, const char* name, con
     blocks.push_back(block);
     extent = std::max(extent, block.offset + block.bytes);
   }
+  if (Group* const group = Group::open(); group != nullptr && stride == 1) {
+    group->note_array(name, counts, size() * sizeof(uint64_t));
+    group->note_array("an array of displacements", displacements, size() * sizeof(uint64_t));
+  }
   return extent;
 }
 

@@ -7,6 +7,7 @@
 #include <span>
 
 #include "api/boundary.h"
+#include "api/group.h"
 #include "communicator/operation.h"
 #include "rehearsal/rules.h"
 #include "rehearsal/support_matrix.h"
@@ -26,8 +27,10 @@ class Submission {
         stream_(HandleTable<Stream>::instance().at(required(stream, "stream"))),
         operands_(name_of(kind), Operands::Rule::kDeviceMemory) {
     communicator_->check_usable();
-    if (chip_ != Chip::kNone) [[unlikely]]
+    if (chip_ != Chip::kNone) [[unlikely]] {
       rehearsal::check_placement(kind, *communicator_, stream_->device());
+      if (Group::open() == nullptr) rehearsal::check_cached_device(stream_->device());
+    }
   }
 
   Rank rank() const { return communicator_->rank(); }
@@ -64,16 +67,21 @@ class Submission {
 
   // Either may be called once, and last.
   void queue(Collective&& call) {
-    stream_->enqueue(
-        std::make_unique<CollectiveOperation>(std::move(communicator_), std::move(call)),
-        operands_.uses());
+    queue(std::make_unique<CollectiveOperation>(std::move(communicator_), std::move(call)));
   }
   void queue(std::span<const Transfer> transfers) {
-    stream_->enqueue(std::make_unique<TransferOperation>(std::move(communicator_), transfers),
-                     operands_.uses());
+    queue(std::make_unique<TransferOperation>(std::move(communicator_), transfers));
   }
 
  private:
+  void queue(std::unique_ptr<Operation> operation) {
+    if (chip_ != Chip::kNone) [[unlikely]]
+      operation->rehearse(operands_.uses());
+    if (Group* const group = Group::open()) [[unlikely]]
+      return group->add(kind_, stream_, std::move(operation), operands_.uses());
+    stream_->enqueue(std::move(operation), operands_.uses());
+  }
+
   Operator kind_;
   Chip chip_;
   Ref<Communicator> communicator_;

@@ -9,21 +9,27 @@
 namespace {
 
 void refuse(const char* call) {
-  hccl4py::engine::fail(HCCL_E_NOT_SUPPORT, call, " is not supported by the host engine");
+  hccl4py::engine::fail(HCCL_E_NOT_SUPPORT, "the host engine does not support ", call);
 }
 
 HcclResult hccl_refusal(const char* call) {
-  return hccl4py::engine::hccl_call([&] { refuse(call); });
+  return hccl4py::engine::hccl_call([&] { refuse(call); }, call);
 }
 
 aclError acl_refusal(const char* call) {
-  return hccl4py::engine::acl_call([&] { refuse(call); });
+  return hccl4py::engine::acl_call([&] { refuse(call); }, call);
 }
 
 }  // namespace
 
-HcclResult HcclGroupStart() { return hccl_refusal(__func__); }
-HcclResult HcclGroupEnd() { return hccl_refusal(__func__); }
+HcclResult HcclCommSuspend(HcclComm) { return hccl_refusal(__func__); }
+HcclResult HcclCommResume(HcclComm) { return hccl_refusal(__func__); }
+HcclResult HcclCommWorkingDevNicSet(HcclComm, uint32_t*, bool*, uint32_t) {
+  return hccl_refusal(__func__);
+}
+HcclResult HcclCommSymWinGet(HcclComm, void*, size_t, HcclCommSymWindow*, size_t*) {
+  return hccl_refusal(__func__);
+}
 HcclResult HcclCommSetMemoryRange(HcclComm, void*, size_t, size_t, uint64_t) {
   return hccl_refusal(__func__);
 }

@@ -100,7 +100,7 @@ void Communicator::expire(Stream& stream, const std::string& setting) {
     try {
       if (!failure_) fail_expired(stalled, setting);
     } catch (const Error& error) {
-      record_failure(error);
+      record_failure(error).mark_reported();
     }
   });
   ProgressThread::instance().wake();
@@ -132,6 +132,7 @@ void Communicator::close() {
     membership.swap(membership_);
     abandoned.swap(abandoned_);
   }
+  rehearsal::Launch::note_destroyed(number());
   if (connector) abandoned->keep(std::move(connector));
   ProgressThread::instance().nudge(false);
 }

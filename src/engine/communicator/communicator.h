@@ -42,6 +42,8 @@ class Communicator {
   const Identity& identity() const { return identity_; }
   Rank rank() const { return identity_.rank; }
   Rank size() const { return identity_.size; }
+  // No other live communicator or stream of the process has it.
+  uint64_t number() const { return reinterpret_cast<uintptr_t>(this); }
   const Topology& layout() const { return layout_; }
 
   // Returns at once; the sub-communicator connects in the background.
@@ -90,7 +92,8 @@ class Communicator {
 
   std::atomic<uint32_t> collectives_queued_{0};  // Any queuing thread; relaxed.
   TransferOrder transfer_order_;
-  std::atomic<bool> has_failed_{false};  // Written under lock_.
+  std::atomic<bool> has_launched_{false};  // In rehearsal. Any queuing thread; relaxed.
+  std::atomic<bool> has_failed_{false};    // Written under lock_.
 
   SpinLock lock_;  // Held while an operation runs; guards all that follows.
   std::optional<Error> failure_;

@@ -67,7 +67,8 @@ Config Config::read(const HcclCommConfig* given) {
           config.hcclJobID,
           (config.hcclBufferSize != UINT32_MAX ? config.hcclBufferSize : variable_mib) * kMiB,
           engine::exec_limit(config.hcclExecTimeOut),
-          {}};
+          {},
+          std::string(config.hcclAlgo, strnlen(config.hcclAlgo, sizeof config.hcclAlgo - 1))};
 }
 
 std::optional<int32_t> deterministic_variable() {

@@ -1,9 +1,12 @@
 #include "communicator/creation.h"
 
+#include <condition_variable>
 #include <set>
 #include <thread>
 
 #include "rank_table/rank_table.h"
+#include "rehearsal/failures.h"
+#include "rehearsal/launches.h"
 #include "rehearsal/rules.h"
 #include "runtime/devices.h"
 
@@ -13,6 +16,9 @@ namespace {
 Ref<Communicator> join(const Endpoint& endpoint, Identity identity, const InitOptions& options,
                        const InitDeadline& deadline) {
   rehearsal::check_device_has_room(identity);
+  rehearsal::renew_cached_device();
+  const rehearsal::InitTurn turn(identity.device, endpoint.place);
+  if (rehearsed_chip() != Chip::kA2) rehearsal::stop_on_failure(identity.device);
   const Member self = Member::describe_self(identity.device, identity.config.buffer_ceiling_bytes,
                                             options.job_rank.value_or(identity.rank));
   Connection connection = connect(endpoint, identity.size, identity.rank, self, deadline);
@@ -111,33 +117,54 @@ std::vector<Ref<Communicator>> create_all(std::span<const int32_t> devices) {
   }
   const Config config = Config::read(nullptr);
   const HcclRootInfo info = make_root_info();
-  std::vector<Ref<Communicator>> communicators(size);
-  std::mutex mutex;
+  std::vector<Init> inits;
+  inits.reserve(size);
+  for (Rank rank = 0; rank < size; ++rank) {
+    inits.push_back({devices[rank], [&, rank](const InitOptions& options) {
+                       return create_from_root_info(info, size, rank, config, options);
+                     }});
+  }
+  return create_together(inits, nullptr);
+}
+
+std::vector<Ref<Communicator>> create_together(std::span<const Init> inits,
+                                               const std::function<void()>& watch) {
+  std::vector<Ref<Communicator>> communicators(inits.size());
+  std::mutex mutex;  // Guards the next two.
   std::optional<Error> failure;
-  const auto keep_failure = [&] {
-    const std::lock_guard lock(mutex);
-    if (!failure) failure = current_error();
+  size_t ended = 0;
+  std::condition_variable has_ended;
+  const auto keeping_failure = [&](const auto& action) {
+    try {
+      action();
+    } catch (const std::exception&) {
+      const std::lock_guard lock(mutex);
+      if (!failure) failure = current_error();
+    }
   };
   const auto throw_failure = [&] {
     const std::lock_guard lock(mutex);
     throw_if(failure);
   };
-  const auto init = [&](Rank rank) {
-    try {
-      bind_device(devices[rank]);
-      communicators[rank] = create_from_root_info(info, size, rank, config, {throw_failure});
-    } catch (const std::exception&) {
-      keep_failure();
-    }
+  const auto run = [&](size_t index) {
+    keeping_failure([&] {
+      bind_device(inits[index].device);
+      communicators[index] = inits[index].create({throw_failure});
+    });
+    const std::lock_guard lock(mutex);
+    ++ended;
+    has_ended.notify_one();
   };
   std::vector<std::thread> threads;
-  try {
-    threads.reserve(size);
-    for (Rank rank = 0; rank < size; ++rank)
-      threads.push_back(start_thread("hccl4py-init", [&init, rank] { init(rank); }));
-  } catch (const std::exception&) {
-    keep_failure();
-  }
+  keeping_failure([&] {
+    threads.reserve(inits.size());
+    for (size_t index = 0; index < inits.size(); ++index)
+      threads.push_back(start_thread("hccl4py-init", [&run, index] { run(index); }));
+    for (; watch; watch()) {
+      std::unique_lock lock(mutex);
+      if (has_ended.wait_for(lock, 20ms, [&] { return ended == inits.size(); })) break;
+    }
+  });
   for (std::thread& thread : threads) thread.join();
   for (const Ref<Communicator>& communicator : communicators) {
     if (failure && communicator) destroy(communicator);

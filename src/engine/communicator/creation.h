@@ -25,6 +25,14 @@ Ref<Communicator> create_sub(Communicator& parent, std::span<const Rank> ranks, 
 // One for each device, in this process.
 std::vector<Ref<Communicator>> create_all(std::span<const int32_t> devices);
 
+struct Init {
+  int32_t device;
+  std::function<Ref<Communicator>(const InitOptions&)> create;
+};
+// Runs each in a thread of its own, while this one polls `watch`, if any. All succeed, or none.
+std::vector<Ref<Communicator>> create_together(std::span<const Init> inits,
+                                               const std::function<void()>& watch);
+
 void destroy(const Ref<Communicator>& communicator);
 
 }  // namespace hccl4py::engine

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "diagnostics/explain.h"
+#include "rehearsal/failures.h"
 
 namespace hccl4py::engine {
 
@@ -14,8 +15,17 @@ Progress Operation::guarded(const Action& action) {
     return communicator.is_ready() ? action(*communicator.mesh_) : Progress::kStalled;
   } catch (const std::exception&) {
     stop_reporting(nullptr);
+    // A call that the program has given up on is dropped, and does not fail.
+    if (!communicator.failure_)
+      rehearsal::note_failed_task(communicator.identity().device, current_error());
     throw Error(communicator.record_failure(current_error()));
   }
+}
+
+void Operation::rehearse(std::span<const Use> uses) {
+  rehearsed_ = rehearsal::Launch::make(
+      communicator_->identity().device, communicator_->number(),
+      !communicator_->has_launched_.exchange(true, std::memory_order_relaxed), uses);
 }
 
 // A rank has one status for its peers to read. Of several stalled calls, one that the program waits
@@ -43,6 +53,8 @@ void Operation::stop_reporting(Mesh* mesh) {
 
 Progress Operation::advance(size_t& budget_bytes) {
   return guarded([&](Mesh& mesh) {
+    if (rehearsed_ && rehearsed_->is_held_up()) [[unlikely]]
+      return Progress::kStalled;
     if (!std::exchange(has_begun_, true)) {
       mesh.throw_announcement();
       if (!is_point_to_point(signature().kind)) ++communicator_->collectives_begun_;
@@ -102,7 +114,8 @@ void Operation::watch(Mesh& mesh, Instant now) {
   report(mesh, stall);
 
   const Duration waited = now - stalled_since_;
-  if (config.exec_limit.duration && waited >= *config.exec_limit.duration)
+  if (config.exec_limit.duration && waited >= *config.exec_limit.duration &&
+      !rehearsal::never_times_out(signature().kind))
     fail_timed_out(mesh, stall, config.exec_limit.setting);
   if (warning_ && warning_->is_due(waited) && is_first_waiter(mesh)) {
     StallWarning::print(concat("rank ", communicator_->rank(), " has waited ",
@@ -143,6 +156,7 @@ void Operation::cancel(const Error& reason) {
   const Error error(HCCL_E_UNAVAIL,
                     concat(signature().describe(), " was cancelled: ", reason.what()));
   error.mark_reported();
+  if (rehearsed_ && communicator_->membership_) rehearsed_->note_abort();
   communicator_->record_failure(error);
 }
 

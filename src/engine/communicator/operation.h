@@ -2,6 +2,7 @@
 #pragma once
 
 #include "communicator/communicator.h"
+#include "rehearsal/launches.h"
 #include "runtime/task.h"
 
 namespace hccl4py::engine {
@@ -22,6 +23,8 @@ class Operation : public Task {
     return &*communicator_ == &communicator;
   }
   virtual Stall inspect(Mesh& mesh) = 0;
+  // In rehearsal, before it is queued.
+  void rehearse(std::span<const Use> uses);
 
  protected:
   virtual const Signature& signature() const = 0;
@@ -42,6 +45,7 @@ class Operation : public Task {
   void publish_progress(Mesh& mesh) const;
   void stop_reporting(Mesh* mesh);
 
+  std::shared_ptr<rehearsal::Launch> rehearsed_;
   Rank last_awaited_ = kNoRank;
   bool has_begun_ = false;
   bool is_awaited_ = false;

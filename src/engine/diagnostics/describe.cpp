@@ -1,6 +1,7 @@
 // A signature in words, as the program made the call.
 #include "algorithms/call.h"
 #include "diagnostics/names.h"
+#include "rehearsal/chip.h"
 
 namespace hccl4py::engine {
 namespace {
@@ -50,7 +51,10 @@ void add_operator_arguments(const Signature& call, Arguments& arguments) {
     case Operator::kAllToAllVC:
       arguments.add("send ", own);
       if (reduces(call.kind)) arguments.add("op=", spelling(call.combine));
-      return arguments.add("digest of all counts=", std::hex, call.detail);
+      return arguments.add(
+          "digest of all counts",
+          rehearsing() && call.kind != Operator::kAllToAllVC ? " and displacements=" : "=",
+          std::hex, call.detail);
     default:
       arguments.add(own);
   }

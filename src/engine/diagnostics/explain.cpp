@@ -104,7 +104,11 @@ Rank culprit_of(Mesh& mesh, const Stall& stall) {
 Explanation explain(Mesh& mesh, const Stall& stall) {
   const std::string opening = concat("in ", stall.call.describe_numbered(), ". ");
   if (stall.awaited == kNoRank)
-    return {opening + "It waits for an earlier call of this communicator, on another stream", {}};
+    return {
+        opening + "It waits for an earlier call of this communicator, on another stream" +
+            (rehearsing() ? ", or for the first call of another on its device, which blocks a chip"
+                          : ""),
+        {}};
   const std::vector<Activity> activities = survey(mesh, stall);
   const std::vector<Rank> path = follow_waits(activities, mesh.topology().rank());
   const std::string cycle = name_cycle(activities, path);

@@ -33,7 +33,8 @@ constexpr auto kMethods = std::to_array<Method>({
     {"gather_object", {"gather_object", "", kRoot}},
     {"scatter_object", {"scatter_object", "", kRoot}},
     {"split", {"split", "", kNothing}},
-    {"object", {nullptr, "", kNothing}},  // send_object and recv_object, which must match.
+    {"object", {nullptr, "", kNothing}},     // send_object and recv_object, which must match.
+    {"barrier", {"barrier", "", kNothing}},  // On a chip it is an all-reduce.
     // The torch back end's.
     {"all_reduce BAND", {"all_reduce", "op=BAND", kElements}},
     {"all_reduce BOR", {"all_reduce", "op=BOR", kElements}},

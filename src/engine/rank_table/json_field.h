@@ -30,7 +30,9 @@ class JsonField {
   std::vector<JsonField> items(size_t least, size_t most) const;
 
   bool is_text() const { return type() == Type::kString; }
+  // Without the space around it.
   std::string text() const;
+  bool has_stray_space() const { return text() != spelling(); }
   uint32_t number(uint32_t least, uint32_t most) const;
   const std::string& path() const { return path_; }
 

@@ -1,8 +1,8 @@
 // Rehearsal: with HCCL4PY_CHIP set, the engine is as strict as that chip.
 //
 // This folder holds what a chip refuses: the types of each operator (support_matrix), the forms of
-// calls (rules), and the use of memory (memory, hazards). The parser in rank_table/ applies a
-// chip's rules to a table field by field, as it reads.
+// calls (rules), the use of memory (memory, hazards), launches and failures. The parser in
+// rank_table/ applies a chip's rules to a table field by field, as it reads.
 #pragma once
 
 #include <hccl/hccl_types.h>

@@ -16,6 +16,11 @@ bool Hazards::Entry::is_covered_by(const Knowledge& known) const {
 }
 
 void Hazards::Entry::refuse(const Use& attempt) const {
+  if (position == kUntilDestroyed) {
+    fail(ACL_ERROR_RT_PARAM_INVALID, attempt.argument, " of ", attempt.call,
+         " is memory of an aborted ", use.call,
+         ", which a late peer can still complete on this chip; destroy the communicator first");
+  }
   fail(ACL_ERROR_RT_PARAM_INVALID, attempt.argument, " of ", attempt.call,
        " is memory that a queued ", use.call, use.access == Access::kWrite ? " writes" : " reads",
        " (its ", use.argument,

@@ -32,6 +32,9 @@ void merge(Knowledge& into, const Knowledge& from);
 
 class Hazards {
  public:
+  // The position of a use by an aborted call, whose `stream` is its communicator.
+  static constexpr uint64_t kUntilDestroyed = UINT64_MAX;
+
   struct Entry {
     Use use;
     uint64_t stream;

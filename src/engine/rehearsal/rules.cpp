@@ -2,9 +2,11 @@
 
 #include <filesystem>
 #include <map>
+#include <mutex>
 
 #include "communicator/communicator.h"
 #include "runtime/devices.h"
+#include "runtime/heap.h"
 
 namespace hccl4py::engine::rehearsal {
 
@@ -119,6 +121,25 @@ void check_not_in_place(const Collective& call) {
   }
 }
 
+void check_displacements(std::span<const Block> blocks) {
+  if (rehearsing() && blocks.size() == 1 && blocks.front().offset != 0) {
+    fail(HCCL_E_PARA,
+         "the displacement is not 0, and a chip ignores it when there is one rank; add "
+         "it to the address instead");
+  }
+}
+
+void check_grouped(Operator kind) {
+  if (!rehearsing()) return;
+  const bool is_950 = rehearsed_chip() == Chip::k950;
+  if (kind == Operator::kBatchSendRecv || (is_950 && !is_point_to_point(kind)))
+    fail(HCCL_E_NOT_SUPPORT, chip_profile().product, " takes no ", name_of(kind), " in a group");
+  if (kind == Operator::kReduce || kind == Operator::kAllToAll) {
+    fail(HCCL_E_NOT_SUPPORT, "in a group, ", chip_profile().product, " loses some arguments of ",
+         name_of(kind), "; call it outside");
+  }
+}
+
 void check_exchanged_types(HcclDataType send_type, HcclDataType recv_type) {
   if (rehearsed_chip() == Chip::k950 && element_bytes(send_type) != element_bytes(recv_type)) {
     fail(HCCL_E_PARA,
@@ -127,16 +148,21 @@ void check_exchanged_types(HcclDataType send_type, HcclDataType recv_type) {
   }
 }
 
-// Ascend 950 sorts a peer's items by size, so only the documented form is sure to pair up.
+// Huawei's docs forbid it on every chip. Ascend 950 sorts a peer's items by size, but A2 and A3
+// keep their order, and torch's pipelines rely on that.
 void check_batch(std::span<const Transfer> transfers, Rank size) {
-  if (rehearsed_chip() != Chip::k950) return;
+  if (!rehearsing()) return;
   std::vector<bool> seen(size_t{2} * size);
   for (const Transfer& transfer : transfers) {
     const size_t line = size_t{2} * transfer.peer() + (transfer.is_send() ? 1 : 0);
     if (seen[line]) {
-      fail(HCCL_E_PARA, "items has two ", name_of(transfer.signature.kind), "s for rank ",
-           transfer.peer(),
-           ", which Ascend 950 may silently reorder; use one item per peer and direction");
+      const std::string fault = concat(
+          "a batch has two ", name_of(transfer.signature.kind), "s for rank ", transfer.peer(),
+          ", which HCCL's docs forbid, and Ascend 950 silently reorders; use one item per peer and "
+          "direction");
+      if (rehearsed_chip() == Chip::k950) fail(HCCL_E_PARA, fault);
+      static std::once_flag warned;
+      std::call_once(warned, StallWarning::print, fault);
     }
     seen[line] = true;
   }
@@ -149,9 +175,16 @@ void check_stream_device(int32_t stream_device) {
   }
 }
 
-void check_queued_copy(aclrtMemcpyKind kind) {
-  if (kind == ACL_MEMCPY_HOST_TO_HOST && rehearsing())
+void check_queued_copy(const void* to, const void* from, aclrtMemcpyKind kind) {
+  if (!rehearsing()) return;
+  if (kind == ACL_MEMCPY_HOST_TO_HOST)
     fail(HCCL_E_NOT_SUPPORT, "a chip cannot queue a copy from host to host");
+  for (const void* address : {to, from}) {
+    if (reinterpret_cast<uintptr_t>(address) % 64 != 0 && Heap::instance().find(address)) {
+      fail(ACL_ERROR_RT_PARAM_INVALID, address == to ? "dst (" : "src (", address,
+           ") is not aligned to 64 bytes, which CANN 8.5 and 9.0 need for a queued copy");
+    }
+  }
 }
 
 }  // namespace hccl4py::engine::rehearsal

@@ -33,11 +33,13 @@ void check_destroy(const Identity& communicator);
 // Operators.
 void check_placement(Operator kind, const Communicator& communicator, int32_t stream_device);
 void check_not_in_place(const Collective& call);
+void check_displacements(std::span<const Block> blocks);
+void check_grouped(Operator kind);
 void check_exchanged_types(HcclDataType send_type, HcclDataType recv_type);
 void check_batch(std::span<const Transfer> transfers, Rank size);
 
 // The runtime.
 void check_stream_device(int32_t stream_device);
-void check_queued_copy(aclrtMemcpyKind kind);
+void check_queued_copy(const void* to, const void* from, aclrtMemcpyKind kind);
 
 }  // namespace hccl4py::engine::rehearsal

@@ -1,11 +1,13 @@
 #include "runtime/devices.h"
 
 #include <array>
+#include <map>
 #include <mutex>
 #include <numeric>
 #include <vector>
 
 #include "rehearsal/chip.h"
+#include "rehearsal/failures.h"
 #include "support/environment.h"
 
 namespace hccl4py::engine {
@@ -18,9 +20,18 @@ struct Devices {
   };
   std::mutex mutex;
   std::array<Device, kMaxDevices> all;
+  std::map<aclrtContext, std::unique_ptr<int32_t>>
+      created_contexts;  // Each is its device's number.
 };
 
-thread_local std::optional<int32_t> thread_device;
+// A device's default context is the address of its entry here.
+std::array<char, kMaxDevices> default_contexts;
+
+struct Binding {
+  int32_t device = 0;
+  aclrtContext context = nullptr;  // Null if the thread has no device.
+};
+thread_local constinit Binding binding;
 
 // Their physical ids.
 std::vector<int32_t> visible_devices() {
@@ -36,11 +47,10 @@ std::vector<int32_t> visible_devices() {
   std::istringstream items(*listed);
   for (std::string item; std::getline(items, item, ',');) {
     const auto device = parse_number(item);
+    // As on a chip, the list ends at the first item that is no device, or is out of order.
     if (!device || *device >= static_cast<uint64_t>(present) ||
-        (!devices.empty() && static_cast<int32_t>(*device) <= devices.back())) {
-      fail(HCCL_E_PARA, "ASCEND_RT_VISIBLE_DEVICES is ", in_quotes(*listed),
-           ", but must list devices below ", present, " in rising order, such as 0,2,3");
-    }
+        (!devices.empty() && static_cast<int32_t>(*device) <= devices.back()))
+      break;
     devices.push_back(static_cast<int32_t>(*device));
   }
   return devices;
@@ -55,14 +65,6 @@ void check_device(int32_t device) {
 
 Devices::Device& state_of(int32_t device) {
   return per_process<Devices>().all[static_cast<size_t>(device)];
-}
-
-std::vector<Ref<Stream>> streams_of(int32_t device) {
-  std::vector<Ref<Stream>> streams;
-  HandleTable<Stream>::instance().for_each([&](const Ref<Stream>& stream) {
-    if (stream->device() == device) streams.push_back(stream);
-  });
-  return streams;
 }
 
 }  // namespace
@@ -81,10 +83,11 @@ void set_device(int32_t device) {
   bind_device(device);
 }
 
-void reset_device(int32_t device) {
+void reset_device(int32_t device, bool is_forced) {
   check_device(device);
   {
     const std::lock_guard lock(per_process<Devices>().mutex);
+    if (is_forced) state_of(device).uses = 1;
     if (state_of(device).uses == 0) {
       fail(ACL_ERROR_RT_CONTEXT_RELEASE_ERROR, "device ", device, " is reset more often than set");
     }
@@ -95,18 +98,58 @@ void reset_device(int32_t device) {
     stream->wait(stream->queued(), std::nullopt);
     destroy_stream(stream);
   }
-  if (thread_device == device) thread_device.reset();
+  rehearsal::restart_device(device);
+  if (binding.device == device) binding = {};
 }
 
-void bind_device(int32_t device) { thread_device = device; }
+void bind_device(int32_t device) {
+  binding = {device, &default_contexts[static_cast<size_t>(device)]};
+}
+
+aclrtContext current_context() {
+  require_device();
+  return binding.context;
+}
+
+void bind_context(aclrtContext context) {
+  const uintptr_t device =
+      reinterpret_cast<uintptr_t>(context) - reinterpret_cast<uintptr_t>(default_contexts.data());
+  if (device < default_contexts.size()) return bind_device(static_cast<int32_t>(device));
+  auto& devices = per_process<Devices>();
+  const std::lock_guard lock(devices.mutex);
+  const auto found = devices.created_contexts.find(context);
+  if (found == devices.created_contexts.end())
+    fail(ACL_ERROR_RT_INVALID_HANDLE, "the context ", context, " is not valid");
+  binding = {*found->second, context};
+}
+
+aclrtContext create_context(int32_t device) {
+  check_device(device);
+  auto context = std::make_unique<int32_t>(device);
+  binding = {device, context.get()};
+  const std::lock_guard lock(per_process<Devices>().mutex);
+  per_process<Devices>().created_contexts.emplace(binding.context, std::move(context));
+  return binding.context;
+}
+
+void destroy_context(aclrtContext context) {
+  const std::lock_guard lock(per_process<Devices>().mutex);
+  if (per_process<Devices>().created_contexts.erase(context) == 0) {
+    fail(ACL_ERROR_RT_INVALID_HANDLE, "the context ", context,
+         " did not come from aclrtCreateContext, or has been destroyed");
+  }
+  if (binding.context == context) binding = {};
+}
 
 int32_t require_device() {
-  if (thread_device) return *thread_device;
+  if (binding.context != nullptr) return binding.device;
   fail(ACL_ERROR_RT_CONTEXT_NULL,
        "this thread has no device; call aclrtSetDevice (hccl4py.acl.set_device) in it first");
 }
 
-int32_t current_device() { return rehearsing() ? require_device() : thread_device.value_or(0); }
+int32_t current_device() { return rehearsing() ? require_device() : binding.device; }
+
+int32_t bound_device() { return binding.device; }
 
 Ref<Stream> default_stream() {
   const int32_t device = current_device();
@@ -114,6 +157,14 @@ Ref<Stream> default_stream() {
   Ref<Stream>& stream = state_of(device).default_stream;
   if (!stream) stream = create_stream(device);
   return stream;
+}
+
+std::vector<Ref<Stream>> streams_of(int32_t device) {
+  std::vector<Ref<Stream>> streams;
+  HandleTable<Stream>::instance().for_each([&](const Ref<Stream>& stream) {
+    if (stream->device() == device) streams.push_back(stream);
+  });
+  return streams;
 }
 
 void synchronize_device(int32_t device) {

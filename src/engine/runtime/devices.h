@@ -17,16 +17,25 @@ int32_t physical_device(int32_t device);
 
 // Binds this thread, and counts as a use of the device until reset_device.
 void set_device(int32_t device);
-void reset_device(int32_t device);
+void reset_device(int32_t device, bool is_forced);
 // Binds this thread without counting.
 void bind_device(int32_t device);
+
+aclrtContext current_context();
+void bind_context(aclrtContext context);
+// A context is one more name for its device. Making one binds this thread.
+aclrtContext create_context(int32_t device);
+void destroy_context(aclrtContext context);
 
 // Fails if this thread is bound to none.
 int32_t require_device();
 // As above in rehearsal; device 0 otherwise.
 int32_t current_device();
+// The same, but 0 in rehearsal too.
+int32_t bound_device();
 
 Ref<Stream> default_stream();
+std::vector<Ref<Stream>> streams_of(int32_t device);
 void synchronize_device(int32_t device);
 
 }  // namespace hccl4py::engine

@@ -1,6 +1,7 @@
 #include "runtime/event.h"
 
 #include "rehearsal/chip.h"
+#include "rehearsal/failures.h"
 
 namespace hccl4py::engine {
 
@@ -54,15 +55,30 @@ class Event::RecordTask : public Task {
 
 class Event::WaitTask : public Task {
  public:
-  WaitTask(Stream& stream, std::shared_ptr<Mark> mark, std::shared_ptr<State> latch)
-      : stream_(stream), mark_(std::move(mark)), latch_(std::move(latch)) {}
+  WaitTask(Stream& stream, Event& event, Timeout limit)
+      : stream_(stream),
+        mark_(event.latest()),
+        state_(event.state_),
+        latching_(event.latching_),
+        limit_(limit) {
+    state_->waits.fetch_add(1, std::memory_order_relaxed);
+  }
+  ~WaitTask() override { state_->waits.fetch_sub(1, std::memory_order_release); }
+
+  void watchdog(Instant now, bool /*is_awaited*/) override {
+    since_ = std::min(since_, now);
+    if (limit_ && now - since_ >= *limit_) {
+      fail(ACL_ERROR_RT_WAIT_TIMEOUT, "a stream waited for an event for ", whole_seconds(*limit_),
+           " s (aclrtSetOpWaitTimeout)");
+    }
+  }
 
   Progress advance(size_t& /*budget_bytes*/) override {
     if (mark_ && !mark_->is_reached()) return Progress::kStalled;
-    if (latch_) {
-      const std::lock_guard lock(latch_->mutex);
-      if (!latch_->latched) return Progress::kStalled;
-      mark_ = latch_->latched;
+    if (latching_) {
+      const std::lock_guard lock(state_->mutex);
+      if (!state_->latched) return Progress::kStalled;
+      mark_ = state_->latched;
     }
     if (mark_ && !mark_->known.empty()) stream_.inherit(mark_->known);
     return Progress::kDone;
@@ -71,7 +87,10 @@ class Event::WaitTask : public Task {
  private:
   Stream& stream_;
   std::shared_ptr<Mark> mark_;
-  std::shared_ptr<State> latch_;
+  std::shared_ptr<State> state_;
+  bool latching_;
+  Timeout limit_;
+  Instant since_ = Instant::max();
 };
 
 class Event::ResetTask : public Task {
@@ -101,8 +120,8 @@ void Event::record(const Ref<Stream>& stream) {
   state_->latest = std::move(mark);
 }
 
-void Event::hold_back(Stream& stream) {
-  stream.enqueue(std::make_unique<WaitTask>(stream, latest(), latching_ ? state_ : nullptr));
+void Event::hold_back(Stream& stream, Timeout limit) {
+  stream.enqueue(std::make_unique<WaitTask>(stream, *this, limit));
 }
 
 void Event::reset(Stream& stream) {
@@ -116,7 +135,7 @@ void Event::reset(Stream& stream) {
 bool Event::query() {
   const auto mark = latest();
   if (!mark) return true;
-  if (!mark->is_reached()) mark->stream->poke();
+  if (!mark->is_reached()) mark->stream->poke(mark->position);
   if (!mark->is_reached()) return false;
   if (rehearsing()) Hazards::instance().learn(mark->known);
   return true;
@@ -127,9 +146,10 @@ bool Event::synchronize(Timeout timeout) {
   if (!mark) return true;
   if (!mark->stream->wait(mark->position, timeout)) return false;
   if (rehearsing()) Hazards::instance().learn(mark->known);
-  if (mark->failure) mark->stream->failures().mark_seen(mark->position);
-  throw_if(mark->failure);
-  return true;
+  if (!mark->failure || rehearsal::only_streams_report_failures(mark->stream->device()))
+    return true;
+  mark->stream->failures().mark_seen(mark->position);
+  throw Error(*mark->failure);
 }
 
 void Event::notify(void (*callback)()) {

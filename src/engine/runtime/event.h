@@ -21,7 +21,9 @@ class Event {
   explicit Event(bool latching) : latching_(latching) {}
 
   void record(const Ref<Stream>& stream);
-  void hold_back(Stream& stream);
+  // The stream fails if it has to wait for longer than `limit`.
+  void hold_back(Stream& stream, Timeout limit);
+  bool holds_back() const { return state_->waits.load(std::memory_order_acquire) != 0; }
   void reset(Stream& stream);
 
   // An event that was never recorded is complete.
@@ -37,7 +39,8 @@ class Event {
  private:
   // Shared with queued tasks, which may outlive the event.
   struct State {
-    std::mutex mutex;
+    std::atomic<size_t> waits{0};  // Queued ones. Any thread; release/acquire.
+    std::mutex mutex;              // Guards the rest.
     std::shared_ptr<Mark> latest;
     std::shared_ptr<Mark> latched;  // The last record to have run, until a reset runs.
   };

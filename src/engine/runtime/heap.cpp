@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <cstring>
 
 #include "rehearsal/chip.h"
 #include "support/error.h"
@@ -34,6 +35,9 @@ void* Heap::allocate(size_t bytes, MemoryKind kind, int32_t device) {
   const Mapping& visible =
       kind == MemoryKind::kDevice && rehearsing() ? arena.shadow : arena.memory;
   const auto address = reinterpret_cast<uintptr_t>(visible.data() + inside);
+  // On a chip, new memory holds anything. Zeros, or what was freed there, would hide a missing
+  // copy.
+  if (rehearsing()) std::memset(arena.memory.data() + inside, 0xFF, bytes);
   allocations_[address] = {address, arena.memory.data() + inside, offset, bytes, kind, device};
   return visible.data() + inside;
 }

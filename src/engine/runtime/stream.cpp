@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "rehearsal/chip.h"
+#include "rehearsal/failures.h"
 #include "runtime/progress_thread.h"
 #include "support/memory_file.h"
 
@@ -74,7 +75,11 @@ void Stream::enqueue(std::unique_ptr<Task> task, std::span<const Use> uses) {
 
 Progress Stream::advance() { return advance(kPassBytes); }
 
-void Stream::poke() { advance(kPassBytes / 4); }
+void Stream::poke(uint64_t position) {
+  // On a chip, that is how a program waits.
+  if (rehearsing()) awaited_.store(position, std::memory_order_relaxed);
+  advance(kPassBytes / 4);
+}
 
 Progress Stream::advance(size_t budget_bytes) {
   const std::unique_lock driver(driver_lock_, std::try_to_lock);
@@ -242,7 +247,7 @@ void Stream::drain() {
 
 bool Stream::query() {
   const uint64_t position = queued();
-  if (!has_reached(position)) poke();
+  if (!has_reached(position)) poke(position);
   if (!has_reached(position)) return false;
   if (rehearsing()) Hazards::instance().learn(knowledge_at(position));
   return true;
@@ -265,7 +270,9 @@ bool uses_several_streams() { return thread_state().has_several_streams; }
 Ref<Stream> create_stream(int32_t device) {
   ProgressThread::instance().add_user();
   try {
-    return HandleTable<Stream>::instance().insert(std::make_unique<Stream>(device));
+    Ref<Stream> stream = HandleTable<Stream>::instance().insert(std::make_unique<Stream>(device));
+    rehearsal::stop_with_its_device(*stream);
+    return stream;
   } catch (const std::exception&) {
     ProgressThread::instance().remove_user();
     throw;

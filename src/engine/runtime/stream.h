@@ -49,7 +49,7 @@ class Stream {
 
   // Each of these does nothing if another thread is driving the stream.
   Progress advance();
-  void poke();  // Advances a little, for programs that poll.
+  void poke(uint64_t position);  // Advances a little, for a program that polls for `position`.
   void watchdog(Instant now);
   void before_sleep(Sleep& sleep);
 

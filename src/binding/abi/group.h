@@ -1,0 +1,49 @@
+// What the binding knows of the groups that threads have open. The GIL guards it.
+#pragma once
+
+#include <memory>
+#include <utility>
+#include <vector>
+
+namespace hccl4py {
+
+class OpenGroup {
+ public:
+  // This thread's, or null.
+  static OpenGroup* current() { return count_ != 0 ? current_ : nullptr; }
+  // The same without the GIL.
+  static bool is_open_here() { return current_ != nullptr; }
+
+  static void enter() {
+    if (current_ == nullptr) {
+      current_ = new OpenGroup;
+      ++count_;
+    }
+    ++current_->depth_;
+  }
+
+  // Hands it over if this was the outermost level. One that a thread never ends is never freed,
+  // since that needs the GIL.
+  static std::unique_ptr<OpenGroup> leave() {
+    if (current_ == nullptr || --current_->depth_ != 0) return nullptr;
+    --count_;
+    return std::unique_ptr<OpenGroup>(std::exchange(current_, nullptr));
+  }
+
+  // A chip keeps only the pointers that a call is given, and follows them when the group ends.
+  template <class T>
+  T& keep(T value) {
+    auto kept = std::make_shared<T>(std::move(value));
+    kept_.push_back(kept);
+    return *kept;
+  }
+
+ private:
+  static inline size_t count_ = 0;  // Spares the other threads a thread-local lookup.
+  static inline thread_local OpenGroup* current_ = nullptr;
+
+  size_t depth_ = 0;
+  std::vector<std::shared_ptr<void>> kept_;
+};
+
+}  // namespace hccl4py

@@ -1,0 +1,72 @@
+#include "api/group.h"
+
+#include <algorithm>
+
+#include "rehearsal/rules.h"
+
+namespace hccl4py::engine {
+
+thread_local std::unique_ptr<Group> Group::owned_;
+
+void Group::start() {
+  if (!owned_) owned_ = std::make_unique<Group>();
+  open_ = owned_.get();
+  ++open_->depth_;
+}
+
+void Group::end(const std::function<void()>& watch) {
+  if (open_ == nullptr) fail(HCCL_E_NOT_SUPPORT, "this thread has started no group");
+  if (--open_->depth_ != 0) return;
+  open_ = nullptr;
+  std::exchange(owned_, nullptr)->launch(watch);
+}
+
+void Group::check_kind(Kind kind) {
+  if (rehearsing() && kind_.value_or(kind) != kind) {
+    fail(HCCL_E_NOT_SUPPORT,
+         "on a chip, a group holds one kind of call: inits and destroys, collectives, or sends and "
+         "receives");
+  }
+  kind_ = kind;
+}
+
+void Group::add(Operator kind, const Ref<Stream>& stream, std::unique_ptr<Task> task,
+                std::span<const Use> uses) {
+  rehearsal::check_grouped(kind);
+  check_kind(is_point_to_point(kind) ? Kind::kTransfers : Kind::kCollectives);
+  auto queued = std::ranges::find(queued_, &*stream, [](Queued& each) { return &*each.stream; });
+  if (queued == queued_.end()) queued = queued_.insert(queued, {stream});
+  queued->tasks->add(std::move(task));
+  queued->uses.insert(queued->uses.end(), uses.begin(), uses.end());
+}
+
+void Group::add(Init init, HcclComm* result) {
+  check_kind(Kind::kCommunicators);
+  inits_.push_back(std::move(init));
+  results_.push_back(result);
+}
+
+void Group::note_array(const char* name, const void* address, size_t bytes) {
+  const std::string_view original(static_cast<const char*>(address), bytes);
+  if (rehearsing() && address != nullptr)
+    arrays_.push_back({name, original, std::string(original)});
+}
+
+void Group::launch(const std::function<void()>& watch) {
+  for (const Array& array : arrays_) {
+    if (array.original != array.copy) {
+      fail(HCCL_E_PARA, array.name,
+           " changed, or was freed, before the group ended. A chip reads it "
+           "only then");
+    }
+  }
+  const std::vector<Ref<Communicator>> made = create_together(inits_, watch);
+  for (size_t i = 0; i < made.size(); ++i) *results_[i] = made[i].handle();
+  for (Queued& each : queued_) {
+    // Its stream may have been destroyed meanwhile.
+    HandleTable<Stream>::instance().at(each.stream.handle());
+    each.stream->enqueue(std::move(each.tasks), each.uses);
+  }
+}
+
+}  // namespace hccl4py::engine

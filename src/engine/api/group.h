@@ -1,0 +1,55 @@
+// The calls that a thread makes between HcclGroupStart and HcclGroupEnd.
+#pragma once
+
+#include "communicator/creation.h"
+#include "runtime/stream.h"
+#include "runtime/task_group.h"
+
+namespace hccl4py::engine {
+
+class Group {
+ public:
+  // This thread's, or null.
+  static Group* open() { return open_; }
+  static void start();
+  static void end(const std::function<void()>& watch);
+
+  // Each of these has passed its checks.
+  void add(Operator kind, const Ref<Stream>& stream, std::unique_ptr<Task> task,
+           std::span<const Use> uses);
+  void add(Init init, HcclComm* result);
+  // A destroy waits for nobody, so it is done at once.
+  void note_destroy() { check_kind(Kind::kCommunicators); }
+
+  // Atlas A2 and A3 read a call's count arrays only at the end. Rehearsal then checks that they are
+  // still there.
+  void note_array(const char* name, const void* address, size_t bytes);
+
+ private:
+  enum class Kind : uint8_t { kCommunicators, kCollectives, kTransfers };
+  struct Queued {
+    Ref<Stream> stream;
+    std::unique_ptr<TaskGroup> tasks = std::make_unique<TaskGroup>();
+    std::vector<Use> uses{};
+  };
+  struct Array {
+    std::string name;
+    std::string_view original;
+    std::string copy;
+  };
+
+  void check_kind(Kind kind);
+  void launch(const std::function<void()>& watch);
+
+  static inline thread_local constinit Group* open_ = nullptr;
+  static thread_local std::unique_ptr<Group> owned_;
+
+  size_t depth_ = 0;
+  std::optional<Kind> kind_;
+  std::vector<Queued> queued_;
+  std::vector<Init> inits_;
+  std::vector<HcclComm*> results_;
+  std::vector<Array> arrays_;
+};
+
+}  // namespace hccl4py::engine

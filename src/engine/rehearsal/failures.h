@@ -1,0 +1,30 @@
+// What a failed task does to a chip, and who gets to hear of it. Outside rehearsal, all of this
+// does nothing.
+#pragma once
+
+#include "algorithms/operators.h"
+#include "runtime/stream.h"
+
+namespace hccl4py::engine::rehearsal {
+
+// From now on, a failed task stops the whole device, until that is reset. Setting the mode on any
+// stream does this, as torch_npu does, and so does HCCL's init on Atlas A3 and Ascend 950.
+void stop_on_failure(int32_t device);
+void note_failed_task(int32_t device, const Error& error);
+void restart_device(int32_t device);
+
+// For a new stream.
+void stop_with_its_device(Stream& stream);
+// Fails if this thread's device has stopped.
+void check_device_runs();
+
+// Otherwise, on Atlas A2, neither an event nor HcclGetCommAsyncError reports a failure.
+bool only_streams_report_failures(int32_t device);
+
+// On Atlas A2 and A3, HcclBarrier ignores HCCL_EXEC_TIMEOUT.
+bool never_times_out(Operator kind);
+
+// A chip logs errors for each timed synchronise that expires. Says so, once.
+void note_expired_wait(const char* call);
+
+}  // namespace hccl4py::engine::rehearsal

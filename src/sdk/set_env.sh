@@ -1,0 +1,5 @@
+# Source this from bash or zsh, as you would CANN's, to build and run on hccl4py's host engine.
+ASCEND_HOME_PATH=$(cd "$(dirname "${BASH_SOURCE:-$0}")" >/dev/null && pwd)
+ASCEND_TOOLKIT_HOME=$ASCEND_HOME_PATH
+LD_LIBRARY_PATH=$ASCEND_HOME_PATH/lib64${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+export ASCEND_HOME_PATH ASCEND_TOOLKIT_HOME LD_LIBRARY_PATH
