@@ -1,6 +1,7 @@
 """The flat API's groups, settings and queries, on the engine."""
 
 import gc
+import os
 import signal
 from array import array
 
@@ -211,3 +212,51 @@ def settings_and_queries():
 
 def test_settings_and_queries():
     fresh(settings_and_queries)
+
+
+@on("", "a2")
+def test_calls_on_several_streams_keep_their_order():
+    def body(comm, stream, rank):
+        other = acl.create_stream()
+        x = [device_floats([value]) for value in (1, 10, 100)]
+        hccl4py.group_start()
+        for address, where in zip(x, (stream, stream if rank else other, stream), strict=True):
+            hccl4py.all_reduce(comm, address, address, 1, FP32, SUM, where)
+        hccl4py.group_end()
+        acl.synchronize_stream(stream, comm)
+        acl.destroy_stream(other)
+        return [read(address, 1) for address in x]
+
+    assert flat_threads(2, body) == [[[2], [20], [200]]] * 2
+
+
+@on("", "a2")
+def test_nothing_that_a_held_call_needs_goes_before_the_group_ends():
+    def body(comm, stream, rank):
+        bystander, x = hccl4py.Communicator(1, hccl4py.get_root_info(), 0), device_floats([3])
+        handle = bystander.handle
+        hccl4py.group_start()
+        hccl4py.all_reduce(comm, x, x, 1, FP32, SUM, stream)
+        del bystander
+        assert failure_of(hccl4py.destroy_comm, comm).result in (PARA, NOT_SUPPORT)
+        if os.environ.get("HCCL4PY_CHIP"):
+            assert "a queued all_reduce" in str(failure_of(acl.free, x))
+        assert handle
+        hccl4py.group_end()
+        assert not handle
+        acl.synchronize_stream(stream, comm)
+        assert read(x, 1) == [6]
+        acl.free(x)
+
+    flat_threads(2, body)
+
+
+def forget_to_end_a_group():
+    comm, x = hccl4py.init_all([0])[0], floats(1)
+    hccl4py.group_start()
+    hccl4py.all_reduce(comm, x.ctypes.data, x.ctypes.data, 1, FP32, SUM, acl.create_stream())
+
+
+def test_a_group_that_never_ends_is_reported(capfd):
+    fresh(forget_to_end_a_group)
+    assert "whose calls never ran" in capfd.readouterr().err

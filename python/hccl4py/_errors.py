@@ -19,7 +19,7 @@ _NEXT_STEPS: dict[int, str] = {
     HcclResult.HCCL_E_MEMORY: _FREE_MEMORY,
     HcclResult.HCCL_E_INTERNAL: f"check the rank table if there is one; on an NPU, {_CHECK_LOG}",
     HcclResult.HCCL_E_NOT_SUPPORT: "`hccl4py selftest` lists what this library supports",
-    HcclResult.HCCL_E_NOT_FOUND: "check the rank table with `hccl4py check-table`",
+    HcclResult.HCCL_E_NOT_FOUND: "check the name; for a rank table, run `hccl4py check-table`",
     HcclResult.HCCL_E_UNAVAIL: "make a new communicator, or see `hccl4py info` if that fails",
     HcclResult.HCCL_E_SYSCALL: "check this process's limits (ulimit -a)",
     HcclResult.HCCL_E_TIMEOUT: "find out what keeps the missing ranks; if just slow, wait longer",

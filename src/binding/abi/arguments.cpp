@@ -1,4 +1,5 @@
 #include "abi/arguments.h"
+#include "abi/group.h"
 
 #include <algorithm>
 #include <cstring>
@@ -108,7 +109,9 @@ void* to_address_slowly(nb::handle object, const char* name) {
 
 void throw_cleared(const char* function) {
   throw Failure{HCCL_E_PTR, function,
-                "the communicator has been destroyed, and its handle is cleared"};
+                OpenGroup::current() != nullptr
+                    ? "the handle is empty: its group has not ended, or it has been destroyed"
+                    : "the communicator has been destroyed, and its handle is cleared"};
 }
 
 bool is_address(nb::handle object) {

@@ -71,7 +71,11 @@ std::optional<uint32_t> config_capability() {
 void follow_device() {
   thread_local aclrtContext followed = nullptr;
   aclrtContext current = nullptr;
-  if (!the_library.needs_device_memory || OpenGroup::is_open_here()) return;
+  if (!the_library.needs_device_memory) return;
+  if (OpenGroup::is_open_here()) {
+    followed = nullptr;  // The group's inits and destroys renew the cache too.
+    return;
+  }
   if (the_library.aclrtGetCurrentContext(&current) != ACL_SUCCESS ||
       (std::exchange(followed, current) != current &&
        the_library.HcclCommDestroy(nullptr) != HCCL_SUCCESS))

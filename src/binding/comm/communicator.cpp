@@ -171,19 +171,40 @@ void Communicator::leave(double grace_seconds) {
   abort();
 }
 
+// What a closed communicator still owns. Its HcclComm goes first.
+struct Communicator::Remains {
+  nb::object handle;
+  bool owns_handle;
+  bool may_still_run;
+  aclrtContext context;
+  std::vector<OwnedStream> streams;
+  StagingPool pool;
+  Leftovers leftovers;
+
+  // NOLINTNEXTLINE(bugprone-exception-escape): only a lack of memory could escape.
+  ~Remains() {
+    const ContextScope scope(context);
+    try {
+      if (owns_handle && CommHandle::in(handle)->pointer != nullptr) destroy_comm(handle);
+    } catch (const Failure&) {  // NOLINT(bugprone-empty-catch): nothing more can be done for it.
+    }
+    if (may_still_run || (CommHandle::in(handle)->pointer != nullptr && !leftovers.empty()))
+      keep_for_ever(std::move(leftovers));
+    // Destroying a stream waits for its work.
+    if (may_still_run) keep_for_ever(std::pair(std::move(streams), std::move(pool)));
+    std::ignore = std::pair(std::exchange(streams, {}), std::exchange(leftovers, {}));
+    pool.clear();
+  }
+};
+
 void Communicator::release() {
   std::vector<OwnedStream> streams = ordering_.take_streams();
   if (streams.empty()) return;
-  try {
-    if (owns_handle_ && handle_->pointer != nullptr) destroy_comm(handle_object_);
-  } catch (const Failure&) {  // NOLINT(bugprone-empty-catch): nothing more can be done for it.
-  }
-  Leftovers leftovers = std::move(leftovers_);
-  if (may_still_run_ || (handle_->pointer != nullptr && !leftovers.empty()))
-    keep_for_ever(std::move(leftovers));
-  // Destroying a stream waits for its work.
-  if (may_still_run_) return keep_for_ever(std::pair(std::move(streams), std::move(pool_)));
-  pool_.clear();
+  std::unique_ptr<Remains> remains(new Remains{handle_object_, owns_handle_, may_still_run_,
+                                               context_, std::move(streams), std::move(pool_),
+                                               std::move(leftovers_)});
+  // A destroy must not become part of the program's group.
+  if (OpenGroup* const group = OpenGroup::current()) group->keep(std::move(remains));
 }
 
 }  // namespace hccl4py

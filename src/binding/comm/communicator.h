@@ -112,6 +112,7 @@ class Communicator {
   enum class State : uint8_t { kOpen, kFailed, kClosed };
   class Visit;
   class LaunchLock;
+  struct Remains;
 
   // A call that has no request, since nothing else was under way.
   struct DirectCall {

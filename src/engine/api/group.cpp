@@ -8,6 +8,12 @@ namespace hccl4py::engine {
 
 thread_local std::unique_ptr<Group> Group::owned_;
 
+Group::~Group() {
+  if (rehearsing()) Hazards::instance().forget(number(), std::array<uint64_t, 1>{});
+  if (depth_ != 0 && !(calls_.empty() && inits_.empty()))
+    StallWarning::print("a thread ended inside a group, whose calls never ran; end the group");
+}
+
 void Group::start() {
   if (!owned_) owned_ = std::make_unique<Group>();
   open_ = owned_.get();
@@ -36,14 +42,26 @@ void Group::add(Operator kind, const Ref<Stream>& stream, std::unique_ptr<Task> 
   check_kind(is_point_to_point(kind) ? Kind::kTransfers : Kind::kCollectives);
   auto queued = std::ranges::find(queued_, &*stream, [](Queued& each) { return &*each.stream; });
   if (queued == queued_.end()) queued = queued_.insert(queued, {stream});
+  calls_.push_back(task.get());
   queued->tasks->add(std::move(task));
+  if (!uses.empty()) Hazards::instance().record(uses, number(), 0);
   queued->uses.insert(queued->uses.end(), uses.begin(), uses.end());
 }
 
 void Group::add(Init init, HcclComm* result) {
   check_kind(Kind::kCommunicators);
+  if (rehearsing() && std::ranges::count(inits_, init.device, &Init::device) != 0) {
+    fail(HCCL_E_PARA, "the group has an init on device ", init.device,
+         " already, and a chip allows one at a time; use two groups");
+  }
   inits_.push_back(std::move(init));
   results_.push_back(result);
+}
+
+void Group::note_destroy() {
+  check_kind(Kind::kCommunicators);
+  if (!calls_.empty())
+    fail(HCCL_E_PARA, "the destroy would overtake the calls of its group; end the group first");
 }
 
 void Group::note_array(const char* name, const void* address, size_t bytes) {
@@ -62,11 +80,15 @@ void Group::launch(const std::function<void()>& watch) {
   }
   const std::vector<Ref<Communicator>> made = create_together(inits_, watch);
   for (size_t i = 0; i < made.size(); ++i) *results_[i] = made[i].handle();
-  for (Queued& each : queued_) {
-    // Its stream may have been destroyed meanwhile.
-    HandleTable<Stream>::instance().at(each.stream.handle());
-    each.stream->enqueue(std::move(each.tasks), each.uses);
+  // All are queued, or none. A stream may have failed or been destroyed meanwhile.
+  for (const Queued& each : queued_) {
+    const Ref<Stream> stream = HandleTable<Stream>::instance().at(each.stream.handle());
+    throw_if(stream->failures().final_failure(true));
   }
+  // The ranks match calls in the order made, whichever streams they are on.
+  for (Task* const call : calls_) call->on_queued(0);
+  if (rehearsing()) Hazards::instance().forget(number(), std::array<uint64_t, 1>{});
+  for (Queued& each : queued_) each.stream->enqueue(std::move(each.tasks), each.uses);
 }
 
 }  // namespace hccl4py::engine

@@ -9,6 +9,11 @@ namespace hccl4py::engine {
 
 class Group {
  public:
+  Group() = default;
+  Group(const Group&) = delete;
+  Group& operator=(const Group&) = delete;
+  ~Group();
+
   // This thread's, or null.
   static Group* open() { return open_; }
   static void start();
@@ -19,7 +24,7 @@ class Group {
            std::span<const Use> uses);
   void add(Init init, HcclComm* result);
   // A destroy waits for nobody, so it is done at once.
-  void note_destroy() { check_kind(Kind::kCommunicators); }
+  void note_destroy();
 
   // Atlas A2 and A3 read a call's count arrays only at the end. Rehearsal then checks that they are
   // still there.
@@ -38,6 +43,8 @@ class Group {
     std::string copy;
   };
 
+  // In rehearsal, the memory of the calls is on record under this until they are queued.
+  uint64_t number() const { return reinterpret_cast<uintptr_t>(this); }
   void check_kind(Kind kind);
   void launch(const std::function<void()>& watch);
 
@@ -47,6 +54,7 @@ class Group {
   size_t depth_ = 0;
   std::optional<Kind> kind_;
   std::vector<Queued> queued_;
+  std::vector<Task*> calls_;  // All of those, in the order in which they were made.
   std::vector<Init> inits_;
   std::vector<HcclComm*> results_;
   std::vector<Array> arrays_;

@@ -15,10 +15,6 @@ void TaskGroup::for_each(const Action& action) {
   }
 }
 
-void TaskGroup::on_queued(uint64_t position) noexcept {
-  for (const auto& task : tasks_) task->on_queued(position);
-}
-
 Progress TaskGroup::advance(size_t& budget_bytes) {
   bool has_moved = false;
   // Each gets a budget of its own, so that a large one does not starve the rest.

@@ -7,12 +7,11 @@
 namespace hccl4py::engine {
 
 // Tasks that take one place on a stream, and make progress together. If one fails, the others go
-// on, and the first failure is the group's.
+// on, and the first failure is the group's. Whoever queues the group calls their on_queued.
 class TaskGroup final : public Task {
  public:
   void add(std::unique_ptr<Task> task) { tasks_.push_back(std::move(task)); }
 
-  void on_queued(uint64_t position) noexcept override;
   Progress advance(size_t& budget_bytes) override;
   void watchdog(Instant now, bool is_awaited) override;
   void before_sleep(Sleep& sleep) override;
