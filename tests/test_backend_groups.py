@@ -142,7 +142,7 @@ def test_failures_are_torchs_errors_with_our_explanation():
     outcomes = torch_jobs.run(3, mismatches, time_outs, aborts)
     for (sizes, later, ops, tags), *_ in outcomes[1:]:
         assert "all_reduce failed in process group '1' (tensor), of the job's ranks [1, 2]" in sizes
-        assert "rank 1 is the job's rank 2" in sizes
+        assert "rank 2 called all_reduce" in sizes
         assert all(f"count={count}" in text for count in (1, 2) for text in (sizes, later))
         assert all(f"op={name}" in ops for name in ("BOR", "BAND"))
         assert all(f"tag={tag}" in tags for tag in (1, 2))
@@ -150,8 +150,7 @@ def test_failures_are_torchs_errors_with_our_explanation():
     assert "timed out after 0.05 s" in still_queued
     for text in expired:
         assert "timeout=0.2 s" in text
-        assert "Missing: rank 1" in text
-        assert "rank 1 is the job's rank 2" in text
+        assert "Missing: rank 2" in text
 
 
 def train_until_failure(rank, size, hook):

@@ -198,7 +198,7 @@ def test_waiters_sleep_warn_once_and_then_finish(tmp_path):
     assert samples.count({"S"}) > 20
     lines = (tmp_path / "stderr").read_text().splitlines()
     assert all(
-        line.startswith("hccl4py: rank 0 has waited") and "Missing: rank 1" in line
+        line.startswith("hccl4py: rank 0 of communicator") and "Missing: rank 1" in line
         for line in lines
     )
 

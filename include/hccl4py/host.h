@@ -31,6 +31,11 @@ typedef struct Hccl4pyInitOptions {
   HcclResult (*verdict)(void* argument);
   void* argument;
   int32_t jobRank; /* The caller's rank in the whole job; -1 for its rank in the communicator. */
+  /* Unless null, a communicator in which the members are `parentRanks`. The init fails soon after
+   * that has failed, or one of them has left it. */
+  HcclComm parent;
+  const uint32_t* parentRanks;
+  uint32_t parentRankCount;
 } Hccl4pyInitOptions;
 
 /* For the init calls that this thread makes later. NULL restores the defaults. */
@@ -57,6 +62,16 @@ HCCL4PY_API HcclResult Hccl4pyCommExpire(HcclComm comm, aclrtStream stream, cons
  * aclrtStreamAbort, it leaves the stream's other work alone. None of its calls touches a buffer
  * afterwards. */
 HCCL4PY_API HcclResult Hccl4pyCommAbort(HcclComm comm, aclrtStream stream);
+
+/* Makes a communicator of the ranks that are left, in their order. Each of them calls this. It
+ * fails `comm`, which must still be destroyed. A rank that is alive, and that no time-out has
+ * named, gets `patienceMs` to come; 0 stands for HCCL_CONNECT_TIMEOUT. Hccl4pySetInitOptions
+ * applies. */
+HCCL4PY_API HcclResult Hccl4pyCommShrink(HcclComm comm, uint64_t patienceMs, HcclComm* shrunk);
+
+/* What this user's ranks on this machine are doing, as a JSON array. It takes half a second. The
+ * text lasts until the thread's next call of this function. */
+HCCL4PY_API HcclResult Hccl4pySurvey(const char** json);
 
 /* A number that changes whenever the stream's work moves data or ends. */
 HCCL4PY_API aclError Hccl4pyStreamGetMoves(aclrtStream stream, uint64_t* moves);

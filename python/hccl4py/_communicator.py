@@ -5,6 +5,7 @@ from __future__ import annotations
 from . import _core, _exit
 from ._arrays import DeviceArray
 from ._backend import device_for
+from ._errors import HcclError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -56,17 +57,29 @@ class Communicator(_core.Communicator):
         timeout: float | None,
         config: _core.HcclCommConfig | None,
         ranks: Sequence[int] | None,
+        parent: _core.HcclComm | None = None,
+        parent_ranks: Sequence[int] = (),
     ) -> Self:
         job_rank = (
             Communicator._job_rank if ranks is None else ranks[rank] if rank < len(ranks) else -1
         )
         super().__init__(
-            size, root_info, table, rank, device, check_timeout(timeout), config, job_rank
+            size,
+            root_info,
+            table,
+            rank,
+            device,
+            check_timeout(timeout),
+            config,
+            job_rank,
+            parent,
+            parent_ranks,
         )
         return self._adopt(ranks, config)
 
     def _adopt(self, ranks: Sequence[int] | None, config: _core.HcclCommConfig | None) -> Self:
         self._ranks = tuple(ranks or self._job_ranks or range(self.size))
+        self._job_ranks = list(self._ranks)
         # A copy, since the caller may go on to change it.
         self._config_fields = {} if config is None else config.__getstate__()[0]
         _exit.track(self)
@@ -87,7 +100,7 @@ class Communicator(_core.Communicator):
         device must be the handle's. Raises HcclError.
         """
         self = cls.__new__(cls)
-        _core.Communicator.__init__(self, handle, check_timeout(timeout))
+        _core.Communicator.__init__(self, handle, check_timeout(timeout), False)
         return self._adopt(None, None)
 
     @property
@@ -188,7 +201,13 @@ class Communicator(_core.Communicator):
         )
         ranks = [rank for _, rank in members]
         leads = color is not None and ranks[0] == self.rank
-        root_infos = _objects.all_gather(self, self._get_root_info() if leads else None, "split")
+        root_info = self._get_root_info() if leads else None
+        try:
+            root_infos = _objects.all_gather(self, root_info, "split")
+        except HcclError:
+            if root_info is not None:
+                _use_up(root_info, self.device)
+            raise
         if color is None:
             return None
         job_ranks = [self.ranks[rank] for rank in ranks]
@@ -201,7 +220,34 @@ class Communicator(_core.Communicator):
             self.timeout,
             config,
             job_ranks,
+            self.handle,
+            ranks,
         )
+
+    def shrink(self) -> Communicator:
+        """Return a new communicator of the ranks that are left, in their order, and close this one.
+
+        Each survivor calls it, usually after an HcclError. Ranks that have died are left out, and
+        so are those that a time-out has named, unless they come at once. Any other rank gets
+        `timeout`, or else HCCL_CONNECT_TIMEOUT, to come. The name, device, time-out and config
+        carry over, and `ranks` says who is left.
+
+        Raises HcclError: UNAVAIL in a rank that has been left out, NETWORK on the smaller side of a
+        cut network, and NOT_SUPPORT on a chip or in rehearsal.
+        """
+        shrunk = Communicator.__new__(Communicator)
+        _core.Communicator.__init__(shrunk, self._shrink(), self.timeout, True)
+        shrunk._adopt(None, None)._config_fields = self._config_fields
+        return shrunk
+
+
+def _use_up(root_info: _core.HcclRootInfo, device: int) -> None:
+    """The engine would keep a thread and a socket for it, until HCCL_CONNECT_TIMEOUT."""
+    import contextlib
+
+    if not _core.needs_device_memory():
+        with contextlib.suppress(HcclError):
+            Communicator(1, root_info, 0, device=device).close()
 
 
 def check_timeout(timeout: float | None) -> float | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ._enums import HcclResult
+from ._words import name_ranks, quoted
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ _NEXT_STEPS: dict[int, str] = {
     HcclResult.HCCL_E_PROFILING: "run without profiling",
     HcclResult.HCCL_E_NETWORK: _CHECK_NETWORK,
     HcclResult.HCCL_E_AGAIN: "try again",
-    HcclResult.HCCL_E_REMOTE: "look at that rank's own error; survivors need a new communicator",
+    HcclResult.HCCL_E_REMOTE: "look at that rank's own error; survivors can go on with shrink()",
     HcclResult.HCCL_E_SUSPENDING: "resume the communicator, or make a new one",
     HcclResult.HCCL_E_OPRETRY_FAIL: _CHECK_DEVICE_NETWORK,
     HcclResult.HCCL_E_OOM: _FREE_MEMORY,
@@ -60,13 +61,13 @@ def named_result(code: int) -> int:
 
 
 class HcclError(Exception):
-    """A failed HCCL call.
+    """A failed HCCL call. Its text numbers the ranks as the job does.
 
     Attributes:
         result: The library's code as an int, untouched, even if HcclResult lacks it.
         function: The C function that failed, or "".
         explanation: The library's own words, or "".
-        rank: The rank that raised it, if known.
+        rank: The rank that raised it, in its communicator, if known.
         communicator: The name of the communicator that failed, if known.
         peers: The ranks at fault in that communicator. Only the host engine can tell.
     """
@@ -91,6 +92,7 @@ class HcclError(Exception):
         self.communicator = communicator
         self.peers = tuple(peers)
         self._peer_pids: tuple[int, ...] = ()
+        self._job_ranks: tuple[int, ...] = ()
 
     def __str__(self) -> str:
         named = named_result(self.result)
@@ -99,7 +101,11 @@ class HcclError(Exception):
         if self.function:
             text += f" in {self.function}"
         if self.rank is not None:
-            text += f" on rank {self.rank}"
+            text += f" on rank {self._job_ranks[self.rank] if self._job_ranks else self.rank}"
+        if self.communicator:
+            text += f" of communicator {quoted(self.communicator)}"
+        if self._job_ranks:
+            text += f" ({name_ranks(self._job_ranks)})"
         if self.explanation:
             text += f": {self.explanation.strip().rstrip('.')}"
         return f"{text}. Next: {_NEXT_STEPS.get(self._cause(), _CHECK_LOG)}."
@@ -143,6 +149,7 @@ def make_error(
     communicator: str | None,
     peers: list[int],
     peer_pids: list[int],
+    job_ranks: list[int],
 ) -> HcclError:
     """Return the exception for a failure in the C++ binding."""
     global latest
@@ -151,7 +158,7 @@ def make_error(
         kind, code = (HcclError, result) if acl_code is None else (AclError, acl_code)
         error = kind(code, function, explanation, rank)
         error.communicator, error.peers = communicator, tuple(peers)
-        error._peer_pids = tuple(peer_pids)
+        error._peer_pids, error._job_ranks = tuple(peer_pids), tuple(job_ranks)
         return error
 
     latest = make()

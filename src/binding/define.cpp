@@ -16,7 +16,7 @@ void raise_failure(const Failure& failure) {
   const nb::object error = hooks.make_error(
       failure.result, failure.function, decode(failure.explanation), failure.acl_code, failure.rank,
       failure.communicator ? decode(*failure.communicator) : nb::none(), failure.peers,
-      failure.peer_pids);
+      failure.peer_pids, failure.job_ranks);
   PyErr_SetObject(error.type().ptr(), error.ptr());
 }
 

@@ -94,7 +94,11 @@ class UcxWire final : public Wire {
   int arm() override { return ucp_worker_arm(worker_.get()) == UCS_ERR_BUSY ? -1 : descriptor_; }
 
   // UCX calls a TCP send complete once the local kernel has it.
-  bool is_delivered() override { return std::ranges::none_of(sockets(), has_unacknowledged_data); }
+  std::vector<int> delivering_sockets() override {
+    std::vector<int> found = sockets();
+    std::erase_if(found, [](int socket) { return !has_unacknowledged_data(socket); });
+    return found;
+  }
 
   std::vector<int> sockets() override { return sockets_watched_by(descriptor_); }
 

@@ -151,7 +151,7 @@ class Job {
       if (source == self) continue;
       if (queue(source, self).messages.empty()) return false;
       const Sent& message = queue(source, self).messages.front();
-      rank.call.check_against(self, source, message.header);
+      rank.call.check_against(rank.topology, source, message.header);
       if (message.bytes != chunk.bytes * (step.takes_wide && rank.gathered == 0 ? 2 : 1))
         fail_corrupt(source);
     }

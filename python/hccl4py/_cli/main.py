@@ -7,13 +7,15 @@ import math
 import os
 import re
 import sys
+import tempfile
 from collections.abc import Callable
+from pathlib import Path
 
-from .. import _backend, _core
+from .. import _backend, _core, _trace
 from .._enums import HcclResult
 from .._errors import HcclError
 from .._launch import processes, run
-from . import bench, exercise, info, selftest
+from . import bench, exercise, info, selftest, status
 
 _CHIPS = ("a2", "a3", "950")
 
@@ -54,16 +56,36 @@ def _run_command(arguments: argparse.Namespace) -> int:
     elif not os.path.exists(command[0]):
         hint = "; leave the interpreter out" * command[0].startswith("python")
         arguments.parser.error(f"there is no script {command[0]!r}{hint}")
-    rehearsal = {"HCCL4PY_CHIP": arguments.chip, "HCCL4PY_BACKEND": "host"}
-    return run.run(
-        run.Options(
-            arguments.ranks,
-            [sys.executable, *command],
-            arguments.tag,
-            arguments.grace,
-            rehearsal if arguments.chip else {},
-        )
+    options = run.Options(
+        arguments.ranks,
+        [sys.executable, *command],
+        arguments.tag,
+        arguments.grace,
+        arguments.max_failures,
+        {"HCCL4PY_CHIP": arguments.chip, "HCCL4PY_BACKEND": "host"} if arguments.chip else {},
     )
+    if arguments.trace is None:
+        return run.run(options)
+    # `--trace train.py data` has left the file out, and must not cost the script.
+    if arguments.trace.suffix == ".py":
+        arguments.parser.error(f"--trace would overwrite {arguments.trace}; give it a .json file")
+    arguments.trace.open("a").close()
+    with tempfile.TemporaryDirectory(prefix="hccl4py-trace-") as directory:
+        options.environment["HCCL4PY_TRACE"] = directory
+        exit_status = run.run(options)
+        summary = _trace.merge(Path(directory), arguments.trace, latest_job_only=False)
+    print(f"hccl4py: {summary}", file=sys.stderr)
+    return exit_status
+
+
+def _trace_command(arguments: argparse.Namespace) -> int:
+    if not any(path.name.endswith(_trace.files.SUFFIX) for path in arguments.directory.iterdir()):
+        arguments.parser.error(
+            f"{arguments.directory} has no trace files; run the job with HCCL4PY_TRACE set to it"
+        )
+    output = arguments.output or arguments.directory / "trace.json"
+    print(_trace.merge(arguments.directory, output, latest_job_only=True))
+    return 0
 
 
 def _bench_command(arguments: argparse.Namespace) -> int:
@@ -139,9 +161,35 @@ def _make_parser() -> argparse.ArgumentParser:
         help="how long ranks get to end after a signal, before they are killed (30)",
     )
     command.add_argument(
+        "--max-failures",
+        type=_whole(0),
+        default=0,
+        metavar="N",
+        help="let the others go on if up to N ranks fail, for a program that shrinks (0)",
+    )
+    command.add_argument(
+        "--trace", type=Path, metavar="FILE", help="write a timeline, and print a summary"
+    )
+    command.add_argument(
         "-m", dest="module", nargs=argparse.REMAINDER, help="a module, and its arguments"
     )
     command.add_argument("script", nargs=argparse.REMAINDER, help="a script, and its arguments")
+
+    command = add(
+        "status",
+        "show what your live jobs on this machine are waiting for",
+        lambda a: status.show(a.pid, a.json),
+    )
+    command.add_argument(
+        "pid", type=_whole(1), nargs="?", help="only the job of this rank or launcher"
+    )
+    command.add_argument("--json", action="store_true", help="print JSON, with the recent calls")
+
+    command = add("trace", "make a timeline of the files in HCCL4PY_TRACE", _trace_command)
+    command.add_argument("directory", type=Path)
+    command.add_argument(
+        "-o", "--output", type=Path, metavar="FILE", help="the timeline (trace.json there)"
+    )
 
     add("info", "show the back end, why it was chosen, and what it offers", lambda _: info.show())
 

@@ -55,6 +55,12 @@ def describe_exit(status: int) -> str:
     return f"was killed by signal {-status}"
 
 
+def is_stopped(child: int) -> bool:
+    """Return whether a signal has stopped a child process."""
+    news = os.waitid(os.P_PID, child, os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    return news is not None and news.si_code == os.CLD_STOPPED
+
+
 def enter_group(group: int) -> None:
     """In a rank: join the job's process group, and give up the controlling terminal.
 

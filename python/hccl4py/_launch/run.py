@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from .._words import name_ranks
 from . import first_cause, processes
 from .relay import Lines, Relay, Target
 from .terminal import Keyboard
@@ -33,6 +34,7 @@ class Options:
     command: list[str]
     tag: bool
     grace_seconds: float
+    max_failures: int
     environment: dict[str, str]
 
 
@@ -84,6 +86,30 @@ class _Job:
             for number, report in self._inbox.take().items():
                 self.ranks[number].report = report
             self.failed += [rank for rank in exited if rank.process.returncode]
+
+    def supervise(self) -> bool:
+        """Wait for the end, a signal, or too many failures. Return whether it was the last."""
+        allowed, told = min(self._options.max_failures, len(self.ranks) - 1), 0
+
+        def has_news() -> bool:
+            return bool(len(self.failed) > told or self.received or self.output_failure())
+
+        while True:
+            self.wait_until(has_news, _PATIENT_SECONDS)
+            if len(self.failed) > allowed:
+                return True
+            for rank in self.failed[told:]:
+                fate = processes.describe_exit(rank.process.returncode)
+                self._say(f"rank {rank.number} {fate}; the others go on (--max-failures)")
+            told = len(self.failed)
+            if has_news() or not (running := self.running()):
+                return False
+            # Stopped ranks that the others have finished without would keep the job for ever.
+            has_finished = any(rank.process.returncode == 0 for rank in self.ranks)
+            are_stopped = all(processes.is_stopped(rank.process.pid) for rank in running)
+            if has_finished and are_stopped and told + len(running) <= allowed:
+                for rank in running:
+                    rank.process.kill()
 
     def end(self, number: signal.Signals) -> None:
         """Signal the ranks, and kill those that outstay the grace, or another Ctrl-C."""
@@ -157,7 +183,7 @@ class _Job:
 
 
 def _name(ranks: list[_Rank]) -> str:
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(str(rank.number) for rank in ranks)}"
+    return name_ranks([rank.number for rank in ranks])
 
 
 def _end_after_failure(job: _Job) -> int:
@@ -189,8 +215,7 @@ def run(options: Options) -> int:
     status = 0
     with contextlib.ExitStack() as cleanup:
         job = _Job(options, cleanup)
-        job.wait_until(lambda: job.failed or job.received or job.output_failure())
-        if job.failed:
+        if has_failed := job.supervise():
             job.wait_until(
                 lambda: job.received or first_cause.is_known(rank.report for rank in job.failed),
                 first_cause.CAUSE_SECONDS,
@@ -199,7 +224,7 @@ def run(options: Options) -> int:
             job.end(job.received[0])
             job.relay.say(lambda: f"stopped by {job.received[0].name}")
             status = 128 + job.received[0]
-        elif job.failed:
+        elif has_failed:
             status = _end_after_failure(job)
         elif job.output_failure():
             job.end(signal.SIGTERM)

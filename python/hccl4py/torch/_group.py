@@ -58,6 +58,8 @@ class Group:
         else:
             device = _backend.thread_device(self.ranks[self.rank], "with no LOCAL_RANK, the rank")
         config = _core.config_init()
+        if not _core.needs_device_memory():  # A chip refuses a name that a device has already.
+            config.hcclCommName = f"process group {self.name}"[:64]
         # A job has one world, but may have dozens of other groups.
         is_world = not options.global_ranks_in_group
         if not (is_world or _core.needs_device_memory() or variables.text("HCCL_BUFFSIZE")):
@@ -87,14 +89,8 @@ class Group:
         return error
 
     def explain(self, error: HcclError, call: str) -> Exception:
-        """Return torch's error for one of ours, which numbers the ranks as the group does."""
-        renumbered = [
-            f"rank {peer} is the job's rank {self.ranks[peer]}"
-            for peer in error.peers[:_MOST_RANKS_SHOWN]
-            if self.ranks[peer] != peer
-        ]
-        note = f" The group's {', '.join(renumbered)}." if renumbered else ""
-        return self.error(call, f"{error}{note}")
+        """Return torch's error for one of ours."""
+        return self.error(call, str(error))
 
     @contextlib.contextmanager
     def timeout_of(self, seconds: float) -> Iterator[None]:

@@ -25,6 +25,7 @@ Failure attributed_to(HcclComm comm, Failure failure) {
   if (uint32_t rank = 0; the_library.HcclGetRankId(comm, &rank) == HCCL_SUCCESS)
     failure.rank = rank;
   failure.communicator = name_of(comm);
+  failure.job_ranks = job_ranks_of(comm);
   for (const uint32_t peer : failure.peers) {
     Hccl4pyMember member{};
     the_library.Hccl4pyCommGetMember(comm, peer, &member);
@@ -39,6 +40,19 @@ Failure attributed_to(HcclComm comm, Failure failure) {
 std::string recent_explanation(const Library& table) {
   const char* const text = table.aclGetRecentErrMsg();
   return text != nullptr ? text : "";
+}
+
+std::vector<uint32_t> job_ranks_of(HcclComm comm) {
+  uint32_t size = 0;
+  if (!the_library.is_engine() || the_library.HcclGetRankSize(comm, &size) != HCCL_SUCCESS)
+    return {};
+  std::vector<uint32_t> job_ranks;
+  for (uint32_t rank = 0; rank < size; ++rank) {
+    Hccl4pyMember member{};
+    the_library.Hccl4pyCommGetMember(comm, rank, &member);
+    job_ranks.push_back(member.jobRank);
+  }
+  return job_ranks;
 }
 
 std::optional<std::string> name_of(HcclComm comm) {

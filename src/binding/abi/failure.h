@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "abi/chip_trace.h"
 #include "abi/library.h"
 
 namespace hccl4py {
@@ -27,12 +28,15 @@ struct Failure : std::exception {
   std::optional<aclError> acl_code;
   std::optional<uint32_t> rank;
   std::optional<std::string> communicator;  // Its name.
+  std::vector<uint32_t> job_ranks;          // Of its members, if known.
   std::vector<uint32_t> peers;              // The ranks at fault in it.
   std::vector<int32_t> peer_pids;           // Of those that are on this machine.
 };
 
 // Takes the library's own words for this thread's last failure.
 std::string recent_explanation(const Library& table = the_library);
+// Each member's rank in the job; empty if the library cannot say.
+std::vector<uint32_t> job_ranks_of(HcclComm comm);
 // None if the library cannot say.
 std::optional<std::string> name_of(HcclComm comm);
 
@@ -57,7 +61,11 @@ void call(const Function<Signature>& function, Arguments... arguments) {
 template <class Signature, class... Arguments>
 void launch(const Function<Signature>& function, HcclComm comm, aclrtStream stream,
             Arguments... arguments) {
-  if (the_library.needs_device_memory) follow_device();
+  if (the_library.needs_device_memory) {
+    follow_device();
+    const TracedLaunch traced(function.name, comm, bytes_in(arguments...));
+    return check(function, function(arguments..., comm, stream), comm);
+  }
   check(function, function(arguments..., comm, stream), comm);
 }
 

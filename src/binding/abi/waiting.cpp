@@ -16,7 +16,7 @@ namespace {
 // Shared by the caller and the init thread, either of which may go first.
 struct InitState {
   std::atomic<HcclResult> verdict{HCCL_SUCCESS};  // Written by the caller; relaxed.
-  int32_t job_rank = -1;  // Written before the thread starts, like the next.
+  InitOptions options;  // Written before the thread starts, like the next.
   aclrtContext context = nullptr;
   std::mutex mutex;  // Guards the rest.
   std::condition_variable finished;
@@ -71,7 +71,13 @@ void perform_init(InitState& state, const std::function<std::vector<HcclComm>()>
     const auto verdict = [](void* shared) {
       return static_cast<InitState*>(shared)->verdict.load(std::memory_order_relaxed);
     };
-    const Hccl4pyInitOptions options{verdict, &state, state.job_rank};
+    const InitOptions& given = state.options;
+    const Hccl4pyInitOptions options{verdict,
+                                     &state,
+                                     given.job_rank,
+                                     given.parent,
+                                     given.parent_ranks.data(),
+                                     static_cast<uint32_t>(given.parent_ranks.size())};
     the_library.Hccl4pySetInitOptions(&options);
     comms = init();
   } catch (...) {
@@ -127,8 +133,9 @@ std::vector<HcclComm> run_init(std::function<std::vector<HcclComm>()> init,
     throw Failure{
         HCCL_E_NOT_SUPPORT, "",
         "only init_rank and init_cluster, and their _config forms, make a communicator in a group"};
+  open_chip_trace();
   const auto state = std::make_shared<InitState>();
-  state->job_rank = options.job_rank;
+  state->options = options;
   // With no context, the library itself says whether it needs one.
   if (library().aclrtGetCurrentContext(&state->context) != ACL_SUCCESS) recent_explanation();
   const Deadline deadline(options.timeout);

@@ -27,6 +27,7 @@ struct WaitTarget {
   // Call without the GIL. Whether the work is over; throws if it failed.
   bool wait_slice(int32_t milliseconds = kSliceMs) const {
     const Library& table = the_library;
+    const TracedWait traced(table.needs_device_memory && milliseconds > 1);
     // A chip logs errors for each synchronise that expires, so it is asked only when that will not.
     if (table.needs_device_memory && !poll(std::exchange(milliseconds, kSliceMs))) return false;
     if (event != nullptr)
@@ -84,6 +85,9 @@ bool abort_stream(aclrtStream stream);
 struct InitOptions {
   Timeout timeout;
   int32_t job_rank = -1;  // If known.
+  // The communicator that is being split, if any, and the members' ranks in it.
+  HcclComm parent = nullptr;
+  std::vector<uint32_t> parent_ranks{};
 };
 
 // Runs an init on a second thread with the caller's context, so that Ctrl-C and the time-out can

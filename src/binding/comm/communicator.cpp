@@ -3,6 +3,8 @@
 
 #include <nanobind/stl/optional.h>
 
+#include <cmath>
+
 #include "comm/completion_thread.h"
 #include "flat/flat.h"
 
@@ -21,9 +23,10 @@ Communicator::Communicator(uint32_t size, nb::handle root_info, nb::handle table
   read_membership();
 }
 
-Communicator::Communicator(nb::handle handle, Timeout timeout)
-    : timeout_(timeout), owns_handle_(false) {
+Communicator::Communicator(nb::handle handle, Timeout timeout, bool owns_handle)
+    : timeout_(timeout), owns_handle_(owns_handle) {
   const Library& table = library();
+  open_chip_trace();
   HcclComm comm = to_comm(handle, "");
   if (comm == nullptr) throw Failure{HCCL_E_PTR, "", "handle is null"};
   call(table.HcclGetRankSize, comm, &size_);
@@ -69,17 +72,16 @@ void Communicator::read_membership() {
   if (the_library.is_engine()) register_known_elements();
   name_ = name_of(handle_->pointer).value_or("");
   local_rank_ = static_cast<uint32_t>(device_);  // On a chip, each rank has a device of its own.
-  for (uint32_t rank = 0; the_library.is_engine() && rank < size_; ++rank) {
-    Hccl4pyMember member{};
-    call(the_library.Hccl4pyCommGetMember, handle_->pointer, rank, &member);
-    job_ranks_.push_back(member.jobRank);
-    if (rank == rank_) local_rank_ = member.localRank;
-  }
+  job_ranks_ = job_ranks_of(handle_->pointer);
+  if (Hccl4pyMember self{};
+      the_library.Hccl4pyCommGetMember(handle_->pointer, rank_, &self) == HCCL_SUCCESS)
+    local_rank_ = self.localRank;
 }
 
 Failure Communicator::own_failure(uint32_t result, std::string explanation) const {
   Failure failure{result, "", std::move(explanation), std::nullopt, rank_};
   failure.communicator = name_;
+  failure.job_ranks = job_ranks_;
   return failure;
 }
 
@@ -105,6 +107,7 @@ void Communicator::note_failure(const Failure& failure) {
   failure_ = refine(failure, handle_->pointer);
   failure_->rank = rank_;
   failure_->communicator = name_;
+  failure_->job_ranks = job_ranks_;
   if (state_ == State::kOpen) state_ = State::kFailed;
 }
 
@@ -121,6 +124,31 @@ bool Communicator::drain(Timeout patience) {
   CompletionThread::instance().await_callbacks();
   hooks.join_callbacks(nb::find(*this), patience);
   return true;
+}
+
+nb::object Communicator::shrink() {
+  if (is_closed() && forks_ == fork_count)
+    throw own_failure(HCCL_E_PTR, "the communicator is closed; shrink it before that");
+  if (forks_ != fork_count || OpenGroup::current() != nullptr) refuse_use();
+  if (the_library.needs_device_memory) {
+    throw own_failure(HCCL_E_NOT_SUPPORT,
+                      "HCCL has no way to shrink a communicator, on a chip or in rehearsal; "
+                      "restart the job from a checkpoint");
+  }
+  const Visit visit(*this);
+  cancel(own_failure(HCCL_E_UNAVAIL, "the communicator has been shrunk; use the new one"));
+  is_failure_known_ = true;
+  // Closed first, so that no other thread shrinks it too. The visit keeps the handle alive.
+  state_ = State::kClosed;
+  const auto patience_ms =
+      static_cast<uint64_t>(std::ceil(std::min(timeout_.value_or(0), 1e6) * 1000));
+  const auto run = [comm = handle_->pointer, patience_ms] {
+    HcclComm shrunk = nullptr;
+    const auto& function = the_library.Hccl4pyCommShrink;
+    check(function, function(comm, patience_ms, &shrunk), comm);
+    return std::vector{shrunk};
+  };
+  return nb::cast(CommHandle{run_init(run, {}).front()});
 }
 
 void Communicator::close() {

@@ -38,8 +38,8 @@ class Communicator {
   // From a root info, or if `table` is not None from that path.
   Communicator(uint32_t size, nb::handle root_info, nb::handle table, uint32_t rank, int32_t device,
                const InitOptions& options, nb::handle config);
-  // On an HcclComm that stays its maker's.
-  Communicator(nb::handle handle, Timeout timeout);
+  // On an HcclComm that has been made already.
+  Communicator(nb::handle handle, Timeout timeout, bool owns_handle);
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
   ~Communicator();
@@ -51,6 +51,7 @@ class Communicator {
   const std::string& name() const { return name_; }
   // Each member's rank in the job; empty if the library cannot say.
   const std::vector<uint32_t>& job_ranks() const { return job_ranks_; }
+  void set_job_ranks(std::vector<uint32_t> job_ranks) { job_ranks_ = std::move(job_ranks); }
   aclrtContext context() const { return context_; }
   Timeout timeout() const { return timeout_; }
   void set_timeout(Timeout timeout) { timeout_ = timeout; }
@@ -102,6 +103,8 @@ class Communicator {
   enum class Attention : uint8_t { kNone, kOccasional, kPolling };
   Attention collect();
 
+  // Fails it, and returns the handle of a new one, of the ranks that are left.
+  nb::object shrink();
   void close();
   void abort();
   // The program is ending. Unfinished work gets `grace_seconds` with no progress, and is then

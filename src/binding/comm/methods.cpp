@@ -21,13 +21,16 @@ void bind_communicator(nb::module_& module) {
   type.def(
           "__init__",
           [](Communicator* self, Object size, Object root_info, Object table, Object rank,
-             Object device, Timeout timeout, Object config, int32_t job_rank) {
+             Object device, Timeout timeout, Object config, int32_t job_rank, Object parent,
+             std::vector<uint32_t> parent_ranks) {
+            const InitOptions options{timeout, job_rank, to_comm(parent, ""),
+                                      std::move(parent_ranks)};
             new (self) Communicator(to_rank(size, "size"), root_info, table, to_rank(rank, "rank"),
-                                    to_int32(device, "device"), {timeout, job_rank}, config);
+                                    to_int32(device, "device"), options, config);
           },
           any("size"), any("root_info"), any("table"), any("rank"), any("device"), any("timeout"),
-          any("config"), "job_rank"_a)
-      .def(nb::init<Object, Timeout>(), any("handle"), any("timeout"))
+          any("config"), "job_rank"_a, any("parent"), "parent_ranks"_a)
+      .def(nb::init<Object, Timeout, bool>(), any("handle"), any("timeout"), "owns_handle"_a)
       .def_prop_ro("rank", &Communicator::rank, "This rank's number, from 0.")
       .def_prop_ro("size", &Communicator::size, "The number of ranks.")
       .def_prop_ro("local_rank", &Communicator::local_rank,
@@ -39,7 +42,8 @@ void bind_communicator(nb::module_& module) {
       .def_prop_ro("timeout", &Communicator::timeout,
                    "The longest that a caller waits with no progress, in seconds, or None.")
       .def_prop_ro("handle", &Communicator::handle, "The HcclComm, for the flat API.")
-      .def_prop_ro("_job_ranks", &Communicator::job_ranks)
+      .def_prop_rw("_job_ranks", &Communicator::job_ranks, &Communicator::set_job_ranks)
+      .def("_shrink", &Communicator::shrink)
       .def_prop_ro("_is_closed", &Communicator::is_closed)
       .def("_acknowledge_failure", &Communicator::acknowledge_failure)
       .def(

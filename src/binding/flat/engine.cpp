@@ -4,6 +4,7 @@
 #include <nanobind/stl/tuple.h>
 
 #include "abi/arguments.h"
+#include "arrays/element.h"
 #include "data_types.h"
 #include "flat/flat.h"
 #include "launchers.h"
@@ -42,6 +43,13 @@ uint64_t cpu_quota_millicores() {
   return millicores;
 }
 
+std::string survey() {
+  if (library().is_engine()) register_known_elements();
+  const char* json = nullptr;
+  check_engine(engine_library().Hccl4pySurvey(&json));
+  return json;
+}
+
 nb::list launchers() {
   nb::list rows;
   for (const auto& [rank, size, local_rank, local_size, machines, job, master, needs] : kLaunchers)
@@ -54,6 +62,7 @@ nb::list launchers() {
 void bind_engine_calls(nb::module_& module) {
   module.def("read_rank_table", read_rank_table, "path"_a, "chip"_a, "rank"_a);
   module.def("chip_supports", chip_supports, "chip"_a, "operator"_a, "data_type"_a, "reduce_op"_a);
+  module.def("survey", survey);
   module.def("secret", secret);
   module.def("cpu_quota_millicores", cpu_quota_millicores);
   module.def("launchers", launchers);

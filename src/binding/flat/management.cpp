@@ -46,7 +46,7 @@ nb::object group_end() {
   const std::unique_ptr<OpenGroup> kept = OpenGroup::leave();
   const HcclResult code = [&] {
     const WithoutGil released;
-    const Hccl4pyInitOptions options{interruption, nullptr, -1};
+    const Hccl4pyInitOptions options{interruption, nullptr, -1, nullptr, nullptr, 0};
     the_library.Hccl4pySetInitOptions(&options);
     const HcclResult result = function();
     the_library.Hccl4pySetInitOptions(nullptr);

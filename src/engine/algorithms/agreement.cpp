@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "algorithms/call.h"
+#include "transport/topology.h"
 
 namespace hccl4py::engine {
 namespace {
@@ -19,9 +20,12 @@ std::string list_counts(const std::vector<Block>& blocks, uint8_t type) {
 }
 
 // The lower rank first, so that both ranks tell it in the same words.
-std::string both_calls(Rank self, const Signature& ours, Rank peer, const Signature& theirs) {
-  const std::string first = concat("rank ", self, " called ", ours.describe());
-  const std::string second = concat("rank ", peer, " called ", theirs.describe());
+std::string both_calls(const Topology& topology, const Signature& ours, Rank peer,
+                       const Signature& theirs) {
+  const Rank self = topology.rank();
+  const std::string first = concat("rank ", topology.job_rank(self), " called ", ours.describe());
+  const std::string second =
+      concat("rank ", topology.job_rank(peer), " called ", theirs.describe());
   return self < peer ? concat(first, ", but ", second) : concat(second, ", but ", first);
 }
 
@@ -68,28 +72,29 @@ bool Collective::agrees(Rank self, Rank peer, const Signature& theirs) const {
   return same(expected.header(), theirs.header());
 }
 
-void Collective::check_closely(Rank self, Rank peer, const Signature& theirs) const {
+void Collective::check_closely(const Topology& topology, Rank peer, const Signature& theirs) const {
+  const Rank self = topology.rank();
   if (agrees(self, peer, theirs)) return;
   std::string counts;
   // These are in HCCL's units, which the program may not know.
   const bool shows_counts = signature.method == 0 && signature.element == 0;
   if (shows_counts && !send_blocks.empty())
-    counts +=
-        concat("; rank ", self, " has send counts ", list_counts(send_blocks, signature.type));
+    counts += concat("; rank ", topology.job_rank(self), " has send counts ",
+                     list_counts(send_blocks, signature.type));
   if (shows_counts && !recv_blocks.empty())
-    counts +=
-        concat("; rank ", self, " has recv counts ", list_counts(recv_blocks, signature.recv_type));
+    counts += concat("; rank ", topology.job_rank(self), " has recv counts ",
+                     list_counts(recv_blocks, signature.recv_type));
   blame({self, peer}, HCCL_E_PARA, "the ranks disagree on collective #", signature.number, ": ",
-        both_calls(self, signature_for(peer), peer, theirs), counts);
+        both_calls(topology, signature_for(peer), peer, theirs), counts);
 }
 
-void Transfer::check_against(Rank self, const Header& header) const {
+void Transfer::check_against(const Topology& topology, const Header& header) const {
   const Signature theirs = Signature::from(header);
   if (theirs.count != signature.count || theirs.type != signature.type ||
       theirs.number != signature.number || theirs.element != signature.element ||
       theirs.tag != signature.tag || theirs.method != signature.method) {
-    blame({self, peer()}, HCCL_E_PARA, "a send and its receive disagree (transfer #",
-          signature.number, " of this pair): ", both_calls(self, signature, peer(), theirs));
+    blame({topology.rank(), peer()}, HCCL_E_PARA, "a send and its receive disagree (transfer #",
+          signature.number, " of this pair): ", both_calls(topology, signature, peer(), theirs));
   }
 }
 

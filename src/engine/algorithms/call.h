@@ -13,6 +13,8 @@
 
 namespace hccl4py::engine {
 
+class Topology;
+
 inline std::string name_of(HcclDataType type) {
   return element_bytes(type) != 0 ? kTypes[type].name : std::to_string(type);
 }
@@ -100,10 +102,10 @@ struct Collective {
   }
 
   // Fails with PARA unless the peer made the matching call.
-  void check_against(Rank self, Rank peer, const Header& theirs) const {
+  void check_against(const Topology& topology, Rank peer, const Header& theirs) const {
     if (!send_blocks.empty() || !recv_blocks.empty() || !same(theirs, signature.header()))
         [[unlikely]] {
-      check_closely(self, peer, Signature::from(theirs));
+      check_closely(topology, peer, Signature::from(theirs));
     }
   }
 
@@ -111,7 +113,7 @@ struct Collective {
   Block packed_block(Rank peer) const { return {peer * block_bytes, block_bytes}; }
   Signature uneven_signature_for(Rank peer) const;
   bool agrees(Rank self, Rank peer, const Signature& theirs) const;
-  void check_closely(Rank self, Rank peer, const Signature& theirs) const;
+  void check_closely(const Topology& topology, Rank peer, const Signature& theirs) const;
 };
 
 // One send, receive, or copy to oneself.
@@ -124,7 +126,7 @@ struct Transfer {
   Rank peer() const { return signature.detail; }
   bool is_send() const { return signature.kind == Operator::kSend; }
 
-  void check_against(Rank self, const Header& theirs) const;
+  void check_against(const Topology& topology, const Header& theirs) const;
 };
 
 }  // namespace hccl4py::engine

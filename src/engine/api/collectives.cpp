@@ -101,8 +101,8 @@ void queue_exchange(Submission& submission, Collective&& call, const void* send,
   const size_t sent = call.send_blocks[submission.rank()].bytes;
   const size_t received = call.recv_blocks[submission.rank()].bytes;
   if (sent != received) {
-    fail(HCCL_E_PARA, "rank ", submission.rank(), " sends itself ", sent,
-         " bytes (send_counts), but expects ", received, " (recv_counts)");
+    fail(HCCL_E_PARA, "rank ", submission.layout().job_rank(submission.rank()), " sends itself ",
+         sent, " bytes (send_counts), but expects ", received, " (recv_counts)");
   }
   submission.queue(std::move(call));
 }

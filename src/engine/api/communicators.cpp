@@ -10,6 +10,7 @@
 #include "api/communicators.h"
 #include "api/group.h"
 #include "communicator/creation.h"
+#include "recovery/shrink.h"
 #include "rehearsal/launches.h"
 #include "rehearsal/rules.h"
 #include "runtime/devices.h"
@@ -19,6 +20,39 @@ using namespace hccl4py::engine;
 namespace {
 
 thread_local InitOptions init_options;
+
+// A rendezvous cannot miss a rank that has never come, but the parent can.
+class ParentWatch {
+ public:
+  ParentWatch(HcclComm parent, std::span<const Rank> members)
+      : parent_(parent), members_(members.begin(), members.end()) {}
+
+  void check() {
+    if (parent_ == nullptr || Clock::now() < next_check_) return;
+    next_check_ = Clock::now() + kInterval;
+    // A rank that has just gone may have finished its part, so the init gets one more interval.
+    throw_if(cause_);
+    const Ref<Communicator> parent = communicator_at(parent_);
+    if (const auto failure = parent->failure())
+      cause_.emplace(HCCL_E_REMOTE, concat("the parent communicator failed: ", failure->what()));
+    for (const Rank rank : parent->departed()) {
+      if (const auto found = std::ranges::find(members_, rank); found != members_.end()) {
+        cause_ = Error(HCCL_E_REMOTE,
+                       concat("rank ", parent->layout().job_rank(rank), " left ",
+                              parent->describe(), " or died while that was being split"),
+                       {static_cast<Rank>(found - members_.begin())});
+      }
+    }
+  }
+
+ private:
+  static constexpr Duration kInterval = 200ms;
+
+  HcclComm parent_;
+  std::vector<Rank> members_;
+  Instant next_check_ = Clock::now() + kInterval;
+  std::optional<Error> cause_;
+};
 
 struct StateCallbacks {
   std::mutex mutex;
@@ -35,7 +69,17 @@ void run_callbacks(HcclComm comm, HcclCommStatePhase phase) {
 void init(HcclComm* comm, decltype(Init::create) create) {
   if (Group* const group = Group::open())
     return group->add({current_device(), std::move(create)}, comm);
-  *comm = create(init_options).handle();
+  try {
+    *comm = create(init_options).handle();
+  } catch (const Error& error) {
+    // A member's death can look like a used-up root info, or like a fault of the network.
+    const HcclResult code = error.result();
+    if (!init_options.has_parent ||
+        (code != HCCL_E_PARA && code != HCCL_E_NETWORK && code != HCCL_E_TCP_CONNECT))
+      throw;
+    for (int i = 0; i < 25; ++i, std::this_thread::sleep_for(20ms)) init_options.watch();
+    throw;
+  }
 }
 
 void init_from_root_info(uint32_t size, const HcclRootInfo* info, uint32_t rank,
@@ -154,9 +198,13 @@ void Hccl4pySetInitOptions(const Hccl4pyInitOptions* options) {
   init_options = {};
   if (options == nullptr) return;
   if (options->jobRank >= 0) init_options.job_rank = options->jobRank;
-  if (options->verdict == nullptr) return;
-  init_options.watch = [verdict = options->verdict, argument = options->argument] {
-    const HcclResult result = verdict(argument);
+  init_options.has_parent = options->parent != nullptr;
+  init_options.watch = [verdict = options->verdict, argument = options->argument,
+                        parent = ParentWatch(
+                            options->parent,
+                            {options->parentRanks, options->parentRankCount})]() mutable {
+    parent.check();
+    const HcclResult result = verdict != nullptr ? verdict(argument) : HCCL_SUCCESS;
     if (result != HCCL_SUCCESS)
       fail(result, result == HCCL_E_TIMEOUT ? "the timeout argument" : "its init was interrupted");
   };
@@ -169,4 +217,14 @@ HcclResult Hccl4pyCommExpire(HcclComm comm, aclrtStream stream, const char* sett
 
 HcclResult Hccl4pyCommAbort(HcclComm comm, aclrtStream stream) {
   return hccl_call([&] { communicator_at(comm)->abort(*own_stream_at(stream)); });
+}
+
+HcclResult Hccl4pyCommShrink(HcclComm comm, uint64_t patienceMs, HcclComm* shrunk) {
+  return hccl_call([&] {
+    required(shrunk, "shrunk");
+    Limit patience = connect_limit();
+    if (patienceMs != 0)
+      patience.duration = std::chrono::milliseconds(std::min<uint64_t>(patienceMs, UINT32_MAX));
+    *shrunk = shrink(*communicator_at(comm), patience, init_options.watch).handle();
+  });
 }

@@ -5,6 +5,7 @@
 
 #include "api/submission.h"
 #include "diagnostics/names.h"
+#include "diagnostics/survey.h"
 #include "rank_table/rank_table.h"
 #include "rehearsal/support_matrix.h"
 #include "rendezvous/interface.h"
@@ -58,6 +59,14 @@ HcclResult Hccl4pyGetSecret(const char** secret, const char** advice) {
     handed_out = load_secret();
     *required(secret, "secret") = handed_out.value.c_str();
     *required(advice, "advice") = handed_out.advice.c_str();
+  });
+}
+
+HcclResult Hccl4pySurvey(const char** json) {
+  return hccl_call([&] {
+    thread_local std::string handed_out;
+    handed_out = survey_ranks();
+    *required(json, "json") = handed_out.c_str();
   });
 }
 

@@ -46,7 +46,8 @@ void queue_single(Operator kind, const Names& names, void* buffer, uint64_t coun
 }
 
 // Each send to oneself becomes a copy into the receive that has the same place in the order.
-void pair_own_transfers(std::vector<Transfer>& transfers, Rank self) {
+void pair_own_transfers(std::vector<Transfer>& transfers, const Topology& layout) {
+  const Rank self = layout.rank();
   std::vector<Transfer*> sends;
   std::vector<const Transfer*> receives;
   for (Transfer& transfer : transfers) {
@@ -62,7 +63,7 @@ void pair_own_transfers(std::vector<Transfer>& transfers, Rank self) {
          receives.size(), " receives from it");
   }
   for (size_t i = 0; i < sends.size(); ++i) {
-    sends[i]->check_against(self, receives[i]->signature.header());
+    sends[i]->check_against(layout, receives[i]->signature.header());
     sends[i]->recv = receives[i]->recv;
   }
   std::erase_if(transfers, [&](const Transfer& transfer) {
@@ -110,7 +111,7 @@ HcclResult HcclBatchSendRecv(HcclSendRecvItem* sendRecvInfo, uint32_t itemNum, H
       }
     }
     rehearsal::check_batch(transfers, submission.size());
-    pair_own_transfers(transfers, submission.rank());
+    pair_own_transfers(transfers, submission.layout());
     if (!transfers.empty()) submission.queue(transfers);
   });
 }

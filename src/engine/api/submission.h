@@ -33,6 +33,7 @@ class Submission {
     }
   }
 
+  const Topology& layout() const { return communicator_->layout(); }
   Rank rank() const { return communicator_->rank(); }
   Rank size() const { return communicator_->size(); }
 

@@ -4,27 +4,41 @@
 
 #include "communicator/operation.h"
 #include "diagnostics/explain.h"
+#include "recovery/survivors.h"
 #include "runtime/progress_thread.h"
 #include "runtime/stream.h"
 
 namespace hccl4py::engine {
 
-Communicator::Communicator(Identity identity, Connection connection)
+// Jobs that use the same rank table one after another have the same endpoint.
+static Digest identity_of(const Membership& membership) {
+  return Digest(membership.endpoint.job).add(membership.roster->front().process);
+}
+
+Communicator::Communicator(Identity identity, Connection connection, Ancestry ancestry)
     : identity_(std::move(identity)),
       layout_(connection.membership.roster, identity_.rank),
+      trace_(identity_.config.name, identity_of(connection.membership), layout_),
       transfer_order_(identity_.size),
+      journal_(identity_.config.name, identity_of(connection.membership), layout_),
+      ancestry_(std::move(ancestry)),
       membership_(std::move(connection.membership)),
       mesh_(std::move(connection.mesh)),
       schedule_(mesh_ ? std::make_unique<Schedule>(*mesh_) : nullptr) {}
 
 Communicator::~Communicator() { close(); }
 
+std::string Communicator::describe() const {
+  return concat("communicator ", in_quotes(identity_.config.name), " (",
+                name_ranks(layout_.job_ranks(layout_.everyone())), ")");
+}
+
 std::unique_ptr<Communicator> Communicator::make_sub(Identity identity, std::span<const Rank> ranks,
                                                      uint64_t id) {
   Digest purpose = Digest().add(id);
   for (const Rank rank : ranks) purpose.add(rank);
-  const Member self = Member::describe_self(identity.device, identity.config.buffer_ceiling_bytes,
-                                            layout_.member(rank()).job_rank);
+  const Member self =
+      Member::describe_self(identity.device, identity.config.buffer_ceiling_bytes, job_rank());
   std::unique_lock lock(lock_);
   if (!membership_) throw_failure();
   // The same sub-communicator may be made again after it has been destroyed.
@@ -60,9 +74,10 @@ const Error& Communicator::record_failure(const Error& error) {
   if (failure_) return *failure_;
   const Error& first = failure_.emplace(error);
   has_failed_.store(true, std::memory_order_release);
-  if (connector_) connector_->give_up(as_seen_by_peers(error, rank()));
+  journal_.slot().has_failed = 1;
+  if (connector_) connector_->give_up(as_seen_by_peers(error, rank(), job_rank()));
   if (!mesh_) return first;
-  mesh_->announce(as_seen_by_peers(error, rank()));
+  mesh_->announce(as_seen_by_peers(error, rank(), job_rank()));
   mesh_->end_naps();
   return first;
 }
@@ -82,16 +97,14 @@ std::optional<Error> Communicator::failure() {
 
 void Communicator::fail_expired(Task* stalled, const std::string& setting) {
   if (!mesh_)
-    fail(HCCL_E_TIMEOUT, "rank ", rank(), " timed out (", setting,
+    fail(HCCL_E_TIMEOUT, "rank ", job_rank(), " timed out (", setting,
          ") before the other ranks had made the sub-communicator");
   mesh_->throw_announcement();
   auto* const operation = dynamic_cast<Operation*>(stalled);
   if (operation == nullptr || !operation->belongs_to(*this))
-    fail(HCCL_E_TIMEOUT, "rank ", rank(), " timed out (", setting,
+    fail(HCCL_E_TIMEOUT, "rank ", job_rank(), " timed out (", setting,
          ") behind other work on its stream");
-  Stall stall = operation->inspect(*mesh_);
-  stall.is_blocked = true;
-  fail_timed_out(*mesh_, stall, setting);
+  operation->expire(*mesh_, setting);
 }
 
 void Communicator::expire(Stream& stream, const std::string& setting) {
@@ -111,8 +124,43 @@ void Communicator::abort(Stream& stream) {
     const auto* const operation = dynamic_cast<const Operation*>(&task);
     return operation != nullptr && operation->belongs_to(*this);
   });
+  give_up({HCCL_E_UNAVAIL, "the communicator was aborted"});
+}
+
+void Communicator::give_up(const Error& reason) {
   const std::lock_guard lock(lock_);
-  record_failure({HCCL_E_UNAVAIL, "the communicator was aborted"}).mark_reported();
+  record_failure(reason).mark_reported();
+}
+
+Ancestry Communicator::ancestry() {
+  const std::lock_guard lock(lock_);
+  if (!mesh_ && !failure_) take_connection();
+  if (!mesh_ || !membership_)
+    fail(HCCL_E_UNAVAIL, describe(), " cannot be shrunk, since its ranks have not met");
+  if (!ancestry_.survivors) {
+    ancestry_ = {std::make_shared<Survivors>(*membership_, rank(), mesh_->segment()),
+                 0,
+                 {layout_.everyone().begin(), layout_.everyone().end()}};
+  }
+  return ancestry_;
+}
+
+std::vector<Rank> Communicator::departed() {
+  const std::lock_guard lock(lock_);
+  if (!mesh_) throw_failure();
+  std::vector<Rank> gone(layout_.others().begin(), layout_.others().end());
+  std::erase_if(gone, [&](Rank rank) { return mesh_->state_of(rank) == PeerState::kPresent; });
+  return gone;
+}
+
+void Communicator::pass_on(const WaitChain& chain) {
+  const std::string bytes = chain.encode();
+  HandleTable<Communicator>::instance().for_each([&](const Ref<Communicator>& each) {
+    if (each->layout_.machine_count() == 1) return;
+    const std::lock_guard lock(each->lock_);
+    if (each->mesh_ && each->journal_.slot().activity.who.is(chain.activities().front().who))
+      each->mesh_->remote()->answer(bytes);
+  });
 }
 
 void Communicator::close() {
@@ -120,6 +168,7 @@ void Communicator::close() {
   std::optional<Membership> membership;
   std::shared_ptr<AbandonedConnectors> abandoned;
   std::unique_ptr<Connector> connector;
+  Ancestry ancestry;
   {
     const std::lock_guard lock(lock_);
     // Leaving is no failure, so nothing is announced. It ends the peers' access to this rank's
@@ -131,6 +180,7 @@ void Communicator::close() {
         {HCCL_E_UNAVAIL, "the communicator was destroyed, which cancelled its queued work"});
     membership.swap(membership_);
     abandoned.swap(abandoned_);
+    std::swap(ancestry, ancestry_);
   }
   rehearsal::Launch::note_destroyed(number());
   if (connector) abandoned->keep(std::move(connector));

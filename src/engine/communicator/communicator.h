@@ -7,6 +7,8 @@
 
 #include "communicator/config.h"
 #include "communicator/connector.h"
+#include "diagnostics/journal.h"
+#include "diagnostics/trace.h"
 #include "executor/schedule.h"
 #include "executor/transfers.h"
 #include "rendezvous/connect.h"
@@ -17,6 +19,7 @@ namespace hccl4py::engine {
 
 class Operation;
 class Stream;
+class Survivors;
 
 enum class Origin : uint8_t { kRootInfo, kRankTable, kParent };
 
@@ -29,12 +32,19 @@ struct Identity {
   Config config;
 };
 
+// Where a communicator that came of shrinking stands.
+struct Ancestry {
+  std::shared_ptr<Survivors> survivors;
+  uint64_t round = 0;
+  std::vector<Rank> ranks{};  // Its members, as the survivors number them.
+};
+
 class Communicator {
  public:
   static constexpr HandleKind kHandleKind = HandleKind::kCommunicator;
   static constexpr const char* kNoun = "communicator";
 
-  Communicator(Identity identity, Connection connection);
+  Communicator(Identity identity, Connection connection, Ancestry ancestry = {});
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
   ~Communicator();
@@ -45,6 +55,9 @@ class Communicator {
   // No other live communicator or stream of the process has it.
   uint64_t number() const { return reinterpret_cast<uintptr_t>(this); }
   const Topology& layout() const { return layout_; }
+  uint32_t job_rank() const { return layout_.job_rank(rank()); }
+  // Such as `communicator "row" (ranks 2, 3)`.
+  std::string describe() const;
 
   // Returns at once; the sub-communicator connects in the background.
   std::unique_ptr<Communicator> make_sub(Identity identity, std::span<const Rank> ranks,
@@ -62,6 +75,11 @@ class Communicator {
   void expire(Stream& stream, const std::string& setting);
   // Fails with UNAVAIL, and drops its calls on `stream`. Other work there goes on.
   void abort(Stream& stream);
+  // Fails it, unless it has failed already.
+  void give_up(const Error& reason);
+  // For shrinking it.
+  Ancestry ancestry();
+  std::vector<Rank> departed();
   // Local and quick. Queued work fails, and touches no buffer afterwards.
   void close();
 
@@ -71,6 +89,8 @@ class Communicator {
   friend class TransferOperation;
 
   void throw_if_reported();
+  // Tells the chain to those on other machines who have asked its first rank, in any communicator.
+  static void pass_on(const WaitChain& chain);
   // The rest need lock_.
   // Throws the failure, if there is one. False until the mesh is there.
   bool is_ready() {
@@ -89,6 +109,7 @@ class Communicator {
   const CrowdingEntry crowding_{layout_.crowding()};
   // Its absence tells a sub-communicator's peers that this process has gone.
   const Doorbell doorbell_;
+  const TraceContext trace_;
 
   std::atomic<uint32_t> collectives_queued_{0};  // Any queuing thread; relaxed.
   TransferOrder transfer_order_;
@@ -96,7 +117,9 @@ class Communicator {
   std::atomic<bool> has_failed_{false};    // Written under lock_.
 
   SpinLock lock_;  // Held while an operation runs; guards all that follows.
+  JournalEntry journal_;
   std::optional<Error> failure_;
+  Ancestry ancestry_;
   std::optional<Membership> membership_;  // Until closed.
   std::unique_ptr<Mesh> mesh_;
   std::unique_ptr<Schedule> schedule_;

@@ -14,7 +14,7 @@ class LivenessCheck {
     next_check_ = Clock::now() + kInterval;
     // One that left an instant ago may have finished its part, so it is given one more interval.
     if (gone_ != kNoRank)
-      blame({gone_}, HCCL_E_REMOTE, "rank ", gone_,
+      blame({gone_}, HCCL_E_REMOTE, "rank ", roster[gone_].job_rank,
             " exited or died before it joined the sub-communicator");
     for (Rank rank = 0; rank < roster.size(); ++rank) {
       if (roster[rank].machine == self.machine && !Doorbell::exists(roster[rank].process))

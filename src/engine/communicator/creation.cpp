@@ -15,6 +15,7 @@ namespace {
 
 Ref<Communicator> join(const Endpoint& endpoint, Identity identity, const InitOptions& options,
                        const InitDeadline& deadline) {
+  process_trace();  // A failure is better found before the peers count on this rank.
   rehearsal::check_device_has_room(identity);
   rehearsal::renew_cached_device();
   const rehearsal::InitTurn turn(identity.device, endpoint.place);
@@ -61,7 +62,7 @@ Ref<Communicator> create_from_root_info(const HcclRootInfo& info, Rank size, Ran
                                         Config config, const InitOptions& options) {
   const int32_t device = current_device();
   const Endpoint endpoint = read_root_info(info);
-  if (config.name.empty()) config.name = "hccl4py_" + endpoint.place.hex();
+  if (config.name.empty()) config.name = "hccl4py_" + endpoint.place.hex().substr(0, 12);
   return join(endpoint, {rank, size, device, Origin::kRootInfo, std::move(config)}, options,
               {.watch = options.watch});
 }

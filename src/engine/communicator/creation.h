@@ -11,6 +11,7 @@ namespace hccl4py::engine {
 // What HCCL's init calls cannot say.
 struct InitOptions {
   std::function<void()> watch;     // See InitDeadline.
+  bool has_parent = false;         // Which `watch` watches.
   std::optional<Rank> job_rank{};  // If it differs from the rank.
 };
 

@@ -3,9 +3,13 @@
 #include <algorithm>
 
 #include "diagnostics/explain.h"
+#include "diagnostics/journal_copy.h"
 #include "rehearsal/failures.h"
 
 namespace hccl4py::engine {
+
+// Following the waits reads other processes' journals, which many ranks on a core must do seldom.
+static Duration chain_interval() { return 250ms + process_crowding().ranks_per_core * 10ms; }
 
 template <class Action>
 Progress Operation::guarded(const Action& action) {
@@ -30,13 +34,16 @@ void Operation::rehearse(std::span<const Use> uses) {
 
 // A rank has one status for its peers to read. Of several stalled calls, one that the program waits
 // for says the most.
-void Operation::report(Mesh& mesh, const Stall& stall) {
+void Operation::report(Mesh& mesh, const Stall& stall, Duration waited) {
   Operation*& reporter = communicator_->reporter_;
   if (stall.awaited == kNoRank) return;
   if (reporter == nullptr || (is_awaited_ && !reporter->is_awaited_)) reporter = this;
-  if (reporter == this)
-    mesh.publish({stall.call.header(), stall.awaited, stall.is_blocked,
-                  communicator_->collectives_begun_, culprit_of(mesh, stall)});
+  if (traced_ && stall.is_blocked)
+    traced_->note_awaited(mesh.topology().job_rank(stall.first_missing()));
+  if (reporter != this) return;
+  mesh.publish({stall.call.header(), stall.awaited, stall.is_blocked,
+                communicator_->collectives_begun_, culprit_of(mesh, stall)});
+  note_wait(mesh, stall, waited, communicator_->journal_.slot());
 }
 
 void Operation::publish_progress(Mesh& mesh) const {
@@ -48,7 +55,21 @@ void Operation::publish_progress(Mesh& mesh) const {
 void Operation::stop_reporting(Mesh* mesh) {
   if (communicator_->reporter_ != this) return;
   communicator_->reporter_ = nullptr;
-  if (mesh != nullptr) publish_progress(*mesh);
+  if (mesh == nullptr) return;
+  publish_progress(*mesh);
+  communicator_->journal_.slot().wait_seen_at = {};
+}
+
+void Operation::begin(Mesh& mesh) {
+  Communicator& communicator = *communicator_;
+  communicator.journal_.note_begun(signature().header());
+  if (communicator.trace_.file != nullptr) [[unlikely]]
+    traced_ =
+        std::make_unique<TracedCall>(communicator.trace_, mesh.topology(), signature(), bytes());
+  mesh.throw_announcement();
+  if (!is_point_to_point(signature().kind)) ++communicator.collectives_begun_;
+  publish_progress(mesh);
+  mesh.publish_core();
 }
 
 Progress Operation::advance(size_t& budget_bytes) {
@@ -56,15 +77,16 @@ Progress Operation::advance(size_t& budget_bytes) {
     if (rehearsed_ && rehearsed_->is_held_up()) [[unlikely]]
       return Progress::kStalled;
     if (!std::exchange(has_begun_, true)) {
-      mesh.throw_announcement();
-      if (!is_point_to_point(signature().kind)) ++communicator_->collectives_begun_;
-      publish_progress(mesh);
-      mesh.publish_core();
+      begin(mesh);
     } else {
       mesh.poll();
     }
+    if (traced_) [[unlikely]]
+      traced_->begin_pass();
     const Progress progress = run(mesh, budget_bytes);
     mesh.flush();
+    if (traced_) [[unlikely]]
+      traced_->end_pass(progress != Progress::kStalled, progress == Progress::kDone);
     if (progress == Progress::kStalled) {
       // A nap is for one peer's news, and this pass may have got past that peer.
       if (std::exchange(last_awaited_, awaited()) != awaited()) mesh.end_naps();
@@ -77,6 +99,7 @@ Progress Operation::advance(size_t& budget_bytes) {
     }
     has_moved_ = true;
     ++communicator_->moves_;
+    if (progress == Progress::kDone) communicator_->journal_.note_ended();
     stop_reporting(&mesh);
     // Another thread may be waiting for this call, or for its turn after it.
     mesh.end_naps();
@@ -85,15 +108,44 @@ Progress Operation::advance(size_t& budget_bytes) {
 }
 
 void Operation::watchdog(Instant now, bool is_awaited) {
+  std::optional<WaitChain> chain;
   guarded([&](Mesh& mesh) {
     is_awaited_ = is_awaited;
-    watch(mesh, now);
+    chain = watch(mesh, now);
     return Progress::kStalled;
   });
+  if (!chain) return;
+  warn_of_cycle(*chain);
+  Communicator::pass_on(*chain);
 }
 
-void Operation::watch(Mesh& mesh, Instant now) {
-  if (!has_begun_) return;
+// The journals are read one after another, so a cycle counts only once it has lasted. Its lowest
+// rank reports it. Another thread could yet break it, so the call goes on waiting.
+void Operation::warn_of_cycle(const WaitChain& chain) {
+  const std::vector<Activity> cycle = chain.cycle();
+  if (cycle.empty() || !cycle.front().who.is(chain.activities().front().who)) {
+    if (in_cycle_since_ != Instant::max()) in_cycle_since_ = {};
+  } else if (in_cycle_since_ == Instant()) {
+    in_cycle_since_ = Clock::now();
+  } else if (in_cycle_since_ < Clock::now() - 1s &&
+             communicator_->identity().config.warning.is_on()) {
+    in_cycle_since_ = Instant::max();
+    StallWarning::print(concat("rank ", communicator_->job_rank(), " of ",
+                               communicator_->describe(), " is stuck. ", chain.conclusion()));
+  }
+}
+
+void Operation::expire(Mesh& mesh, const std::string& setting) {
+  Stall stall = inspect(mesh);
+  stall.is_blocked = is_awaited_ = true;
+  communicator_->reporter_ = this;
+  report(mesh, stall, has_moved_ ? Duration::zero() : Clock::now() - stalled_since_);
+  communicator_->reporter_ = nullptr;
+  fail_timed_out(mesh, stall, communicator_->journal_.slot(), setting);
+}
+
+std::optional<WaitChain> Operation::watch(Mesh& mesh, Instant now) {
+  if (!has_begun_) return std::nullopt;
   is_watched_ = !has_moved_;
   const Config& config = communicator_->identity().config;
   Stall stall = inspect(mesh);
@@ -109,18 +161,24 @@ void Operation::watch(Mesh& mesh, Instant now) {
   moves_seen_ = communicator_->moves_;
   if (std::exchange(has_moved_, false) || turn_came_nearer) {
     stalled_since_ = now;
+    next_chain_at_ = now + chain_interval();
     warning_ = config.warning;
   }
-  report(mesh, stall);
-
   const Duration waited = now - stalled_since_;
+  report(mesh, stall, waited);
+
+  const JournalSlot& wait = communicator_->journal_.slot();
   if (config.exec_limit.duration && waited >= *config.exec_limit.duration &&
       !rehearsal::never_times_out(signature().kind))
-    fail_timed_out(mesh, stall, config.exec_limit.setting);
+    fail_timed_out(mesh, stall, wait, config.exec_limit.setting);
   if (warning_ && warning_->is_due(waited) && is_first_waiter(mesh)) {
-    StallWarning::print(concat("rank ", communicator_->rank(), " has waited ",
-                               whole_seconds(waited), " s ", explain(mesh, stall).text));
+    StallWarning::print(concat("rank ", communicator_->job_rank(), " of ",
+                               communicator_->describe(), " has waited ", whole_seconds(waited),
+                               " s ", explain(mesh, stall, wait).text));
   }
+  if (!is_awaited_ || communicator_->reporter_ != this || now < next_chain_at_) return std::nullopt;
+  next_chain_at_ = now + chain_interval();
+  return follow_waits(wait);
 }
 
 void Operation::confirm_departure(Mesh& mesh) {

@@ -22,13 +22,16 @@ class Operation : public Task {
   bool belongs_to(const Communicator& communicator) const {
     return &*communicator_ == &communicator;
   }
-  virtual Stall inspect(Mesh& mesh) = 0;
+  // The caller's own limit has passed. Needs the communicator's lock.
+  [[noreturn]] void expire(Mesh& mesh, const std::string& setting);
   // In rehearsal, before it is queued.
   void rehearse(std::span<const Use> uses);
 
  protected:
   virtual const Signature& signature() const = 0;
+  virtual size_t bytes() const = 0;
   virtual Progress run(Mesh& mesh, size_t& budget_bytes) = 0;
+  virtual Stall inspect(Mesh& mesh) = 0;
   // The one peer that holds up a stalled call; kNoRank if there are several, or none.
   virtual Rank awaited() const = 0;
   virtual bool is_on_tree() const { return false; }
@@ -39,13 +42,17 @@ class Operation : public Task {
   // Runs `action` under the lock, once the communicator is connected.
   template <class Action>
   Progress guarded(const Action& action);
-  void watch(Mesh& mesh, Instant now);
+  void begin(Mesh& mesh);
+  // Returns the chain of its waits, if it is time to look at that.
+  std::optional<WaitChain> watch(Mesh& mesh, Instant now);
+  void warn_of_cycle(const WaitChain& chain);
   void confirm_departure(Mesh& mesh);
-  void report(Mesh& mesh, const Stall& stall);
+  void report(Mesh& mesh, const Stall& stall, Duration waited);
   void publish_progress(Mesh& mesh) const;
   void stop_reporting(Mesh* mesh);
 
   std::shared_ptr<rehearsal::Launch> rehearsed_;
+  std::unique_ptr<TracedCall> traced_;
   Rank last_awaited_ = kNoRank;
   bool has_begun_ = false;
   bool is_awaited_ = false;
@@ -54,6 +61,8 @@ class Operation : public Task {
   uint64_t moves_seen_ = 0;     // The communicator's, at the watchdog's last visit.
   std::vector<Rank> departed_;  // Needed peers that the watchdog's last visit found gone.
   Instant stalled_since_;
+  Instant next_chain_at_;
+  Instant in_cycle_since_;  // Zero if it is in none; the end of time once that has been reported.
   std::optional<StallWarning> warning_;
 };
 
@@ -63,10 +72,11 @@ class CollectiveOperation final : public Operation {
       : Operation(std::move(communicator)), call_(std::move(call)) {}
 
   void on_queued(uint64_t position) noexcept override;
-  Stall inspect(Mesh& mesh) override;
 
  private:
   const Signature& signature() const override { return call_.signature; }
+  size_t bytes() const override { return std::max(call_.send_bytes, call_.recv_bytes); }
+  Stall inspect(Mesh& mesh) override;
   Progress run(Mesh& mesh, size_t& budget_bytes) override;
   Rank awaited() const override {
     return has_turn_ ? communicator_->schedule_->awaited() : kNoRank;
@@ -83,10 +93,11 @@ class TransferOperation final : public Operation {
       : Operation(std::move(communicator)), transfers_(transfers) {}
 
   void on_queued(uint64_t position) noexcept override;
-  Stall inspect(Mesh& mesh) override;
 
  private:
   const Signature& signature() const override { return transfers_.first(); }
+  size_t bytes() const override { return transfers_.bytes(); }
+  Stall inspect(Mesh& mesh) override;
   Progress run(Mesh& mesh, size_t& budget_bytes) override;
   Rank awaited() const override { return transfers_.awaited(); }
 

@@ -2,46 +2,40 @@
 
 #include <algorithm>
 
+#include "diagnostics/journal_copy.h"
 #include "rehearsal/chip.h"
 
 namespace hccl4py::engine {
 namespace {
 
-struct Activity {
+// What the communicator itself knows of a member.
+struct LastCall {
   Signature call;
   Rank awaited;
   bool is_blocked;
   bool is_current;  // A rank on another machine keeps only its neighbours informed.
 };
 
-std::vector<Activity> survey(Mesh& mesh, const Stall& stall) {
+std::vector<LastCall> last_calls(Mesh& mesh, const Stall& stall) {
   const Topology& topology = mesh.topology();
-  std::vector<Activity> activities;
+  std::vector<LastCall> calls;
   for (const Rank rank : topology.everyone()) {
     const Status status = rank == topology.rank()
                               ? Status{stall.call.header(), stall.awaited, stall.is_blocked}
                               : mesh.status(rank);
-    activities.push_back({Signature::from(status.last_call),
-                          status.waiting_for < topology.size() ? status.waiting_for : kNoRank,
-                          status.is_blocked,
-                          topology.is_local(rank) || status.waiting_for != kNoRank ||
-                              std::ranges::count(topology.neighbours(), rank) != 0});
+    calls.push_back({Signature::from(status.last_call),
+                     status.waiting_for < topology.size() ? status.waiting_for : kNoRank,
+                     status.is_blocked,
+                     topology.is_local(rank) || status.waiting_for != kNoRank ||
+                         std::ranges::count(topology.neighbours(), rank) != 0});
   }
-  return activities;
-}
-
-// Whether `awaited` is in the very call that `rank` needs of it, and so is only slow or stopped.
-bool serves(const std::vector<Activity>& activities, Rank awaited, Rank rank) {
-  const Signature& theirs = activities[awaited].call;
-  const Signature& ours = activities[rank].call;
-  if (!is_point_to_point(ours.kind)) return !is_point_to_point(theirs.kind);
-  return is_point_to_point(theirs.kind) && theirs.kind != ours.kind && theirs.detail == rank;
+  return calls;
 }
 
 // Who waits for whom, starting here, until a rank that waits for nobody or one seen already.
-std::vector<Rank> follow_waits(const std::vector<Activity>& activities, Rank self) {
+std::vector<Rank> waits_within(const std::vector<LastCall>& calls, Rank self) {
   std::vector<Rank> path{self};
-  for (Rank next = activities[self].awaited; next != kNoRank; next = activities[next].awaited) {
+  for (Rank next = calls[self].awaited; next != kNoRank; next = calls[next].awaited) {
     const bool closes = std::ranges::count(path, next) != 0;
     path.push_back(next);
     if (closes) break;
@@ -49,38 +43,31 @@ std::vector<Rank> follow_waits(const std::vector<Activity>& activities, Rank sel
   return path;
 }
 
-std::string name_cycle(const std::vector<Activity>& activities, const std::vector<Rank>& path) {
-  const auto start = std::ranges::find(path, path.back());
-  if (start + 1 == path.end()) return "";
-  // From its lowest rank, so that every rank tells it in the same words.
-  std::vector<Rank> cycle(start, path.end() - 1);
-  std::ranges::rotate(cycle, std::ranges::min_element(cycle));
-  std::string links;
-  for (size_t i = 0; i < cycle.size(); ++i) {
-    const Activity& activity = activities[cycle[i]];
-    if (!activity.is_blocked || serves(activities, activity.awaited, cycle[i])) return "";
-    if (i < 8) {
-      links += concat(links.empty() ? "" : ", ", "rank ", cycle[i], " waits in ",
-                      activity.call.name(), " for rank ", activity.awaited);
-    }
+// The statuses show a cycle within the communicator even where the journals cannot be read.
+std::string conclude(const Topology& topology, const std::vector<LastCall>& calls,
+                     const std::vector<Rank>& path, const WaitChain& across) {
+  WaitChain within;
+  for (const Rank rank : path) {
+    const auto& [call, awaited, is_blocked, is_current] = calls[rank];
+    within.add({.who = identify(topology, rank),
+                .state = is_blocked && awaited != kNoRank ? Activity::kBlocked : Activity::kQueued,
+                .call = call.header(),
+                .rank = rank,
+                .awaited_job_rank = awaited != kNoRank ? topology.job_rank(awaited) : kNoRank});
   }
-  return concat("Deadlock, a cycle of ", cycle.size(), " ranks: ", links,
-                ". A send completes only once its receive has started",
-                rehearsing() ? ", and on a chip HCCL runs a communicator's calls one after "
-                               "another, even asynchronous ones; use"
-                             : "; make one of them asynchronous, or use",
-                " batch_send_recv to exchange in both directions. ");
+  const std::string text = (within.cycle().empty() ? across : within).conclusion();
+  return text.empty() ? "" : text + " ";
 }
 
-std::string list_last_calls(const std::vector<Activity>& activities) {
+std::string list_last_calls(const Topology& topology, const std::vector<LastCall>& calls) {
   constexpr size_t kShown = 8;
   std::vector<std::pair<std::string, std::vector<Rank>>> groups;
-  for (Rank rank = 0; rank < activities.size(); ++rank) {
-    if (!activities[rank].is_current) continue;
-    const std::string call = activities[rank].call.describe_numbered();
+  for (Rank rank = 0; rank < calls.size(); ++rank) {
+    if (!calls[rank].is_current) continue;
+    const std::string call = calls[rank].call.describe_numbered();
     auto group = std::ranges::find(groups, call, &decltype(groups)::value_type::first);
     if (group == groups.end()) group = groups.insert(group, {call, {}});
-    group->second.push_back(rank);
+    group->second.push_back(topology.job_rank(rank));
   }
   // The odd ones out are the ones of interest.
   std::ranges::stable_sort(groups, {}, [](const auto& group) { return group.second.size(); });
@@ -101,7 +88,28 @@ Rank culprit_of(Mesh& mesh, const Stall& stall) {
              : stall.awaited;
 }
 
-Explanation explain(Mesh& mesh, const Stall& stall) {
+void note_wait(Mesh& mesh, const Stall& stall, Duration waited, JournalSlot& slot) {
+  constexpr Duration kAnswerLasts = 3s;
+  const Topology& topology = mesh.topology();
+  const Rank awaited = stall.first_missing();
+  const Instant now = Clock::now();
+  slot.activity.state = stall.is_blocked ? Activity::kBlocked : Activity::kQueued;
+  slot.activity.milliseconds = whole_milliseconds(waited);
+  slot.activity.call = stall.call.header();
+  slot.activity.awaited_job_rank = topology.job_rank(awaited);
+  slot.awaited = identify(topology, awaited);
+  slot.missing =
+      job_rank_set(topology, stall.unheard.empty() ? topology.only(awaited) : stall.unheard);
+  const std::vector<Activity> onward =
+      WaitChain::decode(topology.is_local(awaited) || waited == Duration::zero()
+                            ? ""
+                            : mesh.remote()->ask(awaited, now - std::min(waited, kAnswerLasts)));
+  std::ranges::copy(onward, slot.onward.begin());
+  slot.told = static_cast<uint32_t>(onward.size());
+  slot.wait_seen_at = now;
+}
+
+Explanation explain(Mesh& mesh, const Stall& stall, const JournalSlot& wait) {
   const std::string opening = concat("in ", stall.call.describe_numbered(), ". ");
   if (stall.awaited == kNoRank)
     return {
@@ -109,51 +117,52 @@ Explanation explain(Mesh& mesh, const Stall& stall) {
             (rehearsing() ? ", or for the first call of another on its device, which blocks a chip"
                           : ""),
         {}};
-  const std::vector<Activity> activities = survey(mesh, stall);
-  const std::vector<Rank> path = follow_waits(activities, mesh.topology().rank());
-  const std::string cycle = name_cycle(activities, path);
+  const Topology& topology = mesh.topology();
+  const std::vector<LastCall> calls = last_calls(mesh, stall);
+  const std::vector<Rank> path = waits_within(calls, topology.rank());
   // If all have begun, then one has stopped half-way: the one at the end of the waits.
-  const bool ends = activities[path.back()].awaited == kNoRank;
-  const bool is_followed =
-      mesh.topology().machine_count() == 1 || mesh.topology().tree() == nullptr;
+  const bool ends = calls[path.back()].awaited == kNoRank;
+  const bool is_followed = topology.machine_count() == 1 || topology.tree() == nullptr;
   std::vector<Rank> missing = stall.unheard;
   if (missing.empty())
     missing = {!ends ? stall.awaited : is_followed ? path.back() : culprit_of(mesh, stall)};
   const bool all_local =
-      std::ranges::all_of(missing, [&](Rank rank) { return mesh.topology().is_local(rank); });
+      std::ranges::all_of(missing, [&](Rank rank) { return topology.is_local(rank); });
   const bool all_present = std::ranges::all_of(
       missing, [&](Rank rank) { return mesh.state_of(rank) == PeerState::kPresent; });
   const char* const state = !all_present ? ""
                             : all_local  ? " (alive, but absent)"
                                          : " (absent, or cut off)";
-  return {concat(opening, "Missing: ", name_ranks(missing), state, ". ", cycle,
-                 list_last_calls(activities)),
-          missing};
+  return {
+      concat(opening, "Missing: ", name_ranks(topology.job_ranks(missing)), state, ". ",
+             conclude(topology, calls, path, follow_waits(wait)), list_last_calls(topology, calls)),
+      missing};
 }
 
-void fail_timed_out(Mesh& mesh, const Stall& stall, const std::string& setting) {
-  const Explanation why = explain(mesh, stall);
-  blame(why.missing, HCCL_E_TIMEOUT, "rank ", mesh.topology().rank(), " timed out (", setting, ") ",
-        why.text);
+void fail_timed_out(Mesh& mesh, const Stall& stall, const JournalSlot& wait,
+                    const std::string& setting) {
+  const Explanation why = explain(mesh, stall, wait);
+  blame(why.missing, HCCL_E_TIMEOUT, "rank ", wait.activity.who.job_rank, " timed out (", setting,
+        ") ", why.text);
 }
 
 void fail_departed(Mesh& mesh, Rank peer, const Stall& stall) {
   mesh.throw_announcement();
+  const Topology& topology = mesh.topology();
   const PeerState state = mesh.state_of(peer);
   const char* const fate = state == PeerState::kDestroyed ? "destroyed its communicator"
                            : state == PeerState::kDead    ? "exited or was killed"
                                                           : "exited, was killed or was cut off";
-  blame({peer}, HCCL_E_REMOTE, "rank ", peer, " ", fate, " while rank ", mesh.topology().rank(),
-        " needed it in ", stall.call.describe_numbered(), ". Its last call, as process ",
-        mesh.topology().member(peer).pid, ": ",
+  blame({peer}, HCCL_E_REMOTE, "rank ", topology.job_rank(peer), " ", fate, " while rank ",
+        topology.job_rank(topology.rank()), " needed it in ", stall.call.describe_numbered(),
+        ". Its last call, as process ", topology.member(peer).pid, ": ",
         Signature::from(mesh.status(peer).last_call).describe_numbered());
 }
 
 bool is_first_waiter(Mesh& mesh) {
-  for (Rank rank = 0; rank < mesh.topology().rank(); ++rank) {
-    if (mesh.status(rank).waiting_for != kNoRank) return false;
-  }
-  return true;
+  return std::ranges::none_of(mesh.topology().ranks_here(), [&](Rank rank) {
+    return rank < mesh.topology().rank() && mesh.status(rank).waiting_for != kNoRank;
+  });
 }
 
 }  // namespace hccl4py::engine

@@ -3,23 +3,29 @@
 
 #include <string>
 
+#include "diagnostics/journal.h"
 #include "diagnostics/stall.h"
 #include "transport/mesh.h"
 
 namespace hccl4py::engine {
 
+// Tells the journal, for a stall that has an awaited rank.
+void note_wait(Mesh& mesh, const Stall& stall, Duration waited, JournalSlot& slot);
+
 struct Explanation {
-  // Continues "rank 0 timed out ": the call, who is missing, any deadlock, and each rank's last
+  // Continues "rank 0 timed out ": the call, who is missing, the root cause, and each rank's last
   // call.
   std::string text;
   std::vector<Rank> missing;
 };
-Explanation explain(Mesh& mesh, const Stall& stall);
+// `wait` is the slot that has just been told of the stall.
+Explanation explain(Mesh& mesh, const Stall& stall, const JournalSlot& wait);
 
-[[noreturn]] void fail_timed_out(Mesh& mesh, const Stall& stall, const std::string& setting);
+[[noreturn]] void fail_timed_out(Mesh& mesh, const Stall& stall, const JournalSlot& wait,
+                                 const std::string& setting);
 [[noreturn]] void fail_departed(Mesh& mesh, Rank peer, const Stall& stall);
 
-// Whether no lower rank is waiting too, so that a warning is printed once.
+// Whether no lower rank of this machine is waiting too, so that a warning is printed once there.
 bool is_first_waiter(Mesh& mesh);
 
 // The rank at the end of the waits, as far as the awaited one has said.

@@ -152,7 +152,7 @@ bool Schedule::gather(const Step& step, Chunk chunk) {
       awaited_ = source;
       return false;
     }
-    call_->check_against(self_, source, message->header);
+    call_->check_against(mesh_.topology(), source, message->header);
     const bool needs_address = step.reduces || !step.targets.empty();
     if (message->bytes != chunk.bytes * (step.takes_wide && gathered_ == 0 ? 2 : 1) ||
         (message->data == nullptr && needs_address)) {
@@ -229,7 +229,7 @@ void Schedule::inspect_opening(Stall& stall) {
     if (const Message* const message = link(peer).peek()) {
       // Nobody can be a call ahead of an opening, except a leader at the top.
       if (Signature::from(message->header).number == call_->signature.number)
-        call_->check_against(self_, peer, message->header);
+        call_->check_against(mesh_.topology(), peer, message->header);
     } else if (!topology.is_local(peer) && !has_heard_in_opening(peer)) {
       note(peer);
     }
@@ -262,7 +262,7 @@ void Schedule::inspect_rounds(Stall& stall) {
   for (const Rank peer : plan_.peers()) {
     const size_t backlog = link(peer).backlog();
     if (owed[peer] != 0 && backlog != 0)
-      call_->check_against(self_, peer, link(peer).peek()->header);
+      call_->check_against(mesh_.topology(), peer, link(peer).peek()->header);
     if (owed[peer] > backlog || peer == awaited_) stall.needed.push_back(peer);
     if (!heard[peer] && backlog == 0) stall.unheard.push_back(peer);
   }

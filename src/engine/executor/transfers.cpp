@@ -63,7 +63,7 @@ class Transfers::Pass {
     if (!item.is_matched) {
       const Message* const message = ready.peek();
       if (message == nullptr) return false;
-      transfer.check_against(self_, message->header);
+      transfer.check_against(mesh_.topology(), message->header);
       ready.pop();
       item.is_matched = moved_ = true;
     }
@@ -100,7 +100,7 @@ class Transfers::Pass {
     while (!item.is_matched || item.done_bytes < transfer.bytes) {
       const Message* const message = data.peek();
       if (message == nullptr) return false;
-      transfer.check_against(self_, message->header);
+      transfer.check_against(mesh_.topology(), message->header);
       const size_t bytes = next_bytes(item);
       if (message->bytes != bytes || message->data == nullptr) fail_corrupt(transfer.peer());
       if (!affords(bytes)) return false;
@@ -156,6 +156,12 @@ Progress Transfers::advance(Mesh& mesh, TransferOrder& order, size_t& budget_byt
   }
   if (all_done) return Progress::kDone;
   return any_done || pass.has_moved() ? Progress::kMoved : Progress::kStalled;
+}
+
+size_t Transfers::bytes() const {
+  size_t sum = 0;
+  for (const Item& item : items_) sum += item.transfer.bytes;
+  return sum;
 }
 
 Stall Transfers::inspect(Mesh& mesh, TransferOrder& order) const {

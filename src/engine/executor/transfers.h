@@ -49,6 +49,8 @@ class Transfers {
   void number(TransferOrder& order) noexcept;
   const Signature& first() const { return items_.front().transfer.signature; }
 
+  size_t bytes() const;
+
   Progress advance(Mesh& mesh, TransferOrder& order, size_t& budget_bytes);
   Rank awaited() const { return items_.size() == 1 ? items_.front().awaited : kNoRank; }
   Stall inspect(Mesh& mesh, TransferOrder& order) const;

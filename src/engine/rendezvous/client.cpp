@@ -202,7 +202,7 @@ void RendezvousClient::check() {
 }
 
 void RendezvousClient::abandon(const Error& error) {
-  send_all(socket_, Frame::of(as_seen_by_peers(error, name_)).encode());
+  send_all(socket_, Frame::of(as_seen_by_peers(error, name_, name_)).encode());
 }
 
 }  // namespace hccl4py::engine

@@ -5,7 +5,6 @@
 
 #include "rehearsal/rules.h"
 #include "rendezvous/interface.h"
-#include "transport/net/network_transport.h"
 
 namespace hccl4py::engine {
 namespace {
@@ -21,14 +20,10 @@ auto reporting_failure(RendezvousClient& client, const Body& body) {
   }
 }
 
-struct Meshed {
-  std::unique_ptr<Mesh> mesh;
-  NetworkTransport* remote;
-};
-
 // `client` is in a rendezvous of this machine's ranks, just after its first round.
-Meshed share_memory(RendezvousClient& client, const std::shared_ptr<Topology>& topology,
-                    const Membership& membership) {
+std::unique_ptr<Mesh> share_memory(RendezvousClient& client,
+                                   const std::shared_ptr<Topology>& topology,
+                                   const Membership& membership) {
   Descriptor file = client.take_file();
   if (!file) fail_protocol();
   const auto segment = std::make_shared<const Segment>(std::move(file), *topology);
@@ -39,15 +34,14 @@ Meshed share_memory(RendezvousClient& client, const std::shared_ptr<Topology>& t
         std::make_unique<NetworkTransport>(membership.network, membership.endpoint.token.words[0],
                                            *topology, membership.nodes, segment);
   }
-  Meshed meshed{nullptr, remote.get()};
-  meshed.mesh = std::make_unique<Mesh>(topology, segment, probes, std::move(remote));
-  const auto abilities = client.gather(meshed.mesh->reads_all_peers() ? "reads" : "", true);
+  auto mesh = std::make_unique<Mesh>(topology, segment, probes, std::move(remote));
+  const auto abilities = client.gather(mesh->reads_all_peers() ? "reads" : "", true);
   if (std::ranges::count(abilities, "") == 0) topology->allow_cross_memory();
-  return meshed;
+  return mesh;
 }
 
-Meshed connect_machine(const std::shared_ptr<Topology>& topology, const Membership& membership,
-                       const InitDeadline& deadline) {
+std::unique_ptr<Mesh> connect_machine(const std::shared_ptr<Topology>& topology,
+                                      const Membership& membership, const InitDeadline& deadline) {
   const auto ranks = topology->ranks_here();
   RendezvousClient client(
       membership.endpoint.derive(Digest().add("machine"), {ranks.begin(), ranks.end()}),
@@ -123,7 +117,7 @@ Connection connect(const Endpoint& endpoint, Rank size, Rank rank, const Member&
     Membership membership{endpoint,
                           std::make_shared<const std::vector<Member>>(std::move(members))};
     const auto topology = std::make_shared<Topology>(membership.roster, rank);
-    if (all_have_the_file) return {share_memory(client, topology, membership).mesh, membership};
+    if (all_have_the_file) return {share_memory(client, topology, membership), membership};
 
     if (topology->machine_count() > 1) {
       membership.network = open_network(client, *topology, endpoint.token);
@@ -134,10 +128,10 @@ Connection connect(const Endpoint& endpoint, Rank size, Rank rank, const Member&
       if (deadline.watch) deadline.watch();
       client.check();
     };
-    Meshed meshed = connect_machine(topology, membership, watchful);
-    if (meshed.remote != nullptr) await_hellos(*meshed.remote, rank, watchful);
+    std::unique_ptr<Mesh> mesh = connect_machine(topology, membership, watchful);
+    if (mesh->remote() != nullptr) await_hellos(*mesh->remote(), rank, watchful);
     client.gather("", true);
-    return {std::move(meshed.mesh), membership};
+    return {std::move(mesh), membership};
   });
 }
 
@@ -147,8 +141,7 @@ std::unique_ptr<Mesh> connect_sub(const Membership& membership, Rank rank, const
     return connect(membership.endpoint, static_cast<Rank>(membership.roster->size()), rank, self,
                    deadline)
         .mesh;
-  return connect_machine(std::make_shared<Topology>(membership.roster, rank), membership, deadline)
-      .mesh;
+  return connect_machine(std::make_shared<Topology>(membership.roster, rank), membership, deadline);
 }
 
 }  // namespace hccl4py::engine

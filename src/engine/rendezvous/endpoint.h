@@ -38,6 +38,7 @@ struct Endpoint {
   Endpoint derive(const Digest& purpose, std::vector<uint32_t> client_names) const {
     return {.place = Digest(place).add(purpose),
             .token = Digest(token).add(purpose),
+            .job = Digest(job).add(purpose),
             .names = std::move(client_names)};
   }
 };

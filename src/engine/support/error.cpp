@@ -83,11 +83,11 @@ Error current_error() {
   }
 }
 
-Error as_seen_by_peers(const Error& error, uint32_t rank) {
+Error as_seen_by_peers(const Error& error, uint32_t rank, uint32_t job_rank) {
   const HcclResult result = error.result();
   if (result == HCCL_E_PARA || result == HCCL_E_TIMEOUT || result == HCCL_E_REMOTE) return error;
   return {HCCL_E_REMOTE,
-          concat("rank ", rank, " gave up, as process ", getpid(), ": ", error.what()),
+          concat("rank ", job_rank, " gave up, as process ", getpid(), ": ", error.what()),
           {rank}};
 }
 

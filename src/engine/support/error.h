@@ -58,7 +58,7 @@ Error current_error();
 
 // A disagreement, a time-out and a lost peer are the same for every rank. Any other failure is the
 // rank's own, and is REMOTE to its peers.
-Error as_seen_by_peers(const Error& error, uint32_t rank);
+Error as_seen_by_peers(const Error& error, uint32_t rank, uint32_t job_rank);
 
 template <class... Parts>
 std::string concat(const Parts&... parts) {

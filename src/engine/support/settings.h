@@ -22,6 +22,7 @@ Limit exec_limit(int32_t configured);
 class StallWarning {
  public:
   StallWarning();
+  bool is_on() const { return next_ != Duration::zero(); }
   bool is_due(Duration waited);
   static void print(const std::string& text);
 

@@ -86,7 +86,7 @@ class Link {
 };
 
 [[noreturn]] inline void fail_corrupt(Rank peer) {
-  blame({peer}, HCCL_E_INTERNAL, "rank ", peer,
+  blame({peer}, HCCL_E_INTERNAL, "the communicator's rank ", peer,
         " sent a malformed message; its memory may be corrupt");
 }
 

@@ -3,7 +3,7 @@
 namespace hccl4py::engine {
 
 Mesh::Mesh(std::shared_ptr<const Topology> topology, const std::shared_ptr<const Segment>& segment,
-           std::span<const Probe> probes, std::unique_ptr<Transport> remote)
+           std::span<const Probe> probes, std::unique_ptr<NetworkTransport> remote)
     : topology_(std::move(topology)),
       local_(segment, *topology_, probes),
       remote_(std::move(remote)),

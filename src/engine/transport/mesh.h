@@ -4,6 +4,7 @@
 #include <memory>
 #include <vector>
 
+#include "transport/net/network_transport.h"
 #include "transport/sender.h"
 #include "transport/shm/shared_memory.h"
 
@@ -13,9 +14,12 @@ class Mesh {
  public:
   // `remote` is null when all ranks are on this machine.
   Mesh(std::shared_ptr<const Topology> topology, const std::shared_ptr<const Segment>& segment,
-       std::span<const Probe> probes, std::unique_ptr<Transport> remote);
+       std::span<const Probe> probes, std::unique_ptr<NetworkTransport> remote);
 
   const Topology& topology() const { return *topology_; }
+  const std::shared_ptr<const Segment>& segment() const { return local_.segment(); }
+  // Null when all ranks are on this machine.
+  NetworkTransport* remote() { return remote_.get(); }
   bool reads_all_peers() const { return local_.reads_all_peers(); }
   Link& link(Rank peer, Lane lane) { return links_[static_cast<size_t>(lane)][peer]; }
   Sender& sender(Lane lane) {
@@ -64,11 +68,13 @@ class Mesh {
 
   Links make_links(Lane lane);
   Sender make_sender(const std::shared_ptr<const Segment>& segment, Lane lane);
-  Transport& route(Rank peer) { return topology_->is_local(peer) ? local_ : *remote_; }
+  Transport& route(Rank peer) {
+    return topology_->is_local(peer) ? static_cast<Transport&>(local_) : *remote_;
+  }
 
   std::shared_ptr<const Topology> topology_;
   SharedMemoryTransport local_;
-  std::unique_ptr<Transport> remote_;
+  std::unique_ptr<NetworkTransport> remote_;
   std::array<Links, kLanes> links_;
   Sender collective_sender_;
   Sender transfer_sender_;

@@ -1,6 +1,7 @@
 // Who the ranks are and where they run. Every rank derives the same sizes from the same roster.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <memory>
 #include <optional>
@@ -45,6 +46,14 @@ class Topology {
   Rank rank() const { return rank_; }
   Rank size() const { return size_; }
   const Member& member(Rank rank) const { return (*roster_)[rank]; }
+
+  // Messages number the ranks as the job does.
+  uint32_t job_rank(Rank rank) const { return member(rank).job_rank; }
+  std::vector<uint32_t> job_ranks(std::span<const Rank> ranks) const {
+    std::vector<uint32_t> numbers(ranks.size());
+    std::ranges::transform(ranks, numbers.begin(), [this](Rank rank) { return job_rank(rank); });
+    return numbers;
+  }
 
   std::span<const Rank> everyone() const { return everyone_; }
   // Starting after this rank, so that the ranks do not all turn to the same peer first.

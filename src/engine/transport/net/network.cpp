@@ -30,6 +30,7 @@ Network::Network(Node self, size_t nodes, const Digest& token, const std::string
                  const SocketAddress& address)
     : self_(self),
       key_(Digest(token).add("network").words[0]),
+      port_(address),
       lost_(nodes),
       wire_(open_ucx_wire({interface.c_str(), address.get(), sizeof(Packet) + kLargestMessageBytes},
                           *this)) {
@@ -51,9 +52,23 @@ Network::~Network() {
   wire_.reset();
 }
 
+void Network::learn_addresses(const std::vector<std::string>& addresses) {
+  for (const std::string& address : addresses) {
+    ports_.push_back(address.substr(0, PresencePort::kAddressBytes));
+    addresses_.push_back(address.substr(ports_.back().size()));
+  }
+}
+
+bool Network::is_delivered() {
+  return std::ranges::all_of(wire_->delivering_sockets(), [&](int socket) {
+    return std::ranges::any_of(abandoned_,
+                               [&](Node node) { return leads_to(socket, ports_[node]); });
+  });
+}
+
 void Network::await_delivery() {
   try {
-    for (const Instant start = Clock::now(); !wire_->is_delivered(); wire_->progress()) {
+    for (const Instant start = Clock::now(); !is_delivered(); wire_->progress()) {
       const Duration waited = Clock::now() - start;
       if (waited > kLongestDelivery) {
         return StallWarning::print(
@@ -106,6 +121,14 @@ void Network::send(const std::shared_ptr<Channel>& channel, Node to, Packet pack
   if (!lost_[to]) connect(to);
   if (lost_[to]) return on_sent(sending.release());
   wire_->send(to, prefix, payload, sending.release());
+}
+
+void Network::send_note(const std::shared_ptr<Channel>& channel, uint64_t id, Node to,
+                        std::string_view note) {
+  Packet packet{};
+  packet.channel = id;
+  packet.kind = Packet::kNote;
+  send(channel, to, packet, std::as_bytes(std::span(note)));
 }
 
 void Network::progress(int most_turns) {
@@ -204,6 +227,14 @@ void Network::deliver(Channel& channel, const Packet& packet, std::span<const st
       break;
     case Packet::kHello:
       remote.has_said_hello = true;
+      break;
+    case Packet::kQuestion:
+      remote.has_asked = true;
+      break;
+    case Packet::kNote:
+      remote.note.assign(reinterpret_cast<const char*>(payload.data()), payload.size());
+      remote.note_came_at = Clock::now();
+      remote.has_been_asked = false;
       break;
     case Packet::kAck:
       break;

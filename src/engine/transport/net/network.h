@@ -15,6 +15,7 @@
 #include "support/digest.h"
 #include "support/process.h"
 #include "support/socket_address.h"
+#include "transport/net/presence.h"
 #include "transport/net/wire.h"
 #include "transport/transport.h"
 
@@ -28,7 +29,7 @@ inline constexpr size_t kWindow = 16;
 inline constexpr size_t kLargestMessageBytes = size_t{128} * 1024;
 
 struct Packet {
-  enum Kind : uint8_t { kMessage, kAck, kStatus, kFailure, kGoodbye, kHello };
+  enum Kind : uint8_t { kMessage, kAck, kStatus, kFailure, kGoodbye, kHello, kQuestion, kNote };
 
   uint64_t key;  // From the root info's token; a message without it is dropped.
   uint64_t channel;
@@ -68,6 +69,12 @@ struct Remote {
   Status status;
   bool has_left = false;
   bool has_said_hello = false;
+  // Outside the lanes, each node has one note, which its next replaces, and may ask for the
+  // other's.
+  std::string note;
+  Instant note_came_at;
+  bool has_asked = false;
+  bool has_been_asked = false;
 };
 
 struct Channel {
@@ -75,7 +82,7 @@ struct Channel {
   std::optional<Error> failure;
 };
 
-// All calls need mutex(), and so does every Channel.
+// All calls but probe need mutex(), and so does every Channel.
 class Network final : Wire::Listener {
  public:
   // Loads the UCX module, or fails with NOT_SUPPORT.
@@ -86,9 +93,12 @@ class Network final : Wire::Listener {
   ~Network();
 
   std::mutex& mutex() { return mutex_; }
-  std::string address() { return wire_->address(); }
+  std::string address() { return port_.address() + wire_->address(); }
   // A connection is made by the first message to a node.
-  void learn_addresses(std::vector<std::string> addresses) { addresses_ = std::move(addresses); }
+  void learn_addresses(const std::vector<std::string>& addresses);
+  Presence probe(Node node, Duration patience) const {
+    return probe_presence(ports_[node], patience);
+  }
 
   // Messages for a channel that this node has not opened yet are kept for it.
   std::shared_ptr<Channel> channel(uint64_t id);
@@ -99,13 +109,16 @@ class Network final : Wire::Listener {
   void send(const std::shared_ptr<Channel>& channel, Node to, Packet packet,
             std::span<const std::byte> payload, std::shared_ptr<const void> owner = nullptr,
             std::vector<std::byte> buffer = {});
+  void send_note(const std::shared_ptr<Channel>& channel, uint64_t id, Node to,
+                 std::string_view note);
   // Each turn is a system call, and the last one usually finds nothing.
   void progress(int most_turns = 8);
   // Sees what is unsent on its way, though nobody may call progress again.
   void finish_sending();
   // Closing a connection can discard what is still on its way. If there is any such thing now, the
   // destructor will wait for it.
-  void deliver_before_closing() { must_deliver_ = must_deliver_ || !wire_->is_delivered(); }
+  void deliver_before_closing() { must_deliver_ = must_deliver_ || !is_delivered(); }
+  void abandon_machine_of(Node node) { abandoned_.insert(node); }
   int arm() {
     is_armed_ = true;
     return wire_->arm();
@@ -127,13 +140,17 @@ class Network final : Wire::Listener {
   void on_sent(void* cookie) noexcept override;
   void on_lost(Node node) noexcept override { lost_[node] = true; }
   void connect(Node node);
+  bool is_delivered();
   void await_delivery();
   void deliver(Channel& channel, const Packet& packet, std::span<const std::byte> payload);
 
   std::mutex mutex_;
   Node self_;
   uint64_t key_;
+  PresencePort port_;
+  std::vector<std::string> ports_;
   std::vector<bool> lost_;
+  std::unordered_set<Node> abandoned_;
   std::vector<std::string> addresses_;  // Emptied for each node that has been connected.
   std::vector<std::pair<uint64_t, Node>> unanswered_;  // Hellos on channels that have been closed.
   std::unordered_map<uint64_t, std::shared_ptr<Channel>> channels_;

@@ -219,6 +219,26 @@ Link& NetworkTransport::link(Rank peer, Lane lane) {
   return *queues[static_cast<size_t>(lane)];
 }
 
+std::string NetworkTransport::ask(Rank peer, Instant since) {
+  const std::lock_guard lock(network_->mutex());
+  Remote& remote = channel_->remotes[nodes_[peer]];
+  if (!remote.has_left && !std::exchange(remote.has_been_asked, true)) {
+    Packet question = make_packet(Packet::kQuestion);
+    question.channel = channel_id_;
+    network_->send(channel_, nodes_[peer], question, {});
+  }
+  return remote.note_came_at > since ? remote.note : "";
+}
+
+void NetworkTransport::answer(std::string_view bytes) {
+  const std::lock_guard lock(network_->mutex());
+  network_->progress();
+  for (auto& [node, remote] : channel_->remotes) {
+    if (std::exchange(remote.has_asked, false) && !remote.has_left)
+      network_->send_note(channel_, channel_id_, node, bytes);
+  }
+}
+
 void NetworkTransport::poll() {
   const std::lock_guard lock(network_->mutex());
   network_->progress(1);

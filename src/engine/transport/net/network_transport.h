@@ -21,6 +21,12 @@ class NetworkTransport final : public Transport {
   void greet();
   std::vector<Rank> unreached();
 
+  // A stalled rank asks the one that it waits for whom that waits for in turn. Returns its latest
+  // answer, if that came after `since`. Only one question is ever under way.
+  std::string ask(Rank peer, Instant since);
+  // To all who have asked.
+  void answer(std::string_view bytes);
+
   Link& link(Rank peer, Lane lane) override;
   void poll() override;
   void flush() override {}

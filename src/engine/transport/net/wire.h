@@ -48,9 +48,9 @@ class Wire {
   virtual bool progress() = 0;
   // A descriptor that becomes readable when there is progress to make, or -1 if there is some now.
   virtual int arm() = 0;
-  // Whether the other machines have received all that has been sent, as far as that can be known
-  // without their processes' help.
-  virtual bool is_delivered() = 0;
+  // Those on which something has been sent that the other machine has not received, as far as that
+  // can be known without its process's help.
+  virtual std::vector<int> delivering_sockets() = 0;
   // The sockets of the connections made so far.
   virtual std::vector<int> sockets() = 0;
 };

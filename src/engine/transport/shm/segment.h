@@ -60,15 +60,21 @@ struct Record {
   std::atomic<uint32_t> collectives;
   std::atomic<uint32_t> culprit_plus_one;
 
+  // The last view that it has acknowledged; see recovery/survivors.h. Sequentially consistent.
+  std::atomic<uint64_t> view;
+
   // Written once, before this local rank competes for SegmentHeader::first_failed_plus_one.
   alignas(kApart) uint32_t failure_code;
   uint32_t failure_bytes;
   std::array<char, Error::kMostEncodedBytes> failure;
 };
 
+// The only fields with several writers.
 struct SegmentHeader {
-  // The one field with several writers: a compare-and-swap from zero; release/acquire.
-  std::atomic<uint32_t> first_failed_plus_one;
+  std::atomic<uint32_t> first_failed_plus_one;  // A compare-and-swap from zero; release/acquire.
+  // The machine's view of the survivors. Both only grow; sequentially consistent.
+  std::atomic<uint64_t> round;
+  std::array<std::atomic<uint64_t>, kMaxRanks / 64> excluded;
 };
 
 class Segment {

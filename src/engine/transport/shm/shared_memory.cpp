@@ -312,10 +312,10 @@ Error SharedMemoryTransport::read_failure(size_t local_rank) const {
 void SharedMemoryTransport::fail_withdrawn(const Peer& peer) {
   const PeerState found = state_of(peer.rank);
   throw_if(announcement());
-  blame({peer.rank}, HCCL_E_REMOTE, "rank ", peer.rank,
+  blame({peer.rank}, HCCL_E_REMOTE, "rank ", topology_.job_rank(peer.rank),
         found == PeerState::kDestroyed ? " destroyed its communicator"
                                        : " died, or freed its buffer,",
-        " while rank ", topology_.rank(), " was reading from its process ",
+        " while rank ", topology_.job_rank(topology_.rank()), " was reading from its process ",
         topology_.member(peer.rank).pid);
 }
 

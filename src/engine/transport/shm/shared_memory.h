@@ -21,6 +21,7 @@ class SharedMemoryTransport final : public Transport {
                         std::span<const Probe> probes);
   ~SharedMemoryTransport() override;
 
+  const std::shared_ptr<const Segment>& segment() const { return segment_; }
   bool reads_all_peers() const { return reads_all_peers_; }
 
   Link& link(Rank rank, Lane lane) override;

@@ -1,0 +1,26 @@
+"""Ranks and names, as messages show them."""
+
+from __future__ import annotations
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+_MOST_RANKS_SHOWN = 16
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    """Return "rank 3", or "ranks 1, 2, 5". A long list is cut short."""
+    more = len(ranks) - _MOST_RANKS_SHOWN
+    shown = ", ".join(map(str, ranks[:_MOST_RANKS_SHOWN])) + f" and {more} more" * (more > 0)
+    return f"rank{'s' * (len(ranks) != 1)} {shown}"
+
+
+def printable(text: str) -> str:
+    """Return a user's text, safe for one line of a terminal."""
+    return "".join(character if character.isprintable() else "?" for character in text)
+
+
+def quoted(name: str) -> str:
+    """Return a user's name for something, as the engine shows it."""
+    return f'"{printable(name)}"'

@@ -1,0 +1,248 @@
+#include "recovery/shrink.h"
+
+#include <thread>
+
+#include "communicator/creation.h"
+#include "communicator/operation.h"
+#include "recovery/survivors.h"
+#include "rehearsal/chip.h"
+#include "runtime/stream.h"
+
+namespace hccl4py::engine {
+namespace {
+
+// For a rank that a time-out has named, and for a dying process to close its port.
+constexpr Duration kGrace = 400ms;
+
+// Time in which this process ran. One that was stopped must not find the others late.
+class Stopwatch {
+ public:
+  Duration read() {
+    const Instant now = Clock::now();
+    return total_ += std::min<Duration>(now - std::exchange(last_, now), 300ms);
+  }
+
+ private:
+  Instant last_ = Clock::now();
+  Duration total_{};
+};
+
+class Shrinking {
+ public:
+  Shrinking(Communicator& failed, const Limit& patience, const std::function<void()>& watch)
+      : failed_(failed),
+        ancestry_(failed.ancestry()),
+        survivors_(*ancestry_.survivors),
+        topology_(survivors_.topology()),
+        patience_(patience),
+        watch_(watch),
+        warning_(failed.identity().config.warning) {
+    if (const auto cause = failed.failure(); cause && cause->result() == HCCL_E_TIMEOUT) {
+      for (const Rank peer : cause->peers()) {
+        if (peer < failed.size()) blamed_.set(ancestry_.ranks[peer]);
+      }
+    }
+  }
+
+  Ref<Communicator> run() {
+    try {
+      for (uint64_t round = ancestry_.round + 1;; round = view_.round + 1) {
+        survivors_.enter(round);
+        agree();
+        if (Ref<Communicator> made = try_to_connect()) {
+          survivors_.abandon_machines(view_);
+          return made;
+        }
+      }
+    } catch (const std::exception&) {
+      survivors_.withdraw();
+      throw;
+    }
+  }
+
+ private:
+  // Of the ranks that view_ keeps.
+  struct Roll {
+    std::vector<Rank> absent;  // They have not acknowledged it.
+    View next;                 // Without those that are to go.
+  };
+
+  std::string who() const {
+    return concat("rank ", topology_.job_rank(topology_.rank()), " of ", failed_.describe());
+  }
+
+  // Returns whether the view has changed.
+  bool look() {
+    if (watch_) watch_();
+    // Read first: a rank that has come, and gone on, has said so before it left.
+    departed_.reset();
+    for (const Rank rank : failed_.departed()) departed_.set(ancestry_.ranks[rank]);
+    const View before = std::exchange(view_, survivors_.exchange());
+    if (view_.excluded[topology_.rank()]) {
+      fail(HCCL_E_UNAVAIL, who(),
+           " is out: it was absent for too long, and the others have shrunk the job without it");
+    }
+    return before != view_;
+  }
+
+  Roll call_roll(Duration waited) {
+    Roll roll{{}, view_};
+    for (const Rank rank : survivors_.members_of(view_)) {
+      const bool is_absent = !survivors_.has_acknowledged(rank, view_);
+      const bool has_come = survivors_.round_of(rank) > ancestry_.round;
+      const bool is_late = (patience_.duration && waited > *patience_.duration) ||
+                           (!has_come && blamed_[rank] && waited > kGrace);
+      if (is_absent) roll.absent.push_back(rank);
+      if (survivors_.is_dead(rank) || (!has_come && departed_[rank]) || (is_absent && is_late))
+        roll.next.excluded.set(rank);
+    }
+    return roll;
+  }
+
+  // A time-out names one or two ranks of a machine that has been cut off.
+  void blame_silent_machines() {
+    for (size_t machine = 0; machine < topology_.machine_count(); ++machine) {
+      const auto ranks = topology_.ranks_on(machine);
+      const auto has_come = [&](Rank rank) { return survivors_.round_of(rank) > ancestry_.round; };
+      const auto is_kept = [&](Rank rank) { return !view_.excluded[rank]; };
+      if (std::ranges::any_of(ranks, is_kept) && std::ranges::none_of(ranks, has_come) &&
+          survivors_.is_cut_off(ranks[0])) {
+        for (const Rank rank : ranks) blamed_.set(rank);
+      }
+    }
+  }
+
+  void agree() {
+    std::optional<Duration> quorum_lost_at;
+    for (bool has_probed = blamed_.none();;) {
+      look();
+      survivors_.acknowledge(view_);
+      const Duration waited = stopwatch_.read() - round_began_;
+      if (waited > kGrace / 2 && !std::exchange(has_probed, true)) blame_silent_machines();
+      const Roll roll = call_roll(waited);
+      // A minority excludes nobody, which would spread once the network had healed.
+      if (!survivors_.is_quorum(roll.next)) {
+        quorum_lost_at = quorum_lost_at.value_or(waited);
+        if (waited - *quorum_lost_at > kGrace) fail_without_quorum(roll.next);
+      } else if (roll.next != view_) {
+        survivors_.exclude(roll.next.excluded);
+        restart_patience(waited);
+        continue;
+      } else if (roll.absent.empty()) {
+        return;
+      }
+      if (warning_.is_due(waited) && !roll.absent.empty()) {
+        StallWarning::print(concat(who(), " has waited ", whole_seconds(waited),
+                                   " s in shrink for ",
+                                   name_ranks(topology_.job_ranks(roll.absent))));
+      }
+      std::this_thread::sleep_for(std::clamp<Duration>(waited / 16, 200us, 20ms));
+    }
+  }
+
+  // The others need time to acknowledge the new view.
+  void restart_patience(Duration waited) {
+    if (patience_.duration && waited + kGrace > *patience_.duration)
+      round_began_ = stopwatch_.read();
+  }
+
+  [[noreturn]] void fail_without_quorum(const View& view) const {
+    fail(HCCL_E_NETWORK, who(), " cannot shrink it: only ",
+         name_ranks(topology_.job_ranks(survivors_.members_of(view))),
+         " can be reached, on machines that had no majority of the ranks, and the others may be "
+         "going on");
+  }
+
+  // Whether there is no point in waiting any longer for the members of the agreed view.
+  bool is_outdated() {
+    const auto is_dead = [&](Rank rank) { return survivors_.is_dead(rank); };
+    return look() || std::ranges::any_of(survivors_.members_of(view_), is_dead) ||
+           (patience_.duration && stopwatch_.read() - round_began_ > *patience_.duration);
+  }
+
+  // Null if the ranks must agree anew. view_ is then still the one that was tried.
+  Ref<Communicator> try_to_connect() {
+    const View agreed = view_;
+    round_began_ = stopwatch_.read();
+    Ref<Communicator> made;
+    try {
+      made = connect(agreed);
+      confirm(made);
+    } catch (const Error& error) {
+      if (made) {
+        made->give_up({HCCL_E_UNAVAIL, "it is shrinking the communicator again"});
+        destroy(std::exchange(made, {}));
+      }
+      if (error.result() != HCCL_E_REMOTE) throw;
+      round_began_ = stopwatch_.read();
+    }
+    view_ = agreed;
+    return made;
+  }
+
+  Ref<Communicator> connect(const View& view) {
+    Ancestry ancestry{ancestry_.survivors, view.round, survivors_.members_of(view)};
+    Identity identity = failed_.identity();
+    identity.size = static_cast<Rank>(ancestry.ranks.size());
+    identity.rank = static_cast<Rank>(std::ranges::find(ancestry.ranks, topology_.rank()) -
+                                      ancestry.ranks.begin());
+    Membership membership = survivors_.membership_of(view);
+    const auto watch = [&] {
+      if (is_outdated()) fail(HCCL_E_REMOTE, "the survivors have changed");
+    };
+    std::unique_ptr<Mesh> mesh =
+        connect_sub(membership, identity.rank, topology_.member(topology_.rank()),
+                    {.limit = {}, .watch = watch});
+    return HandleTable<Communicator>::instance().insert(std::make_unique<Communicator>(
+        std::move(identity), Connection{std::move(mesh), std::move(membership)},
+        std::move(ancestry)));
+  }
+
+  // Afterwards, every member is known to have agreed and connected.
+  void confirm(const Ref<Communicator>& made) {
+    struct OwnedStream {
+      Ref<Stream> stream;
+      ~OwnedStream() { destroy_stream(stream); }
+    } const owned{create_stream(made->identity().device)};
+    Collective barrier;
+    barrier.signature.kind = Operator::kBarrier;
+    owned.stream->enqueue(std::make_unique<CollectiveOperation>(made, std::move(barrier)));
+    // A rank that has passed the barrier may have moved on, while its message is still on its way.
+    for (bool is_last = false; !owned.stream->wait(1, 30ms); is_last = is_outdated()) {
+      if (is_last) fail(HCCL_E_REMOTE, "the survivors have changed");
+    }
+    try {
+      owned.stream->synchronize(std::nullopt);
+    } catch (const Error& error) {
+      fail(HCCL_E_REMOTE, error.what());
+    }
+  }
+
+  Communicator& failed_;
+  const Ancestry ancestry_;
+  Survivors& survivors_;
+  const Topology& topology_;
+  const Limit& patience_;
+  const std::function<void()>& watch_;
+  StallWarning warning_;
+  View view_;
+  std::bitset<kMaxRanks> blamed_;
+  std::bitset<kMaxRanks> departed_;  // They have left the failed communicator.
+  Stopwatch stopwatch_;
+  Duration round_began_{};
+};
+
+}  // namespace
+
+Ref<Communicator> shrink(Communicator& failed, const Limit& patience,
+                         const std::function<void()>& watch) {
+  if (rehearsing()) {
+    fail(HCCL_E_NOT_SUPPORT,
+         "HCCL cannot shrink a communicator, and so rehearsal does not; restart the job");
+  }
+  Shrinking shrinking(failed, patience, watch);
+  failed.give_up({HCCL_E_UNAVAIL, "it is shrinking the communicator"});
+  return shrinking.run();
+}
+
+}  // namespace hccl4py::engine
