@@ -12,16 +12,18 @@ INSTALL := pip install --quiet --no-build-isolation --no-deps -Cbuild-dir=$(BUIL
 
 # Those that give the binding and the network code the most to get wrong.
 SANITIZED_TESTS := $(addprefix tests/test_,arrays.py work.py ordering.py waiting.py random_programs.py \
-	torch.py machines.py) -k 'not operator_suite and not torchrun'
+	torch.py machines.py shrink.py) -k 'not operator_suite and not torchrun and not launcher'
 
-.PHONY: demo test newest-ucx lint format sanitize bench release-check clean
+.PHONY: demo prepare test newest-ucx lint format sanitize bench release-check clean
 
 demo: $(VENV)/.demo
 	hccl4py run -n 4 examples/hello.py
 
+prepare: $(VENV)/.tested $(VENV)/.group-lint build/torch_npu
+
 test: $(VENV)/.tested build/torch_npu
 	$(BUILD)/tests/cpp/engine_tests --gtest_brief=1
-	pytest -q
+	pytest -q -n 2
 
 newest-ucx: $(VENV)/.tested
 	tools/newest-ucx

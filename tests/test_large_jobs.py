@@ -144,14 +144,14 @@ def test_a_rank_names_one_that_is_absent_on_another_machine(hosts, absent):
 
 
 def connections():
-    """Return the number of this process's established TCP connections."""
+    """Return this process's established TCP connections."""
     rows = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()[1:]]
     established = {f"socket:[{row[9]}]" for row in rows if row[3] == "01"}
-    count = 0
+    own = set()
     for descriptor in Path("/proc/self/fd").iterdir():
         with contextlib.suppress(FileNotFoundError):
-            count += os.readlink(descriptor) in established
-    return count
+            own.add(os.readlink(descriptor))
+    return own & established
 
 
 def half_of_66_ranks():
@@ -159,7 +159,7 @@ def half_of_66_ranks():
     with hccl4py.init() as pair:
         root_info = pair.broadcast_object(hccl4py.get_root_info() if pair.rank == 0 else None)
         host, before, counts = pair.rank, connections(), []
-        step = threading.Barrier(33, lambda: counts.append(connections() - before))
+        step = threading.Barrier(33, lambda: counts.append(len(connections() - before)))
 
         def body(local_rank):
             with hccl4py.Communicator(66, root_info, 33 * host + local_rank, device=0) as comm:
