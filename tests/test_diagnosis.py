@@ -156,9 +156,8 @@ def test_a_warning_status_and_the_trace_name_a_cycle(tmp_path):
             rank.signal(signal.SIGSTOP)
     assert (cause["ranks"], cause["is_cycle"]) == ([0, 1, 3, 2], True)
     (warning,) = log.read_text().splitlines()
-    assert warning.startswith(
-        f'hccl4py: rank 0 of communicator "row" (ranks 0, 1) is stuck. {CYCLE}'
-    )
+    assert warning.startswith('hccl4py: rank 0 of communicator "row" (ranks 0, 1) is stuck')
+    assert CYCLE in warning
     summary = output_of(*COMMAND, "trace", tmp_path)
     assert 'Deadlock, a cycle of 4 ranks: rank 0 waited in barrier on "row" for rank 1' in summary
 
@@ -239,3 +238,18 @@ def test_a_stopped_waiter_on_another_machine_does_not_silence_the_warnings(hosts
         ranks[0].signal(signal.SIGSTOP)
         ranks[1].say()
         eventually(lambda: "rank 1 of" in log.read_text(), PATIENCE)
+
+
+def wait_for_two():
+    comm = hccl4py.init(config=hccl4py.config_init(hcclExecTimeOut=2))
+    if comm.rank:
+        listen()
+    comm.recv(floats(1), 1, async_op=True)
+    time.sleep(0.5)
+    return failure_of(comm.recv, floats(1), 2)
+
+
+def test_the_root_cause_is_that_of_the_call_that_timed_out():
+    with job(3, wait_for_two, **NEVER) as ranks:
+        error = ranks[0].result()
+    assert_error(error, TIMEOUT, f"Root cause: rank {error.peers[0]} ")

@@ -214,3 +214,33 @@ def test_a_split_notices_a_member_that_dies_on_its_way():
         for error, survivors in (ranks[0].result(), ranks[2].result()):
             assert_error(error, HcclResult.HCCL_E_REMOTE, "rank 1 left")
             assert survivors == (0, 2)
+
+
+def wait_for_a_sleeper_elsewhere():
+    """Rank 0's time-out names rank 1 too, whose own comes much later."""
+    rank = int(os.environ["RANK"])
+    world = hccl4py.init(config=hccl4py.config_init(hcclExecTimeOut=(2, 4, 0)[rank]))
+    pair = world.split(rank > 0)
+    if rank == 2:
+        listen()
+    failure_of((pair if rank else world).barrier)
+    return world.shrink().ranks
+
+
+def test_a_rank_that_only_waits_for_the_stalled_one_stays():
+    with job(3, wait_for_a_sleeper_elsewhere, **NEVER) as ranks:
+        assert [rank.result() for rank in ranks[:2]] == [(0, 1)] * 2
+
+
+def shrink_without_rank_5():
+    comm = hccl4py.init()
+    comm.barrier()
+    comm._set_timeout(2)
+    if comm.rank == 5:
+        listen()
+    return comm.shrink().ranks
+
+
+def test_running_out_of_patience_with_one_rank_costs_no_other():
+    with job(6, shrink_without_rank_5, **NEVER) as ranks:
+        assert [rank.result() for rank in ranks[:5]] == [(0, 1, 2, 3, 4)] * 5

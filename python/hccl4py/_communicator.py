@@ -229,8 +229,9 @@ class Communicator(_core.Communicator):
 
         Each survivor calls it, usually after an HcclError. Ranks that have died are left out, and
         so are those that a time-out has named, unless they come at once. Any other rank gets
-        `timeout`, or else HCCL_CONNECT_TIMEOUT, to come. The name, device, time-out and config
-        carry over, and `ranks` says who is left.
+        this communicator's `timeout`, or else HCCL_CONNECT_TIMEOUT, to come. The name, device,
+        time-out and config carry over, and `ranks` says who is left. If it raises, on Ctrl-C too,
+        this rank has left the job.
 
         Raises HcclError: UNAVAIL in a rank that has been left out, NETWORK on the smaller side of a
         cut network, and NOT_SUPPORT on a chip or in rehearsal.

@@ -27,7 +27,7 @@ namespace hccl4py {
 
 struct TraceRecord {
   static constexpr uint32_t kNobody = UINT32_MAX;
-  enum Kind : uint8_t { kCollective = 1, kTransfer, kLaunch, kSynchronise };
+  enum Kind : uint8_t { kNone, kCollective, kTransfer, kLaunch, kSynchronise };
   enum Outcome : uint8_t { kUnfinished, kDone, kFailed };
 
   uint64_t begin_ns = 0;
@@ -40,7 +40,7 @@ struct TraceRecord {
   uint32_t rank = kNobody;  // These three are the job's.
   uint32_t peer = kNobody;
   uint32_t awaited = kNobody;
-  Kind kind{};
+  Kind kind = kNone;
   Outcome outcome = kUnfinished;
   std::array<uint8_t, 6> reserved{};
 };
@@ -80,10 +80,10 @@ class TraceFile {
   uint64_t now_ns() const { return nanoseconds<std::chrono::steady_clock>() + epoch_ns_; }
 
   // Its offset; once the text is full, that of an empty entry.
-  uint32_t intern(const std::string& entry) {
+  uint32_t intern(const std::string& entry, size_t spare_bytes = 0) {
     const std::lock_guard lock(mutex_);
     if (const auto known = offsets_.find(entry); known != offsets_.end()) return known->second;
-    if (entry.size() >= kTextBytes - text_used_) return 0;
+    if (entry.size() + spare_bytes >= kTextBytes - text_used_) return 0;
     entry.copy(&contents_->text[text_used_], entry.size());
     return offsets_[entry] =
                std::exchange(text_used_, text_used_ + static_cast<uint32_t>(entry.size()) + 1);
@@ -93,7 +93,7 @@ class TraceFile {
                                std::span<const uint32_t> job_ranks) {
     std::string entry = name + '\0' + identity + '\0';
     for (const uint32_t rank : job_ranks) entry += std::to_string(rank) + ' ';
-    return intern(entry);
+    return intern(entry, 4096);  // The names of calls are few, and must always fit.
   }
 
   // Returns its place, for rewriting it.

@@ -101,6 +101,7 @@ def _doing(rank: Rank) -> str:
     return {
         "waiting": f"has waited {seconds} for {awaited} in {what}",
         "queued": f"has queued {what}, which has needed {awaited} for {seconds}",
+        "shrinking": "is in shrink(), where it waits for the other survivors",
         "moving": f"is in {what}",
         "stopped": f"is stopped; its last call began {seconds} ago: {what}",
     }.get(rank["state"], f"is in no call; its last began {seconds} ago: {what}")

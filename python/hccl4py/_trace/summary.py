@@ -63,13 +63,15 @@ def _endings(calls: list[Call]) -> Iterator[str]:
             )
             yield f"Deadlock, a cycle of {len(ranks)} ranks: {', '.join(links)}."
         elif call := last.get(ranks[0]):
-            state = "was in no call after" if call.outcome == "done" else "never finished"
+            state = "was in no call after" if call.outcome == "done" else "had begun or queued"
             yield (
                 f"Stuck: {name_ranks(others)} waited for rank {call.rank} (pid {call.pid}), "
                 f"which {state} {_describe(call)}."
             )
         else:
             yield f"Stuck: {name_ranks(others)} waited for rank {ranks[0]}, which made no call."
+    if resumed := {call.rank for call in calls if call.outcome == "done" and call.begin > moment}:
+        yield f"Afterwards, {name_ranks(sorted(resumed))} went on."
 
 
 def _meetings(calls: list[Call]) -> list[list[Call]]:
@@ -105,7 +107,8 @@ def _delays(calls: list[Call]) -> Counter[int]:
                 continue
             begin, end, cause = call.begin, call.begin + delay, last.rank
             for their_begin, their_end, their_cause in recent[last.rank]:
-                if 2 * (min(end, their_end) - max(begin, their_begin)) > delay:
+                overlap = min(end, their_end) - max(begin, their_begin)
+                if 2 * overlap > delay and their_cause != call.rank:
                     cause = their_cause
             delays[cause] += delay
             recent[call.rank].append((begin, end, cause))
@@ -132,7 +135,7 @@ def _straggler(calls: list[Call]) -> Iterator[str]:
 def _costliest(calls: list[Call]) -> Iterator[str]:
     kinds: defaultdict[tuple[str, Communicator, int], list[Call]] = defaultdict(list)
     for call in calls:
-        kinds[call.name, call.communicator, call.size].append(call)
+        kinds[call.name, call.communicator, 0 if call.name == "split" else call.size].append(call)
     costs = {kind: sum(call.end - call.begin for call in each) for kind, each in kinds.items()}
     yield "Costliest calls, summed over the ranks:"
     yield f"{'time':>10} {'waiting':>8} {'calls':>7} {'size':>10}  call"

@@ -38,7 +38,7 @@ void end_latest() {
   latest.record.end_ns = chip_trace->now_ns();
   latest.record.outcome =
       std::uncaught_exceptions() == 0 ? TraceRecord::kDone : TraceRecord::kFailed;
-  if (latest.record.kind != TraceRecord::Kind{}) chip_trace->rewrite(latest.place, latest.record);
+  if (latest.record.kind != TraceRecord::kNone) chip_trace->rewrite(latest.place, latest.record);
 }
 
 }  // namespace

@@ -137,6 +137,7 @@ Ancestry Communicator::ancestry() {
   if (!mesh_ && !failure_) take_connection();
   if (!mesh_ || !membership_)
     fail(HCCL_E_UNAVAIL, describe(), " cannot be shrunk, since its ranks have not met");
+  journal_.slot().is_shrinking = 1;
   if (!ancestry_.survivors) {
     ancestry_ = {std::make_shared<Survivors>(*membership_, rank(), mesh_->segment()),
                  0,

@@ -108,15 +108,27 @@ Progress Operation::advance(size_t& budget_bytes) {
 }
 
 void Operation::watchdog(Instant now, bool is_awaited) {
-  std::optional<WaitChain> chain;
+  bool has_chain = false;
   guarded([&](Mesh& mesh) {
     is_awaited_ = is_awaited;
-    chain = watch(mesh, now);
+    has_chain = watch(mesh, now);
     return Progress::kStalled;
   });
-  if (!chain) return;
-  warn_of_cycle(*chain);
-  Communicator::pass_on(*chain);
+  if (!has_chain) return;
+  warn_of_cycle(chain_);
+  Communicator::pass_on(chain_);
+}
+
+// A rank that has just timed out and exited explains less than what it was doing until then.
+const WaitChain& Operation::renew_chain(Mesh& mesh, const Stall& stall, Duration waited) {
+  if (stall.awaited == kNoRank) return chain_;
+  JournalSlot wait = communicator_->journal_.slot();  // Which may tell of another call.
+  note_wait(mesh, stall, waited, wait);
+  WaitChain chain = follow_waits(wait);
+  const Activity& last = chain.activities().back();
+  if (last.state != Activity::kUnknown || last.who.is_local == 0 || chain_.activities().empty())
+    chain_ = std::move(chain);
+  return chain_;
 }
 
 // The journals are read one after another, so a cycle counts only once it has lasted. Its lowest
@@ -131,7 +143,8 @@ void Operation::warn_of_cycle(const WaitChain& chain) {
              communicator_->identity().config.warning.is_on()) {
     in_cycle_since_ = Instant::max();
     StallWarning::print(concat("rank ", communicator_->job_rank(), " of ",
-                               communicator_->describe(), " is stuck. ", chain.conclusion()));
+                               communicator_->describe(),
+                               " is stuck, unless another thread helps. ", chain.conclusion()));
   }
 }
 
@@ -139,13 +152,14 @@ void Operation::expire(Mesh& mesh, const std::string& setting) {
   Stall stall = inspect(mesh);
   stall.is_blocked = is_awaited_ = true;
   communicator_->reporter_ = this;
-  report(mesh, stall, has_moved_ ? Duration::zero() : Clock::now() - stalled_since_);
+  const Duration waited = has_moved_ ? Duration::zero() : Clock::now() - stalled_since_;
+  report(mesh, stall, waited);
   communicator_->reporter_ = nullptr;
-  fail_timed_out(mesh, stall, communicator_->journal_.slot(), setting);
+  fail_timed_out(mesh, stall, renew_chain(mesh, stall, waited), setting);
 }
 
-std::optional<WaitChain> Operation::watch(Mesh& mesh, Instant now) {
-  if (!has_begun_) return std::nullopt;
+bool Operation::watch(Mesh& mesh, Instant now) {
+  if (!has_begun_) return false;
   is_watched_ = !has_moved_;
   const Config& config = communicator_->identity().config;
   Stall stall = inspect(mesh);
@@ -162,23 +176,23 @@ std::optional<WaitChain> Operation::watch(Mesh& mesh, Instant now) {
   if (std::exchange(has_moved_, false) || turn_came_nearer) {
     stalled_since_ = now;
     next_chain_at_ = now + chain_interval();
+    chain_ = {};
     warning_ = config.warning;
   }
   const Duration waited = now - stalled_since_;
   report(mesh, stall, waited);
 
-  const JournalSlot& wait = communicator_->journal_.slot();
   if (config.exec_limit.duration && waited >= *config.exec_limit.duration &&
       !rehearsal::never_times_out(signature().kind))
-    fail_timed_out(mesh, stall, wait, config.exec_limit.setting);
+    fail_timed_out(mesh, stall, renew_chain(mesh, stall, waited), config.exec_limit.setting);
   if (warning_ && warning_->is_due(waited) && is_first_waiter(mesh)) {
     StallWarning::print(concat("rank ", communicator_->job_rank(), " of ",
                                communicator_->describe(), " has waited ", whole_seconds(waited),
-                               " s ", explain(mesh, stall, wait).text));
+                               " s ", explain(mesh, stall, renew_chain(mesh, stall, waited)).text));
   }
-  if (!is_awaited_ || communicator_->reporter_ != this || now < next_chain_at_) return std::nullopt;
+  if (!is_awaited_ || communicator_->reporter_ != this || now < next_chain_at_) return false;
   next_chain_at_ = now + chain_interval();
-  return follow_waits(wait);
+  return !renew_chain(mesh, stall, waited).activities().empty();
 }
 
 void Operation::confirm_departure(Mesh& mesh) {

@@ -43,8 +43,9 @@ class Operation : public Task {
   template <class Action>
   Progress guarded(const Action& action);
   void begin(Mesh& mesh);
-  // Returns the chain of its waits, if it is time to look at that.
-  std::optional<WaitChain> watch(Mesh& mesh, Instant now);
+  // Returns whether chain_ has had its regular renewal.
+  bool watch(Mesh& mesh, Instant now);
+  const WaitChain& renew_chain(Mesh& mesh, const Stall& stall, Duration waited);
   void warn_of_cycle(const WaitChain& chain);
   void confirm_departure(Mesh& mesh);
   void report(Mesh& mesh, const Stall& stall, Duration waited);
@@ -61,6 +62,7 @@ class Operation : public Task {
   uint64_t moves_seen_ = 0;     // The communicator's, at the watchdog's last visit.
   std::vector<Rank> departed_;  // Needed peers that the watchdog's last visit found gone.
   Instant stalled_since_;
+  WaitChain chain_;
   Instant next_chain_at_;
   Instant in_cycle_since_;  // Zero if it is in none; the end of time once that has been reported.
   std::optional<StallWarning> warning_;

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "diagnostics/journal_copy.h"
 #include "rehearsal/chip.h"
 
 namespace hccl4py::engine {
@@ -109,7 +108,7 @@ void note_wait(Mesh& mesh, const Stall& stall, Duration waited, JournalSlot& slo
   slot.wait_seen_at = now;
 }
 
-Explanation explain(Mesh& mesh, const Stall& stall, const JournalSlot& wait) {
+Explanation explain(Mesh& mesh, const Stall& stall, const WaitChain& chain) {
   const std::string opening = concat("in ", stall.call.describe_numbered(), ". ");
   if (stall.awaited == kNoRank)
     return {
@@ -133,17 +132,16 @@ Explanation explain(Mesh& mesh, const Stall& stall, const JournalSlot& wait) {
   const char* const state = !all_present ? ""
                             : all_local  ? " (alive, but absent)"
                                          : " (absent, or cut off)";
-  return {
-      concat(opening, "Missing: ", name_ranks(topology.job_ranks(missing)), state, ". ",
-             conclude(topology, calls, path, follow_waits(wait)), list_last_calls(topology, calls)),
-      missing};
+  return {concat(opening, "Missing: ", name_ranks(topology.job_ranks(missing)), state, ". ",
+                 conclude(topology, calls, path, chain), list_last_calls(topology, calls)),
+          missing};
 }
 
-void fail_timed_out(Mesh& mesh, const Stall& stall, const JournalSlot& wait,
+void fail_timed_out(Mesh& mesh, const Stall& stall, const WaitChain& chain,
                     const std::string& setting) {
-  const Explanation why = explain(mesh, stall, wait);
-  blame(why.missing, HCCL_E_TIMEOUT, "rank ", wait.activity.who.job_rank, " timed out (", setting,
-        ") ", why.text);
+  const Explanation why = explain(mesh, stall, chain);
+  blame(why.missing, HCCL_E_TIMEOUT, "rank ", mesh.topology().job_rank(mesh.topology().rank()),
+        " timed out (", setting, ") ", why.text);
 }
 
 void fail_departed(Mesh& mesh, Rank peer, const Stall& stall) {

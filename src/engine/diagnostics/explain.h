@@ -18,10 +18,9 @@ struct Explanation {
   std::string text;
   std::vector<Rank> missing;
 };
-// `wait` is the slot that has just been told of the stall.
-Explanation explain(Mesh& mesh, const Stall& stall, const JournalSlot& wait);
+Explanation explain(Mesh& mesh, const Stall& stall, const WaitChain& chain);
 
-[[noreturn]] void fail_timed_out(Mesh& mesh, const Stall& stall, const JournalSlot& wait,
+[[noreturn]] void fail_timed_out(Mesh& mesh, const Stall& stall, const WaitChain& chain,
                                  const std::string& setting);
 [[noreturn]] void fail_departed(Mesh& mesh, Rank peer, const Stall& stall);
 

@@ -45,6 +45,7 @@ struct alignas(4096) JournalSlot {
   uint64_t serial;  // From 1. It stays once the communicator is closed, for the ring's sake.
   uint32_t is_open;
   uint32_t has_failed;
+  uint32_t is_shrinking;
   uint32_t open_calls;
   RankSet members;  // The sets are of the job's ranks.
   RankSet elsewhere;

@@ -32,6 +32,10 @@ std::optional<JournalCopy> JournalCopy::of(int32_t pid) {
   std::error_code gone;
   for (fs::directory_iterator entry(descriptors, gone), end; entry != end; entry.increment(gone)) {
     if (fs::read_symlink(entry->path(), gone) != wanted) continue;
+    // One that it cannot write is another's, which it is reading.
+    if ((fs::symlink_status(entry->path(), gone).permissions() & fs::perms::owner_write) ==
+        fs::perms::none)
+      continue;
     if (JournalCopy copy(pid, entry->path()); copy.renew()) return copy;
   }
   return std::nullopt;
@@ -101,6 +105,11 @@ Activity JournalCopy::activity_of(const RankIdentity& who) const {
   activity.state = !is_running       ? Activity::kStopped
                    : is_in_call(who) ? Activity::kMoving
                                      : Activity::kIdle;
+  const auto is_shrinking = [&](const JournalSlot& slot) {
+    return slot.is_open != 0 && slot.is_shrinking != 0 && slot.activity.who.is(who);
+  };
+  if (is_running && std::ranges::any_of(slots_, is_shrinking))
+    activity.state = Activity::kShrinking;
   activity.awaited_job_rank = kNoRank;
   return activity;
 }

@@ -85,7 +85,8 @@ Json cause_of(const JournalSlot& wait) {
 }
 
 Json report(const Watched& process, const Watched::Rank& rank) {
-  constexpr std::array kStates{"waiting", "queued", "moving", "idle", "stopped", "unknown"};
+  constexpr std::array kStates{"waiting", "queued",    "moving", "idle",
+                               "stopped", "shrinking", "unknown"};
   const JournalCopy& journal = process.journal;
   const Activity activity = journal.activity_of(rank.who);
   const JournalSlot* const wait =

@@ -116,6 +116,8 @@ std::string describe(const Activity& activity) {
       return concat("is in no call; ", last);
     case Activity::kStopped:
       return concat("is stopped, by a signal or a debugger; of its calls, ", last);
+    case Activity::kShrinking:
+      return "is in shrink(), where it waits for the other survivors";
     default:
       return activity.who.is_local != 0
                  ? "has ended, or cannot be seen from here"

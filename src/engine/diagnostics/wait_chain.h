@@ -30,6 +30,7 @@ struct Activity {
     kMoving,
     kIdle,
     kStopped,
+    kShrinking,
     kUnknown,
   };
 

@@ -4,6 +4,7 @@
 
 #include "communicator/creation.h"
 #include "communicator/operation.h"
+#include "diagnostics/journal_copy.h"
 #include "recovery/survivors.h"
 #include "rehearsal/chip.h"
 #include "runtime/stream.h"
@@ -27,6 +28,13 @@ class Stopwatch {
   Duration total_{};
 };
 
+// A rank that is held up in another communicator is missing, but not at fault.
+bool is_waiting(const RankIdentity& who) {
+  const auto journal = who.is_local != 0 ? JournalCopy::of(who.pid) : std::nullopt;
+  return journal && journal->process() == who.process &&
+         journal->activity_of(who).state == Activity::kBlocked;
+}
+
 class Shrinking {
  public:
   Shrinking(Communicator& failed, const Limit& patience, const std::function<void()>& watch)
@@ -39,7 +47,8 @@ class Shrinking {
         warning_(failed.identity().config.warning) {
     if (const auto cause = failed.failure(); cause && cause->result() == HCCL_E_TIMEOUT) {
       for (const Rank peer : cause->peers()) {
-        if (peer < failed.size()) blamed_.set(ancestry_.ranks[peer]);
+        if (peer < failed.size() && !is_waiting(identify(failed.layout(), peer)))
+          blamed_.set(ancestry_.ranks[peer]);
       }
     }
   }
@@ -80,7 +89,8 @@ class Shrinking {
     const View before = std::exchange(view_, survivors_.exchange());
     if (view_.excluded[topology_.rank()]) {
       fail(HCCL_E_UNAVAIL, who(),
-           " is out: it was absent for too long, and the others have shrunk the job without it");
+           " is out: it was absent for too long, and the others have shrunk the job without it, so "
+           "it should exit");
     }
     return before != view_;
   }
@@ -113,20 +123,18 @@ class Shrinking {
   }
 
   void agree() {
-    std::optional<Duration> quorum_lost_at;
+    Duration quorum_seen_at{};
     for (bool has_probed = blamed_.none();;) {
-      look();
+      if (look()) restart_patience();
       survivors_.acknowledge(view_);
       const Duration waited = stopwatch_.read() - round_began_;
       if (waited > kGrace / 2 && !std::exchange(has_probed, true)) blame_silent_machines();
       const Roll roll = call_roll(waited);
       // A minority excludes nobody, which would spread once the network had healed.
       if (!survivors_.is_quorum(roll.next)) {
-        quorum_lost_at = quorum_lost_at.value_or(waited);
-        if (waited - *quorum_lost_at > kGrace) fail_without_quorum(roll.next);
-      } else if (roll.next != view_) {
+        if (waited - quorum_seen_at > kGrace) fail_without_quorum(roll.next);
+      } else if (quorum_seen_at = waited; roll.next != view_) {
         survivors_.exclude(roll.next.excluded);
-        restart_patience(waited);
         continue;
       } else if (roll.absent.empty()) {
         return;
@@ -136,14 +144,15 @@ class Shrinking {
                                    " s in shrink for ",
                                    name_ranks(topology_.job_ranks(roll.absent))));
       }
-      std::this_thread::sleep_for(std::clamp<Duration>(waited / 16, 200us, 20ms));
+      std::this_thread::sleep_for(std::max<Duration>(std::min<Duration>(waited / 16, 20ms),
+                                                     process_crowding().ranks_per_core * 200us));
     }
   }
 
   // The others need time to acknowledge the new view.
-  void restart_patience(Duration waited) {
-    if (patience_.duration && waited + kGrace > *patience_.duration)
-      round_began_ = stopwatch_.read();
+  void restart_patience() {
+    const Duration now = stopwatch_.read();
+    if (patience_.duration && now - round_began_ + kGrace > *patience_.duration) round_began_ = now;
   }
 
   [[noreturn]] void fail_without_quorum(const View& view) const {
@@ -170,6 +179,9 @@ class Shrinking {
       confirm(made);
     } catch (const Error& error) {
       if (made) {
+        // A rank that has passed the barrier must not take this one's leaving it for its end.
+        survivors_.enter(agreed.round + 1);
+        survivors_.acknowledge(survivors_.exchange());
         made->give_up({HCCL_E_UNAVAIL, "it is shrinking the communicator again"});
         destroy(std::exchange(made, {}));
       }

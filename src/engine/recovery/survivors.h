@@ -4,7 +4,7 @@
 // only ever grows, and its ranks send it to the other machines, which add it to theirs. A view is
 // agreed once all the ranks that it keeps have acknowledged it, if they are a quorum: on machines
 // that had most of the ranks, or else the only ones still alive. Two quorums share a machine, so of
-// two agreed views one contains the other, and there are never two jobs.
+// two agreed views one contains the other, and two jobs never run at once.
 //
 // The communicators that come of shrinking share the first one's Survivors, and ranks here are that
 // one's. So a death at any moment leaves the others a place to try again.
