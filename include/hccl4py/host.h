@@ -65,9 +65,9 @@ HCCL4PY_API HcclResult Hccl4pyCommAbort(HcclComm comm, aclrtStream stream);
 
 /* Makes a communicator of the ranks that are left, in their order. Each of them calls this. It
  * fails `comm`, which must still be destroyed. A rank that is alive, and that no time-out has
- * named, gets `patienceMs` to come; 0 stands for HCCL_CONNECT_TIMEOUT. Hccl4pySetInitOptions
+ * named, gets `timeoutMs` to come; 0 stands for HCCL_CONNECT_TIMEOUT. Hccl4pySetInitOptions
  * applies. */
-HCCL4PY_API HcclResult Hccl4pyCommShrink(HcclComm comm, uint64_t patienceMs, HcclComm* shrunk);
+HCCL4PY_API HcclResult Hccl4pyCommShrink(HcclComm comm, uint64_t timeoutMs, HcclComm* shrunk);
 
 /* What this user's ranks on this machine are doing, as a JSON array. It takes half a second. The
  * text lasts until the thread's next call of this function. */

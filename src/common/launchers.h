@@ -19,9 +19,9 @@ struct Launcher {
   std::array<const char*, 2> machines{"", ""};  // Their number; likewise.
   // Together they name the job, with the same values on all its machines.
   std::array<const char*, 2> job{"", ""};
-  std::array<const char*, 2> master{"",
-                                    ""};  // What it has in place of MASTER_ADDR and MASTER_PORT.
-  const char* needs = "";                 // The row counts only if this is set too.
+  // What it has in place of MASTER_ADDR and MASTER_PORT.
+  std::array<const char*, 2> master{"", ""};
+  const char* needs = "";  // The row counts only if this is set too.
 };
 
 // init() uses the row whose variables were set last; of several that were set together, the first.

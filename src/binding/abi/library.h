@@ -70,8 +70,7 @@ std::vector<std::string> attach_library(const std::vector<uintptr_t>& handles);
 // None on a release that predates the call.
 std::optional<uint32_t> config_capability();
 
-// HCCL caches each thread's device, and misses a change of context. This renews the cache if need
-// be.
+// Renews HCCL's cache of this thread's device, which a change of context leaves stale.
 void follow_device();
 
 // Calls aclInit unless that has been done. Nothing here ever finalises.

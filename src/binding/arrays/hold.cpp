@@ -59,7 +59,7 @@ class MemoryHold::Storage {
     if (held().contains(made->storage_.ptr()) ||
         address_of_storage(made->storage_) != made->address_)
       return of(array);
-    made->storage_.attr (*swap_data_ptr)(owner);
+    made->swap_memory(owner);
     made->owner_ = std::move(owner);
     held().emplace(made->storage_.ptr(), made);
     made->add_root(std::move(root));
@@ -79,7 +79,7 @@ class MemoryHold::Storage {
       if (address_of_storage(storage_) != address_) return;
       const Counts now = count();
       const bool may_have_numpy_view = now.tensors > least_.tensors && now.aliases > least_.aliases;
-      storage_.attr (*swap_data_ptr)(owner_);
+      swap_memory(owner_);
       if (may_have_numpy_view) forbid_resizing();
     } catch (nb::python_error& error) {
       error.discard_as_unraisable(storage_);
@@ -121,6 +121,11 @@ class MemoryHold::Storage {
     roots_.push_back(std::move(root));
     const Counts now = count();
     least_ = {std::min(least_.tensors, now.tensors), std::min(least_.aliases, now.aliases)};
+  }
+
+  void swap_memory(nb::handle other) const {
+    const nb::object swap = storage_.attr(*swap_data_ptr);
+    swap(other);
   }
 
   void forbid_resizing() const {

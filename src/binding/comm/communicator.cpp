@@ -112,9 +112,9 @@ void Communicator::note_failure(const Failure& failure) {
 }
 
 // Waits for the requests made so far, or until one fails, and then for their futures' callbacks.
-bool Communicator::drain(Timeout patience) {
+bool Communicator::drain(Timeout limit) {
   const std::vector<RequestPtr> last = ordering_.newest();
-  const Deadline deadline(patience);
+  const Deadline deadline(limit);
   // In slices, since a failure in one lane makes it pointless to wait for another.
   for (StallClock clock; !failure_ && !wait(last, clock, deadline.slice_ms() / 1000.0);
        advance_all()) {
@@ -122,7 +122,7 @@ bool Communicator::drain(Timeout patience) {
   }
   if (last_watch_ == 0 || failure_) return true;
   CompletionThread::instance().await_callbacks();
-  hooks.join_callbacks(nb::find(*this), patience);
+  hooks.join_callbacks(nb::find(*this), limit);
   return true;
 }
 
@@ -135,17 +135,17 @@ nb::object Communicator::shrink() {
                       "HCCL has no way to shrink a communicator, on a chip or in rehearsal; "
                       "restart the job from a checkpoint");
   }
-  const Visit visit(*this);
+  const UseScope in_use(*this);
   cancel(own_failure(HCCL_E_UNAVAIL, "the communicator has been shrunk; use the new one"));
   is_failure_known_ = true;
-  // Closed first, so that no other thread shrinks it too. The visit keeps the handle alive.
+  // Closed first, so that no other thread shrinks it too. The scope keeps the handle alive.
   state_ = State::kClosed;
-  const auto patience_ms =
+  const auto timeout_ms =
       static_cast<uint64_t>(std::ceil(std::min(timeout_.value_or(0), 1e6) * 1000));
-  const auto run = [comm = handle_->pointer, patience_ms] {
+  const auto run = [comm = handle_->pointer, timeout_ms] {
     HcclComm shrunk = nullptr;
     const auto& function = the_library.Hccl4pyCommShrink;
-    check(function, function(comm, patience_ms, &shrunk), comm);
+    check(function, function(comm, timeout_ms, &shrunk), comm);
     return std::vector{shrunk};
   };
   return nb::cast(CommHandle{run_init(run, {}).front()});
@@ -153,7 +153,7 @@ nb::object Communicator::shrink() {
 
 void Communicator::close() {
   if (state_ == State::kClosed || forks_ != fork_count) return;
-  const Visit visit(*this);
+  const UseScope in_use(*this);
   try {
     // Callbacks, and other threads, may add more.
     do {
@@ -172,7 +172,7 @@ void Communicator::close() {
 
 void Communicator::abort() {
   if (state_ == State::kClosed || forks_ != fork_count) return;
-  const Visit visit(*this);
+  const UseScope in_use(*this);
   state_ = State::kClosed;
   advance_all();
   if (!ordering_.is_idle()) cancel(own_failure(HCCL_E_UNAVAIL, "the communicator was aborted"));
@@ -181,7 +181,7 @@ void Communicator::abort() {
 void Communicator::leave(double grace_seconds) {
   if (state_ == State::kClosed || forks_ != fork_count) return;
   {
-    const Visit visit(*this);
+    const UseScope in_use(*this);
     // Calls that other threads go on making must not keep the program alive.
     const uint64_t horizon = ordering_.last_number();
     advance_all();
@@ -200,27 +200,27 @@ void Communicator::leave(double grace_seconds) {
 }
 
 // What a closed communicator still owns. Its HcclComm goes first.
-struct Communicator::Remains {
+struct Communicator::Teardown {
   nb::object handle;
   bool owns_handle;
   bool may_still_run;
   aclrtContext context;
   std::vector<OwnedStream> streams;
   StagingPool pool;
-  Leftovers leftovers;
+  RetainedMemory retained;
 
   // NOLINTNEXTLINE(bugprone-exception-escape): only a lack of memory could escape.
-  ~Remains() {
+  ~Teardown() {
     const ContextScope scope(context);
     try {
       if (owns_handle && CommHandle::in(handle)->pointer != nullptr) destroy_comm(handle);
     } catch (const Failure&) {  // NOLINT(bugprone-empty-catch): nothing more can be done for it.
     }
-    if (may_still_run || (CommHandle::in(handle)->pointer != nullptr && !leftovers.empty()))
-      keep_for_ever(std::move(leftovers));
+    if (may_still_run || (CommHandle::in(handle)->pointer != nullptr && !retained.empty()))
+      keep_for_ever(std::move(retained));
     // Destroying a stream waits for its work.
     if (may_still_run) keep_for_ever(std::pair(std::move(streams), std::move(pool)));
-    std::ignore = std::pair(std::exchange(streams, {}), std::exchange(leftovers, {}));
+    std::ignore = std::pair(std::exchange(streams, {}), std::exchange(retained, {}));
     pool.clear();
   }
 };
@@ -228,11 +228,11 @@ struct Communicator::Remains {
 void Communicator::release() {
   std::vector<OwnedStream> streams = ordering_.take_streams();
   if (streams.empty()) return;
-  std::unique_ptr<Remains> remains(new Remains{handle_object_, owns_handle_, may_still_run_,
-                                               context_, std::move(streams), std::move(pool_),
-                                               std::move(leftovers_)});
+  std::unique_ptr<Teardown> teardown(new Teardown{handle_object_, owns_handle_, may_still_run_,
+                                                  context_, std::move(streams), std::move(pool_),
+                                                  std::move(retained_)});
   // A destroy must not become part of the program's group.
-  if (OpenGroup* const group = OpenGroup::current()) group->keep(std::move(remains));
+  if (OpenGroup* const group = OpenGroup::current()) group->keep(std::move(teardown));
 }
 
 }  // namespace hccl4py

@@ -85,7 +85,7 @@ class Communicator {
 
   // These three say whether the requests have finished, and fail the communicator at its time-out.
   bool poll(Requests requests, StallClock& clock);
-  bool wait(Requests requests, StallClock& clock, Timeout patience = {});
+  bool wait(Requests requests, StallClock& clock, Timeout limit = {});
   void wait(const RequestPtr& request);
   // Waits for the requests that write this memory.
   void await_writers(Operand operand);
@@ -100,8 +100,8 @@ class Communicator {
   void unwatch(uint64_t id) { watches_.extract(id); }
 
   // For the completion thread: finishes what is over, and says how soon it should look again.
-  enum class Attention : uint8_t { kNone, kOccasional, kPolling };
-  Attention collect();
+  enum class Urgency : uint8_t { kNone, kOccasional, kPolling };
+  Urgency collect();
 
   // Fails it, and returns the handle of a new one, of the ranks that are left.
   nb::object shrink();
@@ -113,9 +113,9 @@ class Communicator {
 
  private:
   enum class State : uint8_t { kOpen, kFailed, kClosed };
-  class Visit;
+  class UseScope;
   class LaunchLock;
-  struct Remains;
+  struct Teardown;
 
   // A call that has no request, since nothing else was under way.
   struct DirectCall {
@@ -132,8 +132,8 @@ class Communicator {
     StallClock clock{};
   };
 
-  // What failed calls had. On a chip, a late peer can complete such a call until HcclCommDestroy.
-  using Leftovers = std::vector<
+  // The memory of failed calls. On a chip, a late peer can complete one until HcclCommDestroy.
+  using RetainedMemory = std::vector<
       std::tuple<std::vector<Operand>, std::vector<MemoryHold>, std::vector<StagingLease>>>;
 
   // communicator.cpp
@@ -141,7 +141,7 @@ class Communicator {
   void read_membership();
   Failure own_failure(uint32_t result, std::string explanation) const;
   void note_failure(const Failure& failure);
-  bool drain(Timeout patience);
+  bool drain(Timeout limit);
   void release();
 
   // direct.cpp
@@ -194,30 +194,30 @@ class Communicator {
   mutable bool is_failure_known_ = false;  // It has been raised.
   bool is_aborted_ = false;                // No request may stay on a stream.
   bool may_still_run_ = false;             // An abort was refused, so no buffer can ever be let go.
-  size_t visitors_ = 0;
+  size_t users_ = 0;
 
   Ordering ordering_;
   StagingPool pool_;
-  Leftovers leftovers_;
+  RetainedMemory retained_;
   DirectCall* direct_ = nullptr;
   std::map<uint64_t, Watch> watches_;  // The oldest first.
   uint64_t last_watch_ = 0;
 };
 
-// A thread's stay inside the communicator, with its context current. The last one out of a closed
-// communicator frees it.
-class Communicator::Visit {
+// Marks the communicator as in use by this thread, and makes its context current. The last scope
+// to end frees a communicator that has been closed.
+class Communicator::UseScope {
  public:
-  explicit Visit(Communicator& communicator)
+  explicit UseScope(Communicator& communicator)
       : communicator_(communicator), context_(communicator.context_) {
     if (communicator_.direct_ != nullptr) [[unlikely]]
       communicator_.promote_direct_call();
-    ++communicator_.visitors_;
+    ++communicator_.users_;
   }
-  Visit(const Visit&) = delete;
-  Visit& operator=(const Visit&) = delete;
-  ~Visit() {
-    if (--communicator_.visitors_ == 0 && communicator_.state_ == State::kClosed)
+  UseScope(const UseScope&) = delete;
+  UseScope& operator=(const UseScope&) = delete;
+  ~UseScope() {
+    if (--communicator_.users_ == 0 && communicator_.state_ == State::kClosed)
       communicator_.release();
   }
 

@@ -46,7 +46,7 @@ void Communicator::finish(Request& request, bool is_failure) {
     keep_for_ever(std::tuple(std::move(request.operands), std::move(request.holds),
                              std::move(request.buffers)));
   } else if (is_failure && was_launched && the_library.needs_device_memory) {
-    auto& [operands, holds, buffers] = leftovers_.emplace_back();
+    auto& [operands, holds, buffers] = retained_.emplace_back();
     buffers.swap(request.buffers);
     if (std::ranges::any_of(request.operands,
                             [](const Operand& each) { return each.array.device.has_value(); })) {
@@ -175,18 +175,18 @@ bool Communicator::poll(Requests requests, StallClock& clock) {
   };
   if (std::ranges::all_of(requests, &Request::is_finished)) return true;
   if (forks_ != fork_count) refuse_use();
-  const Visit visit(*this);
+  const UseScope in_use(*this);
   if (have_ended()) return true;
   check_stall(requests, clock);
   return failure_ && have_ended();
 }
 
-bool Communicator::wait(Requests requests, StallClock& clock, Timeout patience) {
+bool Communicator::wait(Requests requests, StallClock& clock, Timeout limit) {
   if (std::ranges::all_of(requests, &Request::is_finished)) return true;
   if (forks_ != fork_count) refuse_use();
-  const Visit visit(*this);
-  const Deadline deadline(patience);
-  if (timeout_ && !patience) clock.resume(ordering_);
+  const UseScope in_use(*this);
+  const Deadline deadline(limit);
+  if (timeout_ && !limit) clock.resume(ordering_);
   for (const RequestPtr& request : requests) {
     for (bool has_slept = false; !advance(*request); has_slept = true) {
       if (has_slept) check_interrupts();
@@ -222,7 +222,7 @@ void Communicator::peek_at_outcome(Requests requests) const {
 
 uint64_t Communicator::watch(Requests requests, nb::object callback) {
   if (forks_ != fork_count) refuse_use();
-  const Visit visit(*this);
+  const UseScope in_use(*this);
   CompletionThread::instance().start();
   Watch watch{{requests.begin(), requests.end()}, 0, std::move(callback)};
   const uint64_t id = ++last_watch_;
@@ -241,9 +241,9 @@ uint64_t Communicator::watch(Requests requests, nb::object callback) {
   return id;
 }
 
-Communicator::Attention Communicator::collect() {
-  if (ordering_.is_idle()) return Attention::kNone;
-  const Visit visit(*this);
+Communicator::Urgency Communicator::collect() {
+  if (ordering_.is_idle()) return Urgency::kNone;
+  const UseScope in_use(*this);
   advance_all();
   // Progress for the oldest watch is progress for the others, so its time runs out first.
   if (timeout_ && !watches_.empty()) {
@@ -251,8 +251,7 @@ Communicator::Attention Communicator::collect() {
     check_stall(std::vector(oldest.requests), oldest.clock);
   }
   const bool is_urgent = !watches_.empty() || ordering_.has_deferred();
-  return the_library.needs_device_memory && is_urgent ? Attention::kPolling
-                                                      : Attention::kOccasional;
+  return the_library.needs_device_memory && is_urgent ? Urgency::kPolling : Urgency::kOccasional;
 }
 
 // Fails the communicator. Afterwards nothing that was queued touches a buffer.

@@ -39,7 +39,7 @@ void CompletionThread::Signal::wait(uint64_t seen, std::chrono::microseconds lim
   raised_.wait_for(lock, limit, [&] { return count_ != seen; });
 }
 
-void CompletionThread::look_after(Communicator& communicator) {
+void CompletionThread::add(Communicator& communicator) {
   if (!communicators_.contains(&communicator))
     communicators_.emplace(&communicator, nb::find(communicator));
   try_start();
@@ -48,8 +48,7 @@ void CompletionThread::look_after(Communicator& communicator) {
 void CompletionThread::try_start() {
   try {
     start();
-  } catch (const Failure&) {  // NOLINT(bugprone-empty-catch): a wait, or a later call, finishes the
-                              // work.
+  } catch (const Failure&) {  // NOLINT(bugprone-empty-catch): a later call finishes the work.
   }
 }
 
@@ -126,9 +125,9 @@ bool CompletionThread::collect() {
   for (const nb::object& object : communicators()) {
     auto& communicator = nb::cast<Communicator&>(object);
     try {
-      const Communicator::Attention attention = communicator.collect();
-      polls |= attention == Communicator::Attention::kPolling;
-      if (attention == Communicator::Attention::kNone) communicators_.erase(&communicator);
+      const Communicator::Urgency urgency = communicator.collect();
+      polls |= urgency == Communicator::Urgency::kPolling;
+      if (urgency == Communicator::Urgency::kNone) communicators_.erase(&communicator);
     } catch (nb::python_error& error) {
       error.discard_as_unraisable(object);
     } catch (const std::exception& error) {

@@ -20,7 +20,7 @@ class CompletionThread {
   static CompletionThread& instance() { return per_process<CompletionThread>(); }
 
   // Keeps the communicator alive, and its requests moving, until it has none.
-  void look_after(Communicator& communicator);
+  void add(Communicator& communicator);
   std::vector<nb::object> communicators() const;
   // Callbacks run in this order, and must not block.
   void call_soon(nb::object callback);

@@ -57,7 +57,7 @@ bool Communicator::is_eager(LaneId lane, Operands operands, Mode mode) {
     return false;
   if (!ordering_.is_idle()) {
     check_usable();
-    const Visit visit(*this);
+    const UseScope in_use(*this);
     if (const auto& queued = ordering_.lane(lane).requests; queued.size() == 1)
       advance(*RequestPtr(queued.front()));
   }
@@ -99,7 +99,7 @@ void Communicator::with_direct_call(DirectCall& call, const Launch& launch, cons
 nb::object Communicator::run_directly(LaneId lane, Operands operands, nb::handle result,
                                       const Launch& launch) {
   check_usable();
-  const Visit visit(*this);
+  const UseScope in_use(*this);
   DirectCall call{ordering_.lane(lane), operands};
   std::vector<MemoryHold> holds;
   with_direct_call(call, launch, [&] {
@@ -131,7 +131,7 @@ nb::object Communicator::run_directly(LaneId lane, Operands operands, nb::handle
 nb::object Communicator::run_eagerly(LaneId lane, Operands operands, nb::handle result,
                                      const Launch& launch) {
   check_usable();
-  const Visit visit(*this);
+  const UseScope in_use(*this);
   Work work{nb::find(*this), nb::borrow(result), lane};
   DirectCall call{ordering_.lane(lane), operands};
   std::vector<MemoryHold> holds;
@@ -154,7 +154,7 @@ nb::object Communicator::run_eagerly(LaneId lane, Operands operands, nb::handle 
     call.request->operands.assign(std::make_move_iterator(operands.begin()),
                                   std::make_move_iterator(operands.end()));
     call.request->holds = std::exchange(holds, {});
-    CompletionThread::instance().look_after(*this);
+    CompletionThread::instance().add(*this);
   }
   for (const MemoryHold& hold : holds) hold.deliver();
   if (call.request) work.requests.push_back(std::move(call.request));

@@ -1,8 +1,8 @@
 // all_reduce and broadcast on a list of arrays.
 //
-// The small arrays of each type are staged together as one *group*, and each large array is a group
-// by itself. One request makes a C call for each group. Groups depend only on the types and sizes,
-// so the ranks form the same ones.
+// The small arrays of each type are staged together as one *bucket*, and each large array is a
+// bucket by itself. One request makes a C call for each. Buckets depend only on the types and
+// sizes, so all ranks form the same ones.
 #include <algorithm>
 
 #include "comm/methods.h"
@@ -13,28 +13,28 @@ namespace {
 // From here on, two copies cost more than one more call.
 constexpr size_t kLargeBytes = size_t{64} * 1024;
 
-struct Group {
+struct Bucket {
   size_t first;  // Among the operands.
   size_t length;
   uint64_t count;
 };
 
-struct GroupedList {
-  GroupedList(nb::handle arrays, Role role, bool is_read);
+struct BucketedList {
+  BucketedList(nb::handle arrays, Role role, bool is_read);
 
-  Operands operands_of(const Group& group) {
-    return Operands(operands).subspan(group.first, group.length);
+  Operands operands_of(const Bucket& bucket) {
+    return Operands(operands).subspan(bucket.first, bucket.length);
   }
 
   std::vector<Operand> operands;
-  std::vector<Group> groups;
+  std::vector<Bucket> buckets;
   uint32_t digest = 0;
 
  private:
   void check_overlaps();
 };
 
-GroupedList::GroupedList(nb::handle arrays, Role role, bool is_read) {
+BucketedList::BucketedList(nb::handle arrays, Role role, bool is_read) {
   const nb::tuple items(arrays);
   std::vector<std::vector<Operand>> members;
   std::vector<std::pair<const Element*, size_t>> small;  // Each type's place in `members`.
@@ -63,24 +63,24 @@ GroupedList::GroupedList(nb::handle arrays, Role role, bool is_read) {
 
   operands.reserve(items.size());
   for (std::vector<Operand>& each : members) {
-    Group& group = groups.emplace_back(Group{operands.size(), each.size(), 0});
+    Bucket& bucket = buckets.emplace_back(Bucket{operands.size(), each.size(), 0});
     for (Operand& operand : each) {
-      group.count += operand.array.count;
+      bucket.count += operand.array.count;
       operand.must_stage = each.size() > 1;
-      operand.joins_previous = operands.size() != group.first;
+      operand.joins_previous = operands.size() != bucket.first;
       operands.push_back(std::move(operand));
     }
   }
   // With nothing to move, the ranks still compare their calls.
-  if (groups.empty()) {
+  if (buckets.empty()) {
     operands.emplace_back(nb::bytearray(), "x", role);
-    groups.push_back({0, 1, 0});
+    buckets.push_back({0, 1, 0});
   }
   check_overlaps();
 }
 
 // Tied weights appear twice. Staged, both copies get the same result.
-void GroupedList::check_overlaps() {
+void BucketedList::check_overlaps() {
   for_each_overlap(operands, false, [](Operand& a, Operand& b) {
     const Array& x = a.array;
     const Array& y = b.array;
@@ -91,15 +91,15 @@ void GroupedList::check_overlaps() {
   });
 }
 
-// Calls launch(data, count, how) for each group.
+// Calls launch(data, count, how) for each bucket.
 template <class How, class Callable>
-void launch_groups(const std::vector<std::pair<Group, How>>& calls, const Operand* operands,
-                   const Callable& launch) {
-  for (const auto& [group, how] : calls) {
+void launch_buckets(const std::vector<std::pair<Bucket, How>>& calls, const Operand* operands,
+                    const Callable& launch) {
+  for (const auto& [bucket, how] : calls) {
     try {
-      launch(operands[group.first].address(), group.count * how.units, how);
+      launch(operands[bucket.first].address(), bucket.count * how.units, how);
     } catch (Failure& failure) {
-      if (group.first == 0) throw;
+      if (bucket.first == 0) throw;
       failure.explanation += "; the list's other arrays may have been changed";
       throw PartialRefusal(failure);
     }
@@ -109,18 +109,19 @@ void launch_groups(const std::vector<std::pair<Group, How>>& calls, const Operan
 }  // namespace
 
 nb::object all_reduce_list(Communicator& self, nb::handle arrays, nb::handle op, Mode mode) {
-  GroupedList list(arrays, Role::kOutput, true);
+  BucketedList list(arrays, Role::kOutput, true);
   operation_name(op);
-  std::vector<std::pair<Group, Reducing>> calls;
-  for (const Group& group : list.groups) {
-    Reducing how(group.count != 0 ? op : default_operation(), list.operands_of(group), self.size());
+  std::vector<std::pair<Bucket, Reducing>> calls;
+  for (const Bucket& bucket : list.buckets) {
+    Reducing how(bucket.count != 0 ? op : default_operation(), list.operands_of(bucket),
+                 self.size());
     how.belongs_to("all_reduce list", list.digest);
-    calls.emplace_back(group, how);
+    calls.emplace_back(bucket, how);
   }
   return submit(
       self, list.operands, arrays, mode,
       [calls = std::move(calls)](const Operand* at, HcclComm comm, aclrtStream on) {
-        launch_groups(calls, at, [=](std::byte* data, uint64_t count, const Reducing& how) {
+        launch_buckets(calls, at, [=](std::byte* data, uint64_t count, const Reducing& how) {
           how.launch(the_library.HcclAllReduce, comm, on, data, data, count, how.type, how.op);
         });
       });
@@ -128,19 +129,20 @@ nb::object all_reduce_list(Communicator& self, nb::handle arrays, nb::handle op,
 
 nb::object broadcast_list(Communicator& self, nb::handle arrays, uint32_t root, Mode mode) {
   const bool is_root = root == self.rank();
-  GroupedList list(arrays, is_root ? Role::kInput : Role::kOutput, is_root);
-  std::vector<std::pair<Group, Moving>> calls;
-  for (const Group& group : list.groups) {
-    Moving how(list.operands[group.first]);
+  BucketedList list(arrays, is_root ? Role::kInput : Role::kOutput, is_root);
+  std::vector<std::pair<Bucket, Moving>> calls;
+  for (const Bucket& bucket : list.buckets) {
+    Moving how(list.operands[bucket.first]);
     how.belongs_to("broadcast list", list.digest);
-    calls.emplace_back(group, how);
+    calls.emplace_back(bucket, how);
   }
-  return submit(self, list.operands, arrays, mode,
-                [calls = std::move(calls), root](const Operand* at, HcclComm comm, aclrtStream on) {
-                  launch_groups(calls, at, [=](std::byte* data, uint64_t count, const Moving& how) {
-                    how.launch(the_library.HcclBroadcast, comm, on, data, count, how.type, root);
-                  });
-                });
+  return submit(
+      self, list.operands, arrays, mode,
+      [calls = std::move(calls), root](const Operand* at, HcclComm comm, aclrtStream on) {
+        launch_buckets(calls, at, [=](std::byte* data, uint64_t count, const Moving& how) {
+          how.launch(the_library.HcclBroadcast, comm, on, data, count, how.type, root);
+        });
+      });
 }
 
 }  // namespace hccl4py

@@ -130,8 +130,7 @@ void bind_point_to_point(nb::handle type) {
       type, "batch_send_recv", "sends=(), recvs=(), *",
       "Run sends and receives together, so that their order cannot deadlock.\n\n"
       "Each entry is (array, peer) or (array, peer, tag), of the size of its partner. Returns the "
-      "list of "
-      "received arrays.");
+      "list of received arrays.");
 }
 
 }  // namespace hccl4py

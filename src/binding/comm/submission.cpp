@@ -64,7 +64,7 @@ nb::object Communicator::submit(std::span<Call> calls, nb::handle result, Mode m
     hooks.drain_torch_npu(device_);
     check_usable();
   }
-  const Visit visit(*this);
+  const UseScope in_use(*this);
   Work work{nb::find(*this), nb::borrow(result),
             calls.empty() ? LaneId::kBatches : ordering_.lane(calls.front().lane).id};
   bool has_own_stream = mode.stream.is_none();
@@ -163,7 +163,7 @@ RequestPtr Communicator::start(Call& call, aclrtStream foreign, Mode mode) {
     if (earlier || request->event) ordering_.add(request);
     break;
   }
-  if (!mode.blocks() || refusal || !request->event) CompletionThread::instance().look_after(*this);
+  if (!mode.blocks() || refusal || !request->event) CompletionThread::instance().add(*this);
   for (const Prerequisite& each : request->prerequisites) {
     if (each.must_finish) make_urgent(*each.request);
   }

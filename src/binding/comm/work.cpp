@@ -9,7 +9,7 @@
 namespace hccl4py {
 namespace {
 
-Timeout to_patience(nb::handle timeout) {
+Timeout to_wait_limit(nb::handle timeout) {
   if (timeout.is_none()) return std::nullopt;
   if (PyNumber_Check(timeout.ptr()) == 0)
     raise(PyExc_TypeError, "timeout must be a number of seconds or None, not ",
@@ -20,7 +20,7 @@ Timeout to_patience(nb::handle timeout) {
   return seconds;
 }
 
-nb::object wait_for(Work& self, nb::handle timeout) { return self.wait(to_patience(timeout)); }
+nb::object wait_for(Work& self, nb::handle timeout) { return self.wait(to_wait_limit(timeout)); }
 
 bool is_completed(Work& self) { return self.owner().poll(self.requests, self.clock); }
 
@@ -55,9 +55,9 @@ int clear(PyObject* self) {
 
 }  // namespace
 
-nb::object Work::wait(Timeout patience) {
-  if (!owner().wait(requests, clock, patience)) {
-    raise(PyExc_TimeoutError, "the call did not finish within ", patience.value_or(0),
+nb::object Work::wait(Timeout limit) {
+  if (!owner().wait(requests, clock, limit)) {
+    raise(PyExc_TimeoutError, "the call did not finish within ", limit.value_or(0),
           " s, and is still queued");
   }
   if (future) CompletionThread::instance().await_callbacks();

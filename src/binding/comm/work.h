@@ -7,7 +7,7 @@ namespace hccl4py {
 // Python's Work: the caller's handle on the requests of one method. They go on without it.
 struct Work {
   Communicator& owner() const { return nb::cast<Communicator&>(communicator); }
-  nb::object wait(Timeout patience = {});
+  nb::object wait(Timeout limit = {});
 
   nb::object communicator;
   nb::object result;

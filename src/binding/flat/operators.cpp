@@ -11,9 +11,9 @@ using Object = nb::handle;
 
 // One call of an operator. The communicator and the stream are converted first.
 template <class Signature>
-class Launcher {
+class OperatorCall {
  public:
-  Launcher(const Function<Signature>& function, Object comm, Object stream)
+  OperatorCall(const Function<Signature>& function, Object comm, Object stream)
       : function_(function),
         comm_(to_comm(comm, function.name)),
         stream_(to_address(stream, "stream")) {
@@ -53,13 +53,13 @@ class Launcher {
 class CountsArgument {
  public:
   template <class Signature>
-  CountsArgument(Launcher<Signature>& launcher, Object object, const char* name,
+  CountsArgument(OperatorCall<Signature>& call, Object object, const char* name,
                  Counts::Shape shape = Counts::Shape::kList) {
     if (is_address(object)) {
       pointer_ = to_address(object, name);
       return;
     }
-    const Counts& counts = counts_.emplace(object, name, launcher.ranks(), shape);
+    const Counts& counts = counts_.emplace(object, name, call.ranks(), shape);
     OpenGroup* const group = OpenGroup::current();
     pointer_ = (group != nullptr ? group->keep(counts) : counts).data();
   }
@@ -72,69 +72,69 @@ class CountsArgument {
 
 nb::object all_reduce(Object comm, Object send, Object recv, Object count, Object type, Object op,
                       Object stream) {
-  return Launcher(library().HcclAllReduce, comm, stream)(
+  return OperatorCall(library().HcclAllReduce, comm, stream)(
       to_address(send, "send_data"), to_address(recv, "recv_data"), to_count(count, "count"),
       to_data_type(type), to_reduce_op(op));
 }
 
 nb::object reduce(Object comm, Object send, Object recv, Object count, Object type, Object op,
                   Object root, Object stream) {
-  return Launcher(library().HcclReduce, comm, stream)(
+  return OperatorCall(library().HcclReduce, comm, stream)(
       to_address(send, "send_data"), to_address(recv, "recv_data"), to_count(count, "count"),
       to_data_type(type), to_reduce_op(op), to_rank(root, "root"));
 }
 
 nb::object broadcast(Object comm, Object buffer, Object count, Object type, Object root,
                      Object stream) {
-  return Launcher(library().HcclBroadcast, comm, stream)(to_address(buffer, "buf"),
-                                                         to_count(count, "count"),
-                                                         to_data_type(type), to_rank(root, "root"));
+  return OperatorCall(library().HcclBroadcast, comm, stream)(
+      to_address(buffer, "buf"), to_count(count, "count"), to_data_type(type),
+      to_rank(root, "root"));
 }
 
 nb::object all_gather(Object comm, Object send, Object recv, Object count, Object type,
                       Object stream) {
-  return Launcher(library().HcclAllGather, comm, stream)(
+  return OperatorCall(library().HcclAllGather, comm, stream)(
       to_address(send, "send_data"), to_address(recv, "recv_data"), to_count(count, "send_count"),
       to_data_type(type));
 }
 
 nb::object all_gather_v(Object comm, Object send, Object count, Object recv, Object counts,
                         Object displs, Object type, Object stream) {
-  Launcher launcher(library().HcclAllGatherV, comm, stream);
-  const CountsArgument recv_counts(launcher, counts, "recv_counts");
-  const CountsArgument recv_displs(launcher, displs, "recv_displs");
-  return launcher(to_address(send, "send_data"), to_count(count, "send_count"),
-                  to_address(recv, "recv_data"), recv_counts.get(), recv_displs.get(),
-                  to_data_type(type));
+  OperatorCall call(library().HcclAllGatherV, comm, stream);
+  const CountsArgument recv_counts(call, counts, "recv_counts");
+  const CountsArgument recv_displs(call, displs, "recv_displs");
+  return call(to_address(send, "send_data"), to_count(count, "send_count"),
+              to_address(recv, "recv_data"), recv_counts.get(), recv_displs.get(),
+              to_data_type(type));
 }
 
 nb::object scatter(Object comm, Object send, Object recv, Object count, Object type, Object root,
                    Object stream) {
-  return Launcher(library().HcclScatter, comm, stream)(
+  return OperatorCall(library().HcclScatter, comm, stream)(
       to_address(send, "send_data"), to_address(recv, "recv_data"), to_count(count, "recv_count"),
       to_data_type(type), to_rank(root, "root"));
 }
 
 nb::object reduce_scatter(Object comm, Object send, Object recv, Object count, Object type,
                           Object op, Object stream) {
-  return Launcher(library().HcclReduceScatter, comm, stream)(
+  return OperatorCall(library().HcclReduceScatter, comm, stream)(
       to_address(send, "send_data"), to_address(recv, "recv_data"), to_count(count, "recv_count"),
       to_data_type(type), to_reduce_op(op));
 }
 
 nb::object reduce_scatter_v(Object comm, Object send, Object counts, Object displs, Object recv,
                             Object count, Object type, Object op, Object stream) {
-  Launcher launcher(library().HcclReduceScatterV, comm, stream);
-  const CountsArgument send_counts(launcher, counts, "send_counts");
-  const CountsArgument send_displs(launcher, displs, "send_displs");
-  return launcher(to_address(send, "send_data"), send_counts.get(), send_displs.get(),
-                  to_address(recv, "recv_data"), to_count(count, "recv_count"), to_data_type(type),
-                  to_reduce_op(op));
+  OperatorCall call(library().HcclReduceScatterV, comm, stream);
+  const CountsArgument send_counts(call, counts, "send_counts");
+  const CountsArgument send_displs(call, displs, "send_displs");
+  return call(to_address(send, "send_data"), send_counts.get(), send_displs.get(),
+              to_address(recv, "recv_data"), to_count(count, "recv_count"), to_data_type(type),
+              to_reduce_op(op));
 }
 
 nb::object all_to_all(Object comm, Object send, Object send_count, Object send_type, Object recv,
                       Object recv_count, Object recv_type, Object stream) {
-  return Launcher(library().HcclAlltoAll, comm, stream)(
+  return OperatorCall(library().HcclAlltoAll, comm, stream)(
       to_address(send, "send_data"), to_count(send_count, "send_count"),
       to_data_type(send_type, "send_type"), to_address(recv, "recv_data"),
       to_count(recv_count, "recv_count"), to_data_type(recv_type, "recv_type"));
@@ -143,40 +143,40 @@ nb::object all_to_all(Object comm, Object send, Object send_count, Object send_t
 nb::object all_to_all_v(Object comm, Object send, Object send_counts, Object send_displs,
                         Object send_type, Object recv, Object recv_counts, Object recv_displs,
                         Object recv_type, Object stream) {
-  Launcher launcher(library().HcclAlltoAllV, comm, stream);
-  const CountsArgument sent(launcher, send_counts, "send_counts");
-  const CountsArgument sent_at(launcher, send_displs, "send_displs");
-  const CountsArgument received(launcher, recv_counts, "recv_counts");
-  const CountsArgument received_at(launcher, recv_displs, "recv_displs");
-  return launcher(to_address(send, "send_data"), sent.get(), sent_at.get(),
-                  to_data_type(send_type, "send_type"), to_address(recv, "recv_data"),
-                  received.get(), received_at.get(), to_data_type(recv_type, "recv_type"));
+  OperatorCall call(library().HcclAlltoAllV, comm, stream);
+  const CountsArgument sent(call, send_counts, "send_counts");
+  const CountsArgument sent_at(call, send_displs, "send_displs");
+  const CountsArgument received(call, recv_counts, "recv_counts");
+  const CountsArgument received_at(call, recv_displs, "recv_displs");
+  return call(to_address(send, "send_data"), sent.get(), sent_at.get(),
+              to_data_type(send_type, "send_type"), to_address(recv, "recv_data"), received.get(),
+              received_at.get(), to_data_type(recv_type, "recv_type"));
 }
 
 nb::object all_to_all_vc(Object comm, Object send, Object matrix, Object send_type, Object recv,
                          Object recv_type, Object stream) {
-  Launcher launcher(library().HcclAlltoAllVC, comm, stream);
-  const CountsArgument counts(launcher, matrix, "send_count_matrix", Counts::Shape::kMatrix);
-  return launcher(to_address(send, "send_data"), counts.get(), to_data_type(send_type, "send_type"),
-                  to_address(recv, "recv_data"), to_data_type(recv_type, "recv_type"));
+  OperatorCall call(library().HcclAlltoAllVC, comm, stream);
+  const CountsArgument counts(call, matrix, "send_count_matrix", Counts::Shape::kMatrix);
+  return call(to_address(send, "send_data"), counts.get(), to_data_type(send_type, "send_type"),
+              to_address(recv, "recv_data"), to_data_type(recv_type, "recv_type"));
 }
 
 nb::object send(Object comm, Object buffer, Object count, Object type, Object peer, Object stream) {
-  return Launcher(library().HcclSend, comm, stream)(to_address(buffer, "send_data"),
-                                                    to_count(count, "count"), to_data_type(type),
-                                                    to_rank(peer, "dest_rank"));
+  return OperatorCall(library().HcclSend, comm, stream)(
+      to_address(buffer, "send_data"), to_count(count, "count"), to_data_type(type),
+      to_rank(peer, "dest_rank"));
 }
 
 nb::object recv(Object comm, Object buffer, Object count, Object type, Object peer, Object stream) {
-  return Launcher(library().HcclRecv, comm, stream)(to_address(buffer, "recv_data"),
-                                                    to_count(count, "count"), to_data_type(type),
-                                                    to_rank(peer, "src_rank"));
+  return OperatorCall(library().HcclRecv, comm, stream)(
+      to_address(buffer, "recv_data"), to_count(count, "count"), to_data_type(type),
+      to_rank(peer, "src_rank"));
 }
 
 nb::handle item_type;
 
 nb::object batch_send_recv(Object comm, Object items, Object stream) {
-  const Launcher launcher(library().HcclBatchSendRecv, comm, stream);
+  const OperatorCall call(library().HcclBatchSendRecv, comm, stream);
   const nb::object sequence =
       steal_or_raise(PySequence_Fast(items.ptr(), "items must be a sequence of HcclSendRecvItem"));
   const auto length = static_cast<size_t>(PySequence_Fast_GET_SIZE(sequence.ptr()));
@@ -189,11 +189,11 @@ nb::object batch_send_recv(Object comm, Object items, Object stream) {
             type_name_of(item));
     checked(copies.emplace_back(*nb::inst_ptr<HcclSendRecvItem>(item)).dataType);
   }
-  return launcher(copies.data(), static_cast<uint32_t>(length));
+  return call(copies.data(), static_cast<uint32_t>(length));
 }
 
 nb::object barrier(Object comm, Object stream) {
-  return Launcher(library().HcclBarrier, comm, stream)();
+  return OperatorCall(library().HcclBarrier, comm, stream)();
 }
 
 template <auto Member>

@@ -163,7 +163,7 @@ void reduce_blocks(TreePlanner& planner, const std::byte* vector, size_t bytes,
 
 }  // namespace
 
-void meet_on_tree(Plan& plan) {
+void barrier_on_tree(Plan& plan) {
   TreePlanner planner(plan);
   planner.spread(planner.gather(nullptr, TreePlanner::equal(0)), 0);
 }

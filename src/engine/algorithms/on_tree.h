@@ -9,7 +9,7 @@
 namespace hccl4py::engine {
 
 // With no data. No rank gets past it until all have made the same call.
-void meet_on_tree(Plan& plan);
+void barrier_on_tree(Plan& plan);
 
 // Onto `root`, or with kNoRank onto every rank.
 void reduce_on_tree(Plan& plan, const Collective& call, Rank root);

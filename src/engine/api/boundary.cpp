@@ -26,7 +26,7 @@ void print_refusal(const char* call, const Error& error) {
   if (call != kProbe && is_printing_wanted.load(std::memory_order_relaxed) &&
       !is_printing_forbidden.load(std::memory_order_relaxed) &&
       std::exchange(last, error.what()) != error.what())
-    StallWarning::print(concat(call, " failed: ", error.what()));
+    warn(concat(call, " failed: ", error.what()));
 }
 
 template <class Code>

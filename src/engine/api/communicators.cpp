@@ -219,12 +219,12 @@ HcclResult Hccl4pyCommAbort(HcclComm comm, aclrtStream stream) {
   return hccl_call([&] { communicator_at(comm)->abort(*own_stream_at(stream)); });
 }
 
-HcclResult Hccl4pyCommShrink(HcclComm comm, uint64_t patienceMs, HcclComm* shrunk) {
+HcclResult Hccl4pyCommShrink(HcclComm comm, uint64_t timeoutMs, HcclComm* shrunk) {
   return hccl_call([&] {
     required(shrunk, "shrunk");
-    Limit patience = connect_limit();
-    if (patienceMs != 0)
-      patience.duration = std::chrono::milliseconds(std::min<uint64_t>(patienceMs, UINT32_MAX));
-    *shrunk = shrink(*communicator_at(comm), patience, init_options.watch).handle();
+    Limit limit = connect_limit();
+    if (timeoutMs != 0)
+      limit.duration = std::chrono::milliseconds(std::min<uint64_t>(timeoutMs, UINT32_MAX));
+    *shrunk = shrink(*communicator_at(comm), limit, init_options.watch).handle();
   });
 }

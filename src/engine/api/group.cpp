@@ -11,7 +11,7 @@ thread_local std::unique_ptr<Group> Group::owned_;
 Group::~Group() {
   if (rehearsing()) Hazards::instance().forget(number(), std::array<uint64_t, 1>{});
   if (depth_ != 0 && !(calls_.empty() && inits_.empty()))
-    StallWarning::print("a thread ended inside a group, whose calls never ran; end the group");
+    warn("a thread ended inside a group, whose calls never ran; end the group");
 }
 
 void Group::start() {

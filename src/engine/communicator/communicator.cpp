@@ -78,7 +78,7 @@ const Error& Communicator::record_failure(const Error& error) {
   if (connector_) connector_->give_up(as_seen_by_peers(error, rank(), job_rank()));
   if (!mesh_) return first;
   mesh_->announce(as_seen_by_peers(error, rank(), job_rank()));
-  mesh_->end_naps();
+  mesh_->wake_waiters();
   return first;
 }
 

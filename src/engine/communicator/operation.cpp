@@ -88,8 +88,8 @@ Progress Operation::advance(size_t& budget_bytes) {
     if (traced_) [[unlikely]]
       traced_->end_pass(progress != Progress::kStalled, progress == Progress::kDone);
     if (progress == Progress::kStalled) {
-      // A nap is for one peer's news, and this pass may have got past that peer.
-      if (std::exchange(last_awaited_, awaited()) != awaited()) mesh.end_naps();
+      // A waiter blocks for one peer's message, and this pass may have got past that peer.
+      if (std::exchange(last_awaited_, awaited()) != awaited()) mesh.wake_waiters();
       // A call that has all it needs may finish; one that has to wait shares the first failure.
       // In a tree, that may be of a later call, while this one's result is still on its way down.
       if (is_watched_ || !is_on_tree()) mesh.throw_announcement();
@@ -102,7 +102,7 @@ Progress Operation::advance(size_t& budget_bytes) {
     if (progress == Progress::kDone) communicator_->journal_.note_ended();
     stop_reporting(&mesh);
     // Another thread may be waiting for this call, or for its turn after it.
-    mesh.end_naps();
+    mesh.wake_waiters();
     return progress;
   });
 }
@@ -142,9 +142,8 @@ void Operation::warn_of_cycle(const WaitChain& chain) {
   } else if (in_cycle_since_ < Clock::now() - 1s &&
              communicator_->identity().config.warning.is_on()) {
     in_cycle_since_ = Instant::max();
-    StallWarning::print(concat("rank ", communicator_->job_rank(), " of ",
-                               communicator_->describe(),
-                               " is stuck, unless another thread helps. ", chain.conclusion()));
+    warn(concat("rank ", communicator_->job_rank(), " of ", communicator_->describe(),
+                " is stuck, unless another thread helps. ", chain.conclusion()));
   }
 }
 
@@ -186,9 +185,9 @@ bool Operation::watch(Mesh& mesh, Instant now) {
       !rehearsal::never_times_out(signature().kind))
     fail_timed_out(mesh, stall, renew_chain(mesh, stall, waited), config.exec_limit.setting);
   if (warning_ && warning_->is_due(waited) && is_first_waiter(mesh)) {
-    StallWarning::print(concat("rank ", communicator_->job_rank(), " of ",
-                               communicator_->describe(), " has waited ", whole_seconds(waited),
-                               " s ", explain(mesh, stall, renew_chain(mesh, stall, waited)).text));
+    warn(concat("rank ", communicator_->job_rank(), " of ", communicator_->describe(),
+                " has waited ", whole_seconds(waited), " s ",
+                explain(mesh, stall, renew_chain(mesh, stall, waited)).text));
   }
   if (!is_awaited_ || communicator_->reporter_ != this || now < next_chain_at_) return false;
   next_chain_at_ = now + chain_interval();
@@ -209,10 +208,10 @@ void Operation::before_sleep(Sleep& sleep) {
   });
 }
 
-void Operation::before_nap(Nap& nap) noexcept {
+void Operation::before_blocking(WakeSource& source) noexcept {
   const std::lock_guard lock(communicator_->lock_);
   last_awaited_ = awaited();
-  if (communicator_->mesh_) communicator_->mesh_->before_nap(last_awaited_, nap);
+  if (communicator_->mesh_) communicator_->mesh_->before_blocking(last_awaited_, source);
 }
 
 bool Operation::waits_for_core(int core) {

@@ -16,7 +16,7 @@ class Operation : public Task {
   void watchdog(Instant now, bool is_awaited) final;
   void before_sleep(Sleep& sleep) final;
   void cancel(const Error& reason) final;
-  void before_nap(Nap& nap) noexcept final;
+  void before_blocking(WakeSource& source) noexcept final;
   bool waits_for_core(int core) final;
 
   bool belongs_to(const Communicator& communicator) const {

@@ -37,8 +37,7 @@ std::string name_cycle(std::span<const Activity> cycle) {
       : rehearsing()
           ? "A send completes only once its receive has started, and on a chip HCCL runs a "
             "communicator's calls one after another, even asynchronous ones; use batch_send_recv "
-            "to "
-            "exchange in both directions"
+            "to exchange in both directions"
           : "A send completes only once its receive has started; make one of them asynchronous, or "
             "use batch_send_recv to exchange in both directions";
   return concat("Deadlock, a cycle of ", cycle.size(),

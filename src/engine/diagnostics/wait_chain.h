@@ -70,7 +70,7 @@ class WaitChain {
   std::vector<Activity> activities_;
 };
 
-// Such as `is blocked in collective #3, barrier() on "world"`.
+// Such as `has waited 2 s in collective #3, barrier() on "world"`.
 std::string describe(const Activity& activity);
 
 }  // namespace hccl4py::engine

@@ -28,7 +28,7 @@ void Plan::make_afresh(const Collective& call) {
   const bool is_empty = call.send_bytes + call.recv_bytes + call.block_bytes == 0 &&
                         call.send_blocks.empty() && call.recv_blocks.empty();
   planner_of(is_empty ? Operator::kBarrier : call.kind())(*this, call);
-  if (topology_->tree() != nullptr && opening_.empty()) meet_on_tree(*this);
+  if (topology_->tree() != nullptr && opening_.empty()) barrier_on_tree(*this);
   peers_ = topology_->tree() == nullptr || steps_.empty() ? topology_->neighbours() : find_peers();
 }
 

@@ -48,8 +48,7 @@ class JsonDocument::Builder final : public nlohmann::json_sax<Json> {
 
   bool parse_error(size_t /*position*/, const std::string& /*token*/,
                    const Json::exception& error) override {
-    const std::string_view text = error.what();
-    throw std::invalid_argument(in_quotes(text.substr(text.find("] ") + 2)));
+    throw std::invalid_argument(in_quotes(error.what()));
   }
 
  private:

@@ -37,12 +37,12 @@ bool is_waiting(const RankIdentity& who) {
 
 class Shrinking {
  public:
-  Shrinking(Communicator& failed, const Limit& patience, const std::function<void()>& watch)
+  Shrinking(Communicator& failed, const Limit& limit, const std::function<void()>& watch)
       : failed_(failed),
         ancestry_(failed.ancestry()),
         survivors_(*ancestry_.survivors),
         topology_(survivors_.topology()),
-        patience_(patience),
+        limit_(limit),
         watch_(watch),
         warning_(failed.identity().config.warning) {
     if (const auto cause = failed.failure(); cause && cause->result() == HCCL_E_TIMEOUT) {
@@ -70,10 +70,10 @@ class Shrinking {
   }
 
  private:
-  // Of the ranks that view_ keeps.
-  struct Roll {
-    std::vector<Rank> absent;  // They have not acknowledged it.
-    View next;                 // Without those that are to go.
+  // How far the members of view_ have come.
+  struct Tally {
+    std::vector<Rank> absent;  // They have not acknowledged the view.
+    View next;                 // The view without the ranks that are dead or too late.
   };
 
   std::string who() const {
@@ -81,7 +81,7 @@ class Shrinking {
   }
 
   // Returns whether the view has changed.
-  bool look() {
+  bool refresh_view() {
     if (watch_) watch_();
     // Read first: a rank that has come, and gone on, has said so before it left.
     departed_.reset();
@@ -95,18 +95,18 @@ class Shrinking {
     return before != view_;
   }
 
-  Roll call_roll(Duration waited) {
-    Roll roll{{}, view_};
+  Tally tally_acknowledgements(Duration waited) {
+    Tally tally{{}, view_};
     for (const Rank rank : survivors_.members_of(view_)) {
       const bool is_absent = !survivors_.has_acknowledged(rank, view_);
       const bool has_come = survivors_.round_of(rank) > ancestry_.round;
-      const bool is_late = (patience_.duration && waited > *patience_.duration) ||
+      const bool is_late = (limit_.duration && waited > *limit_.duration) ||
                            (!has_come && blamed_[rank] && waited > kGrace);
-      if (is_absent) roll.absent.push_back(rank);
+      if (is_absent) tally.absent.push_back(rank);
       if (survivors_.is_dead(rank) || (!has_come && departed_[rank]) || (is_absent && is_late))
-        roll.next.excluded.set(rank);
+        tally.next.excluded.set(rank);
     }
-    return roll;
+    return tally;
   }
 
   // A time-out names one or two ranks of a machine that has been cut off.
@@ -125,24 +125,23 @@ class Shrinking {
   void agree() {
     Duration quorum_seen_at{};
     for (bool has_probed = blamed_.none();;) {
-      if (look()) restart_patience();
+      if (refresh_view()) extend_deadline();
       survivors_.acknowledge(view_);
       const Duration waited = stopwatch_.read() - round_began_;
       if (waited > kGrace / 2 && !std::exchange(has_probed, true)) blame_silent_machines();
-      const Roll roll = call_roll(waited);
-      // A minority excludes nobody, which would spread once the network had healed.
-      if (!survivors_.is_quorum(roll.next)) {
-        if (waited - quorum_seen_at > kGrace) fail_without_quorum(roll.next);
-      } else if (quorum_seen_at = waited; roll.next != view_) {
-        survivors_.exclude(roll.next.excluded);
+      const Tally tally = tally_acknowledgements(waited);
+      // A minority must exclude nobody: its exclusions would spread once the network healed.
+      if (!survivors_.is_quorum(tally.next)) {
+        if (waited - quorum_seen_at > kGrace) fail_without_quorum(tally.next);
+      } else if (quorum_seen_at = waited; tally.next != view_) {
+        survivors_.exclude(tally.next.excluded);
         continue;
-      } else if (roll.absent.empty()) {
+      } else if (tally.absent.empty()) {
         return;
       }
-      if (warning_.is_due(waited) && !roll.absent.empty()) {
-        StallWarning::print(concat(who(), " has waited ", whole_seconds(waited),
-                                   " s in shrink for ",
-                                   name_ranks(topology_.job_ranks(roll.absent))));
+      if (warning_.is_due(waited) && !tally.absent.empty()) {
+        warn(concat(who(), " has waited ", whole_seconds(waited), " s in shrink for ",
+                    name_ranks(topology_.job_ranks(tally.absent))));
       }
       std::this_thread::sleep_for(std::max<Duration>(std::min<Duration>(waited / 16, 20ms),
                                                      process_crowding().ranks_per_core * 200us));
@@ -150,9 +149,9 @@ class Shrinking {
   }
 
   // The others need time to acknowledge the new view.
-  void restart_patience() {
+  void extend_deadline() {
     const Duration now = stopwatch_.read();
-    if (patience_.duration && now - round_began_ + kGrace > *patience_.duration) round_began_ = now;
+    if (limit_.duration && now - round_began_ + kGrace > *limit_.duration) round_began_ = now;
   }
 
   [[noreturn]] void fail_without_quorum(const View& view) const {
@@ -165,8 +164,8 @@ class Shrinking {
   // Whether there is no point in waiting any longer for the members of the agreed view.
   bool is_outdated() {
     const auto is_dead = [&](Rank rank) { return survivors_.is_dead(rank); };
-    return look() || std::ranges::any_of(survivors_.members_of(view_), is_dead) ||
-           (patience_.duration && stopwatch_.read() - round_began_ > *patience_.duration);
+    return refresh_view() || std::ranges::any_of(survivors_.members_of(view_), is_dead) ||
+           (limit_.duration && stopwatch_.read() - round_began_ > *limit_.duration);
   }
 
   // Null if the ranks must agree anew. view_ is then still the one that was tried.
@@ -234,7 +233,7 @@ class Shrinking {
   const Ancestry ancestry_;
   Survivors& survivors_;
   const Topology& topology_;
-  const Limit& patience_;
+  const Limit& limit_;
   const std::function<void()>& watch_;
   StallWarning warning_;
   View view_;
@@ -246,13 +245,13 @@ class Shrinking {
 
 }  // namespace
 
-Ref<Communicator> shrink(Communicator& failed, const Limit& patience,
+Ref<Communicator> shrink(Communicator& failed, const Limit& limit,
                          const std::function<void()>& watch) {
   if (rehearsing()) {
     fail(HCCL_E_NOT_SUPPORT,
          "HCCL cannot shrink a communicator, and so rehearsal does not; restart the job");
   }
-  Shrinking shrinking(failed, patience, watch);
+  Shrinking shrinking(failed, limit, watch);
   failed.give_up({HCCL_E_UNAVAIL, "it is shrinking the communicator"});
   return shrinking.run();
 }

@@ -6,9 +6,9 @@
 
 namespace hccl4py::engine {
 
-// `patience` is for a rank that is alive and has not been found at fault. `watch` is as in
+// `limit` is for a rank that is alive and has not been found at fault. `watch` is as in
 // InitDeadline. Fails with UNAVAIL if this rank is out, and with NETWORK if there is no quorum.
-Ref<Communicator> shrink(Communicator& failed, const Limit& patience,
+Ref<Communicator> shrink(Communicator& failed, const Limit& limit,
                          const std::function<void()>& watch);
 
 }  // namespace hccl4py::engine

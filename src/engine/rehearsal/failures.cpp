@@ -75,9 +75,9 @@ bool never_times_out(Operator kind) {
 void note_expired_wait(const char* call) {
   static std::atomic<bool> has_said{false};  // Any thread; relaxed.
   if (rehearsing() && !has_said.exchange(true, std::memory_order_relaxed)) {
-    StallWarning::print(concat(call,
-                               " has expired. Each time, a chip logs errors, and the first uses "
-                               "up its snapshot of a hang; poll with a query instead"));
+    warn(concat(call,
+                " has expired. Each time, a chip logs errors, and the first uses "
+                "up its snapshot of a hang; poll with a query instead"));
   }
 }
 

@@ -162,7 +162,7 @@ void check_batch(std::span<const Transfer> transfers, Rank size) {
           "direction");
       if (rehearsed_chip() == Chip::k950) fail(HCCL_E_PARA, fault);
       static std::once_flag warned;
-      std::call_once(warned, StallWarning::print, fault);
+      std::call_once(warned, warn, fault);
     }
     seen[line] = true;
   }

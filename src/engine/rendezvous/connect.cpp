@@ -67,7 +67,7 @@ std::shared_ptr<Network> open_network(RendezvousClient& client, const Topology& 
 }
 
 void await_hellos(NetworkTransport& remote, Rank rank, const InitDeadline& deadline) {
-  remote.greet();
+  remote.connect_eagerly();
   for (remote.poll(); !remote.unreached().empty(); remote.poll()) {
     try {
       deadline.check();

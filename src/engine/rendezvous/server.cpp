@@ -75,8 +75,8 @@ class Server {
     for (size_t i = 0; i < listeners_.size(); ++i) accept_from(i);
     if (size_ != 0 && absentees().empty()) gather();
     if (!clients_.empty() && warning_.is_due(Clock::now() - first_arrival_)) {
-      StallWarning::print(concat("init has waited ", whole_seconds(Clock::now() - first_arrival_),
-                                 " s for ", name_ranks(absentees()), endpoint_.source_of_ranks));
+      warn(concat("init has waited ", whole_seconds(Clock::now() - first_arrival_), " s for ",
+                  name_ranks(absentees()), endpoint_.source_of_ranks));
     }
   }
 
@@ -131,7 +131,7 @@ class Server {
   void refuse(const Connection& connection, Refusal reason) {
     send_all(connection.socket, Frame{Frame::kRefusal, static_cast<uint32_t>(reason), {}}.encode());
     if (reason == Refusal::kOtherSecret && !std::exchange(has_refused_, true))
-      StallWarning::print("init refused a process that does not have this rank's secret");
+      warn("init refused a process that does not have this rank's secret");
   }
 
   void admit(const Hello& hello, Connection client) {

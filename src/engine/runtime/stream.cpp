@@ -15,7 +15,7 @@ constexpr size_t kQueuingBytes = 64 * kKiB;
 constexpr size_t kPassBytes = 4 * kMiB;
 
 uint64_t next_identity() {
-  static std::atomic<uint64_t> last{0};
+  static std::atomic<uint64_t> last{0};  // Any thread adds to it; relaxed.
   return last.fetch_add(1, std::memory_order_relaxed) + 1;
 }
 
@@ -142,16 +142,16 @@ bool Stream::waits_for_this_core() {
   return does;
 }
 
-// Whoever else drives the task afterwards ends the nap, so the last look is made under the lock.
-std::optional<Nap> Stream::prepare_nap(uint64_t position) {
+// Whoever else drives the task afterwards wakes this thread, so the last check is under the lock.
+std::optional<WakeSource> Stream::prepare_to_block(uint64_t position) {
   const std::lock_guard driver(driver_lock_);
   // There is none while another thread is half-way through queuing the first.
   Task* const task = head_.load(std::memory_order_acquire);
   if (has_reached(position) || task == nullptr) return std::nullopt;
-  Nap nap;
-  if (!task->is_dropped_) task->before_nap(nap);
-  return drive(kPassBytes) == Progress::kStalled && !nap.is_forbidden ? std::optional(nap)
-                                                                      : std::nullopt;
+  WakeSource source;
+  if (!task->is_dropped_) task->before_blocking(source);
+  return drive(kPassBytes) == Progress::kStalled && !source.is_forbidden ? std::optional(source)
+                                                                         : std::nullopt;
 }
 
 void Stream::finish_head() {

@@ -94,7 +94,7 @@ class Stream {
   void sleep(uint64_t position, Deadline& deadline);
   bool waits_for_this_core();
   // None if there is no need to sleep.
-  std::optional<Nap> prepare_nap(uint64_t position);
+  std::optional<WakeSource> prepare_to_block(uint64_t position);
 
   const int32_t device_;
   const uint64_t identity_;

@@ -19,13 +19,13 @@ struct Sleep {
   bool forbidden = false;  // Something is ready already.
 };
 
-// What a waiting thread sleeps on, so that a peer wakes it directly: a futex, or a descriptor.
-struct Nap {
+// What a waiting thread blocks on, so that a peer wakes it directly: a futex, or a descriptor.
+struct WakeSource {
   const std::atomic<uint32_t>* futex = nullptr;
   uint32_t value = 0;
   int descriptor = -1;
   bool is_forbidden = false;   // Something is ready already.
-  bool needs_polling = false;  // Not all that the task must attend to will end the nap.
+  bool needs_polling = false;  // Some events that matter to the task do not signal it.
 };
 
 // One piece of work on a stream: a state machine that never blocks. Any thread may drive it, one
@@ -47,17 +47,16 @@ class Task {
   // `is_awaited` if the program has waited for this task or a later one.
   virtual void watchdog(Instant /*now*/, bool /*is_awaited*/) {}
 
-  // Arranges that whatever the task waits for will end the sleep.
+  // Arranges that whatever the task waits for will wake the progress thread.
   virtual void before_sleep(Sleep& /*sleep*/) {}
+
+  // The same for a waiting thread, which is about to block. A task may offer it no source.
+  virtual void before_blocking(WakeSource& /*source*/) noexcept {}
 
   // The task is being dropped unfinished.
   virtual void cancel(const Error& /*reason*/) {}
 
-  // The same for a waiting thread's nap. A task may offer nothing to sleep on.
-  virtual void before_nap(Nap& /*nap*/) noexcept {}
-
-  // Whether the rank that this waits for last ran on `core`, and so cannot run while it spins
-  // there.
+  // Whether the awaited rank last ran on `core`, so that spinning there would keep it from running.
   virtual bool waits_for_core(int /*core*/) { return false; }
 
  protected:

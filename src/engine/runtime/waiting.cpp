@@ -1,7 +1,7 @@
 // How a thread waits for a stream. No one way suits every machine, so it adapts:
 //   - it spins while it has a core of its own, and the awaited rank is on another;
 //   - then it yields, for as long as the core comes straight back;
-//   - then it naps, until the awaited rank wakes it.
+//   - then it blocks, until the awaited rank wakes it.
 // A stream that stays stalled goes *dormant*: the progress thread then watches over it as well.
 #include <poll.h>
 
@@ -20,8 +20,8 @@ constexpr Duration kSpinTime = 200us;
 constexpr Duration kYieldTime = 2ms;
 constexpr Duration kDormantAfter = 20ms;
 
-// A yield may give the core to a stranger that keeps it for a whole time slice, where a thread that
-// is woken from a nap gets it back at once. Among ranks alone, yields are far cheaper than naps.
+// A yield may give the core to another program for a whole time slice, whereas a blocked thread
+// gets it back as soon as it is woken. Among ranks alone, yielding is far cheaper than blocking.
 // The ranks on a core do much the same, so this thread's own turns say how long theirs should take.
 class Yielder {
  public:
@@ -33,11 +33,11 @@ class Yielder {
     back_ = Clock::now();
     const bool is_long = back_ - now > kSlack + 2 * (ranks_per_core - 1) * (turn_ + kSwitch);
     history_ = static_cast<uint8_t>(history_ << 1 | (is_long ? 1 : 0));
-    // One may be chance.
+    // One long yield may be chance; a second among the last eight means a busy core.
     if (is_long && history_ > 1) resumes_ = back_ + kRest;
   }
 
-  void note_nap() { back_ = Clock::now(); }
+  void note_wake_up() { back_ = Clock::now(); }
 
  private:
   static constexpr Duration kSlack = 300us;
@@ -53,17 +53,17 @@ class Yielder {
 
 thread_local constinit Yielder yielder;
 
-// False if the task offers nothing to sleep on.
-bool take(const Nap& nap, Duration longest) {
-  if (nap.futex != nullptr) {
-    futex_wait(nap.futex, nap.value, longest);
-  } else if (nap.descriptor >= 0) {
-    pollfd watched{nap.descriptor, POLLIN, 0};
+// False if the task offers nothing to block on.
+bool block_on(const WakeSource& source, Duration longest) {
+  if (source.futex != nullptr) {
+    futex_wait(source.futex, source.value, longest);
+  } else if (source.descriptor >= 0) {
+    pollfd watched{source.descriptor, POLLIN, 0};
     const timespec limit = to_timespec(longest);
     ppoll(&watched, 1, &limit, nullptr);
   }
-  yielder.note_nap();
-  return nap.futex != nullptr || nap.descriptor >= 0;
+  yielder.note_wake_up();
+  return source.futex != nullptr || source.descriptor >= 0;
 }
 
 // One thread may drive several ranks, so the stream it waits for may depend on its others.
@@ -170,19 +170,20 @@ bool Stream::pass_time(uint64_t position, Instant now, Instant deadline) {
       return true;
     }
   }
-  const std::optional<Nap> nap = prepare_nap(position);
-  if (!nap) return true;
-  return take(*nap,
-              std::min({dormant_at, deadline, nap->needs_polling ? now + 1ms : deadline}) - now);
+  const std::optional<WakeSource> source = prepare_to_block(position);
+  if (!source) return true;
+  return block_on(
+      *source,
+      std::min({dormant_at, deadline, source->needs_polling ? now + 1ms : deadline}) - now);
 }
 
 void Stream::sleep(uint64_t position, Deadline& deadline) {
   awaited_.store(position, std::memory_order_relaxed);
-  const std::optional<Nap> nap = prepare_nap(position);
-  if (!nap) return;
+  const std::optional<WakeSource> source = prepare_to_block(position);
+  if (!source) return;
   // The progress thread may take what arrives on a descriptor, and so has to pass the news on.
-  if (nap->futex != nullptr) {
-    take(*nap, std::min<Duration>(deadline.instant() - Clock::now(), 1s));
+  if (source->futex != nullptr) {
+    block_on(*source, std::min<Duration>(deadline.instant() - Clock::now(), 1s));
     return;
   }
   std::unique_lock queue(queue_lock_);

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cstdio>
 #include <system_error>
 
 namespace hccl4py::engine {
@@ -130,5 +131,7 @@ std::string printable(std::string_view text) {
 }
 
 std::string in_quotes(std::string_view text) { return concat('"', printable(text), '"'); }
+
+void warn(const std::string& text) { std::fputs(concat("hccl4py: ", text, "\n").c_str(), stderr); }
 
 }  // namespace hccl4py::engine

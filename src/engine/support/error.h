@@ -90,4 +90,7 @@ std::string name_ranks(std::span<const uint32_t> ranks);
 std::string printable(std::string_view text);
 std::string in_quotes(std::string_view text);
 
+// Writes one line to stderr.
+void warn(const std::string& text);
+
 }  // namespace hccl4py::engine

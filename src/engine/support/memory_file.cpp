@@ -53,9 +53,8 @@ void check_available(uint64_t bytes) {
   }
 }
 
-Descriptor create_memory_file(const char* header) {
-  return Descriptor::open("create shared memory",
-                          [&] { return memfd_create(header, MFD_CLOEXEC); });
+Descriptor create_memory_file(const char* name) {
+  return Descriptor::open("create shared memory", [&] { return memfd_create(name, MFD_CLOEXEC); });
 }
 
 FileStatus status_of(const Descriptor& file) {

@@ -24,7 +24,7 @@ uint64_t available_memory_bytes();
 // Fails with MEMORY. The kernel would not refuse, but kill some process later.
 void check_available(uint64_t bytes);
 
-Descriptor create_memory_file(const char* header);
+Descriptor create_memory_file(const char* name);
 
 struct FileStatus {
   uint64_t inode;

@@ -1,7 +1,5 @@
 #include "support/settings.h"
 
-#include <cstdio>
-
 #include "support/environment.h"
 #include "support/error.h"
 
@@ -37,10 +35,6 @@ bool StallWarning::is_due(Duration waited) {
   if (next_ == Duration::zero() || waited < next_) return false;
   next_ *= 2;
   return true;
-}
-
-void StallWarning::print(const std::string& text) {
-  std::fputs(concat("hccl4py: ", text, "\n").c_str(), stderr);
 }
 
 }  // namespace hccl4py::engine

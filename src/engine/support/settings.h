@@ -24,7 +24,6 @@ class StallWarning {
   StallWarning();
   bool is_on() const { return next_ != Duration::zero(); }
   bool is_due(Duration waited);
-  static void print(const std::string& text);
 
  private:
   Duration next_;

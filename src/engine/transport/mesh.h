@@ -26,7 +26,7 @@ class Mesh {
     return lane == Lane::kCollective ? collective_sender_ : transfer_sender_;
   }
 
-  void end_naps() { local_.end_naps(); }
+  void wake_waiters() { local_.wake_waiters(); }
   void publish_core() { local_.publish_core(); }
   bool last_ran_on(Rank peer, int core) const {
     return topology_->is_local(peer) && local_.core_of(peer) == core;
@@ -42,9 +42,9 @@ class Mesh {
   void before_sleep(Sleep& sleep) {
     each([&](auto& transport) { transport.before_sleep(sleep); });
   }
-  void before_nap(Rank awaited, Nap& nap) {
-    (awaited == kNoRank ? local_ : route(awaited)).before_nap(awaited, nap);
-    nap.needs_polling = remote_ != nullptr;
+  void before_blocking(Rank awaited, WakeSource& source) {
+    (awaited == kNoRank ? local_ : route(awaited)).before_blocking(awaited, source);
+    source.needs_polling = remote_ != nullptr;
   }
   void announce(const Error& error) {
     each([&](auto& transport) { transport.announce(error); });

@@ -37,7 +37,7 @@ class Transport {
   virtual void flush() = 0;
   virtual void before_sleep(Sleep& sleep) = 0;
   // `awaited` is the one peer whose news matters, or kNoRank.
-  virtual void before_nap(Rank awaited, Nap& nap) = 0;
+  virtual void before_blocking(Rank awaited, WakeSource& source) = 0;
 
   // Ends the peers' access to this rank's buffers, and tells the peers why it gives up.
   virtual void announce(const Error& error) = 0;

@@ -71,7 +71,7 @@ void Network::await_delivery() {
     for (const Instant start = Clock::now(); !is_delivered(); wire_->progress()) {
       const Duration waited = Clock::now() - start;
       if (waited > kLongestDelivery) {
-        return StallWarning::print(
+        return warn(
             concat("closed a communicator whose last messages had not reached another machine in ",
                    whole_seconds(waited), " s"));
       }

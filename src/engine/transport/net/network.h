@@ -96,8 +96,8 @@ class Network final : Wire::Listener {
   std::string address() { return port_.address() + wire_->address(); }
   // A connection is made by the first message to a node.
   void learn_addresses(const std::vector<std::string>& addresses);
-  Presence probe(Node node, Duration patience) const {
-    return probe_presence(ports_[node], patience);
+  Presence probe(Node node, Duration timeout) const {
+    return probe_presence(ports_[node], timeout);
   }
 
   // Messages for a channel that this node has not opened yet are kept for it.
@@ -123,7 +123,7 @@ class Network final : Wire::Listener {
     is_armed_ = true;
     return wire_->arm();
   }
-  int arm_for_nap() { return wire_->arm(); }
+  int arm_for_waiter() { return wire_->arm(); }
   bool is_connected(Node node) const { return addresses_[node].empty(); }
   bool is_lost(Node node) const { return lost_[node]; }
 

@@ -179,8 +179,9 @@ void NetworkTransport::tell_contacts(Packet packet, std::span<const std::byte> p
   }
 }
 
-// Where that is cheap, all: UCX 1.13 can abort the process if a rank leaves while it connects.
-std::vector<Rank> NetworkTransport::greeted() const {
+// All remote ranks if they are few, since UCX 1.13 can abort the process when a rank leaves during
+// a later connect. Otherwise the neighbours in the tree.
+std::vector<Rank> NetworkTransport::eager_peers() const {
   const bool is_cheap = topology_.size() - topology_.ranks_here().size() <= kMostEagerConnections;
   const std::span<const Rank> wanted = is_cheap ? topology_.others() : topology_.neighbours();
   std::vector<Rank> peers(wanted.begin(), wanted.end());
@@ -188,14 +189,14 @@ std::vector<Rank> NetworkTransport::greeted() const {
   return peers;
 }
 
-void NetworkTransport::greet() {
-  for (const Rank peer : greeted()) link(peer, Lane::kCollective);
+void NetworkTransport::connect_eagerly() {
+  for (const Rank peer : eager_peers()) link(peer, Lane::kCollective);
 }
 
 std::vector<Rank> NetworkTransport::unreached() {
   const std::lock_guard lock(network_->mutex());
   std::vector<Rank> missing;
-  for (const Rank peer : greeted()) {
+  for (const Rank peer : eager_peers()) {
     if (network_->is_lost(nodes_[peer])) {
       blame({peer}, HCCL_E_NETWORK, "UCX could not connect to rank ", peer,
             "; check that no firewall lies between the machines, and HCCL_SOCKET_IFNAME");
@@ -253,10 +254,10 @@ void NetworkTransport::before_sleep(Sleep& sleep) {
   }
 }
 
-void NetworkTransport::before_nap(Rank /*awaited*/, Nap& nap) {
+void NetworkTransport::before_blocking(Rank /*awaited*/, WakeSource& source) {
   const std::lock_guard lock(network_->mutex());
-  nap.descriptor = network_->arm_for_nap();
-  nap.is_forbidden = nap.descriptor < 0;
+  source.descriptor = network_->arm_for_waiter();
+  source.is_forbidden = source.descriptor < 0;
 }
 
 void NetworkTransport::announce(const Error& error) {

@@ -18,7 +18,7 @@ class NetworkTransport final : public Transport {
 
   // A link begins with a hello, which makes the connection, and so lets a death show as its end.
   // This makes the first links, so that init finds a blocked path.
-  void greet();
+  void connect_eagerly();
   std::vector<Rank> unreached();
 
   // A stalled rank asks the one that it waits for whom that waits for in turn. Returns its latest
@@ -31,7 +31,7 @@ class NetworkTransport final : public Transport {
   void poll() override;
   void flush() override {}
   void before_sleep(Sleep& sleep) override;
-  void before_nap(Rank awaited, Nap& nap) override;
+  void before_blocking(Rank awaited, WakeSource& source) override;
   void announce(const Error& error) override;
   std::optional<Error> announcement() override;
   PeerState state_of(Rank peer) override;
@@ -41,7 +41,7 @@ class NetworkTransport final : public Transport {
  private:
   class Queue;
 
-  std::vector<Rank> greeted() const;
+  std::vector<Rank> eager_peers() const;
   // To the peers that this rank is connected to. Needs the network's mutex.
   void tell_contacts(Packet packet, std::span<const std::byte> payload = {});
 

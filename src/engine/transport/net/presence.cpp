@@ -36,7 +36,7 @@ std::string PresencePort::address() const {
   return {reinterpret_cast<const char*>(&bound.storage), kAddressBytes};
 }
 
-Presence probe_presence(std::string_view address, Duration patience) {
+Presence probe_presence(std::string_view address, Duration timeout) {
   const SocketAddress target = parse(address);
   const Descriptor probe = Descriptor::open("open a socket", [&] {
     return socket(target.family(), SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
@@ -47,7 +47,7 @@ Presence probe_presence(std::string_view address, Duration patience) {
   setsockopt(probe.get(), is_v6 ? IPPROTO_IPV6 : IPPROTO_IP, is_v6 ? IPV6_RECVERR : IP_RECVERR,
              &yes, sizeof yes);
   if ((connect(probe.get(), target.get(), target.length) != 0 && errno != EINPROGRESS) ||
-      !wait_for(probe, POLLOUT, patience))
+      !wait_for(probe, POLLOUT, timeout))
     return Presence::kSilent;
   const int error_number = finish_connection(probe);
   if (error_number == 0) return Presence::kAlive;

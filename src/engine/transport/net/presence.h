@@ -22,7 +22,7 @@ class PresencePort {
 
 enum class Presence : uint8_t { kAlive, kEnded, kSilent };
 
-Presence probe_presence(std::string_view address, Duration patience);
+Presence probe_presence(std::string_view address, Duration timeout);
 // Whether a connected socket leads to the machine that has this address.
 bool leads_to(int socket, std::string_view address);
 

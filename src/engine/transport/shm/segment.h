@@ -89,7 +89,7 @@ class Segment {
 
   SegmentHeader& header() const { return *reinterpret_cast<SegmentHeader*>(base_); }
   Record& record(size_t local_rank) const { return *reinterpret_cast<Record*>(area(local_rank)); }
-  // In the area of `local rank`, concerning `peer_local_rank`.
+  // In the area of `local_rank`, concerning `peer_local_rank`.
   Receipt& receipt(size_t local_rank, size_t peer_local_rank, Lane lane) const;
   Cell* cells(size_t local_rank, size_t peer_local_rank, Lane lane) const;
   std::span<std::byte> staging_ring(size_t local_rank, Lane lane) const;

@@ -231,7 +231,7 @@ SharedMemoryTransport::SharedMemoryTransport(std::shared_ptr<const Segment> segm
 SharedMemoryTransport::~SharedMemoryTransport() {
   record_.state.store(Record::kLeft);
   std::atomic_thread_fence(std::memory_order_seq_cst);
-  end_naps();
+  wake_waiters();
 }
 
 Link& SharedMemoryTransport::link(Rank rank, Lane lane) {
@@ -275,11 +275,11 @@ void SharedMemoryTransport::before_sleep(Sleep& /*sleep*/) {
   std::atomic_thread_fence(std::memory_order_seq_cst);
 }
 
-void SharedMemoryTransport::before_nap(Rank awaited, Nap& nap) {
+void SharedMemoryTransport::before_blocking(Rank awaited, WakeSource& source) {
   record_.sleepers.prepare(awaited == kNoRank
                                ? Sleepers::kAnybody
                                : static_cast<uint32_t>(topology_.local_rank_of(awaited)),
-                           nap);
+                           source);
 }
 
 void SharedMemoryTransport::announce(const Error& error) {

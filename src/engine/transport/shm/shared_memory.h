@@ -30,9 +30,9 @@ class SharedMemoryTransport final : public Transport {
     if (!touched_.empty()) wake_touched();
   }
   void before_sleep(Sleep& sleep) override;
-  void before_nap(Rank awaited, Nap& nap) override;
+  void before_blocking(Rank awaited, WakeSource& source) override;
   // For a change that no peer made.
-  void end_naps() { record_.sleepers.wake(Sleepers::kAnybody); }
+  void wake_waiters() { record_.sleepers.wake(Sleepers::kAnybody); }
 
   void publish_core() {
     const int core = sched_getcpu();

@@ -17,22 +17,22 @@ class Sleepers {
   static constexpr uint32_t kAnybody = 0x7FF;
 
   // `awaited` is the one local rank whose news matters, or kAnybody.
-  void prepare(uint32_t awaited, Nap& nap) {
+  void prepare(uint32_t awaited, WakeSource& source) {
     uint32_t word = word_.load(std::memory_order_relaxed);
     do {
       const bool is_alone = (word & kAsleep) == 0 || (word & kAnybody) == awaited;
-      nap.value = (word & ~kAnybody) | kAsleep | (is_alone ? awaited : kAnybody);
-    } while (!word_.compare_exchange_weak(word, nap.value, std::memory_order_relaxed));
-    nap.futex = &word_;
+      source.value = (word & ~kAnybody) | kAsleep | (is_alone ? awaited : kAnybody);
+    } while (!word_.compare_exchange_weak(word, source.value, std::memory_order_relaxed));
+    source.futex = &word_;
     std::atomic_thread_fence(std::memory_order_seq_cst);
   }
 
-  // For news from the local rank `source`, or with kAnybody for news that concerns every sleeper.
-  void wake(uint32_t source) {
+  // For news from the local rank `sender`, or with kAnybody for news that concerns every sleeper.
+  void wake(uint32_t sender) {
     uint32_t word = word_.load(std::memory_order_relaxed);
     while ((word & kAsleep) != 0) [[unlikely]] {
       const uint32_t awaited = word & kAnybody;
-      if (awaited != source && awaited != kAnybody && source != kAnybody) return;
+      if (awaited != sender && awaited != kAnybody && sender != kAnybody) return;
       // The carry counts wake-ups, so that a thread about to sleep never finds its value again.
       if (word_.compare_exchange_weak(word, word + kAsleep, std::memory_order_relaxed))
         return futex_wake_all(&word_);
