@@ -80,6 +80,15 @@ void await_hellos(NetworkTransport& remote, Rank rank, const InitDeadline& deadl
   }
 }
 
+// Threads of one rank, or ranks of different jobs, may claim the same rank in the job. Their
+// communicator then counts as a job of its own.
+void make_job_ranks_distinct(std::vector<Member>& members) {
+  std::set<uint32_t> claimed;
+  for (const Member& member : members) claimed.insert(member.job_rank);
+  if (claimed.size() == members.size()) return;
+  for (Rank rank = 0; rank < members.size(); ++rank) members[rank].job_rank = rank;
+}
+
 }  // namespace
 
 Membership Membership::subset(std::span<const Rank> ranks, const Digest& purpose) const {
@@ -114,6 +123,7 @@ Connection connect(const Endpoint& endpoint, Rank size, Rank rank, const Member&
       all_have_the_file &= each.is_remote == 0;
     }
     rehearsal::check_devices_differ(members);
+    make_job_ranks_distinct(members);
     Membership membership{endpoint,
                           std::make_shared<const std::vector<Member>>(std::move(members))};
     const auto topology = std::make_shared<Topology>(membership.roster, rank);
