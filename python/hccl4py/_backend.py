@@ -5,7 +5,7 @@ from __future__ import annotations
 import _thread
 import os
 
-from . import _core
+from . import _core, _devices
 from ._enums import HcclResult
 from ._errors import HcclError
 
@@ -77,61 +77,9 @@ def choose() -> tuple[Literal["cann", "host"], str]:
         return "cann", f"{variable} is set"
     if chosen := _by_loader_path():
         return chosen
-    if found := npus():
+    if found := _devices.npus():
         return "cann", f"there is an NPU (/dev/davinci{found[0]})"
     return "host", "neither CANN nor an NPU was found"
-
-
-def npus() -> list[int]:
-    """Return the physical ids of the NPUs that this machine or container has."""
-    suffixes = [name[7:] for name in os.listdir("/dev") if name.startswith("davinci")]
-    return sorted(int(suffix) for suffix in suffixes if suffix.isdecimal())
-
-
-def chip_of(soc_name: str) -> str | None:
-    """Return the HCCL4PY_CHIP name for a SoC: "" for the plain engine, None for another chip."""
-    if soc_name == "Hccl4pyHost":
-        return ""
-    if "Ascend950" in soc_name:
-        return "950"
-    if soc_name.startswith("Ascend910_93"):
-        return "a3"
-    # Without a suffix, Ascend910B is a chip of the first generation.
-    return "a2" if soc_name.startswith("Ascend910B") and soc_name != "Ascend910B" else None
-
-
-def physical_devices() -> list[int]:
-    """Return the physical ids of devices 0, 1, ..., which a container and a variable renumber."""
-    present = npus()
-    visible = os.environ.get("ASCEND_RT_VISIBLE_DEVICES", "").split(",")
-    listed = [int(item) for item in visible if item.strip().isdecimal()]
-    if present and listed:
-        listed = [present[index] for index in listed if index < len(present)]
-    count = _core.device_count()
-    return (listed or present or list(range(count)))[:count]
-
-
-def thread_device(local_rank: int, source: str) -> int:
-    """Return the device that this thread has chosen, or else set the one for a local rank."""
-    device = _core.current_device()
-    if device is None:
-        _core.set_device(device := device_for(local_rank, source))
-    return device
-
-
-def device_for(local_rank: int, source: str) -> int:
-    """Return the device for a local rank. Only the plain host engine lets ranks share one."""
-    count = _core.device_count()
-    # A scheduler or a script may show each rank its own NPU alone.
-    if count == 1 or not _core.needs_device_memory():
-        return local_rank % count
-    if local_rank >= count:
-        raise HcclError(
-            HcclResult.HCCL_E_PARA,
-            explanation=f"{source} is {local_rank}, but this machine has {count} devices, and each "
-            "rank needs its own; start fewer ranks on it",
-        )
-    return local_rank
 
 
 def open_engine() -> CDLL:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from . import _core, _exit
 from ._arrays import DeviceArray
-from ._backend import device_for
+from ._devices import device_for
 from ._errors import HcclError
 
 TYPE_CHECKING = False
@@ -45,36 +45,34 @@ class Communicator(_core.Communicator):
             device = _core.current_device()
         if device is None:
             device = device_for(rank, "rank")
-        self._open(size, root_info, None, rank, device, timeout, config, None)
+        timeout = check_timeout(timeout)
+        super().__init__(
+            size, root_info, None, rank, device, timeout, config, self._job_rank, None, ()
+        )
+        self._adopt(None, config)
 
-    def _open(
-        self,
-        size: int,
-        root_info: _core.HcclRootInfo | bytes | None,
-        table: str | None,
+    @classmethod
+    def _of_job(
+        cls,
+        ranks: Sequence[int],
         rank: int,
         device: int,
         timeout: float | None,
         config: _core.HcclCommConfig | None,
-        ranks: Sequence[int] | None,
+        *,
+        root_info: _core.HcclRootInfo | bytes | None = None,
+        table: str | None = None,
         parent: _core.HcclComm | None = None,
         parent_ranks: Sequence[int] = (),
     ) -> Self:
-        job_rank = (
-            Communicator._job_rank if ranks is None else ranks[rank] if rank < len(ranks) else -1
-        )
-        super().__init__(
-            size,
-            root_info,
-            table,
-            rank,
-            device,
-            check_timeout(timeout),
-            config,
-            job_rank,
-            parent,
-            parent_ranks,
-        )
+        """Return one whose members have these `ranks` in the job, from a root info or a table.
+
+        With a `parent`, the init fails as soon as one of `parent_ranks` has left that.
+        """
+        self = cls.__new__(cls)
+        job_rank = ranks[rank] if rank < len(ranks) else -1
+        place = len(ranks), root_info, table, rank, device
+        _core.Communicator.__init__(self, *place, timeout, config, job_rank, parent, parent_ranks)
         return self._adopt(ranks, config)
 
     def _adopt(self, ranks: Sequence[int] | None, config: _core.HcclCommConfig | None) -> Self:
@@ -84,11 +82,6 @@ class Communicator(_core.Communicator):
         self._config_fields = {} if config is None else config.__getstate__()[0]
         _exit.track(self)
         return self
-
-    @classmethod
-    def _made(cls, *arguments: Any) -> Self:
-        """Return one whose members' ranks in the job are known. The arguments are _open's."""
-        return cls.__new__(cls)._open(*arguments)
 
     @classmethod
     def from_handle(
@@ -206,22 +199,19 @@ class Communicator(_core.Communicator):
             root_infos = _objects.all_gather(self, root_info, "split")
         except HcclError:
             if root_info is not None:
-                _use_up(root_info, self.device)
+                _discard(root_info, self.device)
             raise
         if color is None:
             return None
-        job_ranks = [self.ranks[rank] for rank in ranks]
-        return Communicator._made(
-            len(ranks),
-            root_infos[ranks[0]],
-            None,
+        return Communicator._of_job(
+            [self.ranks[rank] for rank in ranks],
             ranks.index(self.rank),
             self.device,
             self.timeout,
             config,
-            job_ranks,
-            self.handle,
-            ranks,
+            root_info=root_infos[ranks[0]],
+            parent=self.handle,
+            parent_ranks=ranks,
         )
 
     def shrink(self) -> Communicator:
@@ -242,8 +232,8 @@ class Communicator(_core.Communicator):
         return shrunk
 
 
-def _use_up(root_info: _core.HcclRootInfo, device: int) -> None:
-    """The engine would keep a thread and a socket for it, until HCCL_CONNECT_TIMEOUT."""
+def _discard(root_info: _core.HcclRootInfo, device: int) -> None:
+    """Use it up. Otherwise the engine keeps its thread and socket until HCCL_CONNECT_TIMEOUT."""
     import contextlib
 
     if not _core.needs_device_memory():

@@ -11,9 +11,10 @@ _MOST_RANKS_SHOWN = 16
 
 def name_ranks(ranks: Sequence[int]) -> str:
     """Return "rank 3", or "ranks 1, 2, 5". A long list is cut short."""
-    more = len(ranks) - _MOST_RANKS_SHOWN
-    shown = ", ".join(map(str, ranks[:_MOST_RANKS_SHOWN])) + f" and {more} more" * (more > 0)
-    return f"rank{'s' * (len(ranks) != 1)} {shown}"
+    shown = ", ".join(map(str, ranks[:_MOST_RANKS_SHOWN]))
+    if len(ranks) > _MOST_RANKS_SHOWN:
+        shown += f" and {len(ranks) - _MOST_RANKS_SHOWN} more"
+    return f"rank {shown}" if len(ranks) == 1 else f"ranks {shown}"
 
 
 def printable(text: str) -> str:

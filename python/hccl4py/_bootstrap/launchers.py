@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .. import _core
+from .._process_tree import lineage
 from . import addresses
 from .variables import bad_environment, first_set, number, text
 
@@ -119,12 +120,9 @@ def _innermost(launchers: list[_Launcher]) -> _Launcher:
 
 def _inherited_environments() -> Iterator[list[bytes]]:
     """Yield what this process was started with, then its parent, and so on while they are ours."""
-    process = "self"
     with contextlib.suppress(FileNotFoundError, PermissionError, ProcessLookupError):
-        while True:
-            yield Path("/proc", process, "environ").read_bytes().split(b"\0")
-            fields = Path("/proc", process, "stat").read_bytes().rpartition(b")")[2].split()
-            process = fields[1].decode()
+        for pid in lineage(int(os.readlink("/proc/self"))):
+            yield Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")
 
 
 def _is_in(environment: list[bytes], launcher: _Launcher) -> bool:
@@ -149,17 +147,15 @@ def _placement(chosen: _Launcher) -> Placement:
     job = [text("HCCL4PY_JOB_ID"), *map(text, chosen.job)]
     if chosen.rank == "PMI_RANK" and not spans:
         job.append(str(_core.hydra_proxy() or text("PMI_PORT")))
-    local_rank = first_set(chosen.local_rank)
     return Placement(
         rank,
         size,
-        "",
-        source,
-        local_rank,
-        spans and size > 1,
-        not chosen.knows_placement(),
-        master,
-        "/".join(job),
+        source=source,
+        local_rank_variable=first_set(chosen.local_rank),
+        spans_machines=spans and size > 1,
+        is_span_guessed=not chosen.knows_placement(),
+        master_variables=master,
+        job="/".join(job),
     )
 
 

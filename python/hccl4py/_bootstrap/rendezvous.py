@@ -27,8 +27,9 @@ from typing import Any, NamedTuple, Protocol
 from .. import _backend, _core
 from .._enums import HcclResult
 from .._errors import HcclError
+from .._words import name_ranks
 from . import addresses
-from .limit import Limit, name_missing
+from .deadline import Deadline
 from .variables import bad_environment, first_set, text
 
 _STATE = "state"
@@ -42,8 +43,8 @@ class Store(Protocol):
     def delete_key(self, key: str, /) -> object: ...
 
 
-class Met(NamedTuple):
-    """What a rank has learned."""
+class Outcome(NamedTuple):
+    """What a rank learns from a rendezvous."""
 
     root_info: bytes
     local_rank: int
@@ -57,7 +58,7 @@ class _Entry(NamedTuple):
 
 
 class Secret(NamedTuple):
-    """For a store that strangers can reach. The default is for one that they cannot."""
+    """Protects the root info in a store that anyone can reach. A private store needs none."""
 
     value: bytes = b""
     advice: str = "This rank uses none; set HCCL4PY_SECRET to the same text on every rank"
@@ -84,19 +85,19 @@ class Rendezvous:
         host: str,
         rank: int,
         ranks: Sequence[int],
-        limit: Limit,
+        deadline: Deadline,
         secret: Secret = NO_SECRET,
     ) -> None:
         self._store = store
         self._rank = rank
         self._ranks = ranks
-        self._limit = limit
+        self._deadline = deadline
         self._secret = secret
         self._own = _Entry(os.urandom(8).hex(), _machine(), addresses.towards(host))
         self._key = ""
         """The one that this rank has made in its round."""
 
-    def lead(self, idle: Callable[[float], None] = time.sleep) -> Met:
+    def lead(self, idle: Callable[[float], None] = time.sleep) -> Outcome:
         """Do the first rank's part, calling `idle` between polls."""
         name = self._own.nonce
         opened = json.dumps(
@@ -117,7 +118,7 @@ class Rendezvous:
         ending = {"root_info": masked, "proof": self._secret.proof(name + masked), "peer": peer}
         return self._outcome(self._end(opened, {**ending, "local_ranks": _local_ranks(entries)}))
 
-    def follow(self) -> Met:
+    def follow(self) -> Outcome:
         """Do the part of any other rank."""
         joined = None
         try:
@@ -131,16 +132,16 @@ class Rendezvous:
                 if is_open and not is_joined:
                     self._join(state)
                     joined = state["round"]
-                elif self._limit.remaining() <= 0:
+                elif self._deadline.remaining() <= 0:
                     error = self._time_out(self._missing(state["round"]) if is_joined else [0])
                     if not is_joined:
                         raise error
                     if (state := self._end(stored, _failure(error))).get("round") == joined:
                         return self._outcome(state)
                 else:
-                    if not is_joined and self._rank == 1 and self._limit.is_warning_due():
-                        self._limit.warn(self._name([0]))
-                    time.sleep(self._limit.pause(len(self._ranks)))
+                    if not is_joined and self._rank == 1 and self._deadline.is_warning_due():
+                        self._deadline.warn(self._name([0]))
+                    time.sleep(self._deadline.pause(len(self._ranks)))
         finally:
             self._leave()
 
@@ -155,7 +156,7 @@ class Rendezvous:
             for rank in keys.keys() - entries.keys():
                 if entry := self._read(keys[rank]):
                     entries[rank] = _Entry(*json.loads(entry))
-                    self._limit.note_progress()
+                    self._deadline.note_progress()
             # A rank that gives up ends the round before it leaves, so this is looked at first.
             have_stayed = self._store.check([keys[rank] for rank in entries if rank])
             if (state := self._read(_STATE)) != opened:
@@ -172,11 +173,11 @@ class Rendezvous:
             missing = sorted(keys.keys() - entries.keys())
             if not missing:
                 return [entries[rank] for rank in sorted(entries)]
-            if self._limit.remaining() <= 0:
+            if self._deadline.remaining() <= 0:
                 raise self._time_out(missing)
-            if self._limit.is_warning_due():
-                self._limit.warn(self._name(missing))
-            idle(self._limit.pause(len(self._ranks)))
+            if self._deadline.is_warning_due():
+                self._deadline.warn(self._name(missing))
+            idle(self._deadline.pause(len(self._ranks)))
 
     def _join(self, state: dict[str, Any]) -> None:
         self._leave()
@@ -193,7 +194,7 @@ class Rendezvous:
         if objection:
             self._store.compare_set(key := f"{state['round']}/objection", "", objection)
         self._key = key
-        self._limit.note_progress()
+        self._deadline.note_progress()
 
     def _leave(self) -> None:
         if self._key:
@@ -212,7 +213,7 @@ class Rendezvous:
         ended = json.dumps(json.loads(opened) | ending)
         return dict(json.loads(self._store.compare_set(_STATE, opened, ended)))
 
-    def _outcome(self, state: dict[str, Any]) -> Met:
+    def _outcome(self, state: dict[str, Any]) -> Outcome:
         if "root_info" not in state:
             raise _error_in(state)
         if self._key.endswith("/objection"):  # It came too late.
@@ -220,7 +221,7 @@ class Rendezvous:
         self._check_proof(state)
         self._choose_address(state["peer"])
         root_info = self._secret.mask(bytes.fromhex(state["root_info"]), state["round"])
-        return Met(root_info, state["local_ranks"][self._rank])
+        return Outcome(root_info, state["local_ranks"][self._rank])
 
     def _read(self, key: str) -> str:
         # Unlike get, this does not wait for a key that is absent, and gives back what it expected.
@@ -232,10 +233,10 @@ class Rendezvous:
         return [rank for rank in others if not self._store.check([f"{name}/{rank}"])] or [0]
 
     def _name(self, missing: list[int]) -> str:
-        return name_missing([self._ranks[rank] for rank in missing])
+        return f"missing: {name_ranks([self._ranks[rank] for rank in missing])}"
 
     def _time_out(self, missing: list[int]) -> HcclError:
-        return self._limit.error(self._name(missing), missing)
+        return self._deadline.error(self._name(missing), missing)
 
     def _choose_address(self, peer: str | None) -> None:
         """`peer` is None if all the ranks are on one machine."""

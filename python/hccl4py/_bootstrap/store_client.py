@@ -14,11 +14,11 @@ from typing import Any
 from .._enums import HcclResult
 from .._errors import HcclError
 from . import addresses, store
-from .limit import Limit
+from .deadline import Deadline
 from .variables import bad_environment
 
-# A rank whose time is up still asks who is missing.
-_LAST_WORDS_SECONDS = 1.0
+# Added to each wait, since a rank whose time is up still asks the store who is missing.
+_GRACE_SECONDS = 1.0
 
 
 class AbsentError(Exception):
@@ -28,9 +28,9 @@ class AbsentError(Exception):
 class Client(contextlib.AbstractContextManager["Client"]):
     """Its methods are torch.distributed.Store's. All raise AbsentError."""
 
-    def __init__(self, access: store.Access, limit: Limit) -> None:
+    def __init__(self, access: store.Access, deadline: Deadline) -> None:
         self._access = access
-        self._limit = limit
+        self._deadline = deadline
         with contextlib.ExitStack() as cleanup:
             self._link = cleanup.enter_context(self._connect())
             self._shake_hands()
@@ -80,7 +80,7 @@ class Client(contextlib.AbstractContextManager["Client"]):
         link.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         failure = link.connect_ex(target)
         if failure == errno.EINPROGRESS:
-            seconds = min(self._limit.remaining(), 3 if has_alternative else 10)
+            seconds = min(self._deadline.remaining(), 3 if has_alternative else 10)
             if not _is_ready(link, select.POLLOUT, seconds):
                 return errno.ETIMEDOUT
             failure = link.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
@@ -123,7 +123,7 @@ class Client(contextlib.AbstractContextManager["Client"]):
     def _receive(self, most_bytes: int) -> bytes:
         line = b""
         while not line.endswith(b"\n") and len(line) <= most_bytes:
-            if not _is_ready(self._link, select.POLLIN, self._limit.remaining()):
+            if not _is_ready(self._link, select.POLLIN, self._deadline.remaining()):
                 raise AbsentError("what listens there does not answer")
             arrived = b""
             with addresses.caught():
@@ -137,4 +137,4 @@ class Client(contextlib.AbstractContextManager["Client"]):
 def _is_ready(link: socket.socket, event: int, seconds: float) -> bool:
     poller = select.poll()
     poller.register(link, event)
-    return bool(poller.poll(1000 * (max(seconds, 0) + _LAST_WORDS_SECONDS)))
+    return bool(poller.poll(1000 * (max(seconds, 0) + _GRACE_SECONDS)))

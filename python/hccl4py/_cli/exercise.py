@@ -91,13 +91,7 @@ class Exercise(contextlib.ExitStack):
         sent, self._expected = self._contents()
         with contextlib.ExitStack() as allocated:
             self._send = self._upload(allocated, sent)
-            is_source = operator == "broadcast" and self._rank == root
-            self._recv = self._upload(
-                allocated,
-                sent
-                if is_source
-                else b"\xff" * max(len(self._expected), len(sent) * (operator == "reduce")),
-            )
+            self._recv = self._upload(allocated, self._first_output(sent))
             self.launch = self._bind()
             self.enter_context(allocated.pop_all())
 
@@ -108,6 +102,12 @@ class Exercise(contextlib.ExitStack):
         found = bytearray(len(self._expected) + len(_GUARD))
         _core.copy_to_host(found, self._recv)
         return found.startswith(self._expected) and found.endswith(_GUARD)
+
+    def _first_output(self, sent: bytes) -> bytes:
+        if self._operator == "broadcast" and self._rank == self._root:
+            return sent
+        # Off the root nothing is expected of a reduce, but HCCL still wants a whole buffer.
+        return b"\xff" * len(sent if self._operator == "reduce" else self._expected)
 
     @staticmethod
     def _upload(owner: contextlib.ExitStack, data: bytes) -> int:

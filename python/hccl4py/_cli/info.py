@@ -6,7 +6,7 @@ import os
 import platform
 from collections.abc import Callable
 
-from .. import _backend, _core
+from .. import _backend, _core, _devices
 from .._errors import HcclError
 
 _VARIABLE_PREFIXES = ("HCCL", "ASCEND_HOME_PATH", "ASCEND_TOOLKIT_HOME", "ASCEND_RT_VISIBLE")
@@ -23,7 +23,7 @@ def describe_backend() -> str:
 def describe_chip() -> str:
     """Return the SoC's name, and what it means."""
     soc = _core.soc_name()
-    chip = _backend.chip_of(soc)
+    chip = _devices.chip_of(soc)
     if chip == "":
         return f"{soc} (CPUs)"
     if _backend.load().is_engine:

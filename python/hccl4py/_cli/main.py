@@ -31,6 +31,9 @@ def _whole(least: int, most: int = 2**31) -> Callable[[str], int]:
     return parse
 
 
+_rank_count = _whole(1, processes.MOST_RANKS)
+
+
 def _seconds(text: str) -> float:
     if not re.fullmatch(r"\d+\.?\d*s?|\.\d+s?", text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds")
@@ -45,6 +48,39 @@ def _size(text: str) -> int:
     return size
 
 
+def _add_run_arguments(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "-n", "--ranks", type=_rank_count, required=True, help="the number of ranks"
+    )
+    command.add_argument(
+        "--tag", action="store_true", help="start each line of output with its rank"
+    )
+    command.add_argument(
+        "--chip", choices=_CHIPS, type=str.lower, help="rehearse on CPUs, as strictly as this chip"
+    )
+    command.add_argument(
+        "--grace",
+        type=_seconds,
+        default=30.0,
+        metavar="SECONDS",
+        help="how long ranks get to end after a signal, before they are killed (30)",
+    )
+    command.add_argument(
+        "--max-failures",
+        type=_whole(0),
+        default=0,
+        metavar="N",
+        help="let the others go on if up to N ranks fail, for a program that shrinks (0)",
+    )
+    command.add_argument(
+        "--trace", type=Path, metavar="FILE", help="write a timeline, and print a summary"
+    )
+    command.add_argument(
+        "-m", dest="module", nargs=argparse.REMAINDER, help="a module, and its arguments"
+    )
+    command.add_argument("script", nargs=argparse.REMAINDER, help="a script, and its arguments")
+
+
 def _run_command(arguments: argparse.Namespace) -> int:
     command = arguments.module if arguments.module is not None else arguments.script
     if command[:1] == ["--"]:
@@ -54,7 +90,7 @@ def _run_command(arguments: argparse.Namespace) -> int:
     if arguments.module is not None:
         command = ["-m", *command, *arguments.script]
     elif not os.path.exists(command[0]):
-        hint = "; leave the interpreter out" * command[0].startswith("python")
+        hint = "; leave the interpreter out" if command[0].startswith("python") else ""
         arguments.parser.error(f"there is no script {command[0]!r}{hint}")
     options = run.Options(
         arguments.ranks,
@@ -86,6 +122,42 @@ def _trace_command(arguments: argparse.Namespace) -> int:
     output = arguments.output or arguments.directory / "trace.json"
     print(_trace.merge(arguments.directory, output, latest_job_only=True))
     return 0
+
+
+def _add_bench_arguments(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "operator",
+        nargs="?",
+        default="all_reduce",
+        choices=exercise.OPERATORS,
+        metavar="operator",
+        help="one of %(choices)s (all_reduce)",
+    )
+    command.add_argument(
+        "-p", "--ranks", type=_rank_count, default=2, help="the number of ranks (2)"
+    )
+    command.add_argument("-b", "--minbytes", type=_size, default=8, help="the first size (8)")
+    command.add_argument("-e", "--maxbytes", type=_size, help="the last size (64M)")
+    command.add_argument(
+        "-f", "--stepfactor", type=float, default=2, help="the factor between sizes (2)"
+    )
+    command.add_argument("-n", "--iters", type=_whole(1), default=20, help="timed calls (20)")
+    command.add_argument(
+        "-w", "--warmup_iters", type=_whole(0), default=10, help="untimed calls (10)"
+    )
+    command.add_argument(
+        "-d",
+        "--datatype",
+        choices=exercise.TYPES,
+        default="fp32",
+        metavar="TYPE",
+        help="one of %(choices)s (fp32)",
+    )
+    command.add_argument(
+        "-o", "--op", choices=exercise.OPS, default="sum", help="the reduce operation (sum)"
+    )
+    command.add_argument("-r", "--root", type=_whole(0), default=0, help="the root (0)")
+    command.add_argument("--json", action="store_true", help="print JSON in place of a table")
 
 
 def _bench_command(arguments: argparse.Namespace) -> int:
@@ -136,7 +208,6 @@ def _make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="hccl4py", description="HCCL collectives for Python.")
     parser.add_argument("--version", action="version", version=f"hccl4py {_core.__version__}")
     commands = parser.add_subparsers(required=True, metavar="command")
-    ranks = _whole(1, processes.MOST_RANKS)
 
     def add(
         name: str, summary: str, action: Callable[[argparse.Namespace], int]
@@ -146,34 +217,7 @@ def _make_parser() -> argparse.ArgumentParser:
         return command
 
     command = add("run", "start a Python program as several ranks on this machine", _run_command)
-    command.add_argument("-n", "--ranks", type=ranks, required=True, help="the number of ranks")
-    command.add_argument(
-        "--tag", action="store_true", help="start each line of output with its rank"
-    )
-    command.add_argument(
-        "--chip", choices=_CHIPS, type=str.lower, help="rehearse on CPUs, as strictly as this chip"
-    )
-    command.add_argument(
-        "--grace",
-        type=_seconds,
-        default=30.0,
-        metavar="SECONDS",
-        help="how long ranks get to end after a signal, before they are killed (30)",
-    )
-    command.add_argument(
-        "--max-failures",
-        type=_whole(0),
-        default=0,
-        metavar="N",
-        help="let the others go on if up to N ranks fail, for a program that shrinks (0)",
-    )
-    command.add_argument(
-        "--trace", type=Path, metavar="FILE", help="write a timeline, and print a summary"
-    )
-    command.add_argument(
-        "-m", dest="module", nargs=argparse.REMAINDER, help="a module, and its arguments"
-    )
-    command.add_argument("script", nargs=argparse.REMAINDER, help="a script, and its arguments")
+    _add_run_arguments(command)
 
     command = add(
         "status",
@@ -198,41 +242,13 @@ def _make_parser() -> argparse.ArgumentParser:
         "check every operator in every supported type",
         lambda a: selftest.run(a.ranks, a.rank_table),
     )
-    command.add_argument("-n", "--ranks", type=ranks, default=2, help="the number of ranks (2)")
+    command.add_argument(
+        "-n", "--ranks", type=_rank_count, default=2, help="the number of ranks (2)"
+    )
     command.add_argument("--rank-table", metavar="FILE", help="use this table, not a generated one")
 
     command = add("bench", "time an operator over a range of sizes", _bench_command)
-    command.add_argument(
-        "operator",
-        nargs="?",
-        default="all_reduce",
-        choices=exercise.OPERATORS,
-        metavar="operator",
-        help="one of %(choices)s (all_reduce)",
-    )
-    command.add_argument("-p", "--ranks", type=ranks, default=2, help="the number of ranks (2)")
-    command.add_argument("-b", "--minbytes", type=_size, default=8, help="the first size (8)")
-    command.add_argument("-e", "--maxbytes", type=_size, help="the last size (64M)")
-    command.add_argument(
-        "-f", "--stepfactor", type=float, default=2, help="the factor between sizes (2)"
-    )
-    command.add_argument("-n", "--iters", type=_whole(1), default=20, help="timed calls (20)")
-    command.add_argument(
-        "-w", "--warmup_iters", type=_whole(0), default=10, help="untimed calls (10)"
-    )
-    command.add_argument(
-        "-d",
-        "--datatype",
-        choices=exercise.TYPES,
-        default="fp32",
-        metavar="TYPE",
-        help="one of %(choices)s (fp32)",
-    )
-    command.add_argument(
-        "-o", "--op", choices=exercise.OPS, default="sum", help="the reduce operation (sum)"
-    )
-    command.add_argument("-r", "--root", type=_whole(0), default=0, help="the root (0)")
-    command.add_argument("--json", action="store_true", help="print JSON in place of a table")
+    _add_bench_arguments(command)
 
     command = add("check-table", "judge a rank table without starting a job", _check_table_command)
     command.add_argument("file")

@@ -9,7 +9,7 @@ import tempfile
 import time
 from dataclasses import dataclass, field
 
-from .. import _backend, _core
+from .. import _backend, _core, _devices
 from .._communicator import Communicator
 from .._enums import HcclDataType, HcclReduceOp, HcclResult
 from .._errors import HcclError
@@ -49,7 +49,8 @@ def _check_operator(operator: str, comm: _core.HcclComm, stream: int, chip: str)
     if size == 1 and operator in ("send", "recv"):
         return _Outcome(skipped="needs two ranks")
     for (type_name, op), count in itertools.product(_cases(operator, chip), _COUNTS):
-        case = f"{type_name}{f' {op}' * (operator in exercise.REDUCTIONS)} x {count}"
+        kind = f"{type_name} {op}" if operator in exercise.REDUCTIONS else type_name
+        case = f"{kind} x {count}"
         with exercise.Exercise(
             operator, comm, stream, count, type_name, op, size - 1, uneven=True
         ) as trial:
@@ -110,7 +111,7 @@ def _be_rank(world: Communicator, chip: str, table: str | None) -> _Report:
 
 def _make_table(size: int, chip: str) -> dict[str, object] | None:
     """Return a rank table for this machine, unless it would need the NPUs' real addresses."""
-    devices = _backend.physical_devices() if not _backend.load().is_engine else []
+    devices = _devices.physical_devices() if not _backend.load().is_engine else []
     devices = devices[:size] if len(devices) >= size else list(range(size))
     if chip != "950":
         listed = [
@@ -162,7 +163,7 @@ def run(size: int, table: str | None) -> int:
     """Print the table, and return the status to exit with."""
     print(f"back end  {info.describe_backend()}")
     print(f"chip      {info.describe_chip()}\nranks     {size}", flush=True)
-    chip = _backend.chip_of(_core.soc_name())
+    chip = _devices.chip_of(_core.soc_name())
     if chip is None:
         print("          (trying the types of Atlas A2)")
         chip = "a2"

@@ -13,9 +13,10 @@ from typing import Any
 
 from .. import _core
 from .._graphs import connected
+from .._process_tree import lineage
 from .._words import name_ranks, printable, quoted
 
-# As in the JSON that the command prints; see docs/debugging.md.
+# The objects that --json prints. The engine's survey gives the ranks.
 Rank = dict[str, Any]
 Job = dict[str, Any]
 
@@ -28,7 +29,7 @@ def show(pid: int | None, as_json: bool) -> int:
     jobs = [
         _job(group)
         for group in groups
-        if pid is None or any(pid in _lineage(rank["pid"]) for rank in group)
+        if pid is None or any(pid in lineage(rank["pid"]) for rank in group)
     ]
     if as_json:
         print(json.dumps({"jobs": jobs}, indent=1))
@@ -39,13 +40,6 @@ def show(pid: int | None, as_json: bool) -> int:
         print(f"no job of yours{which} has a communicator on this machine's host engine")
     sys.stdout.flush()
     return 1 if pid is not None and not jobs else 0
-
-
-def _lineage(pid: int) -> Iterator[int]:
-    with contextlib.suppress(OSError):
-        while pid:
-            yield pid
-            pid = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
 
 
 def _command_of(pid: int) -> list[str]:
@@ -72,7 +66,7 @@ def _job(ranks: list[Rank]) -> Job:
     causes: dict[tuple[int, ...], dict[str, Any]] = {}
     for rank in ranks:
         if cause := rank.pop("cause"):
-            # The shortest telling, which leaves out who waits in turn.
+            # The shortest text is that of a rank which waits for the root cause directly.
             known = causes.setdefault(tuple(cause["ranks"]), cause)
             known["text"] = min(known["text"], cause["text"], key=len)
     return {
@@ -113,10 +107,8 @@ def _lines(job: Job) -> Iterator[str]:
     yield f"{'rank':>5} {'pid':>8} {'in calls':>9}"
     for rank in job["ranks"]:
         failed = [quoted(comm["name"]) for comm in rank["communicators"] if comm["has_failed"]]
-        yield (
-            f"{rank['rank']:>5} {rank['pid']:>8} {rank['time_in_calls']:>9.0%}  {_doing(rank)}"
-            + f"; {', '.join(failed)} has failed" * bool(failed)
-        )
+        line = f"{rank['rank']:>5} {rank['pid']:>8} {rank['time_in_calls']:>9.0%}  {_doing(rank)}"
+        yield f"{line}; {', '.join(failed)} has failed" if failed else line
     if job["elsewhere"]:
         yield f"On other machines: {name_ranks(job['elsewhere'])}."
     if job["ended"]:

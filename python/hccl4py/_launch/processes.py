@@ -33,9 +33,8 @@ def rank_environments(size: int) -> list[dict[str, str]]:
         "MASTER_PORT": chosen.get("MASTER_PORT") or str(_free_port()),
         "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads)),
     }
-    if (
-        "TORCHELASTIC_USE_AGENT_STORE" in os.environ
-    ):  # An outer torchrun's store is not at this port.
+    # An outer torchrun's store is not at this port.
+    if "TORCHELASTIC_USE_AGENT_STORE" in os.environ:
         shared["TORCHELASTIC_USE_AGENT_STORE"] = "False"
     return [{**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(size)]
 
@@ -79,7 +78,7 @@ class Group(contextlib.AbstractContextManager["Group"]):
     """
 
     def __init__(self) -> None:
-        self._guardian = subprocess.Popen(
+        self._leader = subprocess.Popen(
             [
                 "/bin/sh",
                 "-c",
@@ -90,9 +89,9 @@ class Group(contextlib.AbstractContextManager["Group"]):
             stderr=subprocess.DEVNULL,
             preexec_fn=os.setpgrp,
         )
-        assert self._guardian.stdout is not None
-        self._guardian.stdout.readline()
-        self.id = self._guardian.pid
+        assert self._leader.stdout is not None
+        self._leader.stdout.readline()
+        self.id = self._leader.pid
 
     def send(self, number: signal.Signals) -> None:
         """Signal every process in the group."""
@@ -100,4 +99,4 @@ class Group(contextlib.AbstractContextManager["Group"]):
 
     def __exit__(self, *exception: object) -> None:
         self.send(signal.SIGKILL)
-        self._guardian.communicate()
+        self._leader.communicate()

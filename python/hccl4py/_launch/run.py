@@ -18,8 +18,8 @@ from .terminal import Keyboard
 
 # How long the others get to end by themselves after a failure.
 _NOTICE_SECONDS = 0.5
-# How long anything may take before the user is told, or before it is given up.
-_PATIENT_SECONDS = 2.0
+# How long a short step may take before the launcher reports it, or stops waiting for it.
+_DELAY_SECONDS = 2.0
 _POLL_SECONDS = 0.02
 
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
@@ -95,7 +95,7 @@ class _Job:
             return bool(len(self.failed) > told or self.received or self.output_failure())
 
         while True:
-            self.wait_until(has_news, _PATIENT_SECONDS)
+            self.wait_until(has_news, _DELAY_SECONDS)
             if len(self.failed) > allowed:
                 return True
             for rank in self.failed[told:]:
@@ -112,7 +112,7 @@ class _Job:
                     rank.process.kill()
 
     def end(self, number: signal.Signals) -> None:
-        """Signal the ranks, and kill those that outstay the grace, or another Ctrl-C."""
+        """Signal the ranks, and kill those that are left after the grace or another Ctrl-C."""
         grace, seen = self._options.grace_seconds, len(self.received[:1])
 
         def is_hurried() -> bool:
@@ -120,17 +120,17 @@ class _Job:
 
         self._group.send(number)
         self._group.send(signal.SIGCONT)
-        self.wait_until(is_hurried, min(grace, _PATIENT_SECONDS))
-        if self.running() and grace > _PATIENT_SECONDS and not is_hurried():
+        self.wait_until(is_hurried, min(grace, _DELAY_SECONDS))
+        if self.running() and grace > _DELAY_SECONDS and not is_hurried():
             self._say(f"waiting up to {grace:g} s (--grace) for {_name(self.running())} to end")
-            self.wait_until(is_hurried, grace - _PATIENT_SECONDS)
+            self.wait_until(is_hurried, grace - _DELAY_SECONDS)
         if stayed := self.running():
             when = "before Ctrl-C" if is_hurried() else f"within {grace:g} s (--grace)"
             self._say(f"killed {_name(stayed)}, which {number.name} had not ended {when}")
         self._group.send(signal.SIGKILL)
         for rank in stayed:  # It may have left the group.
             rank.process.kill()
-        self.wait_until(lambda: False, _PATIENT_SECONDS)
+        self.wait_until(lambda: False, _DELAY_SECONDS)
 
     def _say(self, text: str) -> None:
         self.relay.say(lambda: text)
@@ -204,7 +204,7 @@ def _end_after_failure(job: _Job) -> int:
 
     def summary() -> str:
         words = report.summary or first.errors.last_line.decode(errors="replace")
-        return cause + f": {words}" * bool(words and status > 0) + rest
+        return f"{cause}: {words}{rest}" if words and status > 0 else cause + rest
 
     job.relay.say(summary)
     return status if status > 0 else 128 - status
@@ -229,7 +229,7 @@ def run(options: Options) -> int:
         elif job.output_failure():
             job.end(signal.SIGTERM)
         # A slow reader gets all the output, unless a signal has asked for the end.
-        while not job.relay.finish(_PATIENT_SECONDS) and not job.received:
+        while not job.relay.finish(_DELAY_SECONDS) and not job.received:
             pass
         if job.received:
             status = status or 128 + job.received[0]

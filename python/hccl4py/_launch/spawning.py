@@ -167,10 +167,9 @@ def _time_out(running: list[_Rank], timeout: float | None) -> HcclError:
         with contextlib.suppress(ConnectionError):
             rank.pipe.send_bytes(b"where")
     deadline = time.monotonic() + 0.5
-    while (silent := [r for r in running if not r.stack and not r.is_done]) and _hear_any(
-        silent, deadline
-    ):
-        pass
+    while silent := [rank for rank in running if not rank.stack and not rank.is_done]:
+        if not _hear_any(silent, deadline):
+            break
     places = "; ".join(f"rank {rank.number} is {rank.stack or 'not answering'}" for rank in running)
     return SpawnTimeoutError(
         HcclResult.HCCL_E_TIMEOUT, explanation=f"spawn timed out (timeout={timeout:g} s): {places}"

@@ -16,6 +16,6 @@ def merge(directory: Path, output: Path, *, latest_job_only: bool) -> str:
     calls = files.latest_calls(traces)
     timeline.write(calls, output)
     total = sum(trace.total for trace in traces)
-    kept = f"the last {len(calls):,} of " * (len(calls) < total)
+    kept = f"the last {len(calls):,} of " if len(calls) < total else ""
     opening = f"wrote {output}, for ui.perfetto.dev: {kept}{total:,} calls"
     return "\n".join([opening, *notes, *summary.summarise(calls)])

@@ -158,5 +158,4 @@ def latest_calls(traces: list[Trace]) -> list[Call]:
     most = MOST_CALLS
     if sum(trace.kept for trace in traces) > most:
         most //= len(traces)
-    calls = sorted((c for trace in traces for c in trace.calls(most)), key=lambda c: c.begin)
-    return calls
+    return sorted((c for trace in traces for c in trace.calls(most)), key=lambda c: c.begin)

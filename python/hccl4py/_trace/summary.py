@@ -74,20 +74,20 @@ def _endings(calls: list[Call]) -> Iterator[str]:
         yield f"Afterwards, {name_ranks(sorted(resumed))} went on."
 
 
-def _meetings(calls: list[Call]) -> list[list[Call]]:
+def _matched(calls: list[Call]) -> list[list[Call]]:
     """Return the records of each collective or transfer that all its ranks have finished."""
-    meetings: defaultdict[object, list[Call]] = defaultdict(list)
+    matched: defaultdict[object, list[Call]] = defaultdict(list)
     for call in calls:
         if call.outcome == "done" and call.kind == Kind.COLLECTIVE:
-            meetings[call.communicator.identity, call.number].append(call)
+            matched[call.communicator.identity, call.number].append(call)
         elif call.outcome == "done" and call.kind == Kind.TRANSFER:
             line = (
                 (call.rank, call.peer) if call.name.startswith("send") else (call.peer, call.rank)
             )
-            meetings[call.communicator.identity, call.number, line].append(call)
+            matched[call.communicator.identity, call.number, line].append(call)
     return [
         each
-        for each in meetings.values()
+        for each in matched.values()
         if len(each) == (2 if each[0].kind == Kind.TRANSFER else len(each[0].communicator.ranks))
     ]
 
@@ -100,9 +100,9 @@ def _delays(calls: list[Call]) -> Counter[int]:
     """
     delays: Counter[int] = Counter()
     recent: defaultdict[int, deque[tuple[int, int, int]]] = defaultdict(lambda: deque(maxlen=8))
-    for meeting in sorted(_meetings(calls), key=lambda each: max(call.begin for call in each)):
-        last = min(meeting, key=lambda call: call.waiting)
-        for call in meeting:
+    for records in sorted(_matched(calls), key=lambda each: max(call.begin for call in each)):
+        last = min(records, key=lambda call: call.waiting)
+        for call in records:
             if (delay := call.waiting - last.waiting) == 0:
                 continue
             begin, end, cause = call.begin, call.begin + delay, last.rank

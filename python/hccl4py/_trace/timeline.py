@@ -17,7 +17,7 @@ def write(calls: list[Call], output: Path) -> None:
     with output.open("w", encoding="ascii") as file:
         file.write('{"displayTimeUnit": "ms", "traceEvents": [')
         for index, event in enumerate(_events(calls)):
-            file.write(f"{',' * bool(index)}\n{json.dumps(event)}")
+            file.write((",\n" if index else "\n") + json.dumps(event))
         file.write("\n]}\n")
 
 

@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import torch
 
-_OLDEST_TORCH = (2, 13)
+_TORCH_RELEASE: tuple[int, ...] = tuple(map(int, torch.__version__.split(".")[:2]))
 
-if tuple(map(int, torch.__version__.split(".")[:2])) < _OLDEST_TORCH:
+if _TORCH_RELEASE < (2, 13):
     raise ImportError(
         f"hccl4py.torch needs torch 2.13 or later, but this is torch {torch.__version__}"
     )

@@ -9,12 +9,13 @@ import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
+from . import _TORCH_RELEASE
 from ._group import Group
 from ._operators import Operators
 from ._transfers import start_deferred
 
 _CPU = torch.device("cpu")
-_CAN_EXTEND_BACKEND = tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 14)
+_CAN_EXTEND_BACKEND = _TORCH_RELEASE >= (2, 14)
 
 
 def _barrier_within(operators: Operators, timeout: timedelta | None) -> None:

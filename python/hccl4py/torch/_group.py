@@ -10,19 +10,18 @@ from typing import TYPE_CHECKING, Any
 
 from torch.distributed import DistBackendError, PrefixStore, TCPStore
 
-from .. import _backend, _core, _exit
+from .. import _core, _devices, _exit
 from .._bootstrap import addresses, variables
-from .._bootstrap.limit import Limit
+from .._bootstrap.deadline import Deadline
 from .._bootstrap.rendezvous import Rendezvous, secret_for_torchs_store
 from .._communicator import Communicator
 from .._errors import HcclError
+from .._words import name_ranks
 
 if TYPE_CHECKING:
     from ._calls import Call
     from ._futures import Promise
     from ._transfers import Transfers
-
-_MOST_RANKS_SHOWN = 16
 
 
 class Group:
@@ -48,15 +47,15 @@ class Group:
             self.comm = self._open(options)
         except HcclError as error:
             raise self.explain(error, "init") from error
-        self.chip = _backend.chip_of(_core.soc_name())
+        self.chip = _devices.chip_of(_core.soc_name())
         """As in HCCL4PY_CHIP: "" on the plain engine, None for an unknown chip."""
 
     def _open(self, options: Any) -> Communicator:
         timeout = options.timeout.total_seconds() or None
         if (local_rank := variables.number("LOCAL_RANK")) is not None:
-            device = _backend.thread_device(local_rank, "LOCAL_RANK")
+            device = _devices.thread_device(local_rank, "LOCAL_RANK")
         else:
-            device = _backend.thread_device(self.ranks[self.rank], "with no LOCAL_RANK, the rank")
+            device = _devices.thread_device(self.ranks[self.rank], "with no LOCAL_RANK, the rank")
         config = _core.config_init()
         if not _core.needs_device_memory():  # A chip refuses a name that a device has already.
             config.hcclCommName = f"process group {self.name}"[:64]
@@ -68,10 +67,10 @@ class Group:
         store = PrefixStore(f"hccl4py/{self.ranks[0]}", options.store)
         host = _host_of(store)
         secret = secret_for_torchs_store(_may_span_machines(host))
-        rendezvous = Rendezvous(store, host, self.rank, self.ranks, Limit(timeout), secret)
+        rendezvous = Rendezvous(store, host, self.rank, self.ranks, Deadline(timeout), secret)
         root_info, _ = rendezvous.follow() if self.rank else rendezvous.lead()
-        comm = Communicator._made(
-            self.size, root_info, None, self.rank, device, timeout, config, self.ranks
+        comm = Communicator._of_job(
+            self.ranks, self.rank, device, timeout, config, root_info=root_info
         )
         if self.rank == 0:
             rendezvous.forget()
@@ -79,12 +78,10 @@ class Group:
 
     def error(self, call: str, cause: str) -> Exception:
         """Return the error for a call that failed."""
-        shown = ", ".join(map(str, self.ranks[:_MOST_RANKS_SHOWN]))
-        shown += ", ..." if self.size > _MOST_RANKS_SHOWN else ""
         description = f" ({self.description})" if self.description not in ("", "undefined") else ""
         error: Exception = DistBackendError(
             f"hccl4py: {call} failed in process group {self.name!r}{description}, "
-            f"of the job's ranks [{shown}]: {cause}"
+            f"of the job's {name_ranks(self.ranks)}: {cause}"
         )
         return error
 

@@ -10,10 +10,8 @@ from .._enums import HcclResult
 from .._errors import HcclError
 from .variables import number
 
-_MOST_RANKS_SHOWN = 16
 
-
-class Limit:
+class Deadline:
     """The deadline of one init. `source` says in its warnings where the rank came from."""
 
     def __init__(self, timeout: float | None, source: str = "") -> None:
@@ -56,10 +54,3 @@ class Limit:
             explanation=f"init timed out ({self._setting}); {state}",
             peers=missing,
         )
-
-
-def name_missing(ranks: list[int]) -> str:
-    """Return "missing: ranks 1, 2", cut short if the list is long."""
-    listed = ", ".join(map(str, ranks[:_MOST_RANKS_SHOWN]))
-    rest = len(ranks) - _MOST_RANKS_SHOWN
-    return f"missing: rank{'s' * (len(ranks) > 1)} {listed}" + f" and {rest} more" * (rest > 0)

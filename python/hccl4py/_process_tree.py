@@ -1,0 +1,16 @@
+"""A process's ancestors."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+
+def lineage(pid: int) -> Iterator[int]:
+    """Yield the process, then its parent, and so on for as long as they can be seen."""
+    with contextlib.suppress(FileNotFoundError, PermissionError, ProcessLookupError):
+        while pid:
+            yield pid
+            # The command's name comes before the parent, in brackets, and may hold anything.
+            pid = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
