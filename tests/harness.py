@@ -5,7 +5,6 @@ import ctypes
 import importlib
 import os
 import pickle
-import resource
 import signal
 import subprocess
 import sys
@@ -23,8 +22,8 @@ from hccl4py import HcclError, _backend, acl
 TESTS = Path(__file__).resolve().parent
 ROOT = TESTS.parent
 COMMAND = [sys.executable, "-m", "hccl4py"]
+# Seconds without any sign of progress that count as a hang.
 PATIENCE = 120
-PARA, PTR, INTERNAL, NOT_SUPPORT, NOT_FOUND, UNAVAIL, TIMEOUT, REMOTE = 1, 2, 4, 5, 6, 7, 9, 21
 NEVER = {"HCCL_EXEC_TIMEOUT": "0", "HCCL_CONNECT_TIMEOUT": "7200"}
 
 # Caches this small put every threshold of the engine within reach of a quick test.
@@ -64,6 +63,15 @@ def flat_threads(size, body, config=None):
     return in_threads(size, run)
 
 
+def open_rank(size, root_info, rank, timeout=None, **options):
+    """A short time-out is for the calls, so it is set only once the ranks have met."""
+    comm = hccl4py.Communicator(
+        size, root_info, rank, timeout=timeout and max(timeout, PATIENCE), **options
+    )
+    comm._set_timeout(timeout)
+    return comm
+
+
 def comm_threads(size, body, **options):
     """Return each thread rank's body(communicator)."""
     acl.set_device(0)
@@ -71,7 +79,7 @@ def comm_threads(size, body, **options):
 
     def run(rank):
         device = rank % acl.device_count()
-        with hccl4py.Communicator(size, root_info, rank, device=device, **options) as comm:
+        with open_rank(size, root_info, rank, device=device, **options) as comm:
             return body(comm)
 
     return in_threads(size, run)
@@ -92,8 +100,8 @@ def assert_error(error, result, *phrases):
         assert phrase in str(error), f"{phrase!r} is not in: {error}"
 
 
-def eventually(condition, seconds=10):
-    deadline = time.monotonic() + seconds
+def eventually(condition):
+    deadline = time.monotonic() + PATIENCE
     while not condition():
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.01)
@@ -101,6 +109,10 @@ def eventually(condition, seconds=10):
 
 def state_of(pid):
     return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0]
+
+
+def thread_states(pid):
+    return {state_of(f"{pid}/task/{thread}") for thread in os.listdir(f"/proc/{pid}/task")}
 
 
 def is_alive(pid):
@@ -137,6 +149,15 @@ def output_of(*command, **options):
 
 
 _parent = None
+_progress_told_at = 0.0
+
+
+def note_progress():
+    """In a Child: show the test that this is slow, and not stuck."""
+    global _progress_told_at
+    if _parent and time.monotonic() - _progress_told_at > PATIENCE / 10:
+        _progress_told_at = time.monotonic()
+        _parent.send(("progress", None))
 
 
 def tell(value=None):
@@ -169,14 +190,16 @@ class Child(contextlib.AbstractContextManager):
     def say(self, value=None):
         self._pipe.send(value)
 
-    def hear(self, expected="message", seconds=PATIENCE):
-        assert self._pipe.poll(seconds), "the child hangs"
-        kind, value = self._pipe.recv()
+    def hear(self, expected="message"):
+        kind = "progress"
+        while kind == "progress":
+            assert self._pipe.poll(PATIENCE), "the child hangs"
+            kind, value = self._pipe.recv()
         assert kind == expected, value
         return value
 
-    def result(self, seconds=PATIENCE):
-        value = self.hear("result", seconds)
+    def result(self):
+        value = self.hear("result")
         assert self.process.wait(PATIENCE) == 0
         return value
 
@@ -234,17 +257,12 @@ def floats(count):
     return np.ones(count, np.float32)
 
 
-def context_switches():
-    usage = resource.getrusage(resource.RUSAGE_SELF)
-    return usage.ru_nvcsw + usage.ru_nivcsw
-
-
 @contextlib.contextmanager
 def two_ranks(**options):
     """Both in this thread."""
     acl.set_device(0)
     root_info = hccl4py.get_root_info()
-    comms = in_threads(2, lambda rank: hccl4py.Communicator(2, root_info, rank, **options))
+    comms = in_threads(2, lambda rank: open_rank(2, root_info, rank, **options))
     try:
         yield comms
     finally:

@@ -7,6 +7,7 @@ import numpy as np
 
 import hccl4py
 import reference
+from harness import note_progress
 from hccl4py import acl, types
 
 
@@ -206,8 +207,6 @@ class Exercise:
 
 
 def every_method(counts=(0, 1, 50_001)):
-    """Return how many combinations it checked."""
-    runs = 0
     with hccl4py.init() as comm:
         modes = [{}, {"async_op": True}, {"stream": acl.create_stream()}]
         for dtype, count, memory, mode in itertools.product(
@@ -222,5 +221,4 @@ def every_method(counts=(0, 1, 50_001)):
             exercise.uneven_movements()
             if "stream" not in mode:
                 exercise.lists()
-            runs += 1
-    return runs
+            note_progress()

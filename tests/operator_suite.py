@@ -8,6 +8,7 @@ import numpy as np
 
 import hccl4py
 import reference
+from harness import note_progress
 from hccl4py import HcclSendRecvItem, acl, types
 
 REDUCTIONS = ("all_reduce", "reduce", "reduce_scatter", "reduce_scatter_v")
@@ -24,6 +25,9 @@ MOVEMENTS = (
 )
 OPERATORS = REDUCTIONS + MOVEMENTS
 IN_PLACE = ("all_reduce", "reduce", "reduce_scatter", "scatter", "all_gather")
+INT16, INT32 = types.HCCL_DATA_TYPE_INT16, types.HCCL_DATA_TYPE_INT32
+FP16, BFP16, FP32 = types.HCCL_DATA_TYPE_FP16, types.HCCL_DATA_TYPE_BFP16, types.HCCL_DATA_TYPE_FP32
+SUM, PROD, MAX, MIN = types.HcclReduceOp
 GUARD = 64
 FILLER = 0xA5
 
@@ -31,8 +35,8 @@ FILLER = 0xA5
 class Case(NamedTuple):
     operator: str
     count: int
-    type: int = 4
-    op: int = 0
+    type: int = FP32
+    op: int = SUM
     in_place: bool = False
     device: bool = False
     seed: int = 0
@@ -263,15 +267,16 @@ class Check(contextlib.ExitStack):
 
 
 def run(comm, stream, cases, together=False):
-    """Check the cases one by one, or queue them all before one synchronise. Return how many."""
+    """Check the cases one by one, or queue them all before one synchronise."""
     cases = list(cases)
+    assert cases
     for batch in [cases] if together else ([case] for case in cases):
         with contextlib.ExitStack() as stack:
             checks = [stack.enter_context(Check(comm, stream, case)) for case in batch]
             acl.synchronize_stream(stream, comm)
             for check in checks:
                 check.verify()
-    return len(cases)
+        note_progress()
 
 
 def every_type(size, counts=None):
@@ -289,13 +294,13 @@ def around_thresholds(size, powers):
         for step, operator in itertools.product((-1, 0, 1), OPERATORS):
             count = max((1 << power) // divisor // 2 + step, 0)
             # FP16 has thresholds of its own, and INT16 those of every other type.
-            for kind in (3, 1) if operator in ("all_reduce", "reduce") else (3,):
+            for kind in (FP16, INT16) if operator in ("all_reduce", "reduce") else (FP16,):
                 variant = power + step + kind
                 yield Case(
                     operator,
                     count,
                     kind,
-                    0,
+                    SUM,
                     operator in IN_PLACE and variant % 3 == 0,
                     variant % 2 == 0,
                     power,

@@ -13,12 +13,12 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from hccl4py._bootstrap.limit import Limit
 from torch.distributed import DistBackendError, ReduceOp
 
 import harness
 import torch_jobs
 from harness import COMMAND, in_threads, listen, output_of, tell
-from hccl4py._bootstrap.limit import Limit
 from hccl4py._bootstrap.rendezvous import Rendezvous, Secret
 from hosts import spread
 
@@ -141,7 +141,7 @@ def aborts(rank, size):
 def test_failures_are_torchs_errors_with_our_explanation():
     outcomes = torch_jobs.run(3, mismatches, time_outs, aborts)
     for (sizes, later, ops, tags), *_ in outcomes[1:]:
-        assert "all_reduce failed in process group '1' (tensor), of the job's ranks [1, 2]" in sizes
+        assert "all_reduce failed in process group '1' (tensor), of the job's ranks 1, 2:" in sizes
         assert "rank 2 called all_reduce" in sizes
         assert all(f"count={count}" in text for count in (1, 2) for text in (sizes, later))
         assert all(f"op={name}" in ops for name in ("BOR", "BAND"))

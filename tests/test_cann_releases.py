@@ -5,11 +5,13 @@ import ctypes
 import os
 import struct
 import sys
+import threading
 
 import pytest
 
 import fake_cann
 import hccl4py
+from codes import ACL_ERROR_REPEAT_INITIALIZE, NOT_SUPPORT, TIMEOUT, UNAVAIL
 from fake_cann import HANDLE, LATEST, OPERATOR_CALLS, RELEASES, STREAM, Controls, call_operator
 from harness import COMMAND, assert_error, failure_of, fresh, output_of, run
 from hccl4py import acl
@@ -62,7 +64,7 @@ def every_call(release):
     absent |= {"all_to_all_vc"} if not release.has_hcomm else set()
     for name, (function, *arguments) in OPERATOR_CALLS.items():
         if name in absent:
-            assert_error(failure_of(call_operator, name), 5, f"no symbol {function}")
+            assert_error(failure_of(call_operator, name), NOT_SUPPORT, f"no symbol {function}")
             continue
         call_operator(name)
         count = [2] * (name == "batch_send_recv")
@@ -91,11 +93,13 @@ def every_call(release):
 
     if release.capability is None:
         assert_error(
-            failure_of(hccl4py.get_comm_config_capability), 5, "HcclGetCommConfigCapability"
+            failure_of(hccl4py.get_comm_config_capability),
+            NOT_SUPPORT,
+            "HcclGetCommConfigCapability",
         )
         assert_error(
             failure_of(hccl4py.create_sub_comm_config, HANDLE, [1, 0], 1, 0),
-            5,
+            NOT_SUPPORT,
             "HcclCreateSubCommConfig",
         )
     else:
@@ -125,11 +129,15 @@ def every_call(release):
             hccl4py.send(HANDLE, 1, 1, float8, 0, STREAM)
         else:
             assert_error(
-                failure_of(hccl4py.send, HANDLE, 1, 1, float8, 0, STREAM), 5, "8-bit float"
+                failure_of(hccl4py.send, HANDLE, 1, 1, float8, 0, STREAM),
+                NOT_SUPPORT,
+                "8-bit float",
             )
             items = [hccl4py.HcclSendRecvItem(0, 1, 1, float8, 0)] * 2
             assert_error(
-                failure_of(hccl4py.batch_send_recv, HANDLE, items, STREAM), 5, "8-bit float"
+                failure_of(hccl4py.batch_send_recv, HANDLE, items, STREAM),
+                NOT_SUPPORT,
+                "8-bit float",
             )
     return len(controls.take_calls())
 
@@ -175,7 +183,7 @@ def management_calls():
 def test_the_rest_of_hccl_comm_h_arrives_in_its_place_and_width(tmp_path):
     assert fresh(management_calls, **fake_cann.build(tmp_path / "new", LATEST)) == [(HANDLE, 3)]
     older = fake_cann.build(tmp_path / "old", fake_cann.RELEASES[-2])
-    assert_error(fresh(status_of_an_older_release, **older), 5, "older form")
+    assert_error(fresh(status_of_an_older_release, **older), NOT_SUPPORT, "older form")
 
 
 def status_of_an_older_release():
@@ -184,9 +192,9 @@ def status_of_an_older_release():
 
 def retry_an_init():
     controls = Controls()
-    controls.set(init_seconds=1)
-    assert_error(failure_of(hccl4py.Communicator, 2, bytes(4108), 0, timeout=0.05), 9)
-    controls.set(init_seconds=0)
+    controls.set(init_blocks=True)
+    assert_error(failure_of(hccl4py.Communicator, 2, bytes(4108), 0, timeout=0.05), TIMEOUT)
+    threading.Timer(0.5, controls.set, kwargs={"init_blocks": False}).start()
     hccl4py.Communicator(2, bytes(4108), 0).close()
 
 
@@ -229,7 +237,9 @@ def every_field(capability):
             config = hccl4py.config_init(**{name: value})
             if (capability or 0) < least or (capability == 11 and offset > 2104):
                 assert_error(
-                    failure_of(hccl4py.init_rank_config, 2, bytes(4108), 0, config), 5, name
+                    failure_of(hccl4py.init_rank_config, 2, bytes(4108), 0, config),
+                    NOT_SUPPORT,
+                    name,
                 )
                 continue
             hccl4py.init_rank_config(2, bytes(4108), 1, config)
@@ -255,7 +265,7 @@ def test_each_config_image_is_right_byte_for_byte(installed):
 
 def beside_another_user(loaded_root):
     controls = Controls(loaded_root)
-    controls.set(init_result=100002)
+    controls.set(init_result=ACL_ERROR_REPEAT_INITIALIZE)
     with hccl4py.Communicator(2, bytes(4108), 0):
         pass
     return [name for name, *_ in controls.take_calls() if not name.startswith("aclrt")]
@@ -291,17 +301,19 @@ def test_the_choice_of_back_end(tmp_path):
     assert chosen(ASCEND_TOOLKIT_HOME=str(tmp_path)) == "cann"
     assert chosen(LD_LIBRARY_PATH=str(tmp_path / "lib64")) == "cann"
     assert chosen(ASCEND_HOME_PATH=str(tmp_path), HCCL4PY_BACKEND="host") == "host"
-    assert_error(chosen(HCCL4PY_BACKEND="gpu"), 7, "HCCL4PY_BACKEND", "'gpu'")
-    assert_error(chosen(HCCL4PY_BACKEND="host", HCCL4PY_CHIP="a4"), 7, "HCCL4PY_CHIP", "a4")
+    assert_error(chosen(HCCL4PY_BACKEND="gpu"), UNAVAIL, "HCCL4PY_BACKEND", "'gpu'")
+    assert_error(chosen(HCCL4PY_BACKEND="host", HCCL4PY_CHIP="a4"), UNAVAIL, "HCCL4PY_CHIP", "a4")
 
 
 def test_a_broken_install_names_the_cause_and_the_remedies(tmp_path):
     environment = fake_cann.build(tmp_path, LATEST)
     (tmp_path / "lib64/libhcomm.so").unlink()
     remedies = ("set_env.sh", "package of operators", "HCCL4PY_BACKEND=host")
-    assert_error(chosen(**environment), 7, "libhcomm.so", "ASCEND_HOME_PATH is set", *remedies)
-    assert_error(chosen(LD_LIBRARY_PATH=str(tmp_path / "lib64")), 7, "libhcomm.so", *remedies)
-    assert_error(chosen(ASCEND_HOME_PATH=str(tmp_path / "typo")), 7, "typo/lib64", *remedies)
+    assert_error(
+        chosen(**environment), UNAVAIL, "libhcomm.so", "ASCEND_HOME_PATH is set", *remedies
+    )
+    assert_error(chosen(LD_LIBRARY_PATH=str(tmp_path / "lib64")), UNAVAIL, "libhcomm.so", *remedies)
+    assert_error(chosen(ASCEND_HOME_PATH=str(tmp_path / "typo")), UNAVAIL, "typo/lib64", *remedies)
     info = run(*COMMAND, "info", **environment)
     assert info.returncode == 1
     assert "because ASCEND_HOME_PATH is set" in info.stdout

@@ -16,10 +16,9 @@ import numpy as np
 import pytest
 
 import hccl4py
+from codes import ACL_ERROR_RT_PARAM_INVALID, PARA, RUNTIME, TIMEOUT, UNAVAIL
 from harness import (
-    PARA,
-    TIMEOUT,
-    UNAVAIL,
+    PATIENCE,
     Child,
     assert_error,
     comm_threads,
@@ -33,10 +32,9 @@ from harness import (
     reset_devices,
     two_ranks,
 )
-from hccl4py import HcclResult, _backend, _core, acl, types
+from hccl4py import _backend, _core, acl, types
 
 FP32, SUM = types.HCCL_DATA_TYPE_FP32, types.HCCL_REDUCE_SUM
-RUNTIME = HcclResult.HCCL_E_RUNTIME
 Pointer = ctypes.c_void_p
 
 
@@ -116,13 +114,13 @@ def test_inits_on_one_device_must_not_overlap():
     def join(rank):
         acl.set_device(rank)
         if rank == 1:
-            refused.wait(100)
+            refused.wait(PATIENCE)
         hccl4py.init_rank(2, slow, rank)
 
     with ThreadPoolExecutor() as pool:
         ranks = [pool.submit(join, rank) for rank in range(2)]
         # Rank 0 has begun once it is connected.
-        eventually(lambda: Path("/proc/net/unix").read_text().count(name) > 1, 100)
+        eventually(lambda: Path("/proc/net/unix").read_text().count(name) > 1)
         error = failure_of(hccl4py.init_rank, 1, hccl4py.get_root_info(), 0)
         refused.set()
         [rank.result() for rank in ranks]
@@ -161,7 +159,7 @@ def test_only_a_stream_synchronise_reports_a_failure_and_wait_makes_one():
         assert runtime().aclrtSynchronizeEvent(event) == hccl4py.get_comm_async_error(comm) == 0
         return failure_of(acl.synchronize_stream, stream).acl_code
 
-    assert flat_threads(2, body) == [107000] * 2
+    assert flat_threads(2, body) == [ACL_ERROR_RT_PARAM_INVALID] * 2
     for good in (0, 1, 40):
         with two_ranks() as (first, second):
             works = [first.all_reduce(floats(1), async_op=True) for _ in range(good + 3)]
@@ -198,7 +196,7 @@ def test_a_queued_copy_needs_aligned_addresses():
         runtime().aclrtMemcpyAsync(Pointer(a + to), size, Pointer(b + source), size, 3, stream)
         for to, source in ((64, 128), (8, 0), (0, 32))
     ]
-    assert codes == [0, 107000, 107000]
+    assert codes == [0, ACL_ERROR_RT_PARAM_INVALID, ACL_ERROR_RT_PARAM_INVALID]
 
 
 @on("a2")

@@ -10,12 +10,11 @@ import time
 import pytest
 
 import hccl4py
+from codes import PARA, TIMEOUT
 from harness import (
     COMMAND,
     NEVER,
-    PARA,
     PATIENCE,
-    TIMEOUT,
     assert_error,
     eventually,
     failure_of,
@@ -150,7 +149,7 @@ def test_a_warning_status_and_the_trace_name_a_cycle(tmp_path):
     ):
         begun(ranks)
         # Long before the first warning of a stall.
-        eventually(log.read_text, 40)
+        eventually(log.read_text)
         (cause,) = status_once(ranks[2].process.pid, waiting(4))["causes"]
         for rank in ranks:
             rank.signal(signal.SIGSTOP)
@@ -185,7 +184,7 @@ def test_waits_are_followed_across_machines(hosts, tmp_path):
         spread(hosts, (0, 1, 2, 0), cycle, stderr=errors, **NEVER) as ranks,
     ):
         begun(ranks)
-        eventually(lambda: CYCLE in log.read_text(), 40)
+        eventually(lambda: CYCLE in log.read_text())
 
 
 def test_status_says_which_ranks_it_cannot_see(hosts):
@@ -234,10 +233,10 @@ def test_a_stopped_waiter_on_another_machine_does_not_silence_the_warnings(hosts
         spread(hosts, (0, 1, 1), wait_behind_rank_0, stderr=errors, **options) as ranks,
     ):
         begun(ranks)[0].say()
-        eventually(lambda: "rank 0 of" in log.read_text(), PATIENCE)
+        eventually(lambda: "rank 0 of" in log.read_text())
         ranks[0].signal(signal.SIGSTOP)
         ranks[1].say()
-        eventually(lambda: "rank 1 of" in log.read_text(), PATIENCE)
+        eventually(lambda: "rank 1 of" in log.read_text())
 
 
 def wait_for_two():

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import hccl4py
-from harness import PARA, assert_error, comm_threads, failure_of, floats, in_threads
+from codes import PARA
+from harness import assert_error, comm_threads, failure_of, floats, in_threads
 
 # What the last rank calls, what the others call, and what the error must show.
 DISAGREEMENTS = {

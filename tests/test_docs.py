@@ -122,14 +122,11 @@ def test_every_code_variable_and_unsupported_call_is_listed():
         r'"(HCCL(?:4PY)?_(?!E_|SUCCESS|DATA_|REDUCE_)\w{3,})"', "src/**/*.cpp", "python/**/*.py"
     )
     unsupported = found_in_source(r"\n\w+\*? (\w+)\(", "src/engine/api/unsupported.cpp")
-    for page, least, names in (
-        (
-            "errors.md",
-            25,
-            {code.name.removeprefix("HCCL_E_") for code in hccl4py.HcclResult if code},
-        ),
-        ("environment.md", 15, variables),
-        ("ascend.md", 20, {name for name in unsupported if "refus" not in name}),
+    codes = {code.name.removeprefix("HCCL_E_") for code in hccl4py.HcclResult if code}
+    for page, example, names in (
+        ("errors.md", "REMOTE", codes),
+        ("environment.md", "HCCL_EXEC_TIMEOUT", variables),
+        ("ascend.md", "HcclCommSuspend", {name for name in unsupported if "refus" not in name}),
     ):
-        assert len(names) >= least
+        assert example in names
         assert names <= set(re.findall(r"\w+", (ROOT / "docs" / page).read_text()))

@@ -3,12 +3,20 @@
 import functools
 import multiprocessing
 import pickle
-import time
 
 import pytest
 
 import fake_cann
 import hccl4py
+from codes import (
+    ACL_ERROR_RT_FFTS_PLUS_TIMEOUT,
+    ACL_ERROR_RT_STREAM_SYNC_TIMEOUT,
+    INTERNAL,
+    PTR,
+    REMOTE,
+    RUNTIME,
+    TIMEOUT,
+)
 from fake_cann import HANDLE, OPERATOR_CALLS, STREAM, Controls, call_operator
 from harness import assert_error, eventually, failure_of, fresh
 from hccl4py import AclError, HcclError, acl, types
@@ -27,7 +35,6 @@ def cann(tmp_path_factory):
 
 def test_the_enums():
     assert {member.name: int(member) for member in types.HcclResult} == {"HCCL_SUCCESS": 0, **CODES}
-    assert len(CODES) == 25
     names = "INT8 INT16 INT32 FP16 FP32 INT64 UINT64 UINT8 UINT16 UINT32 FP64"
     names += " BFP16 INT128 - HIF8 FP8E4M3 FP8E5M2 FP8E8M0"
     expected = {
@@ -37,14 +44,8 @@ def test_the_enums():
     assert [member.name for member in types.HcclReduceOp] == [
         f"HCCL_REDUCE_{op}" for op in ("SUM", "PROD", "MAX", "MIN")
     ]
-    assert [int(member) for member in (*types.HcclReduceOp, *types.HcclSendRecvType)] == [
-        0,
-        1,
-        2,
-        3,
-        0,
-        1,
-    ]
+    assert list(types.HcclReduceOp) == [0, 1, 2, 3]
+    assert (types.HCCL_SEND, types.HCCL_RECV) == (0, 1)
     for enum in (types.HcclResult, types.HcclDataType, types.HcclReduceOp, types.HcclSendRecvType):
         assert getattr(hccl4py, enum.__name__) is enum
         assert all(getattr(types, member.name) is member for member in enum)
@@ -84,11 +85,10 @@ def every_code_from_every_call():
     assert comm.value == HANDLE, "a failed destroy must not clear the handle"
     controls.set(result=0)
     assert {call_operator(name) for name in OPERATOR_CALLS} == {hccl4py.destroy_comm(comm)} == {0}
-    return len(calls)
 
 
 def test_every_code_arrives_unchanged_from_every_call(cann):
-    assert fresh(every_code_from_every_call, **cann) == 27
+    fresh(every_code_from_every_call, **cann)
 
 
 def refused_before_the_library():
@@ -99,10 +99,10 @@ def refused_before_the_library():
     controls.take_calls()
     for name in OPERATOR_CALLS:
         for stream in (None, 0):
-            assert_error(failure_of(call_operator, name, stream=stream), 2, "stream is null")
-        assert_error(failure_of(call_operator, name, comm), 2, "destroyed")
-    assert_error(failure_of(hccl4py.all_reduce, HANDLE, 1, 1, 0, 4, 0, None), 2)
-    assert_error(failure_of(hccl4py.destroy_comm, comm), 2)
+            assert_error(failure_of(call_operator, name, stream=stream), PTR, "stream is null")
+        assert_error(failure_of(call_operator, name, comm), PTR, "destroyed")
+    assert_error(failure_of(hccl4py.all_reduce, HANDLE, 1, 1, 0, 4, 0, None), PTR)
+    assert_error(failure_of(hccl4py.destroy_comm, comm), PTR)
     return controls.take_calls()
 
 
@@ -115,35 +115,39 @@ def failed_synchronise():
     with hccl4py.Communicator(2, bytes(4108), 1) as comm:
         x = comm.empty(4, "float32")
         assert hccl4py.get_comm_async_error(HANDLE) == 0
-        controls.set(acl_result=507048)
+        controls.set(acl_result=ACL_ERROR_RT_FFTS_PLUS_TIMEOUT)
         error = failure_of(acl.synchronize_stream, STREAM, HANDLE)
-        assert (type(error), error.result, error.acl_code) == (AclError, 15, 507048)
+        assert (type(error), error.result, error.acl_code) == (
+            AclError,
+            RUNTIME,
+            ACL_ERROR_RT_FFTS_PLUS_TIMEOUT,
+        )
         for code in [*CODES.values(), *UNKNOWN]:
             controls.set(async_error=code)
             assert hccl4py.get_comm_async_error(HANDLE) == code
             error = failure_of(acl.synchronize_stream, STREAM, HANDLE)
             assert (type(error), error.result) == (HcclError, code)
         assert type(failure_of(acl.synchronize_stream, STREAM)) is AclError
-        controls.set(async_error=21)
+        controls.set(async_error=REMOTE)
         return failure_of(comm.all_reduce, x).result
 
 
 def test_a_failed_synchronise_raises_the_communicators_code(cann):
-    assert fresh(failed_synchronise, **cann) == 21
+    assert fresh(failed_synchronise, **cann) == REMOTE
 
 
 def slow_init():
     controls = Controls()
-    controls.set(init_seconds=1)
-    start = time.monotonic()
-    assert_error(failure_of(hccl4py.Communicator, 2, bytes(4108), 0, timeout=0.05), 9, "timeout")
-    was_early = time.monotonic() - start < 1
+    controls.set(init_blocks=True)
+    assert_error(
+        failure_of(hccl4py.Communicator, 2, bytes(4108), 0, timeout=0.05), TIMEOUT, "timeout"
+    )
+    controls.set(init_blocks=False)
     eventually(lambda: ("HcclCommDestroy", HANDLE) in controls.take_calls())
-    return was_early
 
 
 def test_the_binding_keeps_its_own_deadline_and_destroys_a_latecomer(cann):
-    assert fresh(slow_init, **cann)
+    fresh(slow_init, **cann)
 
 
 def throw(error):
@@ -152,9 +156,9 @@ def throw(error):
 
 def test_exceptions_cross_a_process_boundary_whole():
     errors = [
-        HcclError(11, "HcclSend", "no route", 3),
+        HcclError(types.HCCL_E_TCP_CONNECT, "HcclSend", "no route", 3),
         HcclError(777),
-        AclError(507046, "aclrtFree", "words"),
+        AclError(ACL_ERROR_RT_STREAM_SYNC_TIMEOUT, "aclrtFree", "words"),
     ]
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         for error in errors:
@@ -162,4 +166,6 @@ def test_exceptions_cross_a_process_boundary_whole():
             for copy in (arrived, pickle.loads(pickle.dumps(error))):
                 assert (type(copy), str(copy), vars(copy)) == (type(error), str(error), vars(error))
     assert "HCCL_E_TCP_CONNECT" in str(errors[0])
-    assert HcclError(types.HCCL_E_INTERNAL).result == int(types.HcclResult.HCCL_E_INTERNAL) == 4
+    assert (
+        HcclError(types.HCCL_E_INTERNAL).result == int(types.HcclResult.HCCL_E_INTERNAL) == INTERNAL
+    )

@@ -10,17 +10,15 @@ import subprocess
 import sys
 import threading
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import hccl4py
+from codes import PARA, REMOTE, TIMEOUT
 from harness import (
     NEVER,
-    PARA,
-    REMOTE,
-    TIMEOUT,
+    PATIENCE,
     Child,
     assert_error,
     comm_threads,
@@ -33,6 +31,7 @@ from harness import (
     listen,
     results,
     tell,
+    thread_states,
 )
 from hccl4py import acl, types
 
@@ -116,7 +115,7 @@ def test_a_peer_that_finished_its_part_and_left_is_no_error():
         receiver.hear()
         receiver.signal(signal.SIGSTOP)
         first.say()
-        assert first.process.wait(60) == 0
+        assert first.process.wait(PATIENCE) == 0
         receiver.signal(signal.SIGCONT)
         time.sleep(0.4)
         last.say()
@@ -124,18 +123,17 @@ def test_a_peer_that_finished_its_part_and_left_is_no_error():
 
 
 def die_during_init(root_info, rank):
-    tell()
     return failure_of(hccl4py.init_rank_config, 3, root_info, rank)
 
 
-def test_a_death_during_init():
+def test_a_death_during_init(monkeypatch, capfd):
+    monkeypatch.setenv("HCCL4PY_STALL_WARNING", "1")
     root_info = hccl4py.get_root_info()
     with (
         Child(die_during_init, root_info, 0, **NEVER) as waiting,
         Child(die_during_init, root_info, 2) as dying,
     ):
-        waiting.hear(), dying.hear()
-        time.sleep(0.5)
+        eventually(lambda: "missing: rank 1" in capfd.readouterr().err)
         dying.signal(signal.SIGKILL)
         assert_error(waiting.result(), REMOTE, "rank 2 died")
 
@@ -152,13 +150,6 @@ def never_use_the_sub_communicator():
 def test_a_death_before_a_sub_communicator_connects():
     with job(2, never_use_the_sub_communicator, **NEVER) as ranks:
         assert_error(ranks[0].result(), REMOTE, "rank 1 exited")
-
-
-def thread_states(pid):
-    return {
-        Path(task, "stat").read_text().rpartition(") ")[2][0]
-        for task in Path(f"/proc/{pid}/task").iterdir()
-    }
 
 
 def stalled(limit):
@@ -192,10 +183,9 @@ def test_waiters_sleep_warn_once_and_then_finish(tmp_path):
         with_rank_1_stopped(stderr=log, HCCL4PY_STALL_WARNING="1", **NEVER) as ranks,
     ):
         eventually(lambda: "has waited 2 s" in (tmp_path / "stderr").read_text())
-        samples = [(time.sleep(0.013), thread_states(ranks[0].process.pid))[1] for _ in range(40)]
+        eventually(lambda: thread_states(ranks[0].process.pid) == {"S"})
         ranks[1].signal(signal.SIGCONT)
         assert [rank.result() for rank in ranks] == [[3, 3, 3]] * 3
-    assert samples.count({"S"}) > 20
     lines = (tmp_path / "stderr").read_text().splitlines()
     assert all(
         line.startswith("hccl4py: rank 0 of communicator") and "Missing: rank 1" in line

@@ -11,16 +11,16 @@ import numpy as np
 import pytest
 
 import hccl4py
-from harness import (
+from codes import (
+    ACL_ERROR_INVALID_PARAM,
+    ACL_ERROR_RT_INVALID_DEVICEID,
+    ACL_ERROR_RT_INVALID_HANDLE,
+    ACL_ERROR_RT_PARAM_INVALID,
     NOT_SUPPORT,
     PARA,
     PTR,
-    assert_error,
-    failure_of,
-    flat_rank,
-    flat_threads,
-    output_of,
 )
+from harness import assert_error, failure_of, flat_rank, flat_threads, output_of
 from hccl4py import HcclError, HcclRootInfo, HcclSendRecvItem, acl, types
 
 FP32, SUM = types.HCCL_DATA_TYPE_FP32, types.HCCL_REDUCE_SUM
@@ -181,7 +181,7 @@ def test_stale_and_made_up_handles(alone):
     acl.destroy_stream(stale)
     for bad in (stale, 1, 0xDEADBEEF, 2**64 - 1, int(comm)):
         assert_error(failure_of(hccl4py.barrier, comm, bad), PARA, "stream")
-        assert failure_of(acl.synchronize_stream, bad).acl_code == 107017
+        assert failure_of(acl.synchronize_stream, bad).acl_code == ACL_ERROR_RT_INVALID_HANDLE
     for bad in (1, 0xDEADBEEF, stream):
         assert_error(failure_of(hccl4py.barrier, bad, stream), PARA, "communicator")
     assert_error(failure_of(hccl4py.barrier, None, stream), PTR, "hccl_comm")
@@ -382,8 +382,8 @@ def test_acl(monkeypatch):
     assert acl.device_count() == 8
     monkeypatch.setenv("HCCL4PY_HOST_DEVICES", "3")
     assert acl.device_count() == 3
-    assert failure_of(acl.set_device, 8).acl_code == 107001
-    assert failure_of(acl.malloc, 0).acl_code == 100000
+    assert failure_of(acl.set_device, 8).acl_code == ACL_ERROR_RT_INVALID_DEVICEID
+    assert failure_of(acl.malloc, 0).acl_code == ACL_ERROR_INVALID_PARAM
     address, back = acl.malloc(100), bytearray(5)
     assert address % 64 == 0
     acl.copy_to_device(address, b"hello")
@@ -394,7 +394,7 @@ def test_acl(monkeypatch):
         acl.copy_to_host(b"12345", address)
     with pytest.raises(ValueError, match="source is not C-contiguous"):
         acl.copy_to_device(address, X[::2])
-    assert failure_of(acl.free, address + 1).acl_code == 107000
+    assert failure_of(acl.free, address + 1).acl_code == ACL_ERROR_RT_PARAM_INVALID
     acl.free(address)
     with pytest.raises(HcclError, match="has been freed"):
         acl.free(address)

@@ -10,18 +10,8 @@ import pytest
 
 import hccl4py
 import tables
-from harness import (
-    NOT_FOUND,
-    NOT_SUPPORT,
-    PARA,
-    assert_error,
-    failure_of,
-    flat_threads,
-    floats,
-    fresh,
-    in_threads,
-    on,
-)
+from codes import NOT_FOUND, NOT_SUPPORT, PARA
+from harness import assert_error, failure_of, flat_threads, floats, fresh, in_threads, on
 from hccl4py import acl, types
 
 FP32, SUM = types.HCCL_DATA_TYPE_FP32, types.HCCL_REDUCE_SUM

@@ -11,10 +11,10 @@ import pytest
 
 import hccl4py
 import tables
+from codes import PARA, TIMEOUT
 from harness import (
     COMMAND,
-    PARA,
-    TIMEOUT,
+    PATIENCE,
     Child,
     assert_error,
     eventually,
@@ -27,7 +27,7 @@ from harness import (
     run,
     tell,
 )
-from hccl4py import _backend
+from hccl4py import _backend, _devices
 
 SUM_TWICE = """
 import os, hccl4py
@@ -70,7 +70,7 @@ def test_two_jobs_at_once_under_a_real_launcher(script, launcher, tmp_path_facto
 
 
 def describe():
-    with hccl4py.init() as first, hccl4py.init(timeout=60) as second:
+    with hccl4py.init() as first, hccl4py.init(timeout=PATIENCE) as second:
         assert first.all_reduce(np.ones(1, np.float32)) == second.all_reduce(1) == first.size
         return second.rank, second.size, second.device
 
@@ -106,7 +106,7 @@ def test_a_rank_table_in_the_environment(tmp_path, chip):
 
 
 def device_in_a_container(npus):
-    _backend.npus = lambda: npus
+    _devices.npus = lambda: npus
     return describe()[2]
 
 
@@ -174,7 +174,7 @@ def test_strays_do_not_disturb_the_delivery():
                 strays.enter_context(socket.create_connection(("127.0.0.1", port))).sendall(junk)
                 return True
 
-        eventually(lambda: connect(b""), 60)
+        eventually(lambda: connect(b""))
         for junk in [b"", b"GET / HTTP/1.0\r\n\r\n", os.urandom(5000)] * 70:
             connect(junk)
         assert fresh(describe, RANK="1", **shared) == (1, 2, 1)
@@ -335,13 +335,17 @@ def test_an_address_that_can_never_work_is_refused(monkeypatch, address):
     )
 
 
-def wait_in_vain():
-    rank = os.environ["RANK"]
-    return None if rank == "2" else failure_of(hccl4py.init, timeout=4 if rank == "1" else 100)
+def wait_in_vain(timeouts):
+    hccl4py.backend()
+    tell()
+    listen()
+    return failure_of(hccl4py.init, timeout=timeouts[int(os.environ["RANK"])])
 
 
 def test_init_says_who_did_not_come():
-    with job(3, wait_in_vain) as ranks:
+    with job(3, wait_in_vain, (PATIENCE, 4)) as ranks:
+        [rank.hear() for rank in ranks]
+        [rank.say() for rank in ranks[:2]]
         for rank in ranks[:2]:
             error = rank.result()
             assert_error(error, TIMEOUT, "timeout=4 s", "missing: rank 2", "and WORLD_SIZE=3")

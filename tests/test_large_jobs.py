@@ -11,11 +11,10 @@ import pytest
 
 import hccl4py
 import operator_suite as suite
+from codes import PARA, REMOTE, TIMEOUT
 from harness import (
     NEVER,
-    PARA,
-    REMOTE,
-    TIMEOUT,
+    PATIENCE,
     assert_error,
     comm_threads,
     failure_of,
@@ -71,7 +70,7 @@ def test_the_absent_are_named_and_not_those_who_wait_for_them():
     def body(comm):
         comm.barrier()
         error = None if comm.rank in absent else failure_of(comm.all_reduce, floats(2))
-        all_are_told.wait(100)
+        all_are_told.wait(PATIENCE)
         return error
 
     for error in filter(
@@ -164,12 +163,12 @@ def half_of_66_ranks():
         def body(local_rank):
             with hccl4py.Communicator(66, root_info, 33 * host + local_rank, device=0) as comm:
                 assert comm.all_reduce(comm.rank) == sum(range(66))
-                step.wait(100)
+                step.wait(PATIENCE)
                 comm.barrier()
                 if local_rank == 5:
                     partner = (comm.rank + 33) % 66
                     comm.batch_send_recv([(floats(1), partner)], [(floats(1), partner)])
-                step.wait(100)
+                step.wait(PATIENCE)
                 comm.barrier()
 
         in_threads(33, body)

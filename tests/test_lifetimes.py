@@ -13,9 +13,10 @@ import numpy as np
 import pytest
 
 import hccl4py
+from codes import UNAVAIL
 from harness import (
     COMMAND,
-    UNAVAIL,
+    PATIENCE,
     assert_error,
     eventually,
     failure_of,
@@ -55,7 +56,7 @@ def test_after_wait_the_arrays_are_free_even_if_another_thread_ended_the_call():
             [(SlowToGo(1), 1), (kept, 0)], [(bytearray(2), 0)], async_op=True
         )
         second.recv(bytearray(1), 0)
-        assert going.wait(10)
+        assert going.wait(PATIENCE)
         work.wait()
         assert sys.getrefcount(kept) == 2
         kept.extend(b"more")
@@ -238,8 +239,8 @@ def test_wait_does_not_depend_on_a_finaliser_that_needs_the_waiters_lock():
         del x
         with lock:
             second.recv(floats(1), 0)
-            assert entered.wait(10)
-            work.wait(10)
+            assert entered.wait(PATIENCE)
+            work.wait(PATIENCE)
 
 
 @pytest.mark.parametrize("ending", ["pass", "comm.close()"])

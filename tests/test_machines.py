@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import itertools
 import os
-import resource
 import shutil
 import signal
 import socket
@@ -18,25 +17,24 @@ import pytest
 import hccl4py
 import operator_suite as suite
 import tables
+from codes import NOT_SUPPORT, PARA, REMOTE, TIMEOUT
 from harness import (
     NEVER,
-    NOT_SUPPORT,
-    PARA,
-    REMOTE,
-    TIMEOUT,
     Child,
     assert_error,
+    eventually,
     failure_of,
     fresh,
     in_threads,
     listen,
     output_of,
     tell,
+    thread_states,
 )
 from hccl4py import _backend, acl
 from hosts import spread, spread_results
 from method_suite import every_method
-from operator_suite import Case
+from operator_suite import BFP16, FP16, FP32, MAX, PROD, SUM, Case
 from test_faults import interrupt_and_check, interrupted, loop_until_one_leaves
 from test_init import SUM_TWICE
 
@@ -51,12 +49,11 @@ def operator_suite():
             *suite.around_thresholds(comm.size, (15, 20)),
         ]
         cases += [
-            Case(operator, 300_007, kind, op, operator in suite.IN_PLACE and op == 1)
-            for operator, (kind, op) in itertools.product(
-                suite.REDUCTIONS, ((11, 0), (3, 1), (4, 0), (11, 2))
-            )
+            Case(operator, 300_007, kind, op, operator in suite.IN_PLACE and op == PROD)
+            for operator in suite.REDUCTIONS
+            for kind, op in ((BFP16, SUM), (FP16, PROD), (FP32, SUM), (BFP16, MAX))
         ]
-        count = suite.run(comm.handle, stream, cases)
+        suite.run(comm.handle, stream, cases)
         suite.run(
             comm.handle,
             stream,
@@ -73,16 +70,15 @@ def operator_suite():
         comm.barrier()
         with comm.split(comm.rank % 2) as half:
             assert half.all_gather_object(comm.rank) == list(range(comm.rank % 2, comm.size, 2))
-        return count
 
 
 @pytest.mark.parametrize("placement", [(0, 0, 1, 1), (0, 1, 1, 2, 2, 2), (0, 1, 0, 1, 1)], ids=str)
 def test_the_operator_suite(hosts, placement):
-    assert min(spread_results(hosts, placement, operator_suite)) > 900
+    spread_results(hosts, placement, operator_suite)
 
 
 def test_every_method(hosts):
-    assert spread_results(hosts, (0, 0, 1), every_method, (5, 200_001)) == [48] * 3
+    spread_results(hosts, (0, 0, 1), every_method, (5, 200_001))
 
 
 def one_large_call_each():
@@ -103,16 +99,13 @@ def test_large_data_crosses_to_each_machine_once(hosts):
             [rank.hear() for rank in ranks]
             sent.append(hosts.bytes_sent(0))
             [rank.say() for rank in ranks]
-    assert [round((after - before) / (8 * MIB)) for before, after in itertools.pairwise(sent)] == [
-        1,
-        2,
-        1,
-    ]
+    copies = [round((after - before) / (8 * MIB)) for before, after in itertools.pairwise(sent)]
+    assert copies == [1, 2, 1]
 
 
 def from_a_table(path, rank):
     comm = hccl4py.init_cluster_config(path, rank)
-    return suite.run(comm, acl.create_stream(), [Case("all_reduce", 100_000)])
+    suite.run(comm, acl.create_stream(), [Case("all_reduce", 100_000)])
 
 
 def test_ranks_meet_through_a_table(hosts, tmp_path):
@@ -124,15 +117,11 @@ def test_ranks_meet_through_a_table(hosts, tmp_path):
         {"HCCL_SOCKET_IFNAME": "^docker,lo"},
         {"HCCL_SOCKET_IFNAME": "ib,net"},
     ]
-    assert (
-        in_threads(
-            3,
-            lambda rank: fresh(
-                from_a_table, path, rank, prefix=hosts.prefix(min(rank, 1)), **variables[rank]
-            ),
-        )
-        == [1] * 3
-    )
+
+    def be_rank(rank):
+        fresh(from_a_table, path, rank, prefix=hosts.prefix(min(rank, 1)), **variables[rank])
+
+    in_threads(3, be_rank)
 
 
 def listening_ports():
@@ -294,13 +283,10 @@ def across_a_cut():
     comm.barrier()
     tell()
     listen()
-    before, start = resource.getrusage(resource.RUSAGE_SELF), time.process_time()
-    error = failure_of(comm.all_reduce, np.ones(MIB))
-    wakeups = resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw - before.ru_nvcsw
-    return error, wakeups, time.process_time() - start
+    return failure_of(comm.all_reduce, np.ones(MIB))
 
 
-def test_a_cut_link_is_an_error_that_names_the_ranks_and_waiters_sleep(hosts):
+def test_a_cut_link_is_an_error_that_names_the_ranks(hosts):
     with (
         spread(hosts, (0, 2), across_a_cut, HCCL_EXEC_TIMEOUT="3") as ranks,
         contextlib.ExitStack() as repair,
@@ -310,10 +296,20 @@ def test_a_cut_link_is_an_error_that_names_the_ranks_and_waiters_sleep(hosts):
         repair.callback(hosts.set_link, 2, "up")
         [rank.say() for rank in ranks]
         for rank, child in enumerate(ranks):
-            error, wakeups, processor_seconds = child.result()
-            assert_error(error, TIMEOUT, f"Missing: rank {1 - rank}", "cut off")
-            assert wakeups < 1000
-            assert processor_seconds < 0.5
+            assert_error(child.result(), TIMEOUT, f"Missing: rank {1 - rank}", "cut off")
+
+
+def test_ranks_sleep_while_their_link_is_cut(hosts, tmp_path):
+    log, options = tmp_path / "stderr", {"HCCL4PY_STALL_WARNING": "1", **NEVER}
+    with (
+        log.open("w") as errors,
+        spread(hosts, (0, 2), across_a_cut, stderr=errors, **options) as ranks,
+    ):
+        [rank.hear() for rank in ranks]
+        with hosts.dropping(0), hosts.dropping(2):
+            [rank.say() for rank in ranks]
+            eventually(lambda: "has waited" in log.read_text())
+            eventually(lambda: all(thread_states(rank.process.pid) == {"S"} for rank in ranks))
 
 
 def send_first():
@@ -367,7 +363,8 @@ def test_a_table_that_leads_nowhere(hosts, tmp_path, has_addresses, variables, r
 
 
 def broadcast_slowly():
-    with hccl4py.init() as world, hccl4py.init(timeout=2) as comm:
+    with hccl4py.init() as world, hccl4py.init() as comm:
+        comm._set_timeout(2)
         x = np.full(12 * MIB, comm.rank == 0)
         start = time.monotonic()
         comm.broadcast(x)

@@ -13,10 +13,8 @@ import pytest
 
 import hccl4py
 import tables
+from codes import PARA, TIMEOUT, UNAVAIL
 from harness import (
-    PARA,
-    TIMEOUT,
-    UNAVAIL,
     Child,
     assert_error,
     eventually,
@@ -76,7 +74,7 @@ def test_a_process_without_the_secret_is_told_so_and_disturbs_nobody(hosts, way,
     for name in "ab":
         (tmp_path / name).mkdir()
     with Child(sum_ranks, **way(0, **ours)) as first:
-        eventually(lambda: listeners(hosts), 100)
+        eventually(lambda: listeners(hosts))
         assert listeners(hosts) == [f"{hosts.addresses[0]}:60000"]
         error = fresh(refusal, **way(1, **theirs))
         assert_error(error, PARA, "different secrets", "b/.hccl4py/key", "copy that file")
@@ -111,7 +109,7 @@ def converse(address, hello):
 def test_a_false_rank_0_is_not_believed_and_cannot_reuse_what_it_heard(hosts, way):
     def beside_rank_0(hello):
         with Child(sum_ranks, **way(0)) as first:
-            eventually(lambda: listeners(hosts), 100)
+            eventually(lambda: listeners(hosts))
             heard = fresh(converse, hosts.addresses[0], hello, prefix=hosts.prefix(2))
             assert fresh(sum_ranks, **way(1)) == first.result() == 1
             return heard

@@ -12,9 +12,8 @@ import numpy as np
 import pytest
 
 import hccl4py
+from codes import NOT_SUPPORT, PARA
 from harness import (
-    NOT_SUPPORT,
-    PARA,
     assert_error,
     comm_threads,
     failure_of,

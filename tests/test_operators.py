@@ -24,34 +24,31 @@ SIZES = [1, 2, 3, 5, 8]
 
 def in_processes(make_cases, *args):
     with hccl4py.init() as comm:
-        return suite.run(comm.handle, acl.create_stream(), make_cases(comm.size, *args))
+        suite.run(comm.handle, acl.create_stream(), make_cases(comm.size, *args))
 
 
 def check_in_threads(size, cases, **options):
     cases = list(cases)
-    assert cases
     flat_threads(size, lambda comm, stream, _: suite.run(comm, stream, cases), **options)
+
+
+@pytest.mark.parametrize("operator", suite.OPERATORS)
+def test_the_suite_notices_a_call_that_does_nothing(monkeypatch, operator):
+    for name in ("send", "recv") if operator == "send_recv" else (operator,):
+        monkeypatch.setattr(hccl4py, name, lambda *_: 0)
+    with pytest.raises(AssertionError):
+        check_in_threads(2, [Case(operator, 50)])
 
 
 @pytest.mark.parametrize("size", SIZES)
 def test_every_type_and_operation(size):
-    assert min(results(size, in_processes, suite.every_type)) > 900
+    results(size, in_processes, suite.every_type)
 
 
 @pytest.mark.parametrize("size", SIZES)
 def test_both_sides_of_every_threshold(size):
-    assert (
-        min(
-            results(
-                size,
-                in_processes,
-                suite.around_thresholds,
-                range(5, 21 if size < 5 else 20),
-                **SMALL_CACHES,
-            )
-        )
-        > 600
-    )
+    powers = range(5, 21 if size < 5 else 20)
+    results(size, in_processes, suite.around_thresholds, powers, **SMALL_CACHES)
 
 
 def large_cases(size):
@@ -63,7 +60,7 @@ def large_cases(size):
 
 @pytest.mark.parametrize("size", [2, 3])
 def test_large_messages_with_this_machines_thresholds(size):
-    assert results(size, in_processes, large_cases) == [26] * size
+    results(size, in_processes, large_cases)
 
 
 @pytest.mark.parametrize("size", SIZES)
@@ -93,22 +90,23 @@ def test_the_smallest_buffer_size():
 
 def sixty_four_threads():
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
-    cases = [Case(operator, 3, 2) for operator in suite.OPERATORS] + [Case("all_reduce", 40_000, 2)]
-    return flat_threads(64, lambda comm, stream, _: suite.run(comm, stream, cases))
+    cases = [Case(operator, 3, suite.INT32) for operator in suite.OPERATORS]
+    cases.append(Case("all_reduce", 40_000, suite.INT32))
+    flat_threads(64, lambda comm, stream, _: suite.run(comm, stream, cases))
 
 
 def test_sixty_four_thread_ranks_fit_in_1024_descriptors():
-    assert fresh(sixty_four_threads) == [14] * 64
+    fresh(sixty_four_threads)
 
 
 def mixed_ranks(root_info, ranks):
     def body(index):
         with flat_rank(4, root_info, ranks[index]) as (comm, stream):
-            return suite.run(
+            suite.run(
                 comm, stream, (Case(operator, 30_000, device=True) for operator in suite.OPERATORS)
             )
 
-    return in_threads(len(ranks), body)
+    in_threads(len(ranks), body)
 
 
 def test_processes_and_threads_mix_and_the_maker_of_the_root_info_need_not_be_a_rank():
@@ -117,7 +115,8 @@ def test_processes_and_threads_mix_and_the_maker_of_the_root_info_need_not_be_a_
         Child(mixed_ranks, root_info, [0, 3]) as first,
         Child(mixed_ranks, root_info, [2, 1]) as second,
     ):
-        assert first.result() + second.result() == [13] * 4
+        first.result()
+        second.result()
 
 
 @st.composite

@@ -8,17 +8,8 @@ import numpy as np
 import pytest
 
 import hccl4py
-from harness import (
-    PARA,
-    TIMEOUT,
-    UNAVAIL,
-    assert_error,
-    comm_threads,
-    failure_of,
-    fresh,
-    on_both_engines,
-    two_ranks,
-)
+from codes import PARA, TIMEOUT, UNAVAIL
+from harness import assert_error, comm_threads, failure_of, fresh, on_both_engines, two_ranks
 from hccl4py import acl
 
 SIZES = pytest.mark.parametrize("count", [3, 300_000])

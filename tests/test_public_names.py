@@ -5,11 +5,13 @@ import inspect
 import re
 from pathlib import Path
 
+import pytest
+
 import hccl4py
 from harness import ROOT, output_of
 from hccl4py import _backend, _core
 
-STUB = ast.parse((Path(hccl4py.__file__).parent / "_core.pyi").read_text())
+STUB = (Path(hccl4py.__file__).parent / "_core.pyi").read_text()
 
 
 def completeness(item):
@@ -53,21 +55,31 @@ def compare(node, owner):
     assert {name for name in names if not name.startswith("_")} == {
         name for name in vars(owner) if not name.startswith("_")
     }
-    count = 0
     for name, item in names.items():
         if name.startswith("_") and owner is _core:
             continue
         real = vars(owner)[name]
         if isinstance(item, ast.ClassDef):
-            count += compare(item, real)
+            compare(item, real)
         elif isinstance(item, ast.FunctionDef) and not isinstance(real, property):
             assert shape(item) == shape(ast.parse(f"def {signature_of(real)}: ...").body[0]), name
-            count += 1
-    return count
 
 
 def test_the_stub_has_every_name_parameter_and_default_of_the_module():
-    assert compare(STUB, _core) > 70
+    compare(ast.parse(STUB), _core)
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        ("def get_rank_id(", "def rank_id("),
+        ("send_displs", "displs"),
+        ("root: _Int = 0", "root: _Int = 1"),
+    ],
+)
+def test_a_wrong_name_parameter_or_default_in_the_stub_is_found(right, wrong):
+    with pytest.raises(AssertionError):
+        compare(ast.parse(STUB.replace(right, wrong)), _core)
 
 
 def test_every_public_name_has_a_docstring():

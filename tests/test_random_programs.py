@@ -16,7 +16,8 @@ import numpy as np
 import pytest
 
 import hccl4py
-from harness import REMOTE, UNAVAIL, comm_threads, eventually, fresh, in_threads, reset_devices
+from codes import REMOTE, UNAVAIL
+from harness import comm_threads, eventually, fresh, in_threads, reset_devices
 from hccl4py import acl
 
 COLLECTIVES = ("all_reduce", "broadcast", "all_gather", "reduce_scatter")

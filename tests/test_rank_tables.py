@@ -10,19 +10,8 @@ import pytest
 import hccl4py
 import operator_suite as suite
 import tables
-from harness import (
-    COMMAND,
-    INTERNAL,
-    NOT_FOUND,
-    NOT_SUPPORT,
-    PARA,
-    TIMEOUT,
-    Child,
-    assert_error,
-    failure_of,
-    in_threads,
-    run,
-)
+from codes import INTERNAL, NOT_FOUND, NOT_SUPPORT, PARA, TIMEOUT
+from harness import COMMAND, Child, assert_error, failure_of, in_threads, run
 from hccl4py import acl
 from hccl4py._cli.main import main
 
@@ -278,7 +267,7 @@ def test_paths_and_limits(tmp_path):
 def test_a_large_table_under_a_memory_limit_is_read_or_refused(tmp_path, limit_mib, words):
     path = tables.save(tmp_path, json.dumps(CLEAN)[:-1] + ', "x": [' + "{}," * (15 << 20) + "{}]}")
     done = run("prlimit", f"--as={limit_mib << 20}", *COMMAND, "check-table", path)
-    assert done.returncode >= 0
+    assert done.returncode == (0 if words == "valid" else 1)
     assert words in done.stdout + done.stderr
 
 

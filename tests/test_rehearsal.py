@@ -13,6 +13,7 @@ import hccl4py
 import operator_suite as suite
 import reference
 import tables
+from codes import ACL_ERROR_RT_CONTEXT_NULL, NOT_SUPPORT, PARA, RUNTIME, UNAVAIL
 from harness import (
     COMMAND,
     assert_error,
@@ -48,31 +49,29 @@ def documented(chip, operator, type_name, op):
 
 def support_matrix(chip):
     def body(comm, stream, _rank):
-        taken = 0
         for operator, kind in itertools.product(suite.OPERATORS, types.HcclDataType):
             for op in range(4 if operator in suite.REDUCTIONS else 1):
                 case = suite.Case(operator, 5, int(kind), op, device=True)
                 name = kind.name.removeprefix("HCCL_DATA_TYPE_")
                 if documented(chip, operator, name, reference.OPS[op]):
-                    taken += suite.run(comm, stream, [case])
+                    suite.run(comm, stream, [case])
                 elif kind in reference.NUMBERS or operator not in suite.REDUCTIONS:
                     assert_error(
                         failure_of(suite.run, comm, stream, [case]),
-                        5,
+                        NOT_SUPPORT,
                         name,
                         "Atlas" if chip != "950" else "950",
                     )
-        return taken
 
-    return acl.soc_name(), flat_threads(2, body)[0]
+    flat_threads(2, body)
+    return acl.soc_name()
 
 
 @pytest.mark.parametrize(
-    ("chip", "soc", "cases"),
-    [("a2", "Ascend910B3", 204), ("A3", "Ascend910_9392", 207), ("950", "Ascend950PR_9599", 272)],
+    ("chip", "soc"), [("a2", "Ascend910B3"), ("A3", "Ascend910_9392"), ("950", "Ascend950PR_9599")]
 )
-def test_the_support_matrix(chip, soc, cases):
-    assert fresh(support_matrix, chip.lower(), HCCL4PY_CHIP=chip) == (soc, cases)
+def test_the_support_matrix(chip, soc):
+    assert fresh(support_matrix, chip.lower(), HCCL4PY_CHIP=chip) == soc
 
 
 @contextlib.contextmanager
@@ -83,35 +82,41 @@ def alone():
 
 
 def memory_rules():
-    assert_error(failure_of(hccl4py.get_root_info), 15, "no device")
-    assert failure_of(acl.create_stream).acl_code == failure_of(acl.malloc, 8).acl_code == 107002
+    assert_error(failure_of(hccl4py.get_root_info), RUNTIME, "no device")
+    assert (
+        failure_of(acl.create_stream).acl_code
+        == failure_of(acl.malloc, 8).acl_code
+        == ACL_ERROR_RT_CONTEXT_NULL
+    )
     with alone() as (comm, stream):
         a, b, host = acl.malloc(64), acl.malloc(64), np.zeros(16, np.float32)
 
         def refusal(send, recv, count=16):
             return failure_of(hccl4py.all_reduce, comm, send, recv, count, FP32, SUM, stream)
 
-        assert_error(refusal(host.ctypes.data, b), 1, "send_data", "not device memory")
-        assert_error(refusal(a, b + 4), 1, "recv_data runs past its allocation", "64 bytes", "60")
-        assert_error(refusal(a + 2, b, 1), 1, "send_data", "not aligned")
+        assert_error(refusal(host.ctypes.data, b), PARA, "send_data", "not device memory")
+        assert_error(
+            refusal(a, b + 4), PARA, "recv_data runs past its allocation", "64 bytes", "60"
+        )
+        assert_error(refusal(a + 2, b, 1), PARA, "send_data", "not aligned")
         hccl4py.all_gather(comm, a + 1, b + 3, 1, FP32, stream)
         acl.synchronize_stream(stream)
-        assert_error(in_threads(1, lambda _: refusal(a, b))[0], 15, "no device")
+        assert_error(in_threads(1, lambda _: refusal(a, b))[0], RUNTIME, "no device")
         acl.set_device(1)
         elsewhere = acl.malloc(64)
-        assert_error(refusal(a, b), 1, "this thread on device 1")
+        assert_error(refusal(a, b), PARA, "this thread on device 1")
         acl.set_device(0)
-        assert_error(refusal(a, elsewhere), 1, "memory of device 1")
+        assert_error(refusal(a, elsewhere), PARA, "memory of device 1")
         assert "runs past" in str(failure_of(acl.copy_to_device, a, bytes(65)))
         acl.free(b)
-        assert_error(refusal(a, b), 1, "recv_data")
+        assert_error(refusal(a, b), PARA, "recv_data")
         assert "not allocated" in str(failure_of(acl.copy_to_host, host, b))
     with hccl4py.init() as comm:
         with pytest.raises(TypeError, match="cannot read device memory"):
             np.asarray(comm.empty(1, "int8"))
         with pytest.raises(ValueError, match="staging"):
             comm.all_reduce(host, stream=acl.create_stream())
-        assert_error(failure_of(comm.all_reduce, np.ones(1)), 5, "FP64")
+        assert_error(failure_of(comm.all_reduce, np.ones(1)), NOT_SUPPORT, "FP64")
         return comm.all_reduce(host + 1).sum()
 
 
@@ -157,7 +162,9 @@ def unsynchronised_use():
                 (acl.free, a),
                 (acl.free, b),
             ]:
-                assert_error(failure_of(call, *arguments), 15, "queued all_reduce", "synchronise")
+                assert_error(
+                    failure_of(call, *arguments), RUNTIME, "queued all_reduce", "synchronise"
+                )
             acl.copy_to_device(b + 32, bytes(32))
             cover()
             acl.copy_to_host(host, b)
@@ -177,7 +184,7 @@ def test_memory_in_use_is_off_limits_until_the_program_knows_that_the_work_is_ov
 
 def communicator_rules(chip, path):
     acl.set_device(1)
-    assert_error(failure_of(hccl4py.init_cluster_config, path, 0), 7, "device_id 0")
+    assert_error(failure_of(hccl4py.init_cluster_config, path, 0), UNAVAIL, "device_id 0")
     acl.set_device(0)
     world = hccl4py.init_cluster_config(path, 0)
     assert_error(
@@ -185,7 +192,7 @@ def communicator_rules(chip, path):
     )
     part = hccl4py.create_sub_comm_config(world, [0], 1, 0)
     assert_error(
-        failure_of(hccl4py.create_sub_comm_config, world, [0], 1, 0), 1, "hccl_world_group_sub_1"
+        failure_of(hccl4py.create_sub_comm_config, world, [0], 1, 0), PARA, "hccl_world_group_sub_1"
     )
     assert_error(
         failure_of(hccl4py.create_sub_comm_config, part, [0], 2, 0),
@@ -203,7 +210,7 @@ def communicator_rules(chip, path):
         return failure_of(hccl4py.init_rank_config, 2, root_info, rank)
 
     for error in in_threads(2, share_a_device):
-        assert_error(error, 1, "both on device 2")
+        assert_error(error, PARA, "both on device 2")
     return hccl4py.get_comm_config_capability()
 
 
@@ -223,7 +230,7 @@ def test_too_many_ranks_for_the_chips():
     }
     error = fresh(failure_of, hccl4py.init, **variables)
     assert isinstance(error, HcclError)
-    assert_error(error, 1, "LOCAL_RANK is 2", "2 devices")
+    assert_error(error, PARA, "LOCAL_RANK is 2", "2 devices")
 
 
 def refused_forms():

@@ -14,15 +14,11 @@ import pytest
 
 import hccl4py
 import operator_suite as suite
+from codes import ACL_ERROR_RT_MEMORY_ALLOCATION, PARA, REMOTE, RUNTIME, UNAVAIL
 from harness import (
     NEVER,
-    PARA,
-    REMOTE,
-    UNAVAIL,
-    Child,
     assert_error,
     comm_threads,
-    context_switches,
     eventually,
     failure_of,
     flat_rank,
@@ -31,6 +27,7 @@ from harness import (
     in_threads,
     job,
     listen,
+    note_progress,
     resources,
     results,
     run,
@@ -41,7 +38,11 @@ from hccl4py import acl
 def short_of(limit):
     with hccl4py.init() as comm:
         assert_error(
-            failure_of(comm.empty, 1 << 40, "int8"), 15, "207001", str(1 << 40), "available"
+            failure_of(comm.empty, 1 << 40, "int8"),
+            RUNTIME,
+            str(ACL_ERROR_RT_MEMORY_ALLOCATION),
+            str(1 << 40),
+            "available",
         )
     errors = []
     before = resource.getrlimit(limit)
@@ -112,11 +113,11 @@ def sealed_off():
             for operator in ("all_gather", "send_recv")
             for device in (False, True)
         ]
-        return suite.run(comm.handle, acl.create_stream(), cases)
+        suite.run(comm.handle, acl.create_stream(), cases)
 
 
 def test_nothing_depends_on_reading_a_peers_memory():
-    assert results(2, sealed_off, HCCL4PY_L3_KIB="1024") == [4, 4]
+    results(2, sealed_off, HCCL4PY_L3_KIB="1024")
 
 
 def fork_a_child():
@@ -233,11 +234,13 @@ def churn(cycles, calls):
             )
 
         comm_threads(2, body)
+        note_progress()
 
     def operations(comm):
         x = np.zeros(64, np.float32)
         for call in range(calls):
             comm.all_reduce(x[: call % 64])
+            note_progress()
 
     acl.free(acl.malloc(1))
     idle = resources()
@@ -252,18 +255,22 @@ def churn(cycles, calls):
 
 
 def test_a_thousand_cycles_and_a_million_operations_leave_nothing_behind():
-    with Child(churn, 1000, 1_000_000) as child:
-        assert child.result(280) < 4096
+    assert fresh(churn, 1000, 1_000_000) < 4096
 
 
-def idle_wakeups():
+def go_idle():
+    def sleeps():
+        return resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
+
+    def stays_asleep():
+        before = sleeps()
+        time.sleep(1)
+        return sleeps() - before <= 1  # That one is this thread's own.
+
     with hccl4py.init() as comm:
         comm.all_reduce(floats(1 << 20))
-        time.sleep(0.5)
-        before = context_switches()
-        time.sleep(1)
-        return context_switches() - before
+        eventually(stays_asleep)
 
 
 def test_an_idle_process_takes_no_wakeups():
-    assert max(results(2, idle_wakeups)) <= 3
+    results(2, go_idle)

@@ -138,7 +138,16 @@ def test_the_summary_gives_the_rank_in_the_job_and_not_in_a_split(script):
 
 
 def test_a_rank_that_exits_before_init_is_pointed_out(script):
-    path = script("import os, hccl4py; os.environ['RANK'] == '1' or hccl4py.init(timeout=3)")
+    path = script("""
+        import os, pathlib, time, hccl4py
+        note = pathlib.Path(__file__ + ".exited")
+        if os.environ["RANK"] == "1":
+            note.touch()
+            os._exit(0)
+        while not note.exists():
+            time.sleep(0.01)
+        hccl4py.init(timeout=3)
+    """)
     errors = run(*COMMAND, "run", "-n", 2, path, HCCL4PY_STALL_WARNING="1").stderr
     assert "; missing: rank 1 (the rank and size came from RANK=0 and WORLD_SIZE=2)" in errors
     assert "exited with status 0: 1" in errors
@@ -161,7 +170,7 @@ def test_no_orphan_outlives_the_launcher(script, number):
     ) as launcher:
         pids = [int(pid) for _ in range(2) for pid in launcher.stdout.readline().split()]
         launcher.send_signal(number)
-        assert launcher.wait(60) == (-9 if number == signal.SIGKILL else 128 + number)
+        assert launcher.wait(PATIENCE) == (-9 if number == signal.SIGKILL else 128 + number)
     eventually(lambda: not any(map(is_alive, pids)))
 
 

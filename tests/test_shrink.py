@@ -7,13 +7,12 @@ import threading
 import pytest
 
 import hccl4py
+from codes import NETWORK, NOT_SUPPORT, PTR, REMOTE, UNAVAIL
 from harness import (
     COMMAND,
     NEVER,
-    NOT_SUPPORT,
-    PTR,
+    PATIENCE,
     ROOT,
-    UNAVAIL,
     assert_error,
     comm_threads,
     eventually,
@@ -25,7 +24,7 @@ from harness import (
     run,
     tell,
 )
-from hccl4py import HcclError, HcclResult, acl
+from hccl4py import HcclError, acl
 from hosts import spread
 
 
@@ -137,7 +136,7 @@ def test_only_one_side_of_a_cut_goes_on(hosts, placement, survivors):
                 rank.say("gather")
             gather(ranks, survivors)
             for rank in others:
-                assert_error(rank.result(), HcclResult.HCCL_E_NETWORK, "no majority")
+                assert_error(rank.result(), NETWORK, "no majority")
             gather(ranks, survivors)
             finish(ranks, survivors)
 
@@ -148,7 +147,7 @@ def test_with_nobody_lost_all_go_on_and_nothing_is_left_behind():
         if first.rank == 0:
             return assert_error(failure_of(first.shrink), PTR, "closed")
         second = first.shrink()
-        assert_error(failure_of(first.barrier), HcclResult.HCCL_E_REMOTE)
+        assert_error(failure_of(first.barrier), REMOTE)
         pending = second.recv(bytearray(1), 1 - second.rank, async_op=True)
         with second.shrink() as third:
             failure_of(pending.wait)
@@ -166,7 +165,7 @@ def test_a_rank_that_never_comes_is_left_out_after_the_timeout():
     def body(comm):
         comm._set_timeout(0.3)
         if comm.rank == 1:
-            has_shrunk.wait(100)
+            has_shrunk.wait(PATIENCE)
             return failure_of(comm.shrink).result
         with comm.shrink() as alone:
             has_shrunk.set()
@@ -204,7 +203,7 @@ def test_the_launcher_ends_a_stopped_rank_that_was_left_out_and_counts_failures(
 def die_in_a_split():
     comm = hccl4py.init()
     if comm.rank == 1:
-        hccl4py.Communicator._made = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        hccl4py.Communicator._of_job = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
     error = failure_of(comm.split, 0)
     return error, comm.shrink().ranks
 
@@ -212,7 +211,7 @@ def die_in_a_split():
 def test_a_split_notices_a_member_that_dies_on_its_way():
     with job(3, die_in_a_split, **NEVER) as ranks:
         for error, survivors in (ranks[0].result(), ranks[2].result()):
-            assert_error(error, HcclResult.HCCL_E_REMOTE, "rank 1 left")
+            assert_error(error, REMOTE, "rank 1 left")
             assert survivors == (0, 2)
 
 
@@ -241,6 +240,6 @@ def shrink_without_rank_5():
     return comm.shrink().ranks
 
 
-def test_running_out_of_patience_with_one_rank_costs_no_other():
+def test_a_time_out_for_one_rank_leaves_no_other_out():
     with job(6, shrink_without_rank_5, **NEVER) as ranks:
         assert [rank.result() for rank in ranks[:5]] == [(0, 1, 2, 3, 4)] * 5

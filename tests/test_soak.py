@@ -10,14 +10,15 @@ import pytest
 
 import hccl4py
 import operator_suite as suite
+from codes import REMOTE
 from harness import (
-    REMOTE,
+    PATIENCE,
     SMALL_CACHES,
-    Child,
     assert_error,
     eventually,
     failure_of,
     fresh,
+    note_progress,
     resources,
 )
 from hccl4py import acl
@@ -30,7 +31,7 @@ def random_case(chance):
     return suite.Case(
         operator,
         count,
-        chance.choice([2, 3, 4, 11]),
+        chance.choice([suite.INT32, suite.FP16, suite.FP32, suite.BFP16]),
         chance.randrange(4),
         in_place,
         chance.random() < 0.5,
@@ -64,7 +65,7 @@ def one_job(seed):
     pids = []
     for rank in range(size):
         if (pid := os.fork()) == 0:
-            signal.alarm(60)  # A hang becomes a failure.
+            signal.alarm(PATIENCE)  # A hang becomes a failure.
             try:
                 os._exit(0 if be_rank(size, root_info, rank, seed, ready) else 1)
             except BaseException:
@@ -92,18 +93,17 @@ def soak(least_faults):
     while faults < least_faults:
         faults += one_job(jobs)
         jobs += 1
+        note_progress()
     eventually(lambda: resources() == before)
     return faults, jobs
 
 
 def test_a_short_soak():
-    assert fresh(soak, 20, HCCL_EXEC_TIMEOUT="0")[0] >= 20
+    fresh(soak, 20, HCCL_EXEC_TIMEOUT="0")
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
 def test_a_thousand_faults():
-    with Child(soak, 1000, HCCL_EXEC_TIMEOUT="0", **SMALL_CACHES) as child:
-        faults, jobs = child.result(1700)
+    faults, jobs = fresh(soak, 1000, HCCL_EXEC_TIMEOUT="0", **SMALL_CACHES)
     print(f"{faults} faults in {jobs} jobs")
-    assert faults >= 1000

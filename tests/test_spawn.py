@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import hccl4py
-from harness import REMOTE, TIMEOUT, assert_error, failure_of, is_alive, output_of, run
+from codes import REMOTE, TIMEOUT
+from harness import assert_error, failure_of, is_alive, output_of, run
 
 
 def scaled_sum(comm, factor):
@@ -53,9 +54,15 @@ def test_spawn_raises_the_first_cause():
     assert_error(
         failure_of(hccl4py.spawn, misbehave, 3, "die"), REMOTE, "rank 1 was killed by SIGKILL"
     )
-    error = failure_of(hccl4py.spawn, misbehave, 2, "hang", timeout=6)
+
+
+def test_a_timeout_says_where_the_ranks_are():
+    start = time.monotonic()
+    hccl4py.spawn(scaled_sum, 2, 1)
+    seconds = 2 + round(4 * (time.monotonic() - start))  # Ample for the ranks to start.
+    error = failure_of(hccl4py.spawn, misbehave, 2, "hang", timeout=seconds)
     assert isinstance(error, TimeoutError)
-    assert_error(error, TIMEOUT, "timeout=6 s", "time.sleep(600)", "comm.barrier()")
+    assert_error(error, TIMEOUT, f"timeout={seconds} s", "time.sleep(600)", "comm.barrier()")
 
 
 CELL = """

@@ -8,17 +8,8 @@ import pytest
 
 import hccl4py
 import operator_suite as suite
-from harness import (
-    PARA,
-    REMOTE,
-    TIMEOUT,
-    assert_error,
-    eventually,
-    failure_of,
-    flat_threads,
-    floats,
-    in_threads,
-)
+from codes import PARA, REMOTE, RUNTIME, TIMEOUT
+from harness import assert_error, eventually, failure_of, flat_threads, floats, in_threads
 from hccl4py import AclError, acl, types
 
 FP32, SUM = types.HCCL_DATA_TYPE_FP32, types.HCCL_REDUCE_SUM
@@ -82,7 +73,7 @@ def test_a_failure_surfaces_at_the_synchronise_and_then_sticks(pair):
     )
     without_comm = failure_of(acl.synchronize_stream, streams[1])
     assert isinstance(without_comm, AclError)
-    assert_error(without_comm, 15, "count=1", "count=2")
+    assert_error(without_comm, RUNTIME, "count=1", "count=2")
     for comm, stream in zip(comms, streams, strict=True):
         assert hccl4py.get_comm_async_error(comm) is types.HCCL_E_PARA
         assert_error(failure_of(hccl4py.barrier, comm, stream), PARA, "count=1")
@@ -163,9 +154,9 @@ def test_sub_communicators():
             )
             suite.run(part, stream, [suite.Case(operator, 9000) for operator in suite.OPERATORS])
             hccl4py.destroy_comm(part)
-        return suite.run(comm, stream, [suite.Case("all_reduce", 10)])
+        suite.run(comm, stream, [suite.Case("all_reduce", 10)])
 
-    assert flat_threads(5, body) == [1] * 5
+    flat_threads(5, body)
 
 
 def test_a_sub_communicator_waits_for_nobody_until_it_is_synchronised(pair):

@@ -63,7 +63,8 @@ def test_each_rank_may_have_its_own_layout():
             values[::-1].copy()[::-1],
         )[comm.rank]
         assert (comm.all_gather(x) == np.concatenate([values] * 4)).all()
-        assert comm.all_reduce(memoryview(x) if comm.rank % 2 else x) is not None
+        given = memoryview(x) if comm.rank % 2 else x
+        assert comm.all_reduce(given) is given
         assert (x == 4 * values).all()
         repeated = np.broadcast_to(np.int32(comm.rank), (2, 2))
         assert comm.all_reduce(repeated, np.empty(4, np.int32)).tolist() == [6] * 4

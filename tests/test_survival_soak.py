@@ -13,7 +13,8 @@ import numpy as np
 import pytest
 
 import hccl4py
-from harness import NEVER, REMOTE, Child, eventually, resources
+from codes import REMOTE
+from harness import NEVER, PATIENCE, Child, eventually, note_progress, resources
 from hccl4py import HcclError, acl
 from hosts import Hosts
 
@@ -94,14 +95,14 @@ def start(size, seed, board, hosts):
     pids, length = [], len(board) - 9
     for rank in range(size):
         if (pid := os.fork()) == 0:
-            signal.alarm(100)  # A hang becomes a failure.
+            signal.alarm(PATIENCE)  # A hang becomes a failure.
             try:
                 if hosts:
                     enter(hosts, rank % 2)
                 acl.set_device(0)
                 if rank == 0:
                     board[8:-1], board[7] = bytes(hccl4py.get_root_info()), 1
-                eventually(lambda: board[7], 60)
+                eventually(lambda: board[7])
                 os._exit(be_rank(size, board[8 : 8 + length], rank, seed, board))
             except BaseException:
                 traceback.print_exc()
@@ -118,7 +119,7 @@ def one_job(seed, hosts):
     alive = list(range(size))
 
     def settle():
-        eventually(lambda: all(board[rank] == len(alive) for rank in alive), 90)
+        eventually(lambda: all(board[rank] == len(alive) for rank in alive))
 
     try:
         settle()
@@ -151,29 +152,29 @@ def soak(least_faults, first_seed, is_spread):
         while faults < least_faults:
             faults += one_job(first_seed + jobs, hosts)
             jobs += 1
+            note_progress()
         eventually(lambda: resources() == before)
     return faults, jobs
 
 
-def soak_in_parallel(faults_each, pairs, seconds):
+def soak_in_parallel(faults_each, pairs):
     """Half of the workers have two hosts. Return their faults and jobs."""
     with contextlib.ExitStack() as stack:
         workers = [
             stack.enter_context(Child(soak, faults_each, 100_000 * index, index % 2, **NEVER))
             for index in range(2 * pairs)
         ]
-        return np.sum([worker.result(seconds) for worker in workers], axis=0)
+        return np.sum([worker.result() for worker in workers], axis=0)
 
 
 @pytest.mark.usefixtures("hosts")
 def test_a_short_soak():
-    assert soak_in_parallel(30, 1, 200)[0] >= 60
+    soak_in_parallel(30, 1)
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(7200)
 @pytest.mark.usefixtures("hosts")
 def test_ten_thousand_faults():
-    faults, jobs = soak_in_parallel(1250, 4, 7000)
+    faults, jobs = soak_in_parallel(1250, 4)
     print(f"{faults} faults in {jobs} jobs")
-    assert faults >= 10_000

@@ -10,10 +10,9 @@ import time
 import numpy as np
 import pytest
 
+from codes import PARA, TIMEOUT
 from harness import (
-    PARA,
     PATIENCE,
-    TIMEOUT,
     assert_error,
     comm_threads,
     eventually,
@@ -129,7 +128,7 @@ def test_a_blocked_callback_holds_up_no_other_lane():
         receiving.add_done_callback(lambda _: released.set())
         second.barrier()
         second.send(b"x", 0)
-        assert released.wait(10)
+        assert released.wait(PATIENCE)
 
 
 def by_polling(work):

@@ -14,8 +14,8 @@ import numpy as np
 import pytest
 
 import hccl4py
+from codes import PARA, PTR, REMOTE, TIMEOUT, UNAVAIL
 from harness import (
-    TIMEOUT,
     assert_error,
     comm_threads,
     eventually,
@@ -104,7 +104,7 @@ def test_await_leaves_the_event_loop_running():
         return [error.result for error in await asyncio.gather(*works, return_exceptions=True)]
 
     with two_ranks() as comms:
-        assert asyncio.run(main(*comms)) == [1, 1]
+        assert asyncio.run(main(*comms)) == [PARA, PARA]
 
 
 @on_both_engines
@@ -133,17 +133,17 @@ def test_close_waits_and_abort_does_not():
         late.join()
         assert x.tolist() == [2, 2]
         assert not first.handle
-        assert_error(failure_of(first.barrier), 2, "closed")
+        assert_error(failure_of(first.barrier), PTR, "closed")
     with two_ranks() as (first, second):
         work = first.barrier(async_op=True)
         with pytest.raises(KeyError), first:
             raise KeyError
-        assert_error(failure_of(work.wait), 7, "aborted")
-        assert_error(failure_of(second.recv, bytearray(1), 0), 21, "rank 0")
+        assert_error(failure_of(work.wait), UNAVAIL, "aborted")
+        assert_error(failure_of(second.recv, bytearray(1), 0), REMOTE, "rank 0")
     with two_ranks() as (first, second):
         aborter = threading.Timer(0.2, first.abort)
         aborter.start()
-        assert_error(failure_of(first.recv, bytearray(1), 1), 7, "aborted")
+        assert_error(failure_of(first.recv, bytearray(1), 1), UNAVAIL, "aborted")
         aborter.join()
         assert not first.handle
 
@@ -153,7 +153,7 @@ def test_close_reports_a_failure_that_nobody_saw():
         for comm in comms:
             comm.all_reduce(np.ones(comm.rank + 1), async_op=True)
         for comm in comms:
-            assert_error(failure_of(comm.close), 1, "disagree")
+            assert_error(failure_of(comm.close), PARA, "disagree")
             comm.close()
 
 
@@ -176,7 +176,7 @@ print("end")
 
 
 def test_forgetting_close_neither_hangs_nor_crashes():
-    assert output_of(sys.executable, "-c", FORGETFUL, timeout=30) == "end\n"
+    assert output_of(sys.executable, "-c", FORGETFUL) == "end\n"
 
 
 @pytest.mark.parametrize(
@@ -224,7 +224,7 @@ def test_the_owner_of_a_queued_view_cannot_be_resized_even_by_force():
 
 
 def test_a_blocking_call_does_not_wait_for_another_threads_later_one():
-    with two_ranks(timeout=20) as (first, second), ThreadPoolExecutor(1) as pool:
+    with two_ranks() as (first, second), ThreadPoolExecutor(1) as pool:
         sending = pool.submit(first.send, b"a", 1)
         time.sleep(0.2)
         later = first.recv(bytearray(1), 1, async_op=True)

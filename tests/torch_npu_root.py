@@ -4,6 +4,7 @@ import os
 import re
 from pathlib import Path
 
+from codes import ACL_ERROR_RT_FEATURE_NOT_SUPPORT
 from harness import ROOT, TESTS, output_of
 from hccl4py import _backend
 
@@ -32,7 +33,9 @@ def build(root):
     needed -= symbols("--defined-only", *sdk.iterdir(), root / "lib64/libascendcl.so")
     unused = sorted(filter(re.compile("acl(?!nn)|rt[A-Z]|Msprof").match, needed))
     (root / "unused.c").write_text(
-        "".join(f"int {name}() {{ return 207000; }}\n" for name in unused)
+        "".join(
+            f"int {name}() {{ return {ACL_ERROR_RT_FEATURE_NOT_SUPPORT}; }}\n" for name in unused
+        )
     )
     for name in ("ge_runner", "graph", "acl_tdt_channel"):
         library(name, root / "unused.c")

@@ -15,7 +15,7 @@ typedef uint64_t u64;
 extern unsigned char fake_config[4096];
 extern u32 fake_result;
 extern u32 fake_async_error;
-extern int fake_init_seconds;
+extern _Atomic u32 fake_init_blocks;
 u32 fake_record(const char* name, size_t count, const u64* values);
 
 #define RECORD(...) \
@@ -30,7 +30,7 @@ char fake_log[1 << 16];
 unsigned char fake_config[4096];
 u32 fake_result;
 u32 fake_async_error;
-int fake_init_seconds;
+_Atomic u32 fake_init_blocks;
 int fake_acl_result;
 int fake_init_result;
 static _Thread_local void* context;
@@ -88,7 +88,7 @@ static u32 created(u32 result, const void* config, void** comm) {
   if (config) memcpy(fake_config, config, sizeof fake_config);
   static _Atomic int under_way;
   if (++under_way > 1) result = 7;
-  sleep(fake_init_seconds);
+  while (fake_init_blocks) usleep(1000);
   --under_way;
   *comm = HANDLE;
   return result;
