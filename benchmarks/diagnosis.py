@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 import hccl4py
+from overheads import table
 
 LAUNCHES = 7
 COLOURS = {"waiting for peers": "#e6a23c", "moving data": "#2f6fb3"}
@@ -83,20 +84,23 @@ def draw(timeline: Path, picture: Path) -> None:
     figure.savefig(picture, dpi=100)
 
 
-def main() -> None:
-    """Print the medians of several launches, taken in turns."""
+def costs() -> str:
+    """Return a table of the medians of several launches, taken in turns, and redraw the picture."""
     with tempfile.TemporaryDirectory() as folder:
         cases = {
-            "8-byte all-reduce, ns": lambda: launch("latency", 2),
-            "the same, traced": lambda: launch("latency", 2, HCCL4PY_TRACE=folder),
-            "recovery of 4 ranks, ms": lambda: launch("recovery", 4, "--max-failures=1"),
-            "recovery of 16 ranks, ms": lambda: launch("recovery", 16, "--max-failures=1"),
+            "An 8-byte all-reduce of 2 ranks (ns)": lambda: launch("latency", 2),
+            "The same with a trace (ns)": lambda: launch("latency", 2, HCCL4PY_TRACE=folder),
+            "Recovery of 4 ranks (ms)": lambda: launch("recovery", 4, "--max-failures=1"),
+            "Recovery of 16 ranks (ms)": lambda: launch("recovery", 16, "--max-failures=1"),
         }
         rounds = [[case() for case in cases.values()] for _ in range(LAUNCHES)]
-        for name, figures in zip(cases, zip(*rounds, strict=True), strict=True):
-            print(f"{name}: {statistics.median(figures):.0f} (at most {max(figures):.0f})")
         launch("mesh", 4, "--trace", f"{folder}/timeline.json")
         draw(Path(folder, "timeline.json"), Path(__file__).parents[1] / "docs/timeline.png")
+    rows = [
+        (name, f"{statistics.median(figures):,.0f}", f"{max(figures):,.0f}")
+        for name, figures in zip(cases, zip(*rounds, strict=True), strict=True)
+    ]
+    return table(("Case", "Median", "Slowest"), rows)
 
 
 if __name__ == "__main__":
@@ -106,4 +110,4 @@ if __name__ == "__main__":
         if everyone.rank == everyone.size - 1:
             print(figure)
     else:
-        main()
+        print(costs())

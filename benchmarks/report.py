@@ -20,6 +20,7 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 
+import diagnosis
 import growth
 import network
 import overheads
@@ -151,6 +152,7 @@ def main() -> None:
     write(page, "torch", torch_backend.compare())
     write(page, "calls", overheads.flat_api())
     write(page, "overheads", overheads.others())
+    write(page, "diagnosis", diagnosis.costs())
     if os.geteuid() == 0:
         write(page, "network", network.compare())
     else:
