@@ -115,6 +115,11 @@ def thread_states(pid):
     return {state_of(f"{pid}/task/{thread}") for thread in os.listdir(f"/proc/{pid}/task")}
 
 
+def is_asleep(pid):
+    """Return whether no thread was running in any of many samples."""
+    return all(time.sleep(0.007) or thread_states(pid) == {"S"} for _ in range(20))
+
+
 def is_alive(pid):
     try:
         return state_of(pid) != "Z"

@@ -207,6 +207,7 @@ class Exercise:
 
 
 def every_method(counts=(0, 1, 50_001)):
+    checked = set()
     with hccl4py.init() as comm:
         modes = [{}, {"async_op": True}, {"stream": acl.create_stream()}]
         for dtype, count, memory, mode in itertools.product(
@@ -221,4 +222,6 @@ def every_method(counts=(0, 1, 50_001)):
             exercise.uneven_movements()
             if "stream" not in mode:
                 exercise.lists()
+            checked |= {memory, *mode}
             note_progress()
+    assert checked == {"host", "strided", "device", "async_op", "stream"}

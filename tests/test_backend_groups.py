@@ -13,12 +13,12 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from hccl4py._bootstrap.limit import Limit
 from torch.distributed import DistBackendError, ReduceOp
 
 import harness
 import torch_jobs
 from harness import COMMAND, in_threads, listen, output_of, tell
+from hccl4py._bootstrap.deadline import Deadline
 from hccl4py._bootstrap.rendezvous import Rendezvous, Secret
 from hosts import spread
 
@@ -261,7 +261,9 @@ def test_it_can_serve_the_cpu_of_a_group_with_other_devices():
 
 
 def meet(store, rank, size=2, secret=b"ours", timeout=None):
-    rendezvous = Rendezvous(store, "", rank, range(size), Limit(timeout), Secret(secret, "Advice"))
+    rendezvous = Rendezvous(
+        store, "", rank, range(size), Deadline(timeout), Secret(secret, "Advice")
+    )
     return (rendezvous.follow() if rank else rendezvous.lead()).root_info
 
 

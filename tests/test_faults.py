@@ -27,6 +27,7 @@ from harness import (
     flat_threads,
     floats,
     in_threads,
+    is_asleep,
     job,
     listen,
     results,
@@ -133,7 +134,7 @@ def test_a_death_during_init(monkeypatch, capfd):
         Child(die_during_init, root_info, 0, **NEVER) as waiting,
         Child(die_during_init, root_info, 2) as dying,
     ):
-        eventually(lambda: "missing: rank 1" in capfd.readouterr().err)
+        eventually(lambda: " s for rank 1" in capfd.readouterr().err)
         dying.signal(signal.SIGKILL)
         assert_error(waiting.result(), REMOTE, "rank 2 died")
 
@@ -154,10 +155,8 @@ def test_a_death_before_a_sub_communicator_connects():
 
 def stalled(limit):
     comm = hccl4py.init()
-    if limit:
-        root_info = comm.broadcast_object(hccl4py.get_root_info() if comm.rank == 0 else None)
-        comm = hccl4py.Communicator(comm.size, root_info, comm.rank, timeout=limit)
     comm.broadcast(floats(5))
+    comm._set_timeout(limit)
     tell()
     listen()
     try:
@@ -183,7 +182,7 @@ def test_waiters_sleep_warn_once_and_then_finish(tmp_path):
         with_rank_1_stopped(stderr=log, HCCL4PY_STALL_WARNING="1", **NEVER) as ranks,
     ):
         eventually(lambda: "has waited 2 s" in (tmp_path / "stderr").read_text())
-        eventually(lambda: thread_states(ranks[0].process.pid) == {"S"})
+        eventually(lambda: is_asleep(ranks[0].process.pid))
         ranks[1].signal(signal.SIGCONT)
         assert [rank.result() for rank in ranks] == [[3, 3, 3]] * 3
     lines = (tmp_path / "stderr").read_text().splitlines()

@@ -142,7 +142,7 @@ def fork_beside_busy_threads():
             comm.batch_send_recv([(x, 0)] * 20, recvs, async_op=True).future().result()
 
     def child():
-        signal.alarm(60)
+        signal.alarm(PATIENCE)
         own = hccl4py.Communicator(1, hccl4py.get_root_info(), 0)
         assert own.all_gather(x, async_op=True).future().result().tolist() == [1] * 4
         for use in (

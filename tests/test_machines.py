@@ -26,10 +26,10 @@ from harness import (
     failure_of,
     fresh,
     in_threads,
+    is_asleep,
     listen,
     output_of,
     tell,
-    thread_states,
 )
 from hccl4py import _backend, acl
 from hosts import spread, spread_results
@@ -309,7 +309,7 @@ def test_ranks_sleep_while_their_link_is_cut(hosts, tmp_path):
         with hosts.dropping(0), hosts.dropping(2):
             [rank.say() for rank in ranks]
             eventually(lambda: "has waited" in log.read_text())
-            eventually(lambda: all(thread_states(rank.process.pid) == {"S"} for rank in ranks))
+            eventually(lambda: all(is_asleep(rank.process.pid) for rank in ranks))
 
 
 def send_first():

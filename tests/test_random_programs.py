@@ -155,7 +155,7 @@ class Player:
             future = work.future()
             return [lambda: check(future.result())]
         if way == "polled":
-            return [lambda: (eventually(work.is_completed, 100), check(work.wait()))]
+            return [lambda: (eventually(work.is_completed), check(work.wait()))]
         return [] if way == "dropped" else [lambda: check(work.wait())]
 
 

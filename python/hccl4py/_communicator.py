@@ -69,7 +69,7 @@ class Communicator(_core.Communicator):
 
         With a `parent`, the init fails as soon as one of `parent_ranks` has left that.
         """
-        self = cls.__new__(cls)
+        self, timeout = cls.__new__(cls), check_timeout(timeout)
         job_rank = ranks[rank] if rank < len(ranks) else -1
         place = len(ranks), root_info, table, rank, device
         _core.Communicator.__init__(self, *place, timeout, config, job_rank, parent, parent_ranks)
