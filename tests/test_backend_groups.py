@@ -17,6 +17,7 @@ from torch.distributed import DistBackendError, ReduceOp
 
 import harness
 import torch_jobs
+from codes import PARA
 from harness import COMMAND, in_threads, listen, output_of, tell
 from hccl4py._bootstrap.deadline import Deadline
 from hccl4py._bootstrap.rendezvous import Rendezvous, Secret
@@ -110,6 +111,27 @@ def mismatches(rank, size):
     assert rank != 2 or x.tolist() == [2, 2]
     assert total(rank) == 6
     return texts
+
+
+def sums_with_other_endings(rank, size):
+    """On the wire, these reductions are plain sums."""
+    halved = dist._make_nccl_premul_sum(0.5)
+    for name, op, dtype in (
+        ("AVG", ReduceOp.AVG, torch.int32),
+        ("PREMUL_SUM", halved, torch.float32),
+    ):
+        x, mine = torch.ones(size, dtype=dtype), op if rank else ReduceOp.SUM
+        for call, arguments in (
+            (dist.all_reduce, [x]),
+            (dist.reduce, [x, 0]),
+            (dist.reduce_scatter, [x[:1].clone(), list(x.split(1))]),
+        ):
+            text = failure_of(call, *arguments, op=mine, group=dist.new_group())
+            assert (text.count(f"op={name}"), text.count("op=SUM")) == (1, 1), text
+
+
+def test_an_integer_average_or_a_premultiplied_sum_does_not_match_a_sum():
+    torch_jobs.run(2, sums_with_other_endings)
 
 
 def time_outs(rank, size):
@@ -272,7 +294,7 @@ def test_a_stranger_at_torchs_store_is_told_so_and_cannot_read_the_root_info():
     with ThreadPoolExecutor() as pool:
         first = pool.submit(meet, store, 0)
         error = harness.failure_of(meet, store, 1, secret=b"theirs")
-        harness.assert_error(error, harness.PARA, "different secrets. Advice")
+        harness.assert_error(error, PARA, "different secrets. Advice")
         root_info = meet(store, 1)
         assert root_info == first.result()
     assert root_info[:40].hex().encode() not in store.get("state")

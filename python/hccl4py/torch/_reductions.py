@@ -57,7 +57,7 @@ def reduce(call: Call, method: str, x: Tensor, out: Tensor, op: Any, **root: int
         scaled = call.read(x) * (
             call.take(factor).reshape(()) if isinstance(factor, Tensor) else factor
         )
-        call.run(operator, scaled.to(x.dtype), out, **root)
+        call.run(operator, as_part(scaled.to(x.dtype), f"{method} PREMUL_SUM"), out, **root)
         return
     else:
         result = _reduce_integers(call, method, x, out.numel(), op.op, root)
@@ -95,9 +95,9 @@ def _reduce_integers(
     if widens or (is_average and chip == "" and x.dtype.itemsize < 4):
         x = call.read(x).to(torch.int32)
     total = x.new_empty(count)
-    call.run(
-        getattr(call.comm, method), x, total, op="sum" if is_average else _NAMES[kind.value], **root
-    )
+    operator = getattr(call.comm, method)
     if is_average:
+        call.run(operator, as_part(x, f"{method} AVG"), total, op="sum", **root)
         return lambda: total.div_(call.group.size, rounding_mode="trunc")
+    call.run(operator, x, total, op=_NAMES[kind.value], **root)
     return lambda: total

@@ -45,6 +45,12 @@ constexpr auto kMethods = std::to_array<Method>({
     {"reduce_scatter BAND", {"reduce_scatter", "op=BAND", kElements}},
     {"reduce_scatter BOR", {"reduce_scatter", "op=BOR", kElements}},
     {"reduce_scatter BXOR", {"reduce_scatter", "op=BXOR", kElements}},
+    {"all_reduce AVG", {"all_reduce", "op=AVG", kElements}},
+    {"reduce AVG", {"reduce", "op=AVG", kElements | kRoot}},
+    {"reduce_scatter AVG", {"reduce_scatter", "op=AVG", kElements}},
+    {"all_reduce PREMUL_SUM", {"all_reduce", "op=PREMUL_SUM", kElements}},
+    {"reduce PREMUL_SUM", {"reduce", "op=PREMUL_SUM", kElements | kRoot}},
+    {"reduce_scatter PREMUL_SUM", {"reduce_scatter", "op=PREMUL_SUM", kElements}},
 });
 static_assert(kMethods.size() < 32);
 
