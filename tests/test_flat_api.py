@@ -398,3 +398,23 @@ def test_acl(monkeypatch):
     acl.free(address)
     with pytest.raises(HcclError, match="has been freed"):
         acl.free(address)
+
+
+def test_allocated_memory_is_never_overrun_or_used_once_freed(pair):
+    (comm, _), (stream, _) = pair
+    small, neighbour, back = acl.malloc(16), acl.malloc(4), bytearray(4)
+    acl.copy_to_device(neighbour, b"safe")
+    for error in (
+        failure_of(acl.copy_to_device, small, bytes(17)),
+        failure_of(acl.copy_to_device, small + 8, bytes(1 << 20)),
+        failure_of(acl.copy_to_host, bytearray(5000), small),
+        failure_of(hccl4py.all_reduce, comm, small, small, 5, FP32, SUM, stream),
+        failure_of(hccl4py.all_gather, comm, small, small, 4, FP32, stream),
+    ):
+        assert "runs past its allocation" in str(error)
+    acl.copy_to_host(back, neighbour)
+    assert back == b"safe"
+    acl.free(small)
+    acl.free(neighbour)
+    error = failure_of(hccl4py.broadcast, comm, small, 1, FP32, 0, stream)
+    assert_error(error, PARA, "not allocated")

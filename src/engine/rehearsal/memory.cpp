@@ -27,17 +27,13 @@ std::byte* Operands::resolve_strictly(const char* argument, const void* address,
     }
     return static_cast<std::byte*>(const_cast<void*>(address));
   }
-  const size_t inside = begin - allocation->address;
-  if (bytes > allocation->bytes - inside) {
-    fail(HCCL_E_PARA, argument, " runs past its allocation: the call needs ", bytes,
-         " bytes, and only ", allocation->bytes - inside, " follow the address");
-  }
+  Heap::instance().check_allocated(argument, address, bytes);
   if (begin % alignment != 0) {
     fail(HCCL_E_PARA, argument, " (", address, ") is not aligned to its ", alignment,
          "-byte elements, which a chip needs in order to reduce");
   }
   uses_.push_back({allocation->address, begin, begin + bytes, access, call_, argument});
-  return allocation->data + inside;
+  return allocation->data + (begin - allocation->address);
 }
 
 }  // namespace hccl4py::engine

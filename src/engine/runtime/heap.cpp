@@ -58,6 +58,17 @@ std::optional<Heap::Allocation> Heap::find(const void* address) {
   return wanted - allocation.address < allocation.bytes ? std::optional(allocation) : std::nullopt;
 }
 
+void Heap::check_allocated(const char* argument, const void* address, size_t bytes) {
+  const auto allocation = find(address);
+  if (!allocation) fail(HCCL_E_PARA, argument, " (", address, ") is memory that is not allocated");
+  const size_t room =
+      allocation->address + allocation->bytes - reinterpret_cast<uintptr_t>(address);
+  if (bytes > room) {
+    fail(HCCL_E_PARA, argument, " runs past its allocation: the call needs ", bytes,
+         " bytes, and only ", room, " follow the address");
+  }
+}
+
 bool Heap::is_shadow(const void* address) {
   const std::lock_guard lock(mutex_);
   return std::ranges::any_of(arenas_, [&](const Arena& arena) {

@@ -47,6 +47,8 @@ class Heap {
 
   // The allocation that holds this address.
   std::optional<Allocation> find(const void* address);
+  // Fails unless one allocation holds the whole range.
+  void check_allocated(const char* argument, const void* address, size_t bytes);
   // Whether this is one of rehearsal's unreadable addresses, allocated or not.
   bool is_shadow(const void* address);
 

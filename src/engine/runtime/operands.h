@@ -7,6 +7,7 @@
 
 #include "rehearsal/chip.h"
 #include "rehearsal/hazards.h"
+#include "runtime/heap.h"
 #include "support/error.h"
 
 namespace hccl4py::engine {
@@ -25,6 +26,9 @@ class Operands {
     if (address == nullptr) fail(HCCL_E_PTR, argument, " is null");
     if (rehearsing_) [[unlikely]]
       return resolve_strictly(argument, address, bytes, access, alignment);
+    // An overrun of the heap would reach the next allocation, or end the process with SIGBUS.
+    if (Heap::instance().offset_of(static_cast<const std::byte*>(address), 1))
+      Heap::instance().check_allocated(argument, address, bytes);
     return static_cast<std::byte*>(const_cast<void*>(address));
   }
 
