@@ -15,13 +15,13 @@ _CHECK_DEVICE_NETWORK = "check the NPUs' network links and addresses (hccn_tool)
 _FREE_MEMORY = "free some memory, raise the limit, or lower HCCL_BUFFSIZE"
 
 _NEXT_STEPS: dict[int, str] = {
-    HcclResult.HCCL_E_PARA: "mend the argument or setting; all ranks must make the same calls",
+    HcclResult.HCCL_E_PARA: "mend the argument, setting or call that is named",
     HcclResult.HCCL_E_PTR: "pass a live communicator, a stream, and buffers that are not null",
     HcclResult.HCCL_E_MEMORY: _FREE_MEMORY,
     HcclResult.HCCL_E_INTERNAL: f"check the rank table if there is one; on an NPU, {_CHECK_LOG}",
     HcclResult.HCCL_E_NOT_SUPPORT: "`hccl4py selftest` lists what this library supports",
     HcclResult.HCCL_E_NOT_FOUND: "check the name; for a rank table, run `hccl4py check-table`",
-    HcclResult.HCCL_E_UNAVAIL: "make a new communicator, or see `hccl4py info` if that fails",
+    HcclResult.HCCL_E_UNAVAIL: "stop using this communicator; if none opens, see `hccl4py info`",
     HcclResult.HCCL_E_SYSCALL: "check this process's limits (ulimit -a)",
     HcclResult.HCCL_E_TIMEOUT: "find out what keeps the missing ranks; if just slow, wait longer",
     HcclResult.HCCL_E_OPEN_FILE_FAILURE: "check the file's path and permissions",

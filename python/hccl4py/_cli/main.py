@@ -49,8 +49,9 @@ def _size(text: str) -> int:
 
 
 def _add_run_arguments(command: argparse.ArgumentParser) -> None:
+    command.usage = "%(prog)s -n RANKS [options] (script.py | -m module) [arguments]"
     command.add_argument(
-        "-n", "--ranks", type=_rank_count, required=True, help="the number of ranks"
+        "-n", "-np", "--ranks", type=_rank_count, required=True, help="the number of ranks"
     )
     command.add_argument(
         "--tag", action="store_true", help="start each line of output with its rank"
@@ -230,9 +231,13 @@ def _make_parser() -> argparse.ArgumentParser:
     command.add_argument("--json", action="store_true", help="print JSON, with the recent calls")
 
     command = add("trace", "make a timeline of the files in HCCL4PY_TRACE", _trace_command)
-    command.add_argument("directory", type=Path)
+    command.add_argument("directory", type=Path, help="the folder that HCCL4PY_TRACE named")
     command.add_argument(
-        "-o", "--output", type=Path, metavar="FILE", help="the timeline (trace.json there)"
+        "-o",
+        "--output",
+        type=Path,
+        metavar="FILE",
+        help="where to write (trace.json in that folder)",
     )
 
     add("info", "show the back end, why it was chosen, and what it offers", lambda _: info.show())
