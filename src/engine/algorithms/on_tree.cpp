@@ -1,7 +1,7 @@
 #include "algorithms/on_tree.h"
 
+#include <algorithm>
 #include <functional>
-#include <ranges>
 
 namespace hccl4py::engine {
 namespace {
@@ -96,7 +96,8 @@ class TreePlanner {
   // Gives every rank its own block. `range` is this rank's own_range, which the top has filled.
   void scatter(std::byte* range, const Offsets& offsets, std::byte* output) {
     if (!is_top()) receive(tree_.parent(), range, bytes_of(own_, offsets));
-    for (const Branch& child : tree_.children() | std::views::reverse) {
+    for (size_t i = tree_.children().size(); i-- > 0;) {
+      const Branch& child = tree_.children()[i];
       send(topology_.only(child.leader), range + (offsets(child.begin) - offsets(own_.begin)),
            bytes_of(child, offsets));
     }
@@ -132,7 +133,7 @@ class TreePlanner {
   std::span<const Rank> leaders_of(std::span<const Branch> branches) {
     if (branches.empty()) return {};
     std::vector<Rank> leaders;
-    for (const Branch& branch : branches | std::views::reverse) leaders.push_back(branch.leader);
+    for (size_t i = branches.size(); i-- > 0;) leaders.push_back(branches[i].leader);
     return plan_.keep(std::move(leaders));
   }
 

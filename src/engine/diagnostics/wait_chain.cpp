@@ -67,9 +67,9 @@ std::vector<Activity> WaitChain::cycle() const {
     if (cycle[i].state != Activity::kBlocked || serves(cycle[(i + 1) % cycle.size()], cycle[i]))
       return {};
   }
-  std::ranges::rotate(cycle, std::ranges::min_element(cycle, {}, [](const Activity& each) {
-                        return each.who.job_rank;
-                      }));
+  const auto lowest =
+      std::ranges::min_element(cycle, {}, [](const Activity& each) { return each.who.job_rank; });
+  std::rotate(cycle.begin(), lowest, cycle.end());
   return cycle;
 }
 

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <set>
 #include <system_error>
 
 namespace hccl4py::engine {
@@ -41,8 +42,8 @@ std::string limit_of(decltype(RLIMIT_AS) resource) {
 
 Error::Error(HcclResult result, const std::string& text, std::vector<uint32_t> peers)
     : std::runtime_error(text), result_(result), acl_code_(acl_code_for(result)) {
-  std::ranges::sort(peers);
-  peers.erase(std::ranges::unique(peers).begin(), peers.end());
+  const std::set<uint32_t> distinct(peers.begin(), peers.end());
+  peers.assign(distinct.begin(), distinct.end());
   shared_->peers = std::move(peers);
 }
 
