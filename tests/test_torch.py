@@ -165,15 +165,20 @@ def test_every_rank_refuses_what_would_lose_its_gradient_and_the_advice_works():
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_tracing_and_forward_mode_cannot_miss_a_call():
+def test_forward_mode_and_vmap_cannot_miss_a_call():
     forward_ad, x = torch.autograd.forward_ad, torch.ones(2)
     with two_ranks() as (comm, _):
-        with pytest.raises(ValueError, match="cannot record"):
-            torch.jit.trace(lambda x: comm.all_reduce(x * 1), x)
         with forward_ad.dual_level(), pytest.raises(ValueError, match="x has a forward-mode"):
             comm.all_gather(forward_ad.make_dual(x, x))
         with pytest.raises(ValueError, match=r"x is inside a torch\.func"):
             torch.vmap(comm.all_reduce)(x)
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace")
+@pytest.mark.filterwarnings("ignore")
+def test_tracing_cannot_miss_a_call():
+    with two_ranks() as (comm, _), pytest.raises(ValueError, match="cannot record"):
+        torch.jit.trace(lambda x: comm.all_reduce(x * 1), torch.ones(2))
 
 
 def test_a_queued_tensor_cannot_be_resized_until_the_work_is_over():
