@@ -52,13 +52,14 @@ def test_after_wait_the_arrays_are_free_even_if_another_thread_ended_the_call():
 
     with two_ranks() as (first, second):
         going, kept = threading.Event(), bytearray(2)
+        references = sys.getrefcount(kept)
         work = first.batch_send_recv(
             [(SlowToGo(1), 1), (kept, 0)], [(bytearray(2), 0)], async_op=True
         )
         second.recv(bytearray(1), 0)
         assert going.wait(PATIENCE)
         work.wait()
-        assert sys.getrefcount(kept) == 2
+        assert sys.getrefcount(kept) == references
         kept.extend(b"more")
 
 
@@ -171,6 +172,39 @@ def fork_beside_busy_threads():
 
 def test_a_forked_child_makes_its_own_calls_and_cannot_use_the_parents_device_arrays():
     assert fresh(fork_beside_busy_threads) == [0] * 30
+
+
+def fork_during_a_late_import(module):
+    def use():
+        comm = hccl4py.Communicator(1, hccl4py.get_root_info(), 0)
+        comm.barrier(async_op=True).future().result()
+        comm.all_gather_object(comm.all_reduce(1))
+
+    def delay(event, arguments):
+        is_its_code = event == "exec" and getattr(arguments[0], "co_filename", "").endswith(module)
+        if is_its_code and not has_begun.is_set():
+            has_begun.set()
+            time.sleep(0.3)
+
+    has_begun = threading.Event()
+    sys.addaudithook(delay)
+    thread = threading.Thread(target=use)
+    thread.start()
+    assert has_begun.wait(PATIENCE)
+    if (pid := os.fork()) == 0:
+        signal.alarm(PATIENCE // 2)
+        try:
+            use()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    thread.join()
+    return os.waitpid(pid, 0)[1]
+
+
+@pytest.mark.parametrize("module", ["_futures.py", "_numbers.py", "_objects.py"])
+def test_a_child_that_is_forked_during_a_late_import_can_use_that_module(module):
+    assert fresh(fork_during_a_late_import, f"hccl4py/{module}") == 0
 
 
 def run_two(tmp_path, text):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import sys
 
 from . import _core
@@ -34,8 +35,6 @@ class DeviceArray(_core.DeviceMemory):
         shape: SupportsIndex | Sequence[SupportsIndex],
         dtype: object,
     ) -> None:
-        import operator
-
         lengths: Any = shape if hasattr(shape, "__iter__") else (shape,)
         self.shape = tuple(map(operator.index, lengths))
         if any(length < 0 for length in self.shape):

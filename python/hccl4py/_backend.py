@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import _thread
 import os
 
 from . import _core, _devices
 from ._enums import HcclResult
 from ._errors import HcclError
+from ._lazy import importing
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -40,7 +40,6 @@ class Loaded:
         self.is_engine = hasattr(libraries[0], "Hccl4pyGetChip")
 
 
-_lock = _thread.RLock()
 _loaded: Loaded | None = None
 
 
@@ -55,7 +54,7 @@ def backend() -> Literal["cann", "host"]:
 def load() -> Loaded:
     """Return the back end, loading it the first time."""
     global _loaded
-    with _lock:
+    with importing:
         if _loaded is None:
             name, reason = choose()
             _loaded = Loaded(

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import operator
+
 from . import _core, _exit
 from ._arrays import DeviceArray
 from ._devices import device_for
 from ._errors import HcclError
+from ._lazy import LazyModule, importing
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -15,6 +18,10 @@ if TYPE_CHECKING:
     from typing import Any, SupportsIndex
 
     from typing_extensions import Self
+
+    from . import _objects
+else:
+    _objects = LazyModule("_objects")
 
 
 class Communicator(_core.Communicator):
@@ -134,8 +141,6 @@ class Communicator(_core.Communicator):
 
         If it does not pickle, every rank raises. Raises HcclError if the operation fails.
         """
-        from . import _objects
-
         return _objects.broadcast(self, obj, root)
 
     def all_gather_object(self, obj: Any) -> list[Any]:
@@ -143,8 +148,6 @@ class Communicator(_core.Communicator):
 
         If one does not pickle, every rank raises. Raises HcclError if the operation fails.
         """
-        from . import _objects
-
         return _objects.all_gather(self, obj)
 
     def gather_object(self, obj: Any, *, root: int = 0) -> list[Any] | None:
@@ -152,8 +155,6 @@ class Communicator(_core.Communicator):
 
         If one does not pickle, every rank raises. Raises HcclError if the operation fails.
         """
-        from . import _objects
-
         return _objects.gather(self, obj, root)
 
     def scatter_object(self, objs: Sequence[Any] | None, *, root: int = 0) -> Any:
@@ -161,20 +162,14 @@ class Communicator(_core.Communicator):
 
         If one does not pickle, every rank raises. Raises HcclError if the operation fails.
         """
-        from . import _objects
-
         return _objects.scatter(self, objs, root)
 
     def send_object(self, obj: Any, peer: int) -> None:
         """Send `obj`, as a pickle, to a peer that calls recv_object. Raises HcclError."""
-        from . import _objects
-
         _objects.send(self, obj, peer)
 
     def recv_object(self, peer: int) -> Any:
         """Return what `peer` gives to send_object. Raises HcclError."""
-        from . import _objects
-
         return _objects.recv(self, peer)
 
     def split(self, color: object, key: int = 0, *, name: str | None = None) -> Communicator | None:
@@ -183,10 +178,6 @@ class Communicator(_core.Communicator):
         Every rank must call it. The new ranks are ordered by `key`, then by their old rank. The
         device, the time-out and the config carry over, except for the name. Raises HcclError.
         """
-        import operator
-
-        from . import _objects
-
         config = _core.config_init(**{**self._config_fields, "hcclCommName": name or ""})
         choices = _objects.all_gather(self, (color, operator.index(key)), "split")
         members = sorted(
@@ -234,7 +225,8 @@ class Communicator(_core.Communicator):
 
 def _discard(root_info: _core.HcclRootInfo, device: int) -> None:
     """Use it up. Otherwise the engine keeps its thread and socket until HCCL_CONNECT_TIMEOUT."""
-    import contextlib
+    with importing:
+        import contextlib
 
     if not _core.needs_device_memory():
         with contextlib.suppress(HcclError):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from . import _arrays, _backend, _core, _errors, _tensors
 from ._enums import HcclResult
+from ._lazy import LazyModule
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -13,11 +14,8 @@ if TYPE_CHECKING:
 
 def _lazily(module: str, name: str) -> Callable[..., Any]:
     """For a module that is slow to import, and that many programs never need."""
-
-    def call(*arguments: object) -> Any:
-        return getattr(__import__(module, globals(), level=1, fromlist=[name]), name)(*arguments)
-
-    return call
+    lazy = LazyModule(module)
+    return lambda *arguments: getattr(lazy, name)(*arguments)
 
 
 class _Hooks:

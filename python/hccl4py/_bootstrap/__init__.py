@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from .. import _core
 from .._communicator import Communicator, check_timeout
+from .._lazy import importing
 
 
 def init(
@@ -17,6 +18,7 @@ def init(
 
     Raises HcclError: PARA for a wrong variable or secret, TIMEOUT if a rank does not come.
     """
-    from . import world
+    with importing:
+        from . import world
 
     return world.join(check_timeout(timeout), config)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from .._communicator import check_timeout
+from .._lazy import importing
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -22,7 +25,7 @@ def spawn(
     Raises HcclError: REMOTE for a rank that died, and TIMEOUT (which is also a TimeoutError) if
     the whole call takes more than `timeout` seconds. No process outlives the call.
     """
-    from .._communicator import check_timeout
-    from .spawning import run_ranks
+    with importing:
+        from .spawning import run_ranks
 
     return run_ranks(fn, nranks, args, check_timeout(timeout))
