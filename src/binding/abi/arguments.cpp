@@ -74,7 +74,8 @@ uint64_t to_unsigned_slowly(nb::handle object, const char* name, uint64_t most) 
 
 bool to_truth(nb::handle object, const char* name) {
   if (object.is(Py_True)) return true;
-  if (PyNumber_Check(object.ptr()) == 0 || is_array_like(object))
+  // Not is_array_like, since NumPy's bool has __dlpack__ from 2.6 on.
+  if (PyNumber_Check(object.ptr()) == 0 || has_attribute(object, "__len__"))
     raise(PyExc_TypeError, name, " must be True or False, not ", type_name_of(object));
   return nb::bool_(object).is(Py_True);
 }
