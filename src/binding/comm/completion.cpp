@@ -273,13 +273,17 @@ void Communicator::cancel(const Failure& reason) {
 
 // A chip can only abort a stream whole. The engine can leave other people's work on it.
 void Communicator::abort_streams(Requests dropped) {
-  std::set<aclrtStream> streams{ordering_.lane(LaneId::kCollectives).stream.get()};
-  std::set<aclrtStream> whole = streams;
+  std::set<aclrtStream> whole{ordering_.lane(LaneId::kCollectives).stream.get()};
+  std::set<aclrtStream> shared;
   for (const RequestPtr& request : dropped) {
-    streams.insert(request->stream);
-    if (!request->is_stream_foreign || !request->buffers.empty() || the_library.needs_device_memory)
-      whole.insert(request->stream);
+    const bool is_shared =
+        request->is_stream_foreign && request->buffers.empty() && !the_library.needs_device_memory;
+    (is_shared ? shared : whole).insert(request->stream);
   }
+  // The first abort fails the communicator. A call that ran after it would fail too, and leave its
+  // error on a shared stream for the next synchronise, so those go first.
+  std::vector<aclrtStream> streams(shared.begin(), shared.end());
+  streams.insert(streams.end(), whole.begin(), whole.end());
   for (aclrtStream stream : streams) {
     if (handle_->pointer != nullptr &&
         the_library.Hccl4pyCommAbort(handle_->pointer, stream) != HCCL_SUCCESS)
