@@ -10,7 +10,7 @@ if(NOT UCP_LIBRARY OR NOT UCS_LIBRARY OR NOT minor OR minor LESS 13)
   return()
 endif()
 
-add_library(hccl4py_ucx MODULE context.cpp sockets.cpp ucx_wire.cpp)
+add_library(hccl4py_ucx MODULE context.cpp endpoint.cpp sockets.cpp ucx_wire.cpp)
 target_include_directories(hccl4py_ucx PRIVATE ../engine)
 target_include_directories(hccl4py_ucx SYSTEM PRIVATE ${UCX_INCLUDE_DIR})
 target_link_libraries(hccl4py_ucx PRIVATE hccl4py_common ${UCP_LIBRARY} ${UCS_LIBRARY})

@@ -55,6 +55,8 @@ Owned<ucp_context, ucp_cleanup> make_context(const Wire::Options& options) {
   // The rest must suit the other ranks, so the user's own values, meant for an MPI, do not apply.
   set("NET_DEVICES", devices_of(options.interface));
   set(tcp_setting("AF_PRIO"), options.address->sa_family == AF_INET6 ? "inet6" : "inet");
+  // A blocking connect would hang on a cut link, and UCX aborts if the peer dies during one.
+  set(tcp_setting("CONN_NB"), "y");
   // With one segment per message, nothing is copied in order to reassemble it.
   for (const char* name : {"TX_SEG_SIZE", "RX_SEG_SIZE"})
     set(tcp_setting(name), std::to_string(options.largest_message_bytes + 1024));

@@ -52,11 +52,12 @@ Network::~Network() {
   wire_.reset();
 }
 
-void Network::learn_addresses(const std::vector<std::string>& addresses) {
-  for (const std::string& address : addresses) {
+void Network::learn_addresses(std::vector<std::string> addresses) {
+  for (std::string& address : addresses) {
     ports_.push_back(address.substr(0, PresencePort::kAddressBytes));
-    addresses_.push_back(address.substr(ports_.back().size()));
+    address.erase(0, PresencePort::kAddressBytes);
   }
+  wire_->learn_addresses(self_, std::move(addresses));
 }
 
 bool Network::is_delivered() {
@@ -78,15 +79,6 @@ void Network::await_delivery() {
       std::this_thread::sleep_for(std::clamp<Duration>(waited / 4, 200us, 100ms));
     }
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): it is closing anyway.
-  }
-}
-
-void Network::connect(Node node) {
-  if (is_connected(node)) return;
-  try {
-    wire_->connect(node, std::exchange(addresses_[node], {}));
-  } catch (const std::runtime_error&) {
-    lost_[node] = true;
   }
 }
 
@@ -118,7 +110,6 @@ void Network::send(const std::shared_ptr<Channel>& channel, Node to, Packet pack
   ++remote.unsent;
   ++unsent_;
   const auto prefix = std::as_bytes(std::span(&sending->packet, 1));
-  if (!lost_[to]) connect(to);
   if (lost_[to]) return on_sent(sending.release());
   wire_->send(to, prefix, payload, sending.release());
 }

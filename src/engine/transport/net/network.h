@@ -94,8 +94,7 @@ class Network final : Wire::Listener {
 
   std::mutex& mutex() { return mutex_; }
   std::string address() { return port_.address() + wire_->address(); }
-  // A connection is made by the first message to a node.
-  void learn_addresses(const std::vector<std::string>& addresses);
+  void learn_addresses(std::vector<std::string> addresses);
   Presence probe(Node node, Duration timeout) const {
     return probe_presence(ports_[node], timeout);
   }
@@ -124,7 +123,7 @@ class Network final : Wire::Listener {
     return wire_->arm();
   }
   int arm_for_waiter() { return wire_->arm(); }
-  bool is_connected(Node node) const { return addresses_[node].empty(); }
+  bool is_connected(Node node) const { return wire_->is_connected(node); }
   bool is_lost(Node node) const { return lost_[node]; }
 
   // Payload buffers are reused, newest first, so that they stay in the cache.
@@ -139,7 +138,6 @@ class Network final : Wire::Listener {
                   std::span<const std::byte> payload) noexcept override;
   void on_sent(void* cookie) noexcept override;
   void on_lost(Node node) noexcept override { lost_[node] = true; }
-  void connect(Node node);
   bool is_delivered();
   void await_delivery();
   void deliver(Channel& channel, const Packet& packet, std::span<const std::byte> payload);
@@ -151,7 +149,6 @@ class Network final : Wire::Listener {
   std::vector<std::string> ports_;
   std::vector<bool> lost_;
   std::unordered_set<Node> abandoned_;
-  std::vector<std::string> addresses_;  // Emptied for each node that has been connected.
   std::vector<std::pair<uint64_t, Node>> unanswered_;  // Hellos on channels that have been closed.
   std::unordered_map<uint64_t, std::shared_ptr<Channel>> channels_;
   std::unordered_set<uint64_t> closed_;

@@ -179,8 +179,8 @@ void NetworkTransport::tell_contacts(Packet packet, std::span<const std::byte> p
   }
 }
 
-// All remote ranks if they are few, since UCX 1.13 can abort the process when a rank leaves during
-// a later connect. Otherwise the neighbours in the tree.
+// All remote ranks if they are few, so that each hears of a failure directly. Otherwise the
+// neighbours in the tree.
 std::vector<Rank> NetworkTransport::eager_peers() const {
   const bool is_cheap = topology_.size() - topology_.ranks_here().size() <= kMostEagerConnections;
   const std::span<const Rank> wanted = is_cheap ? topology_.others() : topology_.neighbours();

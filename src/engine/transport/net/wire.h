@@ -41,7 +41,9 @@ class Wire {
   virtual ~Wire() = default;
 
   virtual std::string address() = 0;
-  virtual void connect(uint32_t node, std::string_view address) = 0;
+  virtual void learn_addresses(uint32_t self, std::vector<std::string> addresses) = 0;
+  // The first message between two nodes connects them.
+  virtual bool is_connected(uint32_t node) const = 0;
   virtual void send(uint32_t node, std::span<const std::byte> prefix,
                     std::span<const std::byte> payload, void* cookie) = 0;
   // Whether anything happened.

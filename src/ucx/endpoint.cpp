@@ -1,0 +1,112 @@
+#include "endpoint.h"
+
+#include <memory>
+#include <utility>
+
+namespace hccl4py::engine {
+namespace {
+
+ucp_request_param_t with_callback(ucp_send_nbx_callback_t callback, void* argument) {
+  ucp_request_param_t params{};
+  params.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA;
+  params.cb.send = callback;
+  params.user_data = argument;
+  return params;
+}
+
+// UCX does not call back for an operation that ends at once.
+void call_back_if_done(void* request, const ucp_request_param_t& params) {
+  if (!UCS_PTR_IS_PTR(request)) params.cb.send(nullptr, UCS_PTR_STATUS(request), params.user_data);
+}
+
+}  // namespace
+
+void Endpoint::connect(ucp_worker_h worker, std::string_view address) {
+  ucp_ep_params_t params{};
+  params.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
+                      UCP_EP_PARAM_FIELD_ERR_HANDLER;
+  params.address = reinterpret_cast<const ucp_address_t*>(address.data());
+  params.err_mode = UCP_ERR_HANDLING_MODE_PEER;
+  params.err_handler = {
+      [](void* self, ucp_ep_h, ucs_status_t) { static_cast<Endpoint*>(self)->fail(); }, this};
+  if (ucp_ep_create(worker, &params, &handle_) != UCS_OK) return fail();
+  // A flush ends once the connection has been made.
+  const ucp_request_param_t flush = with_callback(on_flushed, this);
+  call_back_if_done(ucp_ep_flush_nbx(handle_, &flush), flush);
+}
+
+void Endpoint::close(ucp_worker_h worker) {
+  release_held(State::kEnded);
+  if (handle_ == nullptr) return;
+  ucp_request_param_t params{};
+  params.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS;
+  params.flags = UCP_EP_CLOSE_FLAG_FORCE;
+  void* const request = ucp_ep_close_nbx(std::exchange(handle_, nullptr), &params);
+  if (!UCS_PTR_IS_PTR(request)) return;
+  while (ucp_request_check_status(request) == UCS_INPROGRESS) ucp_worker_progress(worker);
+  ucp_request_free(request);
+}
+
+void Endpoint::send(const Message& message) {
+  if (is_opening()) return held_.push_back(message);
+  if (state_ == State::kEnded) return listener_.on_sent(message.cookie);
+  auto pending = std::make_unique<Pending>(Pending{this, message.cookie});
+  ucp_request_param_t params = with_callback(on_sent, pending.release());
+  // The engine does its own flow control, so a rendezvous would only add a round trip.
+  params.op_attr_mask |= UCP_OP_ATTR_FIELD_FLAGS;
+  params.flags = UCP_AM_SEND_FLAG_EAGER;
+  call_back_if_done(ucp_am_send_nbx(handle_, kData, message.prefix.data(), message.prefix.size(),
+                                    message.payload.data(), message.payload.size(), &params),
+                    params);
+}
+
+bool Endpoint::advance() {
+  if (state_ == State::kConnecting || !is_opening()) return false;
+  if (is_cleared_ || is_requested_) {
+    if (!is_cleared_) send_handshake(kClearToSend, UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
+    if (is_opening()) release_held(State::kOpen);
+    return true;
+  }
+  if (state_ == State::kRequesting) return false;
+  state_ = State::kRequesting;
+  send_handshake(kRequestToSend, 0);
+  return true;
+}
+
+void Endpoint::send_handshake(MessageId id, uint32_t attributes) {
+  ucp_request_param_t params = with_callback(
+      [](void* request, ucs_status_t status, void* self) {
+        if (status != UCS_OK) static_cast<Endpoint*>(self)->fail();
+        if (request != nullptr) ucp_request_free(request);
+      },
+      this);
+  params.op_attr_mask |= attributes;
+  call_back_if_done(ucp_am_send_nbx(handle_, id, &self_, sizeof self_, nullptr, 0, &params),
+                    params);
+}
+
+void Endpoint::release_held(State next) {
+  state_ = next;
+  for (const Message& message : std::exchange(held_, {})) send(message);
+}
+
+void Endpoint::fail() {
+  listener_.on_lost(node_);
+  release_held(State::kEnded);
+}
+
+void Endpoint::on_flushed(void* request, ucs_status_t status, void* endpoint) {
+  auto& self = *static_cast<Endpoint*>(endpoint);
+  if (status != UCS_OK) self.fail();
+  if (self.state_ == State::kConnecting) self.state_ = State::kConnected;
+  if (request != nullptr) ucp_request_free(request);
+}
+
+void Endpoint::on_sent(void* request, ucs_status_t status, void* pending) {
+  const std::unique_ptr<Pending> owned(static_cast<Pending*>(pending));
+  if (status != UCS_OK) owned->endpoint->fail();
+  owned->endpoint->listener_.on_sent(owned->cookie);
+  if (request != nullptr) ucp_request_free(request);
+}
+
+}  // namespace hccl4py::engine
