@@ -24,7 +24,7 @@ bool is_void_pointer(nb::handle object) {
 // scalars have __dlpack__, so that alone does not make an array.
 bool is_array_like(nb::handle object) {
   return PySequence_Check(object.ptr()) != 0 ||
-         (PyIndex_Check(object.ptr()) == 0 && has_attribute(object, "__dlpack__")) ||
+         (PyNumber_Check(object.ptr()) == 0 && has_attribute(object, "__dlpack__")) ||
          has_attribute(object, "__len__") || has_attribute(object, "data_ptr");
 }
 
@@ -74,8 +74,7 @@ uint64_t to_unsigned_slowly(nb::handle object, const char* name, uint64_t most) 
 
 bool to_truth(nb::handle object, const char* name) {
   if (object.is(Py_True)) return true;
-  // Not is_array_like, since NumPy's bool has __dlpack__ from 2.6 on.
-  if (PyNumber_Check(object.ptr()) == 0 || has_attribute(object, "__len__"))
+  if (PyNumber_Check(object.ptr()) == 0 || is_array_like(object))
     raise(PyExc_TypeError, name, " must be True or False, not ", type_name_of(object));
   return nb::bool_(object).is(Py_True);
 }
