@@ -27,7 +27,7 @@ std::byte* Operands::resolve_strictly(const char* argument, const void* address,
     }
     return static_cast<std::byte*>(const_cast<void*>(address));
   }
-  Heap::instance().check_allocated(argument, address, bytes);
+  allocation->check_holds(argument, address, bytes);
   if (begin % alignment != 0) {
     fail(HCCL_E_PARA, argument, " (", address, ") is not aligned to its ", alignment,
          "-byte elements, which a chip needs in order to reduce");

@@ -61,10 +61,13 @@ std::optional<Heap::Allocation> Heap::find(const void* address) {
 void Heap::check_allocated(const char* argument, const void* address, size_t bytes) {
   const auto allocation = find(address);
   if (!allocation) fail(HCCL_E_PARA, argument, " (", address, ") is memory that is not allocated");
-  const size_t room =
-      allocation->address + allocation->bytes - reinterpret_cast<uintptr_t>(address);
-  if (bytes > room) {
-    fail(HCCL_E_PARA, argument, " runs past its allocation: the call needs ", bytes,
+  allocation->check_holds(argument, address, bytes);
+}
+
+void Heap::Allocation::check_holds(const char* argument, const void* begin, size_t length) const {
+  const size_t room = address + bytes - reinterpret_cast<uintptr_t>(begin);
+  if (length > room) {
+    fail(HCCL_E_PARA, argument, " runs past its allocation: the call needs ", length,
          " bytes, and only ", room, " follow the address");
   }
 }

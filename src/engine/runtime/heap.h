@@ -38,6 +38,9 @@ class Heap {
     size_t bytes;
     MemoryKind kind;
     int32_t device;
+
+    // `begin` lies in this allocation. Fails unless the whole range does.
+    void check_holds(const char* argument, const void* begin, size_t length) const;
   };
 
   static Heap& instance() { return per_process<Heap>(); }
