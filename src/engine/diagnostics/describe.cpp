@@ -71,9 +71,8 @@ void add_method_arguments(const Signature& call, const MethodName& method, Argum
   if ((method.shows & MethodName::kElements) != 0) {
     const uint64_t count = std::max<uint64_t>(call.count, is_exchange ? call.detail : 0);
     if (count != 0 || !is_exchange) arguments.add(elements(call, count, call.type));
-    if (reduces(call.kind) && !std::string_view(method.subject).starts_with("op="))
-      arguments.add("op=", spelling(call.combine));
   }
+  if ((method.shows & MethodName::kOp) != 0) arguments.add("op=", spelling(call.combine));
   if ((method.shows & MethodName::kRoot) != 0)
     arguments.add("root=", has_root(call.kind) ? call.detail : call.tag);
 }

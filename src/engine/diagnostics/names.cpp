@@ -23,7 +23,7 @@ constexpr auto kMethods = std::to_array<Method>({
     {"gather_v", {"gather_v", "", kElements | kRoot}},
     {"scatter_v", {"scatter_v", "", kElements | kRoot}},
     {"all_gather_v lengths", {"all_gather_v", "no counts", kNothing}},
-    {"all_reduce list", {"all_reduce", "a list", kElements | kList}},
+    {"all_reduce list", {"all_reduce", "a list", kElements | kOp | kList}},
     {"broadcast list", {"broadcast", "a list", kElements | kRoot | kList}},
     {"all_reduce number", {"all_reduce", "a number", kNothing}},
     {"all_gather number", {"all_gather", "a number", kNothing}},

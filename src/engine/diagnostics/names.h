@@ -10,7 +10,7 @@
 namespace hccl4py::engine {
 
 struct MethodName {
-  enum Shows : uint8_t { kNothing = 0, kElements = 1, kRoot = 2, kList = 4 };
+  enum Shows : uint8_t { kNothing = 0, kElements = 1, kRoot = 2, kList = 4, kOp = 8 };
 
   const char* name;
   const char* subject;  // Shown before the arguments, unless empty.
