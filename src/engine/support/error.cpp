@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <cstdio>
-#include <set>
 #include <system_error>
 
 namespace hccl4py::engine {
@@ -42,8 +41,8 @@ std::string limit_of(decltype(RLIMIT_AS) resource) {
 
 Error::Error(HcclResult result, const std::string& text, std::vector<uint32_t> peers)
     : std::runtime_error(text), result_(result), acl_code_(acl_code_for(result)) {
-  const std::set<uint32_t> distinct(peers.begin(), peers.end());
-  peers.assign(distinct.begin(), distinct.end());
+  std::sort(peers.begin(), peers.end());
+  peers.erase(std::unique(peers.begin(), peers.end()), peers.end());
   shared_->peers = std::move(peers);
 }
 
