@@ -54,6 +54,8 @@ def backend() -> Literal["cann", "host"]:
 def load() -> Loaded:
     """Return the back end, loading it the first time."""
     global _loaded
+    if _loaded is not None:
+        return _loaded
     with importing:
         if _loaded is None:
             name, reason = choose()
