@@ -5,6 +5,7 @@ import ctypes
 import importlib
 import os
 import pickle
+import re
 import signal
 import subprocess
 import sys
@@ -115,9 +116,19 @@ def thread_states(pid):
     return {state_of(f"{pid}/task/{thread}") for thread in os.listdir(f"/proc/{pid}/task")}
 
 
+def wake_ups(pid):
+    counts = (
+        re.search(r"^voluntary_ctxt_switches:\s*(\d+)", status.read_text(), re.MULTILINE)[1]
+        for status in Path(f"/proc/{pid}/task").glob("*/status")
+    )
+    return sum(map(int, counts))
+
+
 def is_asleep(pid):
-    """Return whether no thread was running in any of many samples."""
-    return all(time.sleep(0.007) or thread_states(pid) == {"S"} for _ in range(20))
+    """Return whether the process neither spins nor polls. A slow machine only lowers its rate."""
+    start, before = time.monotonic(), wake_ups(pid)
+    never_ran = all(time.sleep(0.007) or thread_states(pid) == {"S"} for _ in range(20))
+    return never_ran and wake_ups(pid) - before < 300 * (time.monotonic() - start)
 
 
 def is_alive(pid):

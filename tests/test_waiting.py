@@ -10,6 +10,7 @@ import time
 import numpy as np
 import pytest
 
+import hccl4py
 from codes import PARA, TIMEOUT
 from harness import (
     PATIENCE,
@@ -18,9 +19,11 @@ from harness import (
     eventually,
     failure_of,
     floats,
+    in_threads,
     on_both_engines,
     two_ranks,
 )
+from hccl4py import acl
 
 
 @on_both_engines
@@ -164,6 +167,22 @@ def test_the_timeout_ends_every_way_of_waiting(way):
         error = failure_of(WAYS[way], first.recv(bytearray(1), 1, async_op=True))
         assert_error(error, TIMEOUT, "timeout=0.3 s", "recv(count=1", "Missing: rank 1")
         assert (error.communicator, error.peers) == (first.name, (1,))
+
+
+def test_a_constructors_timeout_governs_its_calls():
+    def meet(rank):
+        with contextlib.suppress(hccl4py.HcclError):
+            return stack.enter_context(hccl4py.Communicator(2, root_info, rank, timeout=limit))
+
+    # It limits the init too, so a slow machine gets a longer one.
+    acl.set_device(0)
+    for limit in (1, 4, 16):
+        with contextlib.ExitStack() as stack:
+            root_info = hccl4py.get_root_info()
+            if all(comms := in_threads(2, meet)):
+                assert_error(failure_of(comms[0].barrier), TIMEOUT, f"timeout={limit} s")
+                return
+    pytest.fail("the ranks never met")
 
 
 def test_a_call_that_nobody_waits_for_outlives_the_timeout():
