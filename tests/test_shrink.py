@@ -200,11 +200,11 @@ def test_the_launcher_ends_a_stopped_rank_that_was_left_out_and_counts_failures(
     assert (run(*launch).returncode, run(*launch, 2, 3).returncode) == (0, 1)
 
 
-def die_in_a_split():
+def die_in_a_split(key_sign=1):
     comm = hccl4py.init()
     if comm.rank == 1:
         hccl4py.Communicator._of_job = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
-    error = failure_of(comm.split, 0)
+    error = failure_of(comm.split, 0, key_sign * comm.rank)
     return error, comm.shrink().ranks
 
 
@@ -213,6 +213,11 @@ def test_a_split_notices_a_member_that_dies_on_its_way():
         for error, survivors in (ranks[0].result(), ranks[2].result()):
             assert_error(error, REMOTE, "rank 1 left")
             assert survivors == (0, 2)
+
+
+def test_a_failed_split_says_how_it_numbered_the_ranks():
+    with job(3, die_in_a_split, -1, **NEVER) as ranks:
+        assert_error(ranks[0].result()[0], REMOTE, "numbers the job's ranks 2, 1, 0 from 0")
 
 
 def wait_for_a_sleeper_elsewhere():

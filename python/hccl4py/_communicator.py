@@ -9,6 +9,7 @@ from ._arrays import DeviceArray
 from ._devices import device_for
 from ._errors import HcclError
 from ._lazy import LazyModule, importing
+from ._words import name_ranks
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -79,7 +80,18 @@ class Communicator(_core.Communicator):
         self, timeout = cls.__new__(cls), check_timeout(timeout)
         job_rank = ranks[rank] if rank < len(ranks) else -1
         place = len(ranks), root_info, table, rank, device
-        _core.Communicator.__init__(self, *place, timeout, config, job_rank, parent, parent_ranks)
+        try:
+            _core.Communicator.__init__(
+                self, *place, timeout, config, job_rank, parent, parent_ranks
+            )
+        except HcclError as error:
+            # An init knows the ranks only by their new numbers.
+            if error.peers and list(ranks) != list(range(len(ranks))):
+                error.explanation = (
+                    f"{error.explanation.rstrip('.')}. The new communicator numbers the job's "
+                    f"{name_ranks(ranks)} from 0"
+                )
+            raise
         return self._adopt(ranks, config)
 
     def _adopt(self, ranks: Sequence[int] | None, config: _core.HcclCommConfig | None) -> Self:
