@@ -175,6 +175,22 @@ def half_of_66_ranks():
     return counts
 
 
+def uneven_sum(*ranks_per_host):
+    with hccl4py.init() as pair:
+        root_info = pair.broadcast_object(hccl4py.get_root_info() if pair.rank == 0 else None)
+
+        def body(local_rank):
+            rank = sum(ranks_per_host[: pair.rank]) + local_rank
+            with hccl4py.Communicator(sum(ranks_per_host), root_info, rank, device=0) as comm:
+                return comm.all_reduce(rank)
+
+        return set(in_threads(ranks_per_host[pair.rank], body))
+
+
+def test_one_machine_may_have_far_more_ranks_than_another(hosts):
+    assert spread_results(hosts, (0, 1), uneven_sum, 33, 2) == [{sum(range(35))}] * 2
+
+
 def test_a_large_job_connects_two_ranks_only_when_they_need_it(hosts):
     for at_first, later in spread_results(hosts, (0, 1), half_of_66_ranks):
         # UCX may use a socket for each direction.

@@ -27,14 +27,16 @@ std::string devices_of(const std::string& interface) {
   return devices;
 }
 
-// A transport's setting needs its prefix from 1.17 on, and is ignored with it before.
-std::string tcp_setting(const char* name) {
+bool is_since(unsigned wanted_minor) {
   unsigned major = 0;
   unsigned minor = 0;
   unsigned patch = 0;
   ucp_get_version(&major, &minor, &patch);
-  return std::string(major > 1 || minor >= 17 ? "TCP_" : "") + name;
+  return major > 1 || minor >= wanted_minor;
 }
+
+// A transport's setting needs its prefix from 1.17 on, and is ignored with it before.
+std::string tcp_setting(const char* name) { return std::string(is_since(17) ? "TCP_" : "") + name; }
 
 }  // namespace
 
@@ -55,11 +57,17 @@ Owned<ucp_context, ucp_cleanup> make_context(const Wire::Options& options) {
   // The rest must suit the other ranks, so the user's own values, meant for an MPI, do not apply.
   set("NET_DEVICES", devices_of(options.interface));
   set(tcp_setting("AF_PRIO"), options.address->sa_family == AF_INET6 ? "inet6" : "inet");
-  // A blocking connect would hang on a cut link, and UCX aborts if the peer dies during one.
-  set(tcp_setting("CONN_NB"), "y");
+  // Otherwise a node with no connection yet can sleep through the first message to it.
+  set("ADAPTIVE_PROGRESS", "n");
   // With one segment per message, nothing is copied in order to reassemble it.
   for (const char* name : {"TX_SEG_SIZE", "RX_SEG_SIZE"})
     set(tcp_setting(name), std::to_string(options.largest_message_bytes + 1024));
+  // UCX can abort the process when a peer dies during a blocking connect or a zero-copy send, and
+  // before 1.16 under its new protocols. A finite rendezvous threshold would bring zero copy back.
+  set(tcp_setting("CONN_NB"), "y");
+  for (const char* name : {"ZCOPY_THRESH", "RNDV_THRESH"}) set(name, "inf");
+  if (!is_since(16)) set("PROTO_ENABLE", "n");
+  set("RESOLVE_REMOTE_EP_ID", "n");  // It would start wireup before Endpoint does.
 
   ucp_params_t params{};
   params.field_mask = UCP_PARAM_FIELD_FEATURES;

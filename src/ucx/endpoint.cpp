@@ -36,7 +36,7 @@ void Endpoint::connect(ucp_worker_h worker, std::string_view address) {
 }
 
 void Endpoint::close(ucp_worker_h worker) {
-  release_held(State::kEnded);
+  end();
   if (handle_ == nullptr) return;
   ucp_request_param_t params{};
   params.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS;
@@ -50,6 +50,10 @@ void Endpoint::close(ucp_worker_h worker) {
 void Endpoint::send(const Message& message) {
   if (is_opening()) return held_.push_back(message);
   if (state_ == State::kEnded) return listener_.on_sent(message.cookie);
+  transmit(message);
+}
+
+void Endpoint::transmit(const Message& message) {
   auto pending = std::make_unique<Pending>(Pending{this, message.cookie});
   ucp_request_param_t params = with_callback(on_sent, pending.release());
   // The engine does its own flow control, so a rendezvous would only add a round trip.
@@ -60,45 +64,66 @@ void Endpoint::send(const Message& message) {
                     params);
 }
 
+void Endpoint::on_handshake(MessageId id) {
+  if (id == kRequestToSend) owes_clearance_ = true;
+  if (id == kClearToSend) awaits_clearance_ = false;
+}
+
+bool Endpoint::can_advance() const {
+  if (state_ != State::kHandshaking) return state_ == State::kConnected;
+  return owes_clearance_ || (!awaits_clearance_ && unsent_handshakes_ == 0);
+}
+
 bool Endpoint::advance() {
-  if (state_ == State::kConnecting || !is_opening()) return false;
-  if (is_cleared_ || is_requested_) {
-    if (!is_cleared_) send_handshake(kClearToSend, UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
-    if (is_opening()) release_held(State::kOpen);
-    return true;
+  if (!can_advance()) return false;
+  if (std::exchange(owes_clearance_, false)) {
+    // The flag rules out the short path, and so starts wireup.
+    send_handshake(kClearToSend, UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
+  } else if (state_ == State::kConnected) {
+    awaits_clearance_ = true;
+    send_handshake(kRequestToSend, 0);  // Short, since the endpoint is idle.
+  } else if (held_.empty()) {
+    state_ = State::kOpen;
+  } else {
+    // One for each turn, so that a read comes before each. The other node may have finished and
+    // left, and a send that fails discards what has not been read.
+    const Message next = held_.front();
+    held_.pop_front();
+    transmit(next);
   }
-  if (state_ == State::kRequesting) return false;
-  state_ = State::kRequesting;
-  send_handshake(kRequestToSend, 0);
   return true;
 }
 
 void Endpoint::send_handshake(MessageId id, uint32_t attributes) {
-  ucp_request_param_t params = with_callback(
-      [](void* request, ucs_status_t status, void* self) {
-        if (status != UCS_OK) static_cast<Endpoint*>(self)->fail();
-        if (request != nullptr) ucp_request_free(request);
-      },
-      this);
+  state_ = State::kHandshaking;
+  ++unsent_handshakes_;
+  ucp_request_param_t params = with_callback(on_handshake_sent, this);
   params.op_attr_mask |= attributes;
   call_back_if_done(ucp_am_send_nbx(handle_, id, &self_, sizeof self_, nullptr, 0, &params),
                     params);
 }
 
-void Endpoint::release_held(State next) {
-  state_ = next;
-  for (const Message& message : std::exchange(held_, {})) send(message);
+void Endpoint::end() {
+  state_ = State::kEnded;
+  for (; !held_.empty(); held_.pop_front()) listener_.on_sent(held_.front().cookie);
 }
 
 void Endpoint::fail() {
   listener_.on_lost(node_);
-  release_held(State::kEnded);
+  end();
 }
 
 void Endpoint::on_flushed(void* request, ucs_status_t status, void* endpoint) {
   auto& self = *static_cast<Endpoint*>(endpoint);
   if (status != UCS_OK) self.fail();
   if (self.state_ == State::kConnecting) self.state_ = State::kConnected;
+  if (request != nullptr) ucp_request_free(request);
+}
+
+void Endpoint::on_handshake_sent(void* request, ucs_status_t status, void* endpoint) {
+  auto& self = *static_cast<Endpoint*>(endpoint);
+  if (status != UCS_OK) self.fail();
+  --self.unsent_handshakes_;
   if (request != nullptr) ucp_request_free(request);
 }
 

@@ -3,21 +3,28 @@
 
 #include <ucp/api/ucp.h>
 
-#include <vector>
+#include <deque>
 
 #include "transport/net/wire.h"
 
 namespace hccl4py::engine {
 
-// The ids of the active messages. The header of the last two is the sender's node.
+// The ids of the active messages.
 enum MessageId : uint8_t { kData = 1, kRequestToSend, kClearToSend };
 
-// UCX's own handshake, wireup, starts with the first send that may not complete at once. UCX 1.13
-// aborts the process if a connection ends while a wireup message is queued on it. So wireup starts
-// only when both ends are connected and idle, and nothing has to queue:
+// The header of kRequestToSend and kClearToSend.
+struct Sender {
+  uint64_t key;
+  uint64_t node;
+};
+
+// UCX's own handshake, wireup, starts with the first send that misses its path for short messages.
+// UCX 1.13 aborts the process if a connection ends while a wireup message is queued on it. So
+// wireup starts only when both ends are connected and idle, and nothing has to queue:
 //   1. An endpoint holds its messages back, and sends kRequestToSend once it is connected.
 //   2. The other node connects too, and then starts wireup with its kClearToSend.
-// UCX's callbacks point to it, so it must outlive the worker.
+//   3. Each sends what it has held. If both have requested, each clears the other first.
+// An Endpoint must outlive the worker, which calls it back.
 class Endpoint {
  public:
   struct Message {
@@ -26,7 +33,7 @@ class Endpoint {
     void* cookie;
   };
 
-  Endpoint(Wire::Listener& listener, uint32_t self, uint32_t node)
+  Endpoint(Wire::Listener& listener, Sender self, uint32_t node)
       : listener_(listener), self_(self), node_(node) {}
   Endpoint(const Endpoint&) = delete;
   Endpoint& operator=(const Endpoint&) = delete;
@@ -36,32 +43,36 @@ class Endpoint {
   void close(ucp_worker_h worker);
   void send(const Message& message);
 
-  void on_handshake(MessageId id) { (id == kClearToSend ? is_cleared_ : is_requested_) = true; }
-  // Takes the handshake's next step, if it is due, and returns whether it was.
+  void on_handshake(MessageId id);
+  bool can_advance() const;
+  // Takes one step towards being open, if it can, and returns whether it did.
   bool advance();
   bool is_opening() const { return state_ < State::kOpen; }
 
  private:
-  enum class State : uint8_t { kConnecting, kConnected, kRequesting, kOpen, kEnded };
+  enum class State : uint8_t { kConnecting, kConnected, kHandshaking, kOpen, kEnded };
   struct Pending {
     Endpoint* endpoint;
     void* cookie;
   };
 
+  void transmit(const Message& message);
   void send_handshake(MessageId id, uint32_t attributes);
-  void release_held(State next);
+  void end();
   void fail();
   static void on_flushed(void* request, ucs_status_t status, void* endpoint);
+  static void on_handshake_sent(void* request, ucs_status_t status, void* endpoint);
   static void on_sent(void* request, ucs_status_t status, void* pending);
 
   Wire::Listener& listener_;
-  const uint32_t self_;
+  const Sender self_;
   const uint32_t node_;
   ucp_ep_h handle_ = nullptr;
   State state_ = State::kConnecting;
-  bool is_requested_ = false;
-  bool is_cleared_ = false;
-  std::vector<Message> held_;
+  bool owes_clearance_ = false;
+  bool awaits_clearance_ = false;
+  int unsent_handshakes_ = 0;
+  std::deque<Message> held_;
 };
 
 }  // namespace hccl4py::engine

@@ -16,7 +16,7 @@ namespace {
 class UcxWire final : public Wire {
  public:
   UcxWire(const Options& options, Listener& listener)
-      : listener_(listener), context_(make_context(options)) {
+      : listener_(listener), self_{options.key, options.node}, context_(make_context(options)) {
     ucp_worker_params_t params{};
     params.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE;
     params.thread_mode = UCS_THREAD_MODE_SERIALIZED;
@@ -45,12 +45,11 @@ class UcxWire final : public Wire {
     return {reinterpret_cast<const char*>(address), bytes};
   }
 
-  void learn_addresses(uint32_t self, std::vector<std::string> addresses) override {
-    self_ = self;
+  void learn_addresses(std::vector<std::string> addresses) override {
     addresses_ = std::move(addresses);
   }
 
-  bool is_connected(uint32_t node) const override { return endpoints_.contains(node); }
+  bool is_in_contact(uint32_t node) const override { return endpoints_.contains(node); }
 
   void send(uint32_t node, std::span<const std::byte> prefix, std::span<const std::byte> payload,
             void* cookie) override {
@@ -68,7 +67,10 @@ class UcxWire final : public Wire {
     return has_happened;
   }
 
-  int arm() override { return ucp_worker_arm(worker_.get()) == UCS_ERR_BUSY ? -1 : descriptor_; }
+  int arm() override {
+    if (std::ranges::any_of(opening_, &Endpoint::can_advance)) return -1;
+    return ucp_worker_arm(worker_.get()) == UCS_ERR_BUSY ? -1 : descriptor_;
+  }
 
   // UCX calls a TCP send complete once the local kernel has it.
   std::vector<int> delivering_sockets() override {
@@ -117,19 +119,20 @@ class UcxWire final : public Wire {
                                    void* /*payload*/, size_t /*payload_bytes*/,
                                    const ucp_am_recv_param_t* /*params*/) {
     auto& self = *static_cast<UcxWire*>(wire);
-    uint32_t node = 0;
-    if (header_bytes != sizeof node) return UCS_OK;
-    std::memcpy(&node, header, sizeof node);
-    if (node < self.addresses_.size()) self.handshakes_.emplace_back(node, kId);
+    Sender from{};
+    if (header_bytes != sizeof from) return UCS_OK;
+    std::memcpy(&from, header, sizeof from);
+    if (from.key == self.self_.key && from.node < self.addresses_.size())
+      self.handshakes_.emplace_back(from.node, kId);
     return UCS_OK;
   }
 
   Listener& listener_;
-  uint32_t self_ = 0;
+  const Sender self_;
   std::vector<std::string> addresses_;
-  std::map<uint32_t, Endpoint> endpoints_;
+  std::map<uint32_t, Endpoint> endpoints_;  // Before worker_, so that they outlive it.
   std::vector<Endpoint*> opening_;
-  // Those of this turn. They may call for a new endpoint, which a callback must not make.
+  // Received during this progress(). One may need a new endpoint, which a callback must not make.
   std::vector<std::pair<uint32_t, MessageId>> handshakes_;
   Owned<ucp_context, ucp_cleanup> context_;
   Owned<ucp_worker, ucp_worker_destroy> worker_;

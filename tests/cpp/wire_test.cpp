@@ -1,10 +1,13 @@
 // Two wires on loopback, driven turn by turn, so that a test can stop at any point of a connect.
 #include <arpa/inet.h>
 #include <gtest/gtest.h>
+#include <poll.h>
 
 #include <algorithm>
 #include <array>
 #include <cstdlib>
+#include <functional>
+#include <random>
 #include <thread>
 
 #include "support/clock.h"
@@ -14,23 +17,30 @@ namespace hccl4py::engine {
 namespace {
 
 constexpr size_t kLargeBytes = size_t{128} * 1024;
-// Enough to fill a socket, and of sizes that UCX sends in different ways.
+// A few small messages come first. The rest fill a socket, and UCX sends them in different ways.
+constexpr size_t kSmallMessages = 4;
 constexpr size_t kMessages = 64;
-size_t size_of(size_t message) { return message % 2 == 0 ? 8 : kLargeBytes; }
+size_t size_of(size_t message) {
+  return message < kSmallMessages || message % 2 == 0 ? 8 : kLargeBytes;
+}
 
 class Peer final : Wire::Listener {
  public:
-  Peer() {
+  explicit Peer(uint32_t node, uint64_t key = 1) {
     // UCX reports each connection that is refused.
     setenv("UCX_LOG_LEVEL", "fatal", 0);
+    // A user's settings for an MPI, under which UCX would abort.
+    for (const char* name : {"UCX_RNDV_THRESH", "UCX_ZCOPY_THRESH"}) setenv(name, "0", 0);
+    for (const char* name : {"UCX_PROTO_ENABLE", "UCX_RESOLVE_REMOTE_EP_ID"}) setenv(name, "y", 0);
     sockaddr_in loopback{};
     loopback.sin_family = AF_INET;
     loopback.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
-    wire = open_ucx_wire({"lo", reinterpret_cast<sockaddr*>(&loopback), kLargeBytes + 1}, *this);
+    wire = open_ucx_wire({"lo", reinterpret_cast<sockaddr*>(&loopback), kLargeBytes + 1, node, key},
+                         *this);
   }
 
-  void send_all(uint32_t to) {
-    for (; sent < kMessages && !has_lost; ++sent) {
+  void send_all(uint32_t to, size_t messages = kMessages) {
+    for (; sent < messages && !has_lost; ++sent) {
       const std::span payload(bytes_.data(), size_of(sent));
       wire->send(to, payload.first(1), payload, nullptr);
     }
@@ -40,13 +50,16 @@ class Peer final : Wire::Listener {
   size_t returned = 0;
   size_t received = 0;
   bool has_lost = false;
+  std::function<void()> after_first_send = [] {};
 
  private:
   void on_message(std::span<const std::byte> /*prefix*/,
                   std::span<const std::byte> payload) noexcept override {
     EXPECT_EQ(payload.size(), size_of(received++));
   }
-  void on_sent(void* /*cookie*/) noexcept override { ++returned; }
+  void on_sent(void* /*cookie*/) noexcept override {
+    if (++returned == 1) after_first_send();
+  }
   void on_lost(uint32_t /*node*/) noexcept override { has_lost = true; }
 
   std::vector<std::byte> bytes_{kLargeBytes};
@@ -57,26 +70,29 @@ class Peer final : Wire::Listener {
 
 class WirePair {
  public:
-  WirePair() {
+  explicit WirePair(uint64_t second_key = 1) : peers{Peer(0), Peer(1, second_key)} {
     const std::vector addresses{peers[0].wire->address(), peers[1].wire->address()};
-    for (uint32_t node = 0; node < 2; ++node) peers[node].wire->learn_addresses(node, addresses);
+    for (const Peer& peer : peers) peer.wire->learn_addresses(addresses);
   }
 
+  // As a sleeping rank would, it makes progress only if the wire says that there is some to make.
   // The pause lets UCX's own thread accept a connection.
   void turn(uint32_t node) {
     std::this_thread::sleep_for(200us);
-    if (peers[node].wire) peers[node].wire->progress();
+    if (!peers[node].wire) return;
+    pollfd wake{peers[node].wire->arm(), POLLIN, 0};
+    if (wake.fd < 0 || poll(&wake, 1, 0) != 0) peers[node].wire->progress();
   }
 
+  // The nodes take turns in a random order.
   bool run_until(const auto& is_done) {
-    for (const Instant end = Clock::now() + 60s; !is_done() && Clock::now() < end;) {
-      turn(0);
-      turn(1);
-    }
+    for (const Instant end = Clock::now() + 60s; !is_done() && Clock::now() < end;)
+      turn(chance() % 2);
     return is_done();
   }
 
   std::array<Peer, 2> peers;
+  std::mt19937 chance;
 };
 
 constexpr uint32_t kTurnsOfAConnect = 14;
@@ -94,6 +110,34 @@ TEST(Wire, DeliversInOrderWheneverTheSecondNodeStartsToSend) {
     })) << "after "
         << turns << " turns";
   }
+}
+
+// A send to a node that has left ends the connection, and discards what has not been read from it.
+TEST(Wire, ANodeMaySendAndLeaveBetweenTheOthersFirstMessages) {
+  for (uint32_t seed = 0; seed < 12; ++seed) {
+    WirePair pair;
+    pair.chance.seed(seed);
+    Peer& leaver = pair.peers[0];
+    Peer& survivor = pair.peers[1];
+    if (seed % 2 == 0) leaver.send_all(1, 1);
+    survivor.after_first_send = [&] {
+      leaver.send_all(1, kSmallMessages);
+      for (int turns = 0; turns < 1000 && leaver.returned < kSmallMessages; ++turns) pair.turn(0);
+      pair.turn(0);
+      leaver.wire.reset();
+    };
+    survivor.send_all(0, kSmallMessages);
+    ASSERT_TRUE(pair.run_until([&] { return survivor.has_lost; }));
+    EXPECT_EQ(survivor.received, kSmallMessages) << "seed " << seed;
+  }
+}
+
+TEST(Wire, IgnoresANodeWithAnotherKey) {
+  WirePair pair(2);
+  pair.peers[0].send_all(1);
+  for (uint32_t turn = 0; turn < 10 * kTurnsOfAConnect; ++turn) pair.turn(turn % 2);
+  EXPECT_FALSE(pair.peers[1].wire->is_in_contact(0));
+  EXPECT_EQ(pair.peers[1].received, 0);
 }
 
 TEST(Wire, ANodeMayLeaveAtAnyPointOfAConnect) {

@@ -69,6 +69,12 @@ std::shared_ptr<Network> open_network(RendezvousClient& client, const Topology& 
 void await_hellos(NetworkTransport& remote, Rank rank, const InitDeadline& deadline) {
   remote.connect_eagerly();
   for (remote.poll(); !remote.unreached().empty(); remote.poll()) {
+    if (const auto refusal = remote.refusal()) {
+      // The peer may have died, or left because another did. The rendezvous will say so.
+      for (const Instant end = Clock::now() + 1s; Clock::now() < end; deadline.sleep())
+        deadline.watch();
+      throw Error(*refusal);
+    }
     try {
       deadline.check();
     } catch (const Error& reason) {

@@ -28,14 +28,6 @@ sockaddr_in6& as_v6(SocketAddress& address) {
   return reinterpret_cast<sockaddr_in6&>(address.storage);
 }
 
-std::string ip_text(SocketAddress address) {
-  std::array<char, INET6_ADDRSTRLEN> text{};
-  const void* ip = address.family() == AF_INET ? static_cast<void*>(&as_v4(address).sin_addr)
-                                               : &as_v6(address).sin6_addr;
-  inet_ntop(address.family(), ip, text.data(), text.size());
-  return text.data();
-}
-
 std::vector<std::string> split_list(const std::string& text) {
   std::vector<std::string> items;
   std::istringstream stream(text);
@@ -141,6 +133,14 @@ std::optional<SocketAddress> parse_ip(const std::string& text, uint16_t port) {
 SocketAddress with_port(SocketAddress address, uint16_t port) {
   as_v4(address).sin_port = htons(port);
   return address;
+}
+
+std::string ip_text(SocketAddress address) {
+  std::array<char, INET6_ADDRSTRLEN> text{};
+  const void* ip = address.family() == AF_INET ? static_cast<void*>(&as_v4(address).sin_addr)
+                                               : &as_v6(address).sin6_addr;
+  inet_ntop(address.family(), ip, text.data(), text.size());
+  return text.data();
 }
 
 std::string describe(const SocketAddress& address) {

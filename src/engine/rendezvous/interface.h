@@ -16,6 +16,7 @@ struct Interface {
 };
 
 std::optional<SocketAddress> parse_ip(const std::string& text, uint16_t port = 0);
+std::string ip_text(SocketAddress address);
 std::string describe(const SocketAddress& address);
 SocketAddress with_port(SocketAddress address, uint16_t port);
 

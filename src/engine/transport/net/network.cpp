@@ -32,8 +32,9 @@ Network::Network(Node self, size_t nodes, const Digest& token, const std::string
       key_(Digest(token).add("network").words[0]),
       port_(address),
       lost_(nodes),
-      wire_(open_ucx_wire({interface.c_str(), address.get(), sizeof(Packet) + kLargestMessageBytes},
-                          *this)) {
+      wire_(open_ucx_wire(
+          {interface.c_str(), address.get(), sizeof(Packet) + kLargestMessageBytes, self, key_},
+          *this)) {
   spare_payloads_.reserve(2 * kWindow);  // So that recycle cannot throw.
   // A forked child that held the connections open would hide this process's death.
   fork_hook_.emplace([this] {
@@ -57,7 +58,7 @@ void Network::learn_addresses(std::vector<std::string> addresses) {
     ports_.push_back(address.substr(0, PresencePort::kAddressBytes));
     address.erase(0, PresencePort::kAddressBytes);
   }
-  wire_->learn_addresses(self_, std::move(addresses));
+  wire_->learn_addresses(std::move(addresses));
 }
 
 bool Network::is_delivered() {

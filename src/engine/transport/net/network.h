@@ -98,6 +98,7 @@ class Network final : Wire::Listener {
   Presence probe(Node node, Duration timeout) const {
     return probe_presence(ports_[node], timeout);
   }
+  std::string ip_of(Node node) const { return machine_of(ports_[node]); }
 
   // Messages for a channel that this node has not opened yet are kept for it.
   std::shared_ptr<Channel> channel(uint64_t id);
@@ -123,7 +124,7 @@ class Network final : Wire::Listener {
     return wire_->arm();
   }
   int arm_for_waiter() { return wire_->arm(); }
-  bool is_connected(Node node) const { return wire_->is_connected(node); }
+  bool is_in_contact(Node node) const { return wire_->is_in_contact(node); }
   bool is_lost(Node node) const { return lost_[node]; }
 
   // Payload buffers are reused, newest first, so that they stay in the cache.

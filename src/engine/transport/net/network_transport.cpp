@@ -150,7 +150,7 @@ NetworkTransport::NetworkTransport(std::shared_ptr<Network> network, uint64_t ch
   const std::lock_guard lock(network_->mutex());
   channel_ = network_->channel(channel);
   for (const Rank peer : topology.others()) {
-    if (network_->is_connected(nodes_[peer])) channel_->remotes.try_emplace(nodes_[peer]);
+    if (network_->is_in_contact(nodes_[peer])) channel_->remotes.try_emplace(nodes_[peer]);
   }
 }
 
@@ -179,10 +179,13 @@ void NetworkTransport::tell_contacts(Packet packet, std::span<const std::byte> p
   }
 }
 
-// All remote ranks if they are few, so that each hears of a failure directly. Otherwise the
-// neighbours in the tree.
+// All remote ranks if no rank has many, so that each hears of a failure directly. Otherwise the
+// neighbours in the tree. Each waits for the others' hellos, so all ranks must choose alike.
 std::vector<Rank> NetworkTransport::eager_peers() const {
-  const bool is_cheap = topology_.size() - topology_.ranks_here().size() <= kMostEagerConnections;
+  const bool is_cheap = std::ranges::all_of(topology_.everyone(), [&](Rank rank) {
+    return topology_.size() - topology_.ranks_on(topology_.machine_of(rank)).size() <=
+           kMostEagerConnections;
+  });
   const std::span<const Rank> wanted = is_cheap ? topology_.others() : topology_.neighbours();
   std::vector<Rank> peers(wanted.begin(), wanted.end());
   std::erase_if(peers, [&](Rank peer) { return topology_.is_local(peer); });
@@ -197,14 +200,23 @@ std::vector<Rank> NetworkTransport::unreached() {
   const std::lock_guard lock(network_->mutex());
   std::vector<Rank> missing;
   for (const Rank peer : eager_peers()) {
-    if (network_->is_lost(nodes_[peer])) {
-      blame({peer}, HCCL_E_NETWORK, "UCX could not connect to rank ", peer,
-            "; check that no firewall lies between the machines, and HCCL_SOCKET_IFNAME");
-    }
     const Remote& remote = channel_->remotes[nodes_[peer]];
     if (!remote.has_said_hello || remote.unsent != 0) missing.push_back(peer);
   }
   return missing;
+}
+
+std::optional<Error> NetworkTransport::refusal() {
+  const std::lock_guard lock(network_->mutex());
+  for (const Rank peer : eager_peers()) {
+    if (!network_->is_lost(nodes_[peer])) continue;
+    return Error(
+        HCCL_E_NETWORK,
+        concat("UCX could not connect to rank ", peer, " at ", network_->ip_of(nodes_[peer]),
+               "; check that no firewall lies between the machines, and HCCL_SOCKET_IFNAME"),
+        {peer});
+  }
+  return std::nullopt;
 }
 
 Link& NetworkTransport::link(Rank peer, Lane lane) {

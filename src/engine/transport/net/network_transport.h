@@ -20,6 +20,8 @@ class NetworkTransport final : public Transport {
   // This makes the first links, so that init finds a blocked path.
   void connect_eagerly();
   std::vector<Rank> unreached();
+  // Set if one of those connections has failed.
+  std::optional<Error> refusal();
 
   // A stalled rank asks the one that it waits for whom that waits for in turn. Returns its latest
   // answer, if that came after `since`. Only one question is ever under way.

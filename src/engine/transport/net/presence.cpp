@@ -5,6 +5,7 @@
 
 #include <cstring>
 
+#include "rendezvous/interface.h"
 #include "rendezvous/socket.h"
 #include "support/error.h"
 
@@ -56,6 +57,8 @@ Presence probe_presence(std::string_view address, Duration timeout) {
              ? Presence::kEnded
              : Presence::kSilent;
 }
+
+std::string machine_of(std::string_view address) { return ip_text(parse(address)); }
 
 bool leads_to(int socket, std::string_view address) {
   const SocketAddress machine = without_port(parse(address));

@@ -23,6 +23,7 @@ class PresencePort {
 enum class Presence : uint8_t { kAlive, kEnded, kSilent };
 
 Presence probe_presence(std::string_view address, Duration timeout);
+std::string machine_of(std::string_view address);
 // Whether a connected socket leads to the machine that has this address.
 bool leads_to(int socket, std::string_view address);
 

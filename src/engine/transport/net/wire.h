@@ -33,6 +33,8 @@ class Wire {
     const char* interface;
     const sockaddr* address;  // One of the interface's.
     size_t largest_message_bytes;
+    uint32_t node;
+    uint64_t key;  // Only nodes with the same key connect.
   };
 
   Wire() = default;
@@ -41,9 +43,9 @@ class Wire {
   virtual ~Wire() = default;
 
   virtual std::string address() = 0;
-  virtual void learn_addresses(uint32_t self, std::vector<std::string> addresses) = 0;
-  // The first message between two nodes connects them.
-  virtual bool is_connected(uint32_t node) const = 0;
+  virtual void learn_addresses(std::vector<std::string> addresses) = 0;
+  // Whether either node has begun to connect, which its first message to the other does.
+  virtual bool is_in_contact(uint32_t node) const = 0;
   virtual void send(uint32_t node, std::span<const std::byte> prefix,
                     std::span<const std::byte> payload, void* cookie) = 0;
   // Whether anything happened.
