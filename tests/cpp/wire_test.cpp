@@ -70,7 +70,8 @@ class Peer final : Wire::Listener {
 
 class WirePair {
  public:
-  explicit WirePair(uint64_t second_key = 1) : peers{Peer(0), Peer(1, second_key)} {
+  explicit WirePair(uint32_t seed, uint64_t second_key = 1)
+      : peers{Peer(0), Peer(1, second_key)}, chance(seed) {
     const std::vector addresses{peers[0].wire->address(), peers[1].wire->address()};
     for (const Peer& peer : peers) peer.wire->learn_addresses(addresses);
   }
@@ -99,7 +100,7 @@ constexpr uint32_t kTurnsOfAConnect = 14;
 
 TEST(Wire, DeliversInOrderWheneverTheSecondNodeStartsToSend) {
   for (uint32_t turns = 0; turns < kTurnsOfAConnect; ++turns) {
-    WirePair pair;
+    WirePair pair(turns);
     pair.peers[0].send_all(1);
     for (uint32_t turn = 1; turn <= turns; ++turn) pair.turn(turn % 2);
     pair.peers[1].send_all(0);
@@ -115,8 +116,7 @@ TEST(Wire, DeliversInOrderWheneverTheSecondNodeStartsToSend) {
 // A send to a node that has left ends the connection, and discards what has not been read from it.
 TEST(Wire, ANodeMaySendAndLeaveBetweenTheOthersFirstMessages) {
   for (uint32_t seed = 0; seed < 12; ++seed) {
-    WirePair pair;
-    pair.chance.seed(seed);
+    WirePair pair(seed);
     Peer& leaver = pair.peers[0];
     Peer& survivor = pair.peers[1];
     if (seed % 2 == 0) leaver.send_all(1, 1);
@@ -133,7 +133,7 @@ TEST(Wire, ANodeMaySendAndLeaveBetweenTheOthersFirstMessages) {
 }
 
 TEST(Wire, IgnoresANodeWithAnotherKey) {
-  WirePair pair(2);
+  WirePair pair(/*seed=*/0, /*second_key=*/2);
   pair.peers[0].send_all(1);
   for (uint32_t turn = 0; turn < 10 * kTurnsOfAConnect; ++turn) pair.turn(turn % 2);
   EXPECT_FALSE(pair.peers[1].wire->is_in_contact(0));
@@ -145,7 +145,7 @@ TEST(Wire, ANodeMayLeaveAtAnyPointOfAConnect) {
     for (const uint32_t leaver : {0, 1}) {
       for (const bool both_send : {false, true}) {
         SCOPED_TRACE(testing::Message() << "node " << leaver << " left after " << turns);
-        WirePair pair;
+        WirePair pair(turns);
         pair.peers[0].send_all(1);
         if (both_send) pair.peers[1].send_all(0);
         for (uint32_t turn = 1; turn <= turns; ++turn) pair.turn(turn % 2);
