@@ -5,7 +5,7 @@ option(HCCL4PY_WERROR "Treat warnings as errors" OFF)
 option(HCCL4PY_UCX "Build the module that spans machines, if UCX is found" ON)
 option(HCCL4PY_TESTS "Build the engine's C++ tests" OFF)
 option(HCCL4PY_FUZZERS "Build the fuzz targets (needs Clang)" OFF)
-option(HCCL4PY_PRECOMPILE "Precompile the standard headers, which clang-tidy cannot read" OFF)
+option(HCCL4PY_UNITY "Compile the sources of each target as one unit" ON)
 set(HCCL4PY_SANITIZE "" CACHE STRING "A value for -fsanitize=")
 
 if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux" OR NOT CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|aarch64)$")
@@ -24,10 +24,11 @@ find_package(Threads REQUIRED)
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter)
 include(cmake/nlohmann_json.cmake)
 
-if(SKBUILD AND CMAKE_BUILD_TYPE STREQUAL "Release")
-  include(CheckIPOSupported)
-  check_ipo_supported(RESULT HCCL4PY_IPO)
-endif()
+# Most of a file's time goes on its headers, and one unit needs no link-time optimisation. So the
+# private names in a target must differ. A file with flags of its own stays a unit by itself.
+set(CMAKE_UNITY_BUILD ${HCCL4PY_UNITY})
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+string(REPLACE -O3 -O2 CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
 
 add_library(hccl4py_common INTERFACE)
 target_include_directories(hccl4py_common INTERFACE include src/common)

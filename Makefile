@@ -73,7 +73,7 @@ $(VENV)/.debian: Makefile $(VENV)/.created
 	touch $@
 
 $(VENV)/.demo: $(SOURCES) $(VENV)/.group-build
-	@echo "Building hccl4py; the first time takes a few minutes"
+	@echo "Building hccl4py; the first time takes about a minute"
 	$(INSTALL) . numpy
 	touch $@
 

@@ -54,11 +54,11 @@ NB_MODULE(_core, module) {
   module.def("stop_completion_thread", [] { CompletionThread::instance().stop(); });
   bind_hooks(module);
   bind_config(module);
-  bind_communicator_calls(module);
-  bind_management_calls(module);
-  bind_operators(module);
-  bind_acl(module);
-  bind_engine_calls(module);
+  flat::bind_communicator_calls(module);
+  flat::bind_management_calls(module);
+  flat::bind_operators(module);
+  flat::bind_acl(module);
+  flat::bind_engine_calls(module);
   bind_communicator(module);
   bind_work(module);
   bind_part(module);

@@ -4,8 +4,9 @@
 #include <nanobind/nanobind.h>
 #include <unistd.h>
 
-#include <sstream>
 #include <string>
+
+#include "concat.h"
 
 namespace hccl4py {
 
@@ -114,13 +115,15 @@ inline nb::object decode(std::string_view text) {
       PyUnicode_DecodeUTF8(text.data(), static_cast<Py_ssize_t>(text.size()), "replace"));
 }
 
-template <class... Parts>
-[[noreturn, gnu::cold, gnu::noinline]] void raise(PyObject* type, const Parts&... parts) {
-  std::ostringstream text;
-  text.imbue(std::locale::classic());
-  (text << ... << parts);
-  PyErr_SetString(type, text.str().c_str());
+[[noreturn, gnu::cold, gnu::noinline]] inline void raise_joined(
+    PyObject* type, std::initializer_list<Printable> parts) {
+  PyErr_SetString(type, Printable::join(parts).c_str());
   throw nb::python_error();
+}
+
+template <class... Parts>
+[[noreturn, gnu::always_inline]] inline void raise(PyObject* type, const Parts&... parts) {
+  raise_joined(type, {parts...});
 }
 
 // A parameter that takes any object, None included, for our own conversion.

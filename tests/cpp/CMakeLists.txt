@@ -18,9 +18,6 @@ if(HCCL4PY_TESTS)
   # The kernels are also tested at a width that the processor may lack.
   target_compile_options(engine_tests PRIVATE -Wno-psabi)
   target_link_options(engine_tests PRIVATE -Wno-psabi)
-  if(HCCL4PY_IPO)
-    set_target_properties(engine_tests PROPERTIES INTERPROCEDURAL_OPTIMIZATION ON)
-  endif()
 endif()
 
 foreach(name rank_table handshake)

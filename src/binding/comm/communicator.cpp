@@ -17,8 +17,8 @@ Communicator::Communicator(uint32_t size, nb::handle root_info, nb::handle table
   if (timeout_) image.allow_waits_of(*timeout_);
   enter_device();
   const ContextScope scope(context_);
-  handle_object_ = table.is_none() ? init_from_root_info(size, root_info, rank, image, options)
-                                   : init_from_table(table, rank, image, options);
+  handle_object_ = table.is_none() ? flat::init_from_root_info(size, root_info, rank, image, options)
+                                   : flat::init_from_table(table, rank, image, options);
   handle_ = CommHandle::in(handle_object_);
   read_membership();
 }
@@ -213,7 +213,7 @@ struct Communicator::Teardown {
   ~Teardown() {
     const ContextScope scope(context);
     try {
-      if (owns_handle && CommHandle::in(handle)->pointer != nullptr) destroy_comm(handle);
+      if (owns_handle && CommHandle::in(handle)->pointer != nullptr) flat::destroy_comm(handle);
     } catch (const Failure&) {  // NOLINT(bugprone-empty-catch): nothing more can be done for it.
     }
     if (may_still_run || (CommHandle::in(handle)->pointer != nullptr && !retained.empty()))

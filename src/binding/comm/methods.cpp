@@ -60,7 +60,7 @@ void bind_communicator(nb::module_& module) {
       .def("_get_root_info", [](Communicator& self) {
         self.check_usable();
         const ContextScope context(self.context());
-        return get_root_info();
+        return flat::get_root_info();
       });
   define<close_method>(
       type, "close", "",

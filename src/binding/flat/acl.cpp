@@ -4,7 +4,7 @@
 #include "arrays/array.h"
 #include "flat/flat.h"
 
-namespace hccl4py {
+namespace hccl4py::flat {
 namespace {
 
 using Object = nb::handle;
@@ -143,4 +143,4 @@ void bind_acl(nb::module_& module) {
       "AclError, or ValueError for a strided or read-only buffer.");
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::flat

@@ -5,7 +5,7 @@
 #include "arrays/buffer.h"
 #include "flat/flat.h"
 
-namespace hccl4py {
+namespace hccl4py::flat {
 namespace {
 
 using Object = nb::handle;
@@ -316,4 +316,4 @@ void bind_communicator_calls(nb::module_& module) {
       "HcclError on a release without the call.");
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::flat

@@ -9,7 +9,7 @@
 #include "flat/flat.h"
 #include "launchers.h"
 
-namespace hccl4py {
+namespace hccl4py::flat {
 namespace {
 
 void check_engine(HcclResult code) {
@@ -78,4 +78,4 @@ void bind_engine_calls(nb::module_& module) {
       [](uint32_t type) { return element_bytes(static_cast<HcclDataType>(type)); }, "data_type"_a);
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::flat

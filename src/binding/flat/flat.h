@@ -6,7 +6,7 @@
 #include "define.h"
 #include "hooks.h"
 
-namespace hccl4py {
+namespace hccl4py::flat {
 
 void bind_operators(nb::module_& module);
 void bind_communicator_calls(nb::module_& module);
@@ -22,4 +22,4 @@ nb::object init_from_table(nb::handle path, uint32_t rank, ConfigImage config,
                            const InitOptions& options);
 void destroy_comm(nb::handle comm);
 
-}  // namespace hccl4py
+}  // namespace hccl4py::flat

@@ -7,7 +7,7 @@
 #include "abi/group.h"
 #include "flat/flat.h"
 
-namespace hccl4py {
+namespace hccl4py::flat {
 namespace {
 
 using Object = nb::handle;
@@ -256,4 +256,4 @@ void bind_management_calls(nb::module_& module) {
       "Return the window and the offset of symmetric memory (HcclCommSymWinGet).");
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::flat

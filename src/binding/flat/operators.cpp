@@ -4,7 +4,7 @@
 #include "abi/group.h"
 #include "flat/flat.h"
 
-namespace hccl4py {
+namespace hccl4py::flat {
 namespace {
 
 using Object = nb::handle;
@@ -320,4 +320,4 @@ void bind_operators(nb::module_& module) {
                          "Hold the stream until every rank has reached its barrier (HcclBarrier).");
 }
 
-}  // namespace hccl4py
+}  // namespace hccl4py::flat

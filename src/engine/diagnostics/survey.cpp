@@ -9,7 +9,7 @@
 namespace hccl4py::engine {
 namespace {
 
-using Json = nlohmann::ordered_json;
+using OrderedJson = nlohmann::ordered_json;
 
 constexpr Duration kWatchTime = 500ms;
 
@@ -53,20 +53,20 @@ void watch(std::vector<Watched>& processes) {
   } while (!processes.empty() && Clock::now() < end);
 }
 
-Json list(const RankSet& ranks) {
-  Json listed = Json::array();
+OrderedJson list(const RankSet& ranks) {
+  OrderedJson listed = OrderedJson::array();
   for (size_t rank = 0; rank < ranks.size(); ++rank) {
     if (ranks[rank]) listed.push_back(rank);
   }
   return listed;
 }
 
-Json communicator_of(const Activity& activity) {
+OrderedJson communicator_of(const Activity& activity) {
   const auto& name = activity.communicator_name;
   return std::string(name.data(), strnlen(name.data(), name.size()));
 }
 
-Json call_of(const Activity& activity) {
+OrderedJson call_of(const Activity& activity) {
   const Signature call = Signature::from(activity.call);
   if (call.kind == Operator::kNone) return nullptr;
   return {{"call", call.describe_numbered()},
@@ -74,24 +74,24 @@ Json call_of(const Activity& activity) {
           {"seconds", activity.milliseconds / 1000.0}};
 }
 
-Json cause_of(const JournalSlot& wait) {
+OrderedJson cause_of(const JournalSlot& wait) {
   const WaitChain chain = follow_waits(wait);
-  Json ranks = Json::array();
+  OrderedJson ranks = OrderedJson::array();
   for (const Activity& each : chain.cycle()) ranks.push_back(each.who.job_rank);
   const bool is_cycle = !ranks.empty();
   if (!is_cycle) ranks.push_back(chain.activities().back().who.job_rank);
   const std::string text = chain.conclusion();
-  return text.empty() ? Json() : Json{{"is_cycle", is_cycle}, {"ranks", ranks}, {"text", text}};
+  return text.empty() ? OrderedJson() : OrderedJson{{"is_cycle", is_cycle}, {"ranks", ranks}, {"text", text}};
 }
 
-Json report(const Watched& process, const Watched::Rank& rank) {
+OrderedJson report(const Watched& process, const Watched::Rank& rank) {
   constexpr std::array kStates{"waiting", "queued",    "moving", "idle",
                                "stopped", "shrinking", "unknown"};
   const JournalCopy& journal = process.journal;
   const Activity activity = journal.activity_of(rank.who);
   const JournalSlot* const wait =
       activity.state <= Activity::kQueued ? journal.wait_of(rank.who) : nullptr;
-  Json communicators = Json::array();
+  OrderedJson communicators = OrderedJson::array();
   for (const JournalSlot& slot : journal.slots()) {
     if (slot.is_open == 0 || !slot.activity.who.is(rank.who)) continue;
     communicators.push_back({{"name", communicator_of(slot.activity)},
@@ -100,14 +100,14 @@ Json report(const Watched& process, const Watched::Rank& rank) {
                              {"elsewhere", list(slot.elsewhere)},
                              {"has_failed", slot.has_failed != 0}});
   }
-  Json recent = Json::array();
+  OrderedJson recent = OrderedJson::array();
   for (const Activity& call : journal.recent_calls(rank.who)) recent.push_back(call_of(call));
   return {{"rank", rank.who.job_rank},
           {"pid", journal.pid()},
           {"state", kStates[std::min(activity.state, Activity::kUnknown)]},
           {"call", call_of(activity)},
           {"waits_for", list(wait != nullptr ? wait->missing : RankSet())},
-          {"cause", activity.state == Activity::kBlocked && wait ? cause_of(*wait) : Json()},
+          {"cause", activity.state == Activity::kBlocked && wait ? cause_of(*wait) : OrderedJson()},
           {"time_in_calls",
            static_cast<double>(rank.looks_in_calls) / static_cast<double>(process.looks)},
           {"recent_calls", recent},
@@ -119,11 +119,11 @@ Json report(const Watched& process, const Watched::Rank& rank) {
 std::string survey_ranks() {
   std::vector<Watched> processes = find_processes();
   watch(processes);
-  Json ranks = Json::array();
+  OrderedJson ranks = OrderedJson::array();
   for (const Watched& process : processes) {
     for (const Watched::Rank& rank : process.ranks) ranks.push_back(report(process, rank));
   }
-  return ranks.dump(-1, ' ', true, Json::error_handler_t::replace);
+  return ranks.dump(-1, ' ', true, OrderedJson::error_handler_t::replace);
 }
 
 }  // namespace hccl4py::engine

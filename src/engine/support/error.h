@@ -9,12 +9,15 @@
 #include <memory>
 #include <optional>
 #include <span>
-#include <sstream>
 #include <stdexcept>
 #include <string>
 #include <vector>
 
+#include "concat.h"
+
 namespace hccl4py::engine {
+
+using hccl4py::concat;
 
 // Either ABI may end up reporting a failure, so it carries a code for each.
 class Error : public std::runtime_error {
@@ -60,24 +63,22 @@ Error current_error();
 // rank's own, and is REMOTE to its peers.
 Error as_seen_by_peers(const Error& error, uint32_t rank, uint32_t job_rank);
 
-template <class... Parts>
-std::string concat(const Parts&... parts) {
-  std::ostringstream text;
-  text.imbue(std::locale::classic());
-  (text << ... << parts);
-  return text.str();
+template <class Code, class... Peers>
+[[noreturn, gnu::cold, gnu::noinline]] void throw_error(Code code,
+                                                        std::initializer_list<Printable> parts,
+                                                        Peers... peers) {
+  throw Error(code, Printable::join(parts), std::move(peers)...);
 }
 
 template <class Code, class... Parts>
-[[noreturn, gnu::cold, gnu::noinline]] void fail(Code code, const Parts&... parts) {
-  throw Error(code, concat(parts...));
+[[noreturn, gnu::always_inline]] inline void fail(Code code, const Parts&... parts) {
+  throw_error(code, {parts...});
 }
 
 // The same, naming the ranks at fault.
 template <class... Parts>
-[[noreturn, gnu::cold, gnu::noinline]] void blame(std::vector<uint32_t> peers, HcclResult code,
-                                                  const Parts&... parts) {
-  throw Error(code, concat(parts...), std::move(peers));
+[[noreturn]] void blame(std::vector<uint32_t> peers, HcclResult code, const Parts&... parts) {
+  throw_error(code, {parts...}, std::move(peers));
 }
 
 // Fails for a system call, naming the limit behind an exhausted resource.
