@@ -1,7 +1,8 @@
 file(GLOB_RECURSE data_path CONFIGURE_DEPENDS *.cpp)
 file(GLOB kernels CONFIGURE_DEPENDS kernels/*.cpp)
 file(GLOB control CONFIGURE_DEPENDS
-  diagnostics/*.cpp rank_table/*.cpp recovery/*.cpp rehearsal/*.cpp rendezvous/*.cpp sockets/*.cpp)
+  chip/*.cpp diagnostics/*.cpp rank_table/*.cpp recovery/*.cpp rehearsal/*.cpp rendezvous/*.cpp
+  sockets/*.cpp communicator/creation.cpp communicator/shrink.cpp)
 list(FILTER control EXCLUDE REGEX "/(journal|trace).cpp$")  # Every call writes these.
 list(REMOVE_ITEM data_path ${kernels} ${control})
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")

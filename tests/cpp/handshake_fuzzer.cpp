@@ -10,7 +10,7 @@
 #include "rendezvous/client.h"
 #include "rendezvous/handshake.h"
 #include "rendezvous/server.h"
-#include "rendezvous/socket.h"
+#include "sockets/socket.h"
 
 namespace {
 

@@ -3,7 +3,7 @@
 #include <cstring>
 #include <deque>
 
-#include "executor/plan.h"
+#include "algorithms/plan.h"
 #include "transport/net/network.h"
 
 namespace hccl4py::engine::simulator {

@@ -17,8 +17,9 @@ Communicator::Communicator(uint32_t size, nb::handle root_info, nb::handle table
   if (timeout_) image.allow_waits_of(*timeout_);
   enter_device();
   const ContextScope scope(context_);
-  handle_object_ = table.is_none() ? flat::init_from_root_info(size, root_info, rank, image, options)
-                                   : flat::init_from_table(table, rank, image, options);
+  handle_object_ = table.is_none()
+                       ? flat::init_from_root_info(size, root_info, rank, image, options)
+                       : flat::init_from_table(table, rank, image, options);
   handle_ = CommHandle::in(handle_object_);
   read_membership();
 }

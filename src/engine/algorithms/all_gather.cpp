@@ -1,8 +1,8 @@
 // all_gather and all_gather_v. Every rank broadcasts its block, all at the same time.
 #include "algorithms/on_tree.h"
+#include "algorithms/plan.h"
 #include "algorithms/relays.h"
 #include "algorithms/selection.h"
-#include "executor/plan.h"
 
 namespace hccl4py::engine {
 

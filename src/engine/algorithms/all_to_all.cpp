@@ -1,6 +1,6 @@
 // all_to_all and its V forms. Each pair of ranks exchanges its blocks directly.
+#include "algorithms/plan.h"
 #include "algorithms/selection.h"
-#include "executor/plan.h"
 
 namespace hccl4py::engine {
 

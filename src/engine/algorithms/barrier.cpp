@@ -1,5 +1,5 @@
 // barrier, and any call without data. It is only the comparison of calls.
-#include "executor/plan.h"
+#include "algorithms/plan.h"
 
 namespace hccl4py::engine {
 

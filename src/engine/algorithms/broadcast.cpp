@@ -1,8 +1,8 @@
 // broadcast. The root sends to every rank, or through one relay on each other machine.
 #include "algorithms/on_tree.h"
+#include "algorithms/plan.h"
 #include "algorithms/relays.h"
 #include "algorithms/selection.h"
-#include "executor/plan.h"
 
 namespace hccl4py::engine {
 

@@ -32,7 +32,7 @@ struct Signature {
   static constexpr uint32_t kElementMask = (1U << 28) - 1;
 
   uint64_t count : 36 = 0;    // In the V forms, what goes to this one peer.
-  uint64_t element : 28 = 0;  // See diagnostics/names.h, as for `method`.
+  uint64_t element : 28 = 0;  // See algorithms/names.h, as for `method`.
   uint32_t number = 0;        // From 1, among the collectives, or among the sends of one pair.
   // The root; the peer of a send or receive; a digest of counts that every rank knows; or, for
   // all_to_all_v, the low bits of the count expected from this peer.

@@ -8,7 +8,7 @@
 
 #include <span>
 
-#include "executor/plan.h"
+#include "algorithms/plan.h"
 
 namespace hccl4py::engine {
 

@@ -4,7 +4,7 @@
 // order, and the results go down again. So a rank has a few messages for each level that it leads.
 #pragma once
 
-#include "executor/plan.h"
+#include "algorithms/plan.h"
 
 namespace hccl4py::engine {
 

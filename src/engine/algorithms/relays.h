@@ -1,6 +1,6 @@
 #pragma once
 
-#include "executor/plan.h"
+#include "algorithms/plan.h"
 
 namespace hccl4py::engine {
 

@@ -1,7 +1,7 @@
 // scatter. The root sends each rank its block.
 #include "algorithms/on_tree.h"
+#include "algorithms/plan.h"
 #include "algorithms/selection.h"
-#include "executor/plan.h"
 
 namespace hccl4py::engine {
 

@@ -2,8 +2,8 @@
 // slice, always in rank order. So a rank's work does not grow with the number of ranks.
 #pragma once
 
+#include "algorithms/plan.h"
 #include "algorithms/selection.h"
-#include "executor/plan.h"
 
 namespace hccl4py::engine {
 

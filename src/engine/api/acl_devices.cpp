@@ -4,7 +4,7 @@
 #include <atomic>
 
 #include "api/boundary.h"
-#include "rehearsal/chip.h"
+#include "chip/chip.h"
 #include "runtime/devices.h"
 
 using namespace hccl4py::engine;

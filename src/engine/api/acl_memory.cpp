@@ -4,9 +4,9 @@
 
 #include "api/acl_streams.h"
 #include "api/boundary.h"
-#include "rehearsal/failures.h"
 #include "rehearsal/rules.h"
 #include "runtime/copies.h"
+#include "runtime/device_failures.h"
 #include "runtime/devices.h"
 #include "runtime/heap.h"
 

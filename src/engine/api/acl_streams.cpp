@@ -5,8 +5,8 @@
 #include <hccl4py/host.h>
 
 #include "api/boundary.h"
-#include "rehearsal/failures.h"
 #include "rehearsal/rules.h"
+#include "runtime/device_failures.h"
 #include "runtime/devices.h"
 #include "runtime/event.h"
 

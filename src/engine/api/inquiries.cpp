@@ -3,13 +3,13 @@
 
 #include <algorithm>
 
+#include "algorithms/names.h"
 #include "api/submission.h"
-#include "diagnostics/names.h"
 #include "diagnostics/survey.h"
 #include "rank_table/rank_table.h"
 #include "rehearsal/support_matrix.h"
-#include "rendezvous/interface.h"
 #include "rendezvous/secret.h"
+#include "sockets/interface.h"
 #include "support/cpu_quota.h"
 
 using namespace hccl4py::engine;

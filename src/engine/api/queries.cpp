@@ -7,8 +7,8 @@
 #include <cstring>
 
 #include "api/communicators.h"
-#include "rehearsal/failures.h"
 #include "rehearsal/rules.h"
+#include "runtime/device_failures.h"
 #include "runtime/devices.h"
 
 using namespace hccl4py::engine;

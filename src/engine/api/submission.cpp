@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "diagnostics/names.h"
+#include "algorithms/names.h"
 
 namespace hccl4py::engine {
 

@@ -8,6 +8,7 @@
 
 #include "api/boundary.h"
 #include "api/group.h"
+#include "communicator/chip_rules.h"
 #include "communicator/operation.h"
 #include "rehearsal/rules.h"
 #include "rehearsal/support_matrix.h"

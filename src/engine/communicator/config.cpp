@@ -6,6 +6,7 @@
 #include <array>
 #include <cstring>
 
+#include "communicator/chip_rules.h"
 #include "rehearsal/rules.h"
 #include "support/environment.h"
 #include "support/error.h"

@@ -4,10 +4,11 @@
 #include <set>
 #include <thread>
 
+#include "communicator/chip_rules.h"
 #include "rank_table/rank_table.h"
-#include "rehearsal/failures.h"
 #include "rehearsal/launches.h"
 #include "rehearsal/rules.h"
+#include "runtime/device_failures.h"
 #include "runtime/devices.h"
 
 namespace hccl4py::engine {

@@ -4,7 +4,8 @@
 
 #include "diagnostics/explain.h"
 #include "diagnostics/journal_copy.h"
-#include "rehearsal/failures.h"
+#include "rehearsal/rules.h"
+#include "runtime/device_failures.h"
 
 namespace hccl4py::engine {
 

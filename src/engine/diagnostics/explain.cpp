@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "rehearsal/chip.h"
+#include "chip/chip.h"
 
 namespace hccl4py::engine {
 namespace {

@@ -6,8 +6,8 @@
 #include <deque>
 #include <mutex>
 
-#include "rendezvous/frames.h"
 #include "support/memory_file.h"
+#include "support/protocol.h"
 
 namespace hccl4py::engine {
 

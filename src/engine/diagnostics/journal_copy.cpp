@@ -7,8 +7,8 @@
 #include <algorithm>
 #include <fstream>
 
-#include "rendezvous/frames.h"
 #include "support/memory_file.h"
+#include "support/protocol.h"
 
 namespace hccl4py::engine {
 namespace {

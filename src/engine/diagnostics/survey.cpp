@@ -81,7 +81,8 @@ OrderedJson cause_of(const JournalSlot& wait) {
   const bool is_cycle = !ranks.empty();
   if (!is_cycle) ranks.push_back(chain.activities().back().who.job_rank);
   const std::string text = chain.conclusion();
-  return text.empty() ? OrderedJson() : OrderedJson{{"is_cycle", is_cycle}, {"ranks", ranks}, {"text", text}};
+  return text.empty() ? OrderedJson()
+                      : OrderedJson{{"is_cycle", is_cycle}, {"ranks", ranks}, {"text", text}};
 }
 
 OrderedJson report(const Watched& process, const Watched::Rank& rank) {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "rehearsal/chip.h"
+#include "chip/chip.h"
 
 namespace hccl4py::engine {
 namespace {

@@ -3,8 +3,8 @@
 
 #include <vector>
 
+#include "algorithms/plan.h"
 #include "diagnostics/stall.h"
-#include "executor/plan.h"
 #include "kernels/kernels.h"
 #include "transport/mesh.h"
 

@@ -4,7 +4,7 @@
 
 #include "rank_table/json_field.h"
 #include "rank_table/rank_table.h"
-#include "rendezvous/interface.h"
+#include "sockets/interface.h"
 #include "support/environment.h"
 
 namespace hccl4py::engine {

@@ -8,8 +8,8 @@
 
 #include "launchers.h"
 #include "rehearsal/rules.h"
-#include "rendezvous/interface.h"
 #include "rendezvous/secret.h"
+#include "sockets/interface.h"
 #include "support/environment.h"
 #include "support/error.h"
 #include "support/memory_file.h"

@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "rehearsal/chip.h"
+#include "chip/chip.h"
 #include "rendezvous/endpoint.h"
 
 namespace hccl4py::engine {

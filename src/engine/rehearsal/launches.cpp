@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "rehearsal/chip.h"
+#include "chip/chip.h"
 #include "runtime/devices.h"
 
 namespace hccl4py::engine::rehearsal {

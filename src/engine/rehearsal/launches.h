@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "rehearsal/hazards.h"
+#include "chip/hazards.h"
 #include "support/digest.h"
 
 namespace hccl4py::engine::rehearsal {

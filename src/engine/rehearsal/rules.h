@@ -8,12 +8,10 @@
 #include <string>
 
 #include "algorithms/call.h"
-#include "rehearsal/chip.h"
+#include "chip/chip.h"
 
 namespace hccl4py::engine {
 
-class Communicator;
-struct Identity;
 struct Member;
 
 }  // namespace hccl4py::engine
@@ -21,22 +19,19 @@ struct Member;
 namespace hccl4py::engine::rehearsal {
 
 // Making and destroying communicators.
-void check_config(const HcclCommConfig& config);
 void check_deterministic_mode(int32_t mode);
 void check_table_path(Chip chip, const std::string& path);
 void check_table_device(const std::string& path, Rank rank, uint32_t listed_device);
-void check_device_has_room(const Identity& wanted);
 void check_devices_differ(std::span<const Member> roster);
-void check_divisible(const Identity& parent);
-void check_destroy(const Identity& communicator);
 
 // Operators.
-void check_placement(Operator kind, const Communicator& communicator, int32_t stream_device);
 void check_not_in_place(const Collective& call);
 void check_displacements(std::span<const Block> blocks);
 void check_grouped(Operator kind);
 void check_exchanged_types(HcclDataType send_type, HcclDataType recv_type);
 void check_batch(std::span<const Transfer> transfers, Rank size);
+// On Atlas A2 and A3, HcclBarrier ignores HCCL_EXEC_TIMEOUT.
+bool never_times_out(Operator kind);
 
 // The runtime.
 void check_stream_device(int32_t stream_device);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "algorithms/call.h"
-#include "rehearsal/chip.h"
+#include "chip/chip.h"
 
 namespace hccl4py::engine {
 

@@ -7,9 +7,9 @@
 #include <thread>
 
 #include "rendezvous/handshake.h"
-#include "rendezvous/interface.h"
 #include "rendezvous/server.h"
-#include "rendezvous/socket.h"
+#include "sockets/interface.h"
+#include "sockets/socket.h"
 
 namespace hccl4py::engine {
 namespace {

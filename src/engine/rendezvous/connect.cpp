@@ -4,7 +4,7 @@
 #include <set>
 
 #include "rehearsal/rules.h"
-#include "rendezvous/interface.h"
+#include "sockets/interface.h"
 
 namespace hccl4py::engine {
 namespace {

@@ -14,11 +14,9 @@
 
 #include "support/digest.h"
 #include "support/error.h"
+#include "support/protocol.h"
 
 namespace hccl4py::engine {
-
-// Changes with any format that two ranks must share, the segment's included.
-inline constexpr uint64_t kProtocol = 0x0679'7034'6C63'6368;
 
 struct Frame {
   enum Kind : uint32_t {

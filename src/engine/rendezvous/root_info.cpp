@@ -5,9 +5,9 @@
 
 #include "rendezvous/endpoint.h"
 #include "rendezvous/frames.h"
-#include "rendezvous/interface.h"
 #include "rendezvous/server.h"
-#include "rendezvous/socket.h"
+#include "sockets/interface.h"
+#include "sockets/socket.h"
 #include "transport/topology.h"
 
 namespace hccl4py::engine {

@@ -7,7 +7,7 @@
 #include <map>
 
 #include "rendezvous/handshake.h"
-#include "rendezvous/socket.h"
+#include "sockets/socket.h"
 #include "support/memory_file.h"
 #include "support/settings.h"
 #include "transport/topology.h"

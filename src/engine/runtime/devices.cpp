@@ -6,8 +6,8 @@
 #include <numeric>
 #include <vector>
 
-#include "rehearsal/chip.h"
-#include "rehearsal/failures.h"
+#include "chip/chip.h"
+#include "runtime/device_failures.h"
 #include "support/environment.h"
 
 namespace hccl4py::engine {

@@ -1,7 +1,7 @@
 #include "runtime/event.h"
 
-#include "rehearsal/chip.h"
-#include "rehearsal/failures.h"
+#include "chip/chip.h"
+#include "runtime/device_failures.h"
 
 namespace hccl4py::engine {
 

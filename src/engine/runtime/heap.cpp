@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "rehearsal/chip.h"
+#include "chip/chip.h"
 #include "support/error.h"
 
 namespace hccl4py::engine {

@@ -5,8 +5,8 @@
 #include <span>
 #include <vector>
 
-#include "rehearsal/chip.h"
-#include "rehearsal/hazards.h"
+#include "chip/chip.h"
+#include "chip/hazards.h"
 #include "runtime/heap.h"
 #include "support/error.h"
 

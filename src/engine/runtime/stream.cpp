@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "rehearsal/chip.h"
-#include "rehearsal/failures.h"
+#include "chip/chip.h"
+#include "runtime/device_failures.h"
 #include "runtime/progress_thread.h"
 #include "support/memory_file.h"
 

@@ -11,7 +11,7 @@
 #include <optional>
 #include <span>
 
-#include "rehearsal/hazards.h"
+#include "chip/hazards.h"
 #include "runtime/failure_log.h"
 #include "runtime/task.h"
 #include "support/handle_table.h"

@@ -5,8 +5,8 @@
 
 #include <cstring>
 
-#include "rendezvous/interface.h"
-#include "rendezvous/socket.h"
+#include "sockets/interface.h"
+#include "sockets/socket.h"
 #include "support/error.h"
 
 namespace hccl4py::engine {

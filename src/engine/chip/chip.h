@@ -1,8 +1,7 @@
 // Rehearsal: with HCCL4PY_CHIP set, the engine is as strict as that chip.
 //
-// This folder holds what a chip refuses: the types of each operator (support_matrix), the forms of
-// calls (rules), the use of memory (memory, hazards), launches and failures. The parser in
-// rank_table/ applies a chip's rules to a table field by field, as it reads.
+// This folder holds the facts that every layer may need. A layer's own rules are in that layer, and
+// the rules for operators are in rehearsal/.
 #pragma once
 
 #include <hccl/hccl_types.h>

@@ -1,4 +1,4 @@
-#include "executor/plan.h"
+#include "algorithms/plan.h"
 
 #include "algorithms/on_tree.h"
 #include "algorithms/selection.h"

@@ -1,7 +1,7 @@
 // A signature in words, as the program made the call.
 #include "algorithms/call.h"
-#include "diagnostics/names.h"
-#include "rehearsal/chip.h"
+#include "algorithms/names.h"
+#include "chip/chip.h"
 
 namespace hccl4py::engine {
 namespace {

@@ -1,8 +1,8 @@
-#include "rehearsal/failures.h"
+#include "runtime/device_failures.h"
 
 #include <map>
 
-#include "rehearsal/chip.h"
+#include "chip/chip.h"
 #include "runtime/devices.h"
 #include "support/settings.h"
 
@@ -66,10 +66,6 @@ bool only_streams_report_failures(int32_t device) {
   if (rehearsed_chip() != Chip::kA2) return false;
   const std::lock_guard lock(per_process<Stops>().mutex);
   return !per_process<Stops>().devices.contains(device);
-}
-
-bool never_times_out(Operator kind) {
-  return kind == Operator::kBarrier && rehearsing() && rehearsed_chip() != Chip::k950;
 }
 
 void note_expired_wait(const char* call) {

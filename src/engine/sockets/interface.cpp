@@ -1,4 +1,4 @@
-#include "rendezvous/interface.h"
+#include "sockets/interface.h"
 
 #include <arpa/inet.h>
 #include <ifaddrs.h>
@@ -9,7 +9,7 @@
 #include <cstring>
 #include <mutex>
 
-#include "rendezvous/socket.h"
+#include "sockets/socket.h"
 #include "support/environment.h"
 #include "support/error.h"
 

@@ -1,12 +1,12 @@
-#include "recovery/shrink.h"
+#include "communicator/shrink.h"
 
 #include <thread>
 
+#include "chip/chip.h"
 #include "communicator/creation.h"
 #include "communicator/operation.h"
 #include "diagnostics/journal_copy.h"
 #include "recovery/survivors.h"
-#include "rehearsal/chip.h"
 #include "runtime/stream.h"
 
 namespace hccl4py::engine {

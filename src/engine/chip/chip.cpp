@@ -1,4 +1,4 @@
-#include "rehearsal/chip.h"
+#include "chip/chip.h"
 
 #include <array>
 

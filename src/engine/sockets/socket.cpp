@@ -1,4 +1,4 @@
-#include "rendezvous/socket.h"
+#include "sockets/socket.h"
 
 #include <netinet/in.h>
 #include <netinet/tcp.h>
@@ -8,7 +8,7 @@
 #include <array>
 #include <cstring>
 
-#include "rendezvous/interface.h"
+#include "sockets/interface.h"
 #include "support/error.h"
 
 namespace hccl4py::engine {

@@ -1,4 +1,4 @@
-#include "rehearsal/hazards.h"
+#include "chip/hazards.h"
 
 #include <algorithm>
 

@@ -1,4 +1,4 @@
-#include "diagnostics/names.h"
+#include "algorithms/names.h"
 
 #include <array>
 #include <map>

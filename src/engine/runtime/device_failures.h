@@ -2,7 +2,6 @@
 // does nothing.
 #pragma once
 
-#include "algorithms/operators.h"
 #include "runtime/stream.h"
 
 namespace hccl4py::engine::rehearsal {
@@ -20,9 +19,6 @@ void check_device_runs();
 
 // Otherwise, on Atlas A2, neither an event nor HcclGetCommAsyncError reports a failure.
 bool only_streams_report_failures(int32_t device);
-
-// On Atlas A2 and A3, HcclBarrier ignores HCCL_EXEC_TIMEOUT.
-bool never_times_out(Operator kind);
 
 // A chip logs errors for each timed synchronise that expires. Says so, once.
 void note_expired_wait(const char* call);
