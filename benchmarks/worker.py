@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-Call = Callable[[], object]
+Timed = Callable[[], object]
 REPEATS = 5
 partial = functools.partial
 
@@ -33,7 +33,7 @@ class Ours:
     def slowest(self, seconds: float) -> float:
         return self.comm.all_reduce(seconds, op="max")
 
-    def bind(self, operation: str, x: np.ndarray, out: np.ndarray) -> Call | None:
+    def bind(self, operation: str, x: np.ndarray, out: np.ndarray) -> Timed | None:
         if operation == "broadcast":
             return partial(self.comm.broadcast, out)
         if operation == "send":
@@ -60,7 +60,7 @@ class Mpi:
     def slowest(self, seconds: float) -> float:
         return self.comm.allreduce(seconds, op=self.mpi.MAX)
 
-    def bind(self, operation: str, x: np.ndarray, out: np.ndarray) -> Call | None:
+    def bind(self, operation: str, x: np.ndarray, out: np.ndarray) -> Timed | None:
         if x.dtype != np.float32:
             return None
         return {
@@ -92,7 +92,7 @@ class Gloo:
         self.dist.all_reduce(value, self.dist.ReduceOp.MAX)
         return value.item()
 
-    def bind(self, operation: str, x: np.ndarray, out: np.ndarray) -> Call | None:
+    def bind(self, operation: str, x: np.ndarray, out: np.ndarray) -> Timed | None:
         if operation != "all_reduce" or x.dtype != np.float32:
             return None
         source, target = self.torch.from_numpy(x), self.torch.from_numpy(out)
@@ -121,7 +121,7 @@ def expected(operation: str, rank: int, size: int, count: int, dtype: Any) -> np
 
 def make_call(
     library: Any, operation: str, variant: str, x: np.ndarray, out: np.ndarray
-) -> Call | None:
+) -> Timed | None:
     if operation == "ping_pong":
         first, second = (
             library.bind(name, x, out) for name in ("send", "recv")[:: 1 - 2 * library.rank]
@@ -137,7 +137,7 @@ def make_call(
     return lambda: (np.copyto(x, original), call(), out.max())
 
 
-def time_call(library: Any, call: Call, calls: int) -> float:
+def time_call(library: Any, call: Timed, calls: int) -> float:
     library.barrier()
     start = time.perf_counter()
     for _ in range(calls):

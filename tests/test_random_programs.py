@@ -25,7 +25,7 @@ TRANSFERS = ("send", "send", "ring")
 WAYS = ("blocking", "dropped", "later", "thread", "future", "polled", "stream")
 
 
-class Call(NamedTuple):
+class Instruction(NamedTuple):
     kind: str
     count: int
     source: int
@@ -46,7 +46,7 @@ def make_program(chance, size, length, kinds):
     while len(program) < 60:
         source, target = chance.sample(range(size), 2)
         count = chance.randint(0, length // (4 * size))
-        call = Call(chance.choice(kinds), count, source, target, [], [])
+        call = Instruction(chance.choice(kinds), count, source, target, [], [])
         reads, writes = extents(call, size)
         for _ in range(size):
             start, out = chance.randint(0, length - reads), chance.randint(0, length - writes)

@@ -31,7 +31,8 @@ nb::object literal(const std::string& text) {
 
 }  // namespace
 
-Signature::Signature(std::string name, const std::string& parameters) : name_(std::move(name)) {
+ParameterList::ParameterList(std::string name, const std::string& parameters)
+    : name_(std::move(name)) {
   bool is_keyword_only = false;
   std::istringstream list(parameters);
   for (std::string item; std::getline(list >> std::ws, item, ',');) {
@@ -48,7 +49,7 @@ Signature::Signature(std::string name, const std::string& parameters) : name_(st
   }
 }
 
-size_t Signature::index_of(PyObject* keyword) const {
+size_t ParameterList::index_of(PyObject* keyword) const {
   auto found = std::ranges::find(names_, keyword);
   if (found == names_.end())
     found = std::ranges::find_if(
@@ -60,7 +61,7 @@ size_t Signature::index_of(PyObject* keyword) const {
         known.empty() ? "none" : known);
 }
 
-void Signature::refuse_extra(size_t positional) const {
+void ParameterList::refuse_extra(size_t positional) const {
   const std::string advice = most_positional_ < size()
                                  ? "; give " + text_of(names_[most_positional_]) + " by name, as " +
                                        text_of(names_[most_positional_]) + "=..."
@@ -70,8 +71,8 @@ void Signature::refuse_extra(size_t positional) const {
         advice);
 }
 
-void Signature::match_slowly(PyObject* const* given, size_t positional, PyObject* keywords,
-                             std::span<PyObject*> values) const {
+void ParameterList::match_slowly(PyObject* const* given, size_t positional, PyObject* keywords,
+                                 std::span<PyObject*> values) const {
   if (positional > most_positional_) refuse_extra(positional);
   for (size_t i = 0; i < values.size(); ++i) values[i] = i < positional ? given[i] : defaults_[i];
   for (Py_ssize_t i = 0; keywords != nullptr && i < PyTuple_GET_SIZE(keywords); ++i) {
@@ -87,13 +88,13 @@ void Signature::match_slowly(PyObject* const* given, size_t positional, PyObject
   }
 }
 
-std::vector<nb::handle> match(const Signature& signature, const nb::args& positional,
+std::vector<nb::handle> match(const ParameterList& parameter_list, const nb::args& positional,
                               const nb::kwargs& keywords) {
   std::vector<PyObject*> given;
   for (const nb::handle value : positional) given.push_back(value.ptr());
   for (const auto [name, value] : keywords) given.push_back(value.ptr());
-  std::vector<PyObject*> values(signature.size());
-  signature.match(given.data(), positional.size(), nb::tuple(keywords).ptr(), values);
+  std::vector<PyObject*> values(parameter_list.size());
+  parameter_list.match(given.data(), positional.size(), nb::tuple(keywords).ptr(), values);
   return {values.begin(), values.end()};
 }
 

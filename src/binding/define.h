@@ -1,8 +1,8 @@
 // Public functions and methods, as plain CPython ones.
 //
-// nanobind's own answer a misplaced argument with a dump of their C++ signature, and lose `self`
-// when torch.compile breaks its graph at one. Here every parameter is an object that we convert
-// ourselves.
+// nanobind's own answer a misplaced argument with a dump of their C++ parameter_list, and lose
+// `self` when torch.compile breaks its graph at one. Here every parameter is an object that we
+// convert ourselves.
 #pragma once
 
 #include <array>
@@ -15,10 +15,10 @@
 
 namespace hccl4py {
 
-class Signature {
+class ParameterList {
  public:
   // `parameters` is as in Python, such as "x, out=None, *, root=0".
-  Signature(std::string name, const std::string& parameters);
+  ParameterList(std::string name, const std::string& parameters);
 
   size_t size() const { return names_.size(); }
 
@@ -57,7 +57,7 @@ struct Entry<Function> {
   using First = std::tuple_element_t<0, std::tuple<Parameters..., nb::handle>>;
   static constexpr bool kIsMethod = std::is_reference_v<First>;
   static constexpr size_t kCount = sizeof...(Parameters) - (kIsMethod ? 1 : 0);
-  static inline const Signature* signature = nullptr;
+  static inline const ParameterList* parameter_list = nullptr;
 
   template <class... Objects>
   static Result invoke([[maybe_unused]] PyObject* self, Objects... values) {
@@ -74,7 +74,7 @@ struct Entry<Function> {
                         PyObject* keywords) noexcept {
     try {
       std::array<PyObject*, kCount> values;
-      signature->match(given, static_cast<size_t>(positional), keywords, values);
+      parameter_list->match(given, static_cast<size_t>(positional), keywords, values);
       const auto run = [self](auto... each) { return invoke(self, nb::handle(each)...); };
       if constexpr (std::is_void_v<Result>) {
         std::apply(run, values);
@@ -94,15 +94,15 @@ template <auto Function>
 void define(nb::handle scope, const char* name, const std::string& parameters,
             const std::string& doc) {
   using Own = Entry<Function>;
-  Own::signature = new Signature(name, parameters);
-  if (Own::signature->size() != Own::kCount)
+  Own::parameter_list = new ParameterList(name, parameters);
+  if (Own::parameter_list->size() != Own::kCount)
     raise(PyExc_SystemError, name, " has the wrong parameters");
   install(scope, name, parameters, doc,
           reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(Own::call)));
 }
 
 // The same check for a constructor, which nanobind calls with a tuple and a dictionary.
-std::vector<nb::handle> match(const Signature& signature, const nb::args& positional,
+std::vector<nb::handle> match(const ParameterList& parameter_list, const nb::args& positional,
                               const nb::kwargs& keywords);
 
 }  // namespace hccl4py

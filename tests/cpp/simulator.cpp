@@ -87,7 +87,7 @@ class Job {
           plan(topology),
           links(topology.size(),
                 [&job, rank](Rank peer) -> Link& { return job.queue(rank, peer); }),
-          sender(links, {{job.ring_.get(), topology.ring_bytes(Lane::kCollective)},
+          sender(links, {{job.ring_.get(), topology.ring_bytes(LinkKind::kCollective)},
                          [](std::span<std::byte>) {}}) {
       plan.make(call);
     }

@@ -71,7 +71,7 @@ def enter_group(group: int) -> None:
         fcntl.ioctl(terminal, termios.TIOCNOTTY)
 
 
-class Group(contextlib.AbstractContextManager["Group"]):
+class ProcessFamily(contextlib.AbstractContextManager["ProcessFamily"]):
     """A process group that dies with this process, even if this one is killed outright.
 
     Its leader is a shell that waits for a pipe from here to close, and then kills the group.

@@ -51,7 +51,7 @@ class _Job:
     def __init__(self, options: Options, cleanup: contextlib.ExitStack) -> None:
         self._options = options
         self._cleanup = cleanup
-        self._group = cleanup.enter_context(processes.Group())
+        self._group = cleanup.enter_context(processes.ProcessFamily())
         self._inbox = cleanup.enter_context(first_cause.Inbox())
         self._keyboard = cleanup.enter_context(Keyboard()) if os.isatty(0) else None
         self._stdout, self._stderr = Target(1), Target(2)

@@ -91,7 +91,7 @@ def run_ranks(
     deadline = time.monotonic() + (timeout or float("inf"))
     context = multiprocessing.get_context("spawn")
     ranks: list[_Rank] = []
-    with processes.Group() as group, contextlib.ExitStack() as cleanup:
+    with processes.ProcessFamily() as group, contextlib.ExitStack() as cleanup:
         for number, environment in enumerate(processes.rank_environments(size)):
             ours, theirs = context.Pipe()
             cleanup.enter_context(ours)

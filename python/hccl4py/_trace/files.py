@@ -40,7 +40,7 @@ class Communicator(NamedTuple):
 
 
 @dataclass(slots=True, eq=False)
-class Call:
+class TracedCall:
     """Times are in nanoseconds, and ranks are the job's."""
 
     begin: int
@@ -84,7 +84,7 @@ class Trace:
         self.total: int = total
         self.kept: int = min(total, capacity)
 
-    def calls(self, most: int) -> list[Call]:
+    def calls(self, most: int) -> list[TracedCall]:
         """Return the last calls, in the order in which they began."""
         data = self._path.read_bytes()
 
@@ -111,7 +111,7 @@ class Trace:
             )
             if Kind.COLLECTIVE <= kind <= Kind.SYNCHRONISE and outcome < len(_OUTCOMES):
                 calls.append(
-                    Call(
+                    TracedCall(
                         begin=begin,
                         end=max(begin, end),
                         moving=moving,
@@ -153,7 +153,7 @@ def latest_job(traces: list[Trace]) -> list[Trace]:
     return max(jobs, key=lambda job: max(ends[trace] for trace in job), default=[])
 
 
-def latest_calls(traces: list[Trace]) -> list[Call]:
+def latest_calls(traces: list[Trace]) -> list[TracedCall]:
     """Return the calls of all, in the order of their beginnings."""
     most = MOST_CALLS
     if sum(trace.kept for trace in traces) > most:

@@ -6,12 +6,12 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 
 from .._words import name_ranks, quoted
-from .files import Call, Communicator, Kind
+from .files import Communicator, Kind, TracedCall
 
 _ROWS = 5
 
 
-def summarise(calls: list[Call]) -> list[str]:
+def summarise(calls: list[TracedCall]) -> list[str]:
     """Return the lines. The calls are in the order of their beginnings."""
     return [*_endings(calls), *_straggler(calls), *_costliest(calls)] if calls else []
 
@@ -28,11 +28,11 @@ def _size(size: int) -> str:
     return f"{size / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB')[power]}"
 
 
-def _describe(call: Call) -> str:
+def _describe(call: TracedCall) -> str:
     return f"{call.name} on {quoted(call.communicator.name)}"
 
 
-def _endings(calls: list[Call]) -> Iterator[str]:
+def _endings(calls: list[TracedCall]) -> Iterator[str]:
     """Follow the calls that were waiting when the job first failed, or was ended."""
     broken = [call for call in calls if call.outcome != "done"]
     moment = min((call.end for call in broken if call.awaited is not None), default=None)
@@ -74,9 +74,9 @@ def _endings(calls: list[Call]) -> Iterator[str]:
         yield f"Afterwards, {name_ranks(sorted(resumed))} went on."
 
 
-def _matched(calls: list[Call]) -> list[list[Call]]:
+def _matched(calls: list[TracedCall]) -> list[list[TracedCall]]:
     """Return the records of each collective or transfer that all its ranks have finished."""
-    matched: defaultdict[object, list[Call]] = defaultdict(list)
+    matched: defaultdict[object, list[TracedCall]] = defaultdict(list)
     for call in calls:
         if call.outcome == "done" and call.kind == Kind.COLLECTIVE:
             matched[call.communicator.identity, call.number].append(call)
@@ -92,7 +92,7 @@ def _matched(calls: list[Call]) -> list[list[Call]]:
     ]
 
 
-def _delays(calls: list[Call]) -> Counter[int]:
+def _delays(calls: list[TracedCall]) -> Counter[int]:
     """Return how long each rank kept the others waiting.
 
     The last to come to a call is the one that waits least, which needs no common clock. If it was
@@ -115,7 +115,7 @@ def _delays(calls: list[Call]) -> Counter[int]:
     return delays
 
 
-def _straggler(calls: list[Call]) -> Iterator[str]:
+def _straggler(calls: list[TracedCall]) -> Iterator[str]:
     if not (delays := _delays(calls)):
         return
     (rank, delay), *others = delays.most_common()
@@ -132,8 +132,8 @@ def _straggler(calls: list[Call]) -> Iterator[str]:
         yield "No rank stands out as a straggler."
 
 
-def _costliest(calls: list[Call]) -> Iterator[str]:
-    kinds: defaultdict[tuple[str, Communicator, int], list[Call]] = defaultdict(list)
+def _costliest(calls: list[TracedCall]) -> Iterator[str]:
+    kinds: defaultdict[tuple[str, Communicator, int], list[TracedCall]] = defaultdict(list)
     for call in calls:
         kinds[call.name, call.communicator, 0 if call.name == "split" else call.size].append(call)
     costs = {kind: sum(call.end - call.begin for call in each) for kind, each in kinds.items()}

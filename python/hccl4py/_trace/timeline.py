@@ -7,12 +7,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from .files import Call, Kind
+from .files import Kind, TracedCall
 
 Event = dict[str, object]
 
 
-def write(calls: list[Call], output: Path) -> None:
+def write(calls: list[TracedCall], output: Path) -> None:
     """Write one event to a line."""
     with output.open("w", encoding="ascii") as file:
         file.write('{"displayTimeUnit": "ms", "traceEvents": [')
@@ -21,7 +21,7 @@ def write(calls: list[Call], output: Path) -> None:
         file.write("\n]}\n")
 
 
-def _events(calls: list[Call]) -> Iterator[Event]:
+def _events(calls: list[TracedCall]) -> Iterator[Event]:
     # Slices on one track must nest, so calls that overlap get tracks of their own.
     ends: defaultdict[int, list[int]] = defaultdict(list)
     for call in calls:
@@ -44,7 +44,7 @@ def _events(calls: list[Call]) -> Iterator[Event]:
             yield place | event
 
 
-def _slices(call: Call, origin: int) -> Iterator[Event]:
+def _slices(call: TracedCall, origin: int) -> Iterator[Event]:
     """A call's waiting and moving take turns; each is drawn as one sum."""
 
     def during(name: str, category: str, begin: int, end: int) -> Event:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
 from . import _TORCH_RELEASE
-from ._group import Group
+from ._group import Membership
 from ._operators import Operators
 from ._transfers import start_deferred
 
@@ -30,7 +30,7 @@ def _barrier_within(operators: Operators, timeout: timedelta | None) -> None:
 class Backend(Operators, c10d.Backend):
     """Serves the CPU tensors of a real ProcessGroup."""
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: Membership) -> None:
         c10d.Backend.__init__(self, group.rank, group.size)
         self._group = group
 
@@ -47,7 +47,7 @@ class ProcessGroup(Operators, dist.ProcessGroup):
 
     _is_told_of_batches = _CAN_EXTEND_BACKEND
 
-    def __init__(self, group: Group, store: Any) -> None:
+    def __init__(self, group: Membership, store: Any) -> None:
         dist.ProcessGroup.__init__(self, group.rank, group.size)
         self._group = group
         self._store = store
@@ -95,7 +95,7 @@ class ProcessGroup(Operators, dist.ProcessGroup):
 def _create(options: Any, backend_options: object) -> Any:
     """A Backend alone is the last resort: torch hides its Works' is_completed()."""
     start_deferred()
-    group = Group(options)
+    group = Membership(options)
     if _CAN_EXTEND_BACKEND and _may_serve_other_devices(options.process_group):
         return Backend(group)
     return ProcessGroup(group, options.store)

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from .. import _core
 from .._errors import HcclError
-from ._group import Group
+from ._group import Membership
 
 
-class Call:
+class Translation:
     """An operator fills it in. If it is not asynchronous, every step runs at once."""
 
     __slots__ = (
@@ -29,7 +29,7 @@ class Call:
         "outputs",
     )
 
-    def __init__(self, group: Group, name: str, is_async: bool) -> None:
+    def __init__(self, group: Membership, name: str, is_async: bool) -> None:
         self.group = group
         self.comm = group.comm
         self.name = name
@@ -68,7 +68,7 @@ class Call:
         return self.group.error(self.name, reason)
 
     def run(self, method: Callable[..., Any], *arguments: Any, **options: Any) -> None:
-        """Call a method of the Communicator."""
+        """Translation a method of the Communicator."""
         if self.is_async:
             self._works.append(method(*arguments, async_op=True, **options))
         else:
@@ -131,7 +131,7 @@ class Call:
         self._epilogue.clear()
 
 
-def finish_epilogues(group: Group) -> None:
+def finish_epilogues(group: Membership) -> None:
     """Run those of the collectives that are over, so that a barrier completes all before it."""
     if not group.unfinished:
         return

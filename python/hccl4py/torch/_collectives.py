@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from . import _reductions
-from ._calls import Call
+from ._calls import Translation
 
 Tensors = list[Tensor]
 
 
-def allreduce(call: Call, tensors: Tensors, opts: Any) -> None:
+def allreduce(call: Translation, tensors: Tensors, opts: Any) -> None:
     x, op = _output(call, tensors), opts.reduceOp
     # The commonest call of all, and the smallest, goes the shortest way.
     if not call.is_async and (name := _reductions.direct_name(call, op, x.dtype)):
@@ -23,7 +23,7 @@ def allreduce(call: Call, tensors: Tensors, opts: Any) -> None:
         _reductions.reduce(call, "all_reduce", x, x, op)
 
 
-def allreduce_coalesced(call: Call, tensors: Tensors, opts: Any) -> None:
+def allreduce_coalesced(call: Translation, tensors: Tensors, opts: Any) -> None:
     call.outputs = tensors
     op, taken = opts.reduceOp, [call.take(tensor) for tensor in tensors]
     names = {_reductions.direct_name(call, op, x.dtype) for x in taken}
@@ -34,27 +34,29 @@ def allreduce_coalesced(call: Call, tensors: Tensors, opts: Any) -> None:
             _reductions.reduce(call, "all_reduce", x, x, op)
 
 
-def reduce(call: Call, tensors: Tensors, opts: Any) -> None:
+def reduce(call: Translation, tensors: Tensors, opts: Any) -> None:
     x = _output(call, tensors)
     _reductions.reduce(call, "reduce", x, x, opts.reduceOp, root=opts.rootRank)
 
 
-def broadcast(call: Call, tensors: Tensors, opts: Any) -> None:
+def broadcast(call: Translation, tensors: Tensors, opts: Any) -> None:
     call.run(call.comm.broadcast, _output(call, tensors), root=opts.rootRank)
 
 
-def all_gather_single(call: Call, output: Tensor, tensor: Tensor, opts: Any) -> None:
+def all_gather_single(call: Translation, output: Tensor, tensor: Tensor, opts: Any) -> None:
     x, out = call.take(tensor), call.take(output)
     call.outputs.append(output)
     call.run(call.comm.all_gather, _apart(call, x, out, call.group.rank * x.nbytes), out)
 
 
-def all_gather_single_coalesced(call: Call, outputs: Tensors, tensors: Tensors, opts: Any) -> None:
+def all_gather_single_coalesced(
+    call: Translation, outputs: Tensors, tensors: Tensors, opts: Any
+) -> None:
     for output, tensor in zip(outputs, tensors, strict=True):
         all_gather_single(call, output, tensor, opts)
 
 
-def allgather(call: Call, outputs: list[Tensors], tensors: Tensors, opts: Any) -> None:
+def allgather(call: Translation, outputs: list[Tensors], tensors: Tensors, opts: Any) -> None:
     x = _input(call, tensors)
     blocks = _blocks(call, _one_list(outputs), x, "the output list", has_own=True)
     call.outputs.extend(_one_list(outputs))
@@ -70,13 +72,15 @@ def allgather(call: Call, outputs: list[Tensors], tensors: Tensors, opts: Any) -
         call.run(call.comm.broadcast, block, root=root)
 
 
-def allgather_coalesced(call: Call, outputs: list[Tensors], tensors: Tensors, opts: Any) -> None:
+def allgather_coalesced(
+    call: Translation, outputs: list[Tensors], tensors: Tensors, opts: Any
+) -> None:
     """There is a list of outputs for each rank, with an entry for each input."""
     for column, tensor in zip(zip(*outputs, strict=True), tensors, strict=True):
         allgather(call, [list(column)], [tensor], opts)
 
 
-def gather(call: Call, outputs: list[Tensors], tensors: Tensors, opts: Any) -> None:
+def gather(call: Translation, outputs: list[Tensors], tensors: Tensors, opts: Any) -> None:
     x = _input(call, tensors)
     joined = counts = None
     if opts.rootRank == call.group.rank:
@@ -88,7 +92,7 @@ def gather(call: Call, outputs: list[Tensors], tensors: Tensors, opts: Any) -> N
         _split_later(call, joined, blocks)
 
 
-def gather_single(call: Call, output: Tensor, tensor: Tensor, opts: Any) -> None:
+def gather_single(call: Translation, output: Tensor, tensor: Tensor, opts: Any) -> None:
     x, out = call.take(tensor), call.take(output)
     call.outputs = [output]
     call.run(
@@ -96,7 +100,7 @@ def gather_single(call: Call, output: Tensor, tensor: Tensor, opts: Any) -> None
     )
 
 
-def scatter(call: Call, outputs: Tensors, tensors: list[Tensors], opts: Any) -> None:
+def scatter(call: Translation, outputs: Tensors, tensors: list[Tensors], opts: Any) -> None:
     out = _output(call, outputs)
     joined = counts = None
     if opts.rootRank == call.group.rank:
@@ -105,7 +109,7 @@ def scatter(call: Call, outputs: Tensors, tensors: list[Tensors], opts: Any) -> 
     call.run(call.comm.scatter_v, joined, out, counts, root=opts.rootRank)
 
 
-def reduce_scatter_single(call: Call, output: Tensor, tensor: Tensor, opts: Any) -> None:
+def reduce_scatter_single(call: Translation, output: Tensor, tensor: Tensor, opts: Any) -> None:
     x, out = call.take(tensor), call.take(output)
     if x.dtype != out.dtype or x.numel() != out.numel() * call.group.size:
         raise ValueError(
@@ -118,13 +122,13 @@ def reduce_scatter_single(call: Call, output: Tensor, tensor: Tensor, opts: Any)
 
 
 def reduce_scatter_single_coalesced(
-    call: Call, outputs: Tensors, tensors: Tensors, opts: Any
+    call: Translation, outputs: Tensors, tensors: Tensors, opts: Any
 ) -> None:
     for output, tensor in zip(outputs, tensors, strict=True):
         reduce_scatter_single(call, output, tensor, opts)
 
 
-def reduce_scatter(call: Call, outputs: Tensors, tensors: list[Tensors], opts: Any) -> None:
+def reduce_scatter(call: Translation, outputs: Tensors, tensors: list[Tensors], opts: Any) -> None:
     out = _output(call, outputs)
     blocks = _blocks(call, _one_list(tensors), out, "the input list", has_own=True)
     if all(block.numel() == out.numel() for block in blocks):
@@ -137,7 +141,7 @@ def reduce_scatter(call: Call, outputs: Tensors, tensors: list[Tensors], opts: A
 
 
 def all_to_all_single(
-    call: Call,
+    call: Translation,
     output: Tensor,
     tensor: Tensor,
     output_rows: list[int],
@@ -151,7 +155,7 @@ def all_to_all_single(
     call.run(call.comm.all_to_all_v, _apart(call, x, out), out, sent, received)
 
 
-def alltoall(call: Call, outputs: Tensors, tensors: Tensors, opts: Any) -> None:
+def alltoall(call: Translation, outputs: Tensors, tensors: Tensors, opts: Any) -> None:
     sent = _blocks(call, tensors, tensors[0] if tensors else None, "the input list")
     received = _blocks(call, outputs, sent[0], "the output list")
     call.outputs = outputs
@@ -160,7 +164,7 @@ def alltoall(call: Call, outputs: Tensors, tensors: Tensors, opts: Any) -> None:
     _split_later(call, joined, received)
 
 
-def barrier(call: Call, opts: Any) -> None:
+def barrier(call: Translation, opts: Any) -> None:
     seconds = opts.timeout.total_seconds()
     if seconds <= 0 or call.is_async:
         call.run(call.comm.barrier)
@@ -182,16 +186,18 @@ def _one_list(given: list[Tensors] | Tensors) -> Tensors:
     return given[0] if len(given) == 1 and not isinstance(given[0], Tensor) else given
 
 
-def _input(call: Call, given: Tensors) -> Tensor:
+def _input(call: Translation, given: Tensors) -> Tensor:
     return call.take(one_tensor(given))
 
 
-def _output(call: Call, given: Tensors) -> Tensor:
+def _output(call: Translation, given: Tensors) -> Tensor:
     call.outputs.append(tensor := one_tensor(given))
     return call.take(tensor)
 
 
-def _blocks(call: Call, tensors: Tensors, like: Any, name: str, has_own: bool = False) -> Tensors:
+def _blocks(
+    call: Translation, tensors: Tensors, like: Any, name: str, has_own: bool = False
+) -> Tensors:
     """Check a list of one tensor for each rank. If `has_own`, this rank's is `like`'s size."""
     size, rank = call.group.size, call.group.rank
     if len(tensors) != size:
@@ -210,11 +216,11 @@ def _counts(blocks: Tensors) -> list[int]:
     return [block.numel() for block in blocks]
 
 
-def _join(call: Call, blocks: Tensors) -> Tensor:
+def _join(call: Translation, blocks: Tensors) -> Tensor:
     return torch.cat([call.read(block).reshape(-1) for block in blocks])
 
 
-def _apart(call: Call, x: Tensor, out: Tensor, in_place_offset: int | None = None) -> Tensor:
+def _apart(call: Translation, x: Tensor, out: Tensor, in_place_offset: int | None = None) -> Tensor:
     """Return `x`, or a copy if it overlaps `out` but does not begin that many bytes after it."""
     offset = x.data_ptr() - out.data_ptr()
     overlaps = -x.nbytes < offset < out.nbytes and offset != in_place_offset
@@ -225,7 +231,7 @@ def _empty_for(blocks: Tensors) -> Tensor:
     return blocks[0].new_empty(sum(_counts(blocks)))
 
 
-def _split_later(call: Call, joined: Tensor, blocks: Tensors) -> None:
+def _split_later(call: Translation, joined: Tensor, blocks: Tensors) -> None:
     def split() -> None:
         for block, part in zip(blocks, joined.split(_counts(blocks)), strict=True):
             block.copy_(part.view(block.shape))
@@ -233,7 +239,7 @@ def _split_later(call: Call, joined: Tensor, blocks: Tensors) -> None:
     call.then(split)
 
 
-def _split_counts(call: Call, tensor: Tensor, rows: list[int], name: str) -> list[int]:
+def _split_counts(call: Translation, tensor: Tensor, rows: list[int], name: str) -> list[int]:
     """torch's split sizes are rows, and none means equal parts."""
     size, (length, *rest) = call.group.size, tensor.shape or (1,)
     if not rows and length % size:

@@ -17,8 +17,8 @@ from typing import Any
 
 import torch
 
-from ._calls import Call
-from ._group import Group
+from ._calls import Translation
+from ._group import Membership
 
 
 class _ThisThread(threading.local):
@@ -34,10 +34,10 @@ _unresolved: set[Promise] = set()
 class Promise:
     """Completes a future once: from the callback thread, or from whoever needs it first."""
 
-    def __init__(self, call: Call, future: Any) -> None:
+    def __init__(self, call: Translation, future: Any) -> None:
         self.group = call.group
         self.tick = next(_ticks)
-        self._pending: tuple[Call, Any] | None = call, future
+        self._pending: tuple[Translation, Any] | None = call, future
         self._lock = threading.RLock()
         self._error: Exception | None = None
         _unresolved.add(self)
@@ -58,7 +58,7 @@ class Promise:
         if self._error is not None:
             raise self._error
 
-    def _resolve(self, call: Call, future: Any) -> None:
+    def _resolve(self, call: Translation, future: Any) -> None:
         outer, _this_thread.promise = _this_thread.promise, self
         try:
             call.finish()
@@ -72,7 +72,7 @@ class Promise:
             _unresolved.discard(self)
 
 
-def take_turn(group: Group, name: str) -> None:
+def take_turn(group: Membership, name: str) -> None:
     """Comes before each collective, and puts it in an order that is the same on every rank."""
     if (running := _this_thread.promise) is None:
         if (last := group.last_promise) is not None:
@@ -87,7 +87,7 @@ def take_turn(group: Group, name: str) -> None:
         )
 
 
-def future_of(call: Call) -> Any:
+def future_of(call: Translation) -> Any:
     """Return a future of the call's outputs."""
     is_in_callback = _this_thread.promise is not None
     if call.is_collective and not is_in_callback:
@@ -110,7 +110,7 @@ def future_of(call: Call) -> Any:
     return checked
 
 
-def complete_all(group: Group) -> None:
+def complete_all(group: Membership) -> None:
     """For a group that has been left."""
     for promise in list(_unresolved):
         if promise.group is group:

@@ -19,12 +19,12 @@ from .._errors import HcclError
 from .._words import name_ranks
 
 if TYPE_CHECKING:
-    from ._calls import Call
+    from ._calls import Translation
     from ._futures import Promise
     from ._transfers import Transfers
 
 
-class Group:
+class Membership:
     """Made from what torch gives a back end's creator. Raises DistBackendError."""
 
     def __init__(self, options: Any) -> None:
@@ -33,7 +33,7 @@ class Group:
         self.rank: int = options.group_rank
         self.size: int = options.group_size
         self.ranks: list[int] = list(options.global_ranks_in_group or range(self.size))
-        self.unfinished: deque[Call] = deque()
+        self.unfinished: deque[Translation] = deque()
         """The collectives whose epilogues have yet to run, the oldest first."""
         self.epilogue_lock = threading.RLock()
         self.last_promise: Promise | None = None

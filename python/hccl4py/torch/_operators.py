@@ -17,9 +17,9 @@ from torch.profiler import record_function
 
 from .._errors import HcclError
 from . import _collectives, _transfers
-from ._calls import Call, finish_epilogues
+from ._calls import Translation, finish_epilogues
 from ._futures import complete_all, take_turn
-from ._group import Group
+from ._group import Membership
 from ._transfers import Transfers, deferred
 from ._work import FINISHED, Work
 
@@ -46,7 +46,7 @@ def _collective(operator: Callable[..., None], name: str, options_type: type) ->
         if deferred:
             _transfers.start_deferred()
         take_turn(group, name)
-        call = Call(group, name, arguments[-1].asyncOp)
+        call = Translation(group, name, arguments[-1].asyncOp)
         try:
             operator(call, *arguments)
         except HcclError as error:
@@ -100,7 +100,7 @@ def _started(batch: Transfers) -> Work:
 class Operators:
     """The part of a Backend or a ProcessGroup that is the same in both."""
 
-    _group: Group
+    _group: Membership
     _is_told_of_batches = True
 
     allreduce = _collective(_collectives.allreduce, "all_reduce", c10d.AllreduceOptions)

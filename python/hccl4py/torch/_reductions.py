@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed import ReduceOp
 
 from .._core import as_part
-from ._calls import Call
+from ._calls import Translation
 
 _Name = Literal["sum", "prod", "max", "min", "avg"]
 # By value, since hashing the enumeration takes a microsecond.
@@ -31,7 +31,7 @@ _FETCHES = {"all_reduce": "all_gather", "reduce": "gather", "reduce_scatter": "a
 _WIDENED_ON_CHIPS = (torch.bool, torch.uint8)
 
 
-def direct_name(call: Call, op: Any, dtype: torch.dtype) -> _Name | None:
+def direct_name(call: Translation, op: Any, dtype: torch.dtype) -> _Name | None:
     """Return Communicator's name for the reduction, if that does all of it."""
     name = _NAMES.get(op.op.value)
     if dtype.is_floating_point or dtype.is_complex:
@@ -41,7 +41,7 @@ def direct_name(call: Call, op: Any, dtype: torch.dtype) -> _Name | None:
     return "max" if name == "sum" and dtype is torch.bool else name
 
 
-def reduce(call: Call, method: str, x: Tensor, out: Tensor, op: Any, **root: int) -> None:
+def reduce(call: Translation, method: str, x: Tensor, out: Tensor, op: Any, **root: int) -> None:
     """Run all_reduce, reduce or reduce_scatter. `out` may be `x`."""
     operator = getattr(call.comm, method)
     if name := direct_name(call, op, x.dtype):
@@ -66,7 +66,7 @@ def reduce(call: Call, method: str, x: Tensor, out: Tensor, op: Any, **root: int
 
 
 def _reduce_bits(
-    call: Call, method: str, x: Tensor, count: int, kind: Any, root: dict[str, int]
+    call: Translation, method: str, x: Tensor, count: int, kind: Any, root: dict[str, int]
 ) -> Callable[[], Tensor]:
     """HCCL has no such reductions, so every rank's part is fetched and combined here."""
     if call.group.chip != "":
@@ -81,7 +81,7 @@ def _reduce_bits(
 
 
 def _reduce_integers(
-    call: Call, method: str, x: Tensor, count: int, kind: Any, root: dict[str, int]
+    call: Translation, method: str, x: Tensor, count: int, kind: Any, root: dict[str, int]
 ) -> Callable[[], Tensor]:
     """An average, which truncates; or a type that a chip reduces only as int32."""
     chip, is_average = call.group.chip, kind == ReduceOp.AVG

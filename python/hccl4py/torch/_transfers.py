@@ -8,16 +8,16 @@ import threading
 from torch import Tensor
 
 from .._errors import HcclError
-from ._calls import Call
-from ._group import Group
+from ._calls import Translation
+from ._group import Membership
 
 
-class Transfers(Call):
+class Transfers(Translation):
     """Sends and receives that are queued together."""
 
     __slots__ = ("_recvs", "_sends")
 
-    def __init__(self, group: Group, name: str) -> None:
+    def __init__(self, group: Membership, name: str) -> None:
         super().__init__(group, name, True)
         self.is_collective = False
         self._sends: list[tuple[Tensor, int, int]] = []
@@ -28,7 +28,7 @@ class Transfers(Call):
         (self._sends if is_send else self._recvs).append((self.take(tensor), peer, tag))
         self.outputs.append(tensor)
 
-    def follow(self, collective: Call) -> None:
+    def follow(self, collective: Translation) -> None:
         """Have the batch end only once a collective that was made within it has."""
         self._works += collective._works
         self.is_collective = True
@@ -61,11 +61,11 @@ class Transfers(Call):
 
 # torch 2.13 does not say where a batch ends. So transfers that could not run one by one (on a chip,
 # or to this rank itself) are deferred until the program next waits, or makes a collective.
-deferred: dict[Group, Transfers] = {}
+deferred: dict[Membership, Transfers] = {}
 _lock = threading.RLock()
 
 
-def defer(group: Group, tensor: Tensor, peer: int, tag: int, is_send: bool) -> Transfers:
+def defer(group: Membership, tensor: Tensor, peer: int, tag: int, is_send: bool) -> Transfers:
     """Add a transfer to the group's next batch, and return that."""
     with _lock:
         batch = deferred.setdefault(group, Transfers(group, "batch_isend_irecv"))

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ._calls import Call
+from ._calls import Translation
 from ._futures import future_of
 
 
 class Work(dist.Work):
     """An asynchronous call."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Translation) -> None:
         super().__init__()
         self._call = call
         self._future: Any = None

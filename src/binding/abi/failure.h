@@ -46,20 +46,20 @@ std::optional<std::string> name_of(HcclComm comm);
                                         HcclComm comm);
 
 // `comm`, if given, must be alive: it is asked for the rank.
-template <class Signature, class Code>
-void check(const Function<Signature>& function, Code code, HcclComm comm = nullptr) {
+template <class Prototype, class Code>
+void check(const Function<Prototype>& function, Code code, HcclComm comm = nullptr) {
   if (code != 0) [[unlikely]]
     throw_code(function.name, function.exists(), code, comm);
 }
 
-template <class Signature, class... Arguments>
-void call(const Function<Signature>& function, Arguments... arguments) {
+template <class Prototype, class... Arguments>
+void call(const Function<Prototype>& function, Arguments... arguments) {
   check(function, function(arguments...));
 }
 
 // For an operator, whose last two parameters are the communicator and the stream.
-template <class Signature, class... Arguments>
-void launch(const Function<Signature>& function, HcclComm comm, aclrtStream stream,
+template <class Prototype, class... Arguments>
+void launch(const Function<Prototype>& function, HcclComm comm, aclrtStream stream,
             Arguments... arguments) {
   if (the_library.needs_device_memory) {
     follow_device();
@@ -69,8 +69,8 @@ void launch(const Function<Signature>& function, HcclComm comm, aclrtStream stre
   check(function, function(arguments..., comm, stream), comm);
 }
 
-template <class Signature>
-void require(const Function<Signature>& function) {
+template <class Prototype>
+void require(const Function<Prototype>& function) {
   if (!function.exists()) throw_code(function.name, false, HCCL_E_NOT_SUPPORT, nullptr);
 }
 

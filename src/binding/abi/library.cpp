@@ -11,11 +11,11 @@
 namespace hccl4py {
 namespace {
 
-template <class Signature>
-bool resolve(Function<Signature>& function, const std::vector<uintptr_t>& handles) {
+template <class Prototype>
+bool resolve(Function<Prototype>& function, const std::vector<uintptr_t>& handles) {
   for (const uintptr_t handle : handles) {
     if (void* const symbol = dlsym(reinterpret_cast<void*>(handle), function.name)) {
-      function.pointer = reinterpret_cast<Signature*>(symbol);
+      function.pointer = reinterpret_cast<Prototype*>(symbol);
       return true;
     }
   }

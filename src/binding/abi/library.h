@@ -13,7 +13,7 @@
 
 namespace hccl4py {
 
-template <class Signature>
+template <class Prototype>
 struct Function;
 
 // A missing function is a stand-in that fails, so calling one needs no check beforehand.

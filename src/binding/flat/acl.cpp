@@ -9,8 +9,8 @@ namespace {
 
 using Object = nb::handle;
 
-template <class Signature, class... Arguments>
-void call_without_gil(const Function<Signature>& function, Arguments... arguments) {
+template <class Prototype, class... Arguments>
+void call_without_gil(const Function<Prototype>& function, Arguments... arguments) {
   const WithoutGil released;
   call(function, arguments...);
 }

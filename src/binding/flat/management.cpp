@@ -13,8 +13,8 @@ namespace {
 using Object = nb::handle;
 
 // For a call whose first argument is a communicator.
-template <class Signature, class... Arguments>
-nb::object call_on(const Function<Signature>& function, Object comm, Arguments... arguments) {
+template <class Prototype, class... Arguments>
+nb::object call_on(const Function<Prototype>& function, Object comm, Arguments... arguments) {
   HcclComm pointer = to_comm(comm, function.name);
   {
     const WithoutGil released;

@@ -10,10 +10,10 @@ namespace {
 using Object = nb::handle;
 
 // One call of an operator. The communicator and the stream are converted first.
-template <class Signature>
+template <class Prototype>
 class OperatorCall {
  public:
-  OperatorCall(const Function<Signature>& function, Object comm, Object stream)
+  OperatorCall(const Function<Prototype>& function, Object comm, Object stream)
       : function_(function),
         comm_(to_comm(comm, function.name)),
         stream_(to_address(stream, "stream")) {
@@ -43,7 +43,7 @@ class OperatorCall {
   }
 
  private:
-  const Function<Signature>& function_;
+  const Function<Prototype>& function_;
   HcclComm comm_;
   aclrtStream stream_;
   uint32_t ranks_ = 0;
@@ -52,8 +52,8 @@ class OperatorCall {
 // Counts or displacements: read and checked, unless they are an address already.
 class CountsArgument {
  public:
-  template <class Signature>
-  CountsArgument(OperatorCall<Signature>& call, Object object, const char* name,
+  template <class Prototype>
+  CountsArgument(OperatorCall<Prototype>& call, Object object, const char* name,
                  Counts::Shape shape = Counts::Shape::kList) {
     if (is_address(object)) {
       pointer_ = to_address(object, name);
@@ -220,9 +220,9 @@ void bind_item(nb::module_& module) {
   type.def(
           "__init__",
           [](HcclSendRecvItem* self, const nb::args& positional, const nb::kwargs& keywords) {
-            static const auto& signature = *new Signature(
+            static const auto& parameter_list = *new ParameterList(
                 "HcclSendRecvItem", "send_recv_type, buf, count, data_type, remote_rank");
-            const std::vector<Object> given = match(signature, positional, keywords);
+            const std::vector<Object> given = match(parameter_list, positional, keywords);
             *self = {
                 static_cast<HcclSendRecvType>(to_unsigned<uint32_t>(given[0], "send_recv_type")),
                 to_address(given[1], "buf"), to_count(given[2], "count"),

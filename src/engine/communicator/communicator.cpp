@@ -183,7 +183,7 @@ void Communicator::close() {
     abandoned.swap(abandoned_);
     std::swap(ancestry, ancestry_);
   }
-  rehearsal::Launch::note_destroyed(number());
+  rehearsal::QueuedCall::note_destroyed(number());
   if (connector) abandoned->keep(std::move(connector));
   ProgressThread::instance().nudge(false);
 }

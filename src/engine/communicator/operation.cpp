@@ -28,7 +28,7 @@ Progress Operation::guarded(const Action& action) {
 }
 
 void Operation::rehearse(std::span<const Use> uses) {
-  rehearsed_ = rehearsal::Launch::make(
+  rehearsed_ = rehearsal::QueuedCall::make(
       communicator_->identity().device, communicator_->number(),
       !communicator_->has_launched_.exchange(true, std::memory_order_relaxed), uses);
 }

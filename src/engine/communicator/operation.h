@@ -52,7 +52,7 @@ class Operation : public Task {
   void publish_progress(Mesh& mesh) const;
   void stop_reporting(Mesh* mesh);
 
-  std::shared_ptr<rehearsal::Launch> rehearsed_;
+  std::shared_ptr<rehearsal::QueuedCall> rehearsed_;
   std::unique_ptr<TracedCall> traced_;
   Rank last_awaited_ = kNoRank;
   bool has_begun_ = false;

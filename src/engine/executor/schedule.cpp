@@ -32,7 +32,7 @@ bool overlaps_oddly(const Collective& call, Rank self) {
 
 Schedule::Schedule(Mesh& mesh)
     : mesh_(mesh),
-      sender_(mesh.sender(Lane::kCollective)),
+      sender_(mesh.sender(LinkKind::kCollective)),
       self_(mesh.topology().rank()),
       plan_(mesh.topology()),
       inputs_(mesh.topology().size()) {}

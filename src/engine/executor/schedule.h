@@ -39,7 +39,7 @@ class Schedule {
   void reduce(const Step& step, size_t bytes, std::byte* output, const Reservation& outgoing);
   void copy_out(std::byte* output, const std::byte* data, size_t bytes, Rank source);
   bool settle();
-  Link& link(Rank peer) { return mesh_.link(peer, Lane::kCollective); }
+  Link& link(Rank peer) { return mesh_.link(peer, LinkKind::kCollective); }
 
   Mesh& mesh_;
   Sender& sender_;

@@ -59,7 +59,7 @@ class Transfers::Pass {
       if (!send_chunk(item)) return false;
       item.is_started = true;
     }
-    Link& ready = mesh_.link(transfer.peer(), Lane::kRecvReady);
+    Link& ready = mesh_.link(transfer.peer(), LinkKind::kRecvReady);
     if (!item.is_matched) {
       const Message* const message = ready.peek();
       if (message == nullptr) return false;
@@ -70,7 +70,7 @@ class Transfers::Pass {
     while (item.done_bytes < transfer.bytes) {
       if (!send_chunk(item)) return false;
     }
-    return mesh_.link(transfer.peer(), Lane::kSendData).is_settled();
+    return mesh_.link(transfer.peer(), LinkKind::kSendData).is_settled();
   }
 
   bool send_chunk(Item& item) {
@@ -78,7 +78,7 @@ class Transfers::Pass {
     const std::byte* const from = transfer.send + item.done_bytes;
     const size_t bytes = next_bytes(item);
     if (!affords(bytes)) return false;
-    Sender& sender = mesh_.sender(Lane::kSendData);
+    Sender& sender = mesh_.sender(LinkKind::kSendData);
     const auto outgoing = sender.reserve(mesh_.topology().only(transfer.peer()), from, bytes,
                                          selection::zero_copy(transfer.bytes), item.awaited);
     if (!outgoing) return false;
@@ -90,13 +90,13 @@ class Transfers::Pass {
 
   bool receive(Item& item) {
     const Transfer& transfer = item.transfer;
-    Link& ready = mesh_.link(transfer.peer(), Lane::kRecvReady);
+    Link& ready = mesh_.link(transfer.peer(), LinkKind::kRecvReady);
     if (!item.is_started) {
       if (!ready.has_room()) return false;
       ready.send(transfer.signature.header(), {});
       item.is_started = moved_ = true;
     }
-    Link& data = mesh_.link(transfer.peer(), Lane::kSendData);
+    Link& data = mesh_.link(transfer.peer(), LinkKind::kSendData);
     while (!item.is_matched || item.done_bytes < transfer.bytes) {
       const Message* const message = data.peek();
       if (message == nullptr) return false;

@@ -10,7 +10,7 @@ namespace {
 
 struct Devices {
   std::mutex mutex;
-  std::map<int32_t, std::weak_ptr<Launch>> last_first_call;
+  std::map<int32_t, std::weak_ptr<QueuedCall>> last_first_call;
   std::multimap<int32_t, Digest> inits;
 };
 
@@ -18,25 +18,25 @@ thread_local std::optional<int32_t> cached_device;
 
 }  // namespace
 
-std::shared_ptr<Launch> Launch::make(int32_t device, uint64_t communicator, bool is_first,
-                                     std::span<const Use> uses) {
-  auto launch = std::make_shared<Launch>();
+std::shared_ptr<QueuedCall> QueuedCall::make(int32_t device, uint64_t communicator, bool is_first,
+                                             std::span<const Use> uses) {
+  auto launch = std::make_shared<QueuedCall>();
   launch->communicator_ = communicator;
   launch->uses_.assign(uses.begin(), uses.end());
   const std::lock_guard lock(per_process<Devices>().mutex);
-  std::weak_ptr<Launch>& last = per_process<Devices>().last_first_call[device];
+  std::weak_ptr<QueuedCall>& last = per_process<Devices>().last_first_call[device];
   if (const auto earlier = last.lock(); earlier && earlier->communicator_ != communicator)
     launch->first_call_ = earlier;
   if (is_first) last = launch;
   return launch;
 }
 
-void Launch::note_abort() const {
+void QueuedCall::note_abort() const {
   if (rehearsed_chip() != Chip::kA2)
     Hazards::instance().record(uses_, communicator_, Hazards::kUntilDestroyed);
 }
 
-void Launch::note_destroyed(uint64_t communicator) {
+void QueuedCall::note_destroyed(uint64_t communicator) {
   if (rehearsing()) Hazards::instance().learn({{communicator, Hazards::kUntilDestroyed}});
 }
 

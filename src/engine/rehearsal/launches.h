@@ -11,10 +11,10 @@
 namespace hccl4py::engine::rehearsal {
 
 // What rehearsal keeps of a queued call. `communicator` is any number that only that one has.
-class Launch {
+class QueuedCall {
  public:
-  static std::shared_ptr<Launch> make(int32_t device, uint64_t communicator, bool is_first,
-                                      std::span<const Use> uses);
+  static std::shared_ptr<QueuedCall> make(int32_t device, uint64_t communicator, bool is_first,
+                                          std::span<const Use> uses);
 
   // A communicator's first call blocks its thread while the links are made. So nothing that comes
   // after it on the device can start before it has ended.
@@ -28,7 +28,7 @@ class Launch {
  private:
   uint64_t communicator_ = 0;
   std::vector<Use> uses_;
-  std::weak_ptr<Launch> first_call_;
+  std::weak_ptr<QueuedCall> first_call_;
 };
 
 // While it lives, another init on the device is refused. `rendezvous` tells them apart.

@@ -13,9 +13,9 @@ namespace hccl4py::engine {
 using Rank = uint32_t;
 inline constexpr Rank kNoRank = UINT32_MAX;
 
-// Each pair of ranks has one link per lane, so the kinds of traffic never block one another.
-enum class Lane : uint8_t { kCollective, kSendData, kRecvReady };
-inline constexpr size_t kLanes = 3;
+// Each pair of ranks has one link of each kind, so the kinds of traffic never block one another.
+enum class LinkKind : uint8_t { kCollective, kSendData, kRecvReady };
+inline constexpr size_t kLinkKinds = 3;
 
 // Travels with every message. Transports do not look inside.
 using Header = std::array<uint64_t, 3>;

@@ -7,7 +7,8 @@
 
 namespace hccl4py::engine {
 
-// One lane's links, by rank. Each is made when it is first needed: in a large job most never are.
+// The links of one kind, by rank. Each is made when it is first needed: in a large job most never
+// are.
 class Links {
  public:
   Links(Rank size, std::function<Link&(Rank)> make) : links_(size), make_(std::move(make)) {}

@@ -7,19 +7,19 @@ Mesh::Mesh(std::shared_ptr<const Topology> topology, const std::shared_ptr<const
     : topology_(std::move(topology)),
       local_(segment, *topology_, probes),
       remote_(std::move(remote)),
-      links_{make_links(Lane::kCollective), make_links(Lane::kSendData),
-             make_links(Lane::kRecvReady)},
-      collective_sender_(make_sender(segment, Lane::kCollective)),
-      transfer_sender_(make_sender(segment, Lane::kSendData)) {}
+      links_{make_links(LinkKind::kCollective), make_links(LinkKind::kSendData),
+             make_links(LinkKind::kRecvReady)},
+      collective_sender_(make_sender(segment, LinkKind::kCollective)),
+      transfer_sender_(make_sender(segment, LinkKind::kSendData)) {}
 
-Links Mesh::make_links(Lane lane) {
+Links Mesh::make_links(LinkKind kind) {
   return {topology_->size(),
-          [this, lane](Rank peer) -> Link& { return route(peer).link(peer, lane); }};
+          [this, kind](Rank peer) -> Link& { return route(peer).link(peer, kind); }};
 }
 
-Sender Mesh::make_sender(const std::shared_ptr<const Segment>& segment, Lane lane) {
-  return {links_[static_cast<size_t>(lane)],
-          {segment->staging_ring(topology_->local_rank_of(topology_->rank()), lane),
+Sender Mesh::make_sender(const std::shared_ptr<const Segment>& segment, LinkKind kind) {
+  return {links_[static_cast<size_t>(kind)],
+          {segment->staging_ring(topology_->local_rank_of(topology_->rank()), kind),
            [segment](std::span<std::byte> part) { segment->back(part); }}};
 }
 

@@ -21,9 +21,9 @@ class Mesh {
   // Null when all ranks are on this machine.
   NetworkTransport* remote() { return remote_.get(); }
   bool reads_all_peers() const { return local_.reads_all_peers(); }
-  Link& link(Rank peer, Lane lane) { return links_[static_cast<size_t>(lane)][peer]; }
-  Sender& sender(Lane lane) {
-    return lane == Lane::kCollective ? collective_sender_ : transfer_sender_;
+  Link& link(Rank peer, LinkKind kind) { return links_[static_cast<size_t>(kind)][peer]; }
+  Sender& sender(LinkKind kind) {
+    return kind == LinkKind::kCollective ? collective_sender_ : transfer_sender_;
   }
 
   void wake_waiters() { local_.wake_waiters(); }
@@ -66,8 +66,8 @@ class Mesh {
       action(*remote_);
   }
 
-  Links make_links(Lane lane);
-  Sender make_sender(const std::shared_ptr<const Segment>& segment, Lane lane);
+  Links make_links(LinkKind kind);
+  Sender make_sender(const std::shared_ptr<const Segment>& segment, LinkKind kind);
   Transport& route(Rank peer) {
     return topology_->is_local(peer) ? static_cast<Transport&>(local_) : *remote_;
   }
@@ -75,7 +75,7 @@ class Mesh {
   std::shared_ptr<const Topology> topology_;
   SharedMemoryTransport local_;
   std::unique_ptr<NetworkTransport> remote_;
-  std::array<Links, kLanes> links_;
+  std::array<Links, kLinkKinds> links_;
   Sender collective_sender_;
   Sender transfer_sender_;
 };

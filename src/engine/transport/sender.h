@@ -25,7 +25,7 @@ struct Reservation {
   std::byte* buffer = nullptr;  // For the caller to fill; null if the data is sent as it lies.
 };
 
-// One rank's sending side of a lane.
+// One rank's sending side of the links of one kind.
 class Sender {
  public:
   Sender(Links& links, StagingRing ring) : links_(links), ring_(std::move(ring)) {}

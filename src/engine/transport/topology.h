@@ -86,9 +86,9 @@ class Topology {
   // The smallest among the ranks.
   const CacheSizes& caches() const { return caches_; }
 
-  size_t ring_bytes(Lane lane) const {
+  size_t ring_bytes(LinkKind kind) const {
     if (size_ == 1) return 0;
-    return lane == Lane::kCollective ? collective_ring_bytes_ : transfer_ring_bytes_;
+    return kind == LinkKind::kCollective ? collective_ring_bytes_ : transfer_ring_bytes_;
   }
   // Messages per queue between the ranks of this machine; a power of two.
   size_t queue_depth() const;

@@ -30,7 +30,7 @@ class Transport {
   virtual ~Transport() = default;
 
   // Made on the first call. It lasts as long as the transport.
-  virtual Link& link(Rank peer, Lane lane) = 0;
+  virtual Link& link(Rank peer, LinkKind kind) = 0;
 
   // A pass over the links begins with poll and ends with flush, which wakes sleeping peers.
   virtual void poll() = 0;

@@ -106,7 +106,7 @@ void Network::send(const std::shared_ptr<Channel>& channel, Node to, Packet pack
     payload = sending->copy;
   }
   Remote& remote = channel->remotes[to];
-  if (packet.kind == Packet::kMessage) remote.lanes[packet.lane].in_flight.push_back(true);
+  if (packet.kind == Packet::kMessage) remote.links[packet.link_kind].in_flight.push_back(true);
   if (packet.kind == Packet::kAck) ++remote.unsent_acks;
   ++remote.unsent;
   ++unsent_;
@@ -160,10 +160,10 @@ void Network::on_sent(void* cookie) noexcept {
   --unsent_;
   if (sending->copy.size() > kInlineBytes) recycle(std::move(sending->copy));
   if (sending->packet.kind != Packet::kMessage) return;
-  Remote::LaneState& lane = remote.lanes[sending->packet.lane];
-  lane.in_flight[sending->packet.number - lane.released - 1] = false;
-  for (; !lane.in_flight.empty() && !lane.in_flight.front(); ++lane.released)
-    lane.in_flight.pop_front();
+  Remote::LinkState& link = remote.links[sending->packet.link_kind];
+  link.in_flight[sending->packet.number - link.released - 1] = false;
+  for (; !link.in_flight.empty() && !link.in_flight.front(); ++link.released)
+    link.in_flight.pop_front();
 }
 
 void Network::on_message(std::span<const std::byte> prefix,
@@ -184,15 +184,16 @@ void Network::on_message(std::span<const std::byte> prefix,
 }
 
 void Network::deliver(Channel& channel, const Packet& packet, std::span<const std::byte> payload) {
-  if (packet.lane >= kLanes || payload.size() > kLargestMessageBytes) fail_corrupt(packet.from);
+  if (packet.link_kind >= kLinkKinds || payload.size() > kLargestMessageBytes)
+    fail_corrupt(packet.from);
   Remote& remote = channel.remotes[packet.from];
-  Remote::LaneState& lane = remote.lanes[packet.lane];
-  if (packet.consumed > lane.released + lane.in_flight.size()) fail_corrupt(packet.from);
-  lane.acknowledged = std::max(lane.acknowledged, packet.consumed);
+  Remote::LinkState& link = remote.links[packet.link_kind];
+  if (packet.consumed > link.released + link.in_flight.size()) fail_corrupt(packet.from);
+  link.acknowledged = std::max(link.acknowledged, packet.consumed);
   switch (packet.kind) {
     case Packet::kMessage: {
-      if (packet.number - lane.consumed - 1 >= kWindow) fail_corrupt(packet.from);
-      Remote::Slot& slot = lane.inbox[packet.number % kWindow];
+      if (packet.number - link.consumed - 1 >= kWindow) fail_corrupt(packet.from);
+      Remote::Slot& slot = link.inbox[packet.number % kWindow];
       if (slot.number == packet.number) fail_corrupt(packet.from);
       slot.payload = spare_payload();
       slot.payload.assign(payload.begin(), payload.end());

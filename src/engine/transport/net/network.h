@@ -24,7 +24,7 @@ namespace hccl4py::engine {
 // A node is a rank of the communicator that made the network.
 using Node = uint32_t;
 
-// Unacknowledged messages per lane and peer, which bounds what a slow receiver must hold.
+// Unacknowledged messages on each link, which bounds what a slow receiver must hold.
 inline constexpr size_t kWindow = 16;
 inline constexpr size_t kLargestMessageBytes = size_t{128} * 1024;
 
@@ -34,13 +34,13 @@ struct Packet {
   uint64_t key;  // From the root info's token; a message without it is dropped.
   uint64_t channel;
   Header header;
-  // kMessage: its place in the lane. kStatus: the awaited rank. kFailure: the code.
+  // kMessage: its place on the link. kStatus: the awaited rank. kFailure: the code.
   uint64_t number;
-  // How many of the receiver's messages in this lane the sender has finished with.
+  // How many of the receiver's messages on this link the sender has finished with.
   uint64_t consumed;
   Node from;
   Kind kind;
-  uint8_t lane;
+  uint8_t link_kind;
   uint8_t wants_ack;
   uint8_t is_blocked;  // Of kStatus, as is `culprit`.
   uint32_t collectives;
@@ -55,7 +55,7 @@ struct Remote {
     bool wants_ack = false;
     std::vector<std::byte> payload;
   };
-  struct LaneState {
+  struct LinkState {
     std::array<Slot, kWindow> inbox;
     uint64_t consumed = 0;
     uint64_t acknowledged = 0;
@@ -63,13 +63,13 @@ struct Remote {
     std::deque<bool> in_flight;  // For the messages after `released`.
   };
 
-  std::array<LaneState, kLanes> lanes;
+  std::array<LinkState, kLinkKinds> links;
   size_t unsent = 0;
   size_t unsent_acks = 0;
   Status status;
   bool has_left = false;
   bool has_said_hello = false;
-  // Outside the lanes, each node has one note, which its next replaces, and may ask for the
+  // Beside the links, each node has one note, which its next replaces, and may ask for the
   // other's.
   std::string note;
   Instant note_came_at;

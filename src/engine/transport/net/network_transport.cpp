@@ -25,13 +25,13 @@ Packet make_packet(Packet::Kind kind, const Header& header = {}, uint64_t number
 // UCX cannot withdraw one send, so it never gets to read a program's buffer: nothing is zero-copy.
 class NetworkTransport::Queue final : public Link {
  public:
-  Queue(NetworkTransport& transport, Node node, Lane lane)
+  Queue(NetworkTransport& transport, Node node, LinkKind kind)
       : transport_(transport),
         network_(*transport.network_),
         node_(node),
-        lane_(static_cast<uint8_t>(lane)),
+        kind_(static_cast<uint8_t>(kind)),
         remote_(transport.channel_->remotes[node]),
-        state_(remote_.lanes[lane_]) {}
+        state_(remote_.links[kind_]) {}
 
   bool has_room() override {
     const std::lock_guard lock(network_.mutex());
@@ -115,7 +115,7 @@ class NetworkTransport::Queue final : public Link {
 
   void transmit(Packet packet, const Payload& payload) {
     packet.channel = transport_.channel_id_;
-    packet.lane = lane_;
+    packet.link_kind = kind_;
     packet.collectives = transport_.published_.collectives;
     packet.consumed = reported_ = state_.consumed;
     network_.send(transport_.channel_, node_, packet, {payload.data, payload.bytes},
@@ -127,9 +127,9 @@ class NetworkTransport::Queue final : public Link {
   NetworkTransport& transport_;
   Network& network_;
   const Node node_;
-  const uint8_t lane_;
+  const uint8_t kind_;
   Remote& remote_;
-  Remote::LaneState& state_;
+  Remote::LinkState& state_;
   uint64_t reported_ = 0;
   bool owes_ack_ = false;
   uint64_t last_to_confirm_ = 0;
@@ -146,7 +146,7 @@ NetworkTransport::NetworkTransport(std::shared_ptr<Network> network, uint64_t ch
       nodes_(nodes.begin(), nodes.end()),
       topology_(topology),
       staging_(std::move(staging)),
-      queues_(topology.size() * kLanes) {
+      queues_(topology.size() * kLinkKinds) {
   const std::lock_guard lock(network_->mutex());
   channel_ = network_->channel(channel);
   for (const Rank peer : topology.others()) {
@@ -193,7 +193,7 @@ std::vector<Rank> NetworkTransport::eager_peers() const {
 }
 
 void NetworkTransport::connect_eagerly() {
-  for (const Rank peer : eager_peers()) link(peer, Lane::kCollective);
+  for (const Rank peer : eager_peers()) link(peer, LinkKind::kCollective);
 }
 
 std::vector<Rank> NetworkTransport::unreached() {
@@ -219,17 +219,17 @@ std::optional<Error> NetworkTransport::refusal() {
   return std::nullopt;
 }
 
-Link& NetworkTransport::link(Rank peer, Lane lane) {
-  const auto queues = std::span(queues_).subspan(peer * kLanes, kLanes);
+Link& NetworkTransport::link(Rank peer, LinkKind kind) {
+  const auto queues = std::span(queues_).subspan(peer * kLinkKinds, kLinkKinds);
   if (!queues.front()) {
     const std::lock_guard lock(network_->mutex());
-    for (size_t each = 0; each < kLanes; ++each)
-      queues[each] = std::make_unique<Queue>(*this, nodes_[peer], static_cast<Lane>(each));
+    for (size_t each = 0; each < kLinkKinds; ++each)
+      queues[each] = std::make_unique<Queue>(*this, nodes_[peer], static_cast<LinkKind>(each));
     Packet hello = make_packet(Packet::kHello);
     hello.channel = channel_id_;
     network_->send(channel_, nodes_[peer], hello, {});
   }
-  return *queues[static_cast<size_t>(lane)];
+  return *queues[static_cast<size_t>(kind)];
 }
 
 std::string NetworkTransport::ask(Rank peer, Instant since) {

@@ -29,7 +29,7 @@ class NetworkTransport final : public Transport {
   // To all who have asked.
   void answer(std::string_view bytes);
 
-  Link& link(Rank peer, Lane lane) override;
+  Link& link(Rank peer, LinkKind kind) override;
   void poll() override;
   void flush() override {}
   void before_sleep(Sleep& sleep) override;
@@ -53,7 +53,7 @@ class NetworkTransport final : public Transport {
   std::vector<Node> nodes_;
   const Topology& topology_;
   std::shared_ptr<const void> staging_;
-  std::vector<std::unique_ptr<Queue>> queues_;  // By rank, then lane.
+  std::vector<std::unique_ptr<Queue>> queues_;  // By rank, then kind.
   std::vector<Queue*> owing_;                   // Those whose peer waits for an acknowledgement.
   Status published_;
   bool has_announced_ = false;

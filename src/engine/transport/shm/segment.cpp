@@ -54,8 +54,10 @@ Segment::Segment(Descriptor file, const Topology& topology)
       queue_depth_(topology.queue_depth()),
       queue_bytes_(sizeof(Receipt) + queue_depth_ * sizeof(Cell)),
       header_bytes_(page_bytes()),
-      rings_offset_(round_up(sizeof(Record) + kLanes * local_size_ * queue_bytes_, page_bytes())),
-      ring_bytes_{topology.ring_bytes(Lane::kCollective), topology.ring_bytes(Lane::kSendData)},
+      rings_offset_(
+          round_up(sizeof(Record) + kLinkKinds * local_size_ * queue_bytes_, page_bytes())),
+      ring_bytes_{topology.ring_bytes(LinkKind::kCollective),
+                  topology.ring_bytes(LinkKind::kSendData)},
       ping_pong_bytes_(topology.ping_pong_bytes()),
       area_bytes_(round_up(rings_offset_ + ring_bytes_[0] + ring_bytes_[1] +
                                (local_size_ - 1) * kPingPongBuffers * ping_pong_bytes_,
@@ -74,23 +76,24 @@ void Segment::back(std::span<std::byte> part) const {
     reserve_pages(shared_->file, static_cast<uint64_t>(part.data() - base_), part.size());
 }
 
-std::span<std::byte> Segment::queue(size_t local_rank, size_t peer_local_rank, Lane lane) const {
+std::span<std::byte> Segment::queue(size_t local_rank, size_t peer_local_rank,
+                                    LinkKind kind) const {
   return {area(local_rank) + sizeof(Record) +
-              (static_cast<size_t>(lane) * local_size_ + peer_local_rank) * queue_bytes_,
+              (static_cast<size_t>(kind) * local_size_ + peer_local_rank) * queue_bytes_,
           queue_bytes_};
 }
 
-Receipt& Segment::receipt(size_t local_rank, size_t peer_local_rank, Lane lane) const {
-  return *reinterpret_cast<Receipt*>(queue(local_rank, peer_local_rank, lane).data());
+Receipt& Segment::receipt(size_t local_rank, size_t peer_local_rank, LinkKind kind) const {
+  return *reinterpret_cast<Receipt*>(queue(local_rank, peer_local_rank, kind).data());
 }
 
-Cell* Segment::cells(size_t local_rank, size_t peer_local_rank, Lane lane) const {
-  return reinterpret_cast<Cell*>(queue(local_rank, peer_local_rank, lane).data() + sizeof(Receipt));
+Cell* Segment::cells(size_t local_rank, size_t peer_local_rank, LinkKind kind) const {
+  return reinterpret_cast<Cell*>(queue(local_rank, peer_local_rank, kind).data() + sizeof(Receipt));
 }
 
-std::span<std::byte> Segment::staging_ring(size_t local_rank, Lane lane) const {
+std::span<std::byte> Segment::staging_ring(size_t local_rank, LinkKind kind) const {
   std::byte* const first = area(local_rank) + rings_offset_;
-  if (lane == Lane::kCollective) return {first, ring_bytes_[0]};
+  if (kind == LinkKind::kCollective) return {first, ring_bytes_[0]};
   return {first + ring_bytes_[0], ring_bytes_[1]};
 }
 

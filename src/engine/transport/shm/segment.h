@@ -1,6 +1,6 @@
 // The memory that the ranks of one machine share. After a header, each local rank has an area:
 //
-//   record | a queue for each lane and peer | staging ring for collectives | staging ring for sends
+//   record | a queue for each link | staging ring for collectives | staging ring for sends
 //          | ping-pong buffers for each peer
 //
 // Only the local rank writes to its area, except that a ping-pong buffer is written by whoever
@@ -85,14 +85,14 @@ class Segment {
 
   // Comes before the first use of any other part, so that a lack of memory is not a bus error.
   void back(std::span<std::byte> part) const;
-  std::span<std::byte> queue(size_t local_rank, size_t peer_local_rank, Lane lane) const;
+  std::span<std::byte> queue(size_t local_rank, size_t peer_local_rank, LinkKind kind) const;
 
   SegmentHeader& header() const { return *reinterpret_cast<SegmentHeader*>(base_); }
   Record& record(size_t local_rank) const { return *reinterpret_cast<Record*>(area(local_rank)); }
   // In the area of `local_rank`, concerning `peer_local_rank`.
-  Receipt& receipt(size_t local_rank, size_t peer_local_rank, Lane lane) const;
-  Cell* cells(size_t local_rank, size_t peer_local_rank, Lane lane) const;
-  std::span<std::byte> staging_ring(size_t local_rank, Lane lane) const;
+  Receipt& receipt(size_t local_rank, size_t peer_local_rank, LinkKind kind) const;
+  Cell* cells(size_t local_rank, size_t peer_local_rank, LinkKind kind) const;
+  std::span<std::byte> staging_ring(size_t local_rank, LinkKind kind) const;
   // kPingPongBuffers of them, one after another.
   std::byte* ping_pong(size_t local_rank, size_t peer_local_rank) const;
   size_t queue_depth() const { return queue_depth_; }

@@ -27,28 +27,28 @@ struct SharedMemoryTransport::Peer {
   Record& record;
   PeerMemory memory;
   PingPong ping_pong;
-  std::array<std::unique_ptr<Queue>, kLanes> queues{};
+  std::array<std::unique_ptr<Queue>, kLinkKinds> queues{};
   uint32_t sleeps_woken = 0;
   bool is_touched = false;
 };
 
-// Both directions of one lane.
+// Both directions of one link.
 class SharedMemoryTransport::Queue final : public Link, CrossMemorySource {
  public:
-  Queue(SharedMemoryTransport& transport, Peer& peer, Lane lane)
+  Queue(SharedMemoryTransport& transport, Peer& peer, LinkKind kind)
       : transport_(transport),
         peer_(peer),
         depth_(transport.segment_->queue_depth()),
-        outgoing_(transport.segment_->cells(transport.local_rank_, peer.local_rank, lane)),
-        incoming_(transport.segment_->cells(peer.local_rank, transport.local_rank_, lane)),
-        own_receipt_(transport.segment_->receipt(transport.local_rank_, peer.local_rank, lane)),
-        peer_receipt_(transport.segment_->receipt(peer.local_rank, transport.local_rank_, lane)),
-        own_ring_(transport.segment_->staging_ring(transport.local_rank_, lane)),
-        peer_ring_(transport.segment_->staging_ring(peer.local_rank, lane)) {
+        outgoing_(transport.segment_->cells(transport.local_rank_, peer.local_rank, kind)),
+        incoming_(transport.segment_->cells(peer.local_rank, transport.local_rank_, kind)),
+        own_receipt_(transport.segment_->receipt(transport.local_rank_, peer.local_rank, kind)),
+        peer_receipt_(transport.segment_->receipt(peer.local_rank, transport.local_rank_, kind)),
+        own_ring_(transport.segment_->staging_ring(transport.local_rank_, kind)),
+        peer_ring_(transport.segment_->staging_ring(peer.local_rank, kind)) {
     transport.segment_->back(
-        transport.segment_->queue(transport.local_rank_, peer.local_rank, lane));
+        transport.segment_->queue(transport.local_rank_, peer.local_rank, kind));
     transport.segment_->back(
-        transport.segment_->queue(peer.local_rank, transport.local_rank_, lane));
+        transport.segment_->queue(peer.local_rank, transport.local_rank_, kind));
     peer_maps_heap_ = peer.record.maps_heap_of[transport.local_rank_];
   }
 
@@ -234,7 +234,7 @@ SharedMemoryTransport::~SharedMemoryTransport() {
   wake_waiters();
 }
 
-Link& SharedMemoryTransport::link(Rank rank, Lane lane) {
+Link& SharedMemoryTransport::link(Rank rank, LinkKind kind) {
   const size_t local_rank = topology_.local_rank_of(rank);
   std::unique_ptr<Peer>& peer = peers_[local_rank];
   if (!peer) {
@@ -246,8 +246,8 @@ Link& SharedMemoryTransport::link(Rank rank, Lane lane) {
              {rank, topology_.member(rank), record},
              {*segment_, local_rank_, local_rank, topology_.ping_pong_bytes()}});
   }
-  std::unique_ptr<Queue>& queue = peer->queues[static_cast<size_t>(lane)];
-  if (!queue) queue = std::make_unique<Queue>(*this, *peer, lane);
+  std::unique_ptr<Queue>& queue = peer->queues[static_cast<size_t>(kind)];
+  if (!queue) queue = std::make_unique<Queue>(*this, *peer, kind);
   return *queue;
 }
 

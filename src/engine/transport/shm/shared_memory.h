@@ -24,7 +24,7 @@ class SharedMemoryTransport final : public Transport {
   const std::shared_ptr<const Segment>& segment() const { return segment_; }
   bool reads_all_peers() const { return reads_all_peers_; }
 
-  Link& link(Rank rank, Lane lane) override;
+  Link& link(Rank rank, LinkKind kind) override;
   void poll() override {}
   void flush() override {
     if (!touched_.empty()) wake_touched();
