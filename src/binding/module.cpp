@@ -5,10 +5,10 @@
 #include <nanobind/stl/vector.h>
 
 #include "arrays/device_memory.h"
-#include "comm/completion_thread.h"
 #include "comm/methods.h"
-#include "comm/work.h"
 #include "flat/flat.h"
+#include "queue/completion_thread.h"
+#include "queue/work.h"
 
 namespace hccl4py {
 namespace {

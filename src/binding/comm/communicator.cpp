@@ -5,8 +5,8 @@
 
 #include <cmath>
 
-#include "comm/completion_thread.h"
 #include "flat/flat.h"
+#include "queue/completion_thread.h"
 
 namespace hccl4py {
 

@@ -8,8 +8,8 @@
 
 #include "abi/arguments.h"
 #include "abi/group.h"
-#include "comm/stall_clock.h"
 #include "fork.h"
+#include "queue/stall_clock.h"
 
 namespace hccl4py {
 

@@ -5,7 +5,7 @@
 #include <span>
 
 #include "abi/arguments.h"
-#include "comm/operand.h"
+#include "arrays/operand.h"
 #include "data_types.h"
 
 namespace hccl4py {

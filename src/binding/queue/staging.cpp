@@ -1,4 +1,4 @@
-#include "comm/staging.h"
+#include "queue/staging.h"
 
 #include <algorithm>
 #include <bit>

@@ -4,7 +4,7 @@
 
 #include <map>
 
-#include "comm/request.h"
+#include "queue/request.h"
 
 namespace hccl4py {
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "abi/waiting.h"
-#include "comm/ordering.h"
+#include "queue/ordering.h"
 
 namespace hccl4py {
 

@@ -1,4 +1,4 @@
-#include "comm/memory_index.h"
+#include "queue/memory_index.h"
 
 #include <algorithm>
 

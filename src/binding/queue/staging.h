@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "abi/resources.h"
-#include "comm/operand.h"
+#include "arrays/operand.h"
 
 namespace hccl4py {
 

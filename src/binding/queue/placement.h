@@ -1,8 +1,8 @@
 // Where a call's arrays are, and what follows from that for its stream.
 #pragma once
 
+#include "arrays/operand.h"
 #include "arrays/tensor.h"
-#include "comm/operand.h"
 
 namespace hccl4py {
 

@@ -1,4 +1,4 @@
-#include "comm/completion_thread.h"
+#include "queue/completion_thread.h"
 
 #include <system_error>
 #include <thread>

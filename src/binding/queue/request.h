@@ -6,7 +6,7 @@
 #include <memory>
 
 #include "arrays/hold.h"
-#include "comm/staging.h"
+#include "queue/staging.h"
 
 namespace hccl4py {
 

@@ -4,7 +4,7 @@
 #include <set>
 
 #include "comm/communicator.h"
-#include "comm/completion_thread.h"
+#include "queue/completion_thread.h"
 
 namespace hccl4py {
 namespace {

@@ -2,10 +2,10 @@
 #include <algorithm>
 
 #include "comm/communicator.h"
-#include "comm/completion_thread.h"
-#include "comm/placement.h"
-#include "comm/work.h"
 #include "hooks.h"
+#include "queue/completion_thread.h"
+#include "queue/placement.h"
+#include "queue/work.h"
 
 namespace hccl4py {
 namespace {

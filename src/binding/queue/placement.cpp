@@ -1,9 +1,9 @@
-#include "comm/placement.h"
+#include "queue/placement.h"
 
 #include <algorithm>
 
-#include "comm/staging.h"
 #include "hooks.h"
+#include "queue/staging.h"
 
 namespace hccl4py {
 namespace {

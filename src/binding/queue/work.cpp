@@ -1,10 +1,10 @@
-#include "comm/work.h"
+#include "queue/work.h"
 
 #include <algorithm>
 
-#include "comm/completion_thread.h"
 #include "define.h"
 #include "hooks.h"
+#include "queue/completion_thread.h"
 
 namespace hccl4py {
 namespace {

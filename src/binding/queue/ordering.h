@@ -8,7 +8,7 @@
 
 #include <deque>
 
-#include "comm/memory_index.h"
+#include "queue/memory_index.h"
 
 namespace hccl4py {
 

@@ -1,4 +1,4 @@
-#include "comm/ordering.h"
+#include "queue/ordering.h"
 
 #include <algorithm>
 

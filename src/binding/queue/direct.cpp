@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "comm/communicator.h"
-#include "comm/completion_thread.h"
-#include "comm/placement.h"
-#include "comm/work.h"
+#include "queue/completion_thread.h"
+#include "queue/placement.h"
+#include "queue/work.h"
 
 namespace hccl4py {
 namespace {
