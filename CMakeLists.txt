@@ -61,6 +61,6 @@ endif()
 if(HCCL4PY_TESTS OR HCCL4PY_FUZZERS)
   add_subdirectory(tests/cpp)
   # Known to the linter, though only a test builds them.
-  add_library(c_programs OBJECT EXCLUDE_FROM_ALL examples/all_reduce.cpp tests/doubles/vendor_habits.cpp)
+  add_library(c_programs OBJECT EXCLUDE_FROM_ALL examples/all_reduce.cpp tests/support/doubles/vendor_habits.cpp)
   target_link_libraries(c_programs PRIVATE hccl4py_common)
 endif()

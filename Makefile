@@ -11,8 +11,9 @@ INSTALL := pip install --quiet --no-build-isolation --no-deps -Cbuild-dir=$(BUIL
 	-Ccmake.define.HCCL4PY_WERROR=$(WERROR)
 
 # Those that give the binding and the network code the most to get wrong.
-SANITIZED_TESTS := $(addprefix tests/test_,arrays.py work.py ordering.py waiting.py random_programs.py \
-	torch.py machines.py shrink.py) -k 'not operator_suite and not torchrun and not launcher'
+SANITIZED_TESTS := $(addprefix tests/communicator/test_,arrays.py work.py ordering.py waiting.py \
+	lifetimes.py random_programs.py tensors.py shrink.py) tests/network/test_machines.py \
+	-k 'not operator_suite and not torchrun and not launcher'
 
 .PHONY: demo prepare test newest-ucx lint format sanitize bench release-check clean
 

@@ -81,7 +81,7 @@ def test_the_cpp_example(sdk, tmp_path):
 def test_the_habits_of_huaweis_programs(sdk, tmp_path):
     program = build(
         sdk,
-        TESTS / "doubles/vendor_habits.cpp",
+        TESTS / "support/doubles/vendor_habits.cpp",
         tmp_path / "habits",
         "c++11",
         "hccl",

@@ -51,7 +51,7 @@ def build(root, release):
             "-Werror",
             *flags,
             *(f"-D{part}" for part in parts),
-            TESTS / "doubles/fake_cann.c",
+            TESTS / "support/doubles/fake_cann.c",
             "-o",
             directory / f"lib{name}.so",
             f"-Wl,-soname,lib{name}.so,--no-as-needed,-rpath,$ORIGIN",

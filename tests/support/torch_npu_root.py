@@ -26,7 +26,7 @@ def build(root):
     def library(name, source, *flags):
         output_of("cc", "-shared", "-fPIC", source, "-o", root / f"lib64/lib{name}.so", *flags)
 
-    answers = TESTS / "doubles/beside_torch_npu.c"
+    answers = TESTS / "support/doubles/beside_torch_npu.c"
     library("ascendcl", answers, f"-L{sdk}", "-Wl,--no-as-needed", "-lacl_rt")
     # It binds these when it loads, and they are for kernels and profiling.
     needed = symbols("-u", *(PACKAGES / "torch_npu").rglob("*.so"))

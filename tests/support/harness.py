@@ -20,8 +20,9 @@ import numpy as np
 import hccl4py
 from hccl4py import HcclError, _backend, acl
 
-TESTS = Path(__file__).resolve().parent
+TESTS = Path(__file__).resolve().parents[1]
 ROOT = TESTS.parent
+FOLDERS = [str(folder) for folder in TESTS.glob("*/")]
 COMMAND = [sys.executable, "-m", "hccl4py"]
 # Seconds without any sign of progress that count as a hang.
 PATIENCE = 120
@@ -192,7 +193,7 @@ class Child(contextlib.AbstractContextManager):
     def __init__(self, function, *args, prefix=(), stderr=None, **variables):
         call = pickle.dumps((function, args))
         self._pipe, theirs = Pipe()
-        start = f"import sys; sys.path.insert(0, {str(TESTS)!r}); import harness; "
+        start = f"import sys; sys.path[:0] = {FOLDERS!r}; import harness; "
         start += f"harness.serve({theirs.fileno()})"
         with theirs:
             self.process = subprocess.Popen(
