@@ -23,6 +23,8 @@
 #include <unordered_map>
 #include <utility>
 
+#include "standard_streams.h"
+
 namespace hccl4py {
 
 struct TraceRecord {
@@ -57,6 +59,7 @@ class TraceFile {
 
   // Throws std::system_error.
   explicit TraceFile(const std::filesystem::path& directory) {
+    fill_standard_streams();
     std::filesystem::create_directories(directory);
     const std::string suffix = ".hccl4py-trace";
     std::string path = directory / (std::to_string(getpid()) + "-XXXXXX" + suffix);

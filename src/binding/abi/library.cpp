@@ -7,6 +7,7 @@
 #include "abi/failure.h"
 #include "abi/group.h"
 #include "hooks.h"
+#include "standard_streams.h"
 
 namespace hccl4py {
 namespace {
@@ -50,6 +51,7 @@ const Library& engine_library() {
 
 std::vector<std::string> attach_library(const std::vector<uintptr_t>& handles) {
   std::vector<std::string> missing;
+  fill_standard_streams();  // Before init() opens its sockets.
   const Library found = resolve_all(handles, missing);
   the_library = found;
   if (found.is_engine()) {

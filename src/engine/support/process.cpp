@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "blocked_signals.h"
+#include "standard_streams.h"
 #include "support/error.h"
 
 namespace hccl4py::engine {
@@ -70,6 +71,7 @@ Descriptor::~Descriptor() {
 Descriptor Descriptor::try_open(const std::function<int()>& opener) {
   Descriptor opened;
   const std::lock_guard lock(inheritance().mutex);
+  fill_standard_streams();
   opened.number_ = opener();
   if (opened) inheritance().descriptors.insert(opened.number_);
   return opened;
