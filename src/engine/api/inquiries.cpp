@@ -10,7 +10,7 @@
 #include "rehearsal/support_matrix.h"
 #include "rendezvous/secret.h"
 #include "sockets/interface.h"
-#include "support/cpu_quota.h"
+#include "support/control_groups.h"
 
 using namespace hccl4py::engine;
 

@@ -7,43 +7,13 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <fstream>
-#include <optional>
 
+#include "support/control_groups.h"
 #include "support/error.h"
 
 namespace hccl4py::engine {
-namespace {
-
-// The number that follows the word `key` in a kernel file; the first word if `key` is empty.
-std::optional<uint64_t> read_figure(const char* path, std::string_view key = {}) {
-  std::ifstream file(path);
-  std::string word;
-  while (word != key && file >> word) {
-  }
-  uint64_t figure = 0;
-  return file >> figure ? std::optional(figure) : std::nullopt;
-}
-
-}  // namespace
 
 size_t page_bytes() { return static_cast<size_t>(sysconf(_SC_PAGESIZE)); }
-
-uint64_t available_memory_bytes() {
-  uint64_t bytes = UINT64_MAX;
-  if (const auto kib = read_figure("/proc/meminfo", "MemAvailable:")) bytes = *kib * kKiB;
-  const auto limit_by = [&](std::optional<uint64_t> limit, const char* stat, const char* anonymous,
-                            const char* shared) {
-    if (!limit) return;
-    const uint64_t used =
-        read_figure(stat, anonymous).value_or(0) + read_figure(stat, shared).value_or(0);
-    bytes = std::min(bytes, *limit - std::min(*limit, used));
-  };
-  limit_by(read_figure("/sys/fs/cgroup/memory.max"), "/sys/fs/cgroup/memory.stat", "anon", "shmem");
-  limit_by(read_figure("/sys/fs/cgroup/memory/memory.limit_in_bytes"),
-           "/sys/fs/cgroup/memory/memory.stat", "total_rss", "total_shmem");
-  return bytes;
-}
 
 void check_available(uint64_t bytes) {
   if (bytes < kMiB) return;  // Asking costs more than allocating this much.

@@ -18,9 +18,6 @@ constexpr size_t round_down(size_t value, size_t unit) { return value / unit * u
 
 size_t page_bytes();
 
-// What can still be allocated on this machine and in this control group.
-uint64_t available_memory_bytes();
-
 // Fails with MEMORY. The kernel would not refuse, but kill some process later.
 void check_available(uint64_t bytes);
 

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "support/caches.h"
-#include "support/cpu_quota.h"
+#include "support/control_groups.h"
 #include "support/crowding.h"
 #include "support/digest.h"
 #include "transport/tree.h"

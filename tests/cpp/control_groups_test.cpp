@@ -1,4 +1,4 @@
-#include "support/cpu_quota.h"
+#include "support/control_groups.h"
 
 #include <gtest/gtest.h>
 #include <unistd.h>
