@@ -80,17 +80,18 @@ bool Heap::is_shadow(const void* address) {
   });
 }
 
-// In a forked child, whose writes must not reach the parent's buffers.
-void Heap::make_private() {
+// In a forked child. A mapping of the file, even a private one, would show the parent's later
+// writes, and zeros once the parent has freed the memory. The addresses stay taken, so that nothing
+// else appears there.
+void Heap::make_unreadable() {
   for (size_t arena = 0; arena < kArenas; ++arena) {
     if (arena_data(arena) == nullptr) continue;
-    std::byte* const data = arenas_[arena].memory.data();
-    if (mmap(data, arena_bytes(arena), PROT_READ | PROT_WRITE,
-             MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE, file_.get(),
-             static_cast<off_t>(arena_offset(arena))) == MAP_FAILED) {
-      mprotect(data, arena_bytes(arena), PROT_READ);
+    for (const Mapping* mapping : {&arenas_[arena].memory, &arenas_[arena].shadow}) {
+      if (mapping->data() != nullptr &&
+          mmap(mapping->data(), mapping->size(), PROT_NONE,
+               MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED | MAP_NORESERVE, -1, 0) == MAP_FAILED)
+        mprotect(mapping->data(), mapping->size(), PROT_NONE);
     }
-    madvise(data, arena_bytes(arena), MADV_DONTDUMP);
   }
 }
 

@@ -83,7 +83,7 @@ class Heap {
     Mapping shadow;
   };
 
-  void make_private();
+  void make_unreadable();
   void add_arena(size_t least_bytes);
   uint64_t take(size_t bytes);
   void give_back(uint64_t offset, uint64_t bytes);
@@ -95,7 +95,7 @@ class Heap {
   std::map<uintptr_t, Allocation> allocations_;
   std::map<uint64_t, uint64_t> gaps_;                     // Offset to bytes.
   std::set<std::pair<uint64_t, uint64_t>> gaps_by_size_;  // Bytes, offset.
-  ForkHook fork_hook_{[this] { make_private(); }};
+  ForkHook fork_hook_{[this] { make_unreadable(); }};
 };
 
 }  // namespace hccl4py::engine
