@@ -36,14 +36,14 @@ void Group::check_kind(Kind kind) {
   kind_ = kind;
 }
 
-void Group::add(Operator kind, const Ref<Stream>& stream, std::unique_ptr<Task> task,
-                std::span<const Use> uses) {
+void Group::add(Operator kind, const Ref<Stream>& stream, TaskGroup::Line line,
+                std::unique_ptr<Task> task, std::span<const Use> uses) {
   rehearsal::check_grouped(kind);
   check_kind(is_point_to_point(kind) ? Kind::kTransfers : Kind::kCollectives);
   auto queued = std::ranges::find(queued_, &*stream, [](Queued& each) { return &*each.stream; });
   if (queued == queued_.end()) queued = queued_.insert(queued, {stream});
   calls_.push_back(task.get());
-  queued->tasks->add(std::move(task));
+  queued->tasks->add(line, std::move(task));
   if (!uses.empty()) Hazards::instance().record(uses, number(), 0);
   queued->uses.insert(queued->uses.end(), uses.begin(), uses.end());
 }

@@ -20,8 +20,8 @@ class Group {
   static void end(const std::function<void()>& watch);
 
   // Each of these has passed its checks.
-  void add(Operator kind, const Ref<Stream>& stream, std::unique_ptr<Task> task,
-           std::span<const Use> uses);
+  void add(Operator kind, const Ref<Stream>& stream, TaskGroup::Line line,
+           std::unique_ptr<Task> task, std::span<const Use> uses);
   void add(Init init, HcclComm* result);
   // A destroy waits for nobody, so it is done at once.
   void note_destroy();

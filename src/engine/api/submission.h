@@ -69,18 +69,25 @@ class Submission {
 
   // Either may be called once, and last.
   void queue(Collective&& call) {
-    queue(std::make_unique<CollectiveOperation>(std::move(communicator_), std::move(call)));
+    const TaskGroup::Line line{communicator_->number(), 0};
+    queue(line, std::make_unique<CollectiveOperation>(std::move(communicator_), std::move(call)));
   }
   void queue(std::span<const Transfer> transfers) {
-    queue(std::make_unique<TransferOperation>(std::move(communicator_), transfers));
+    if (Group::open() == nullptr)
+      return queue({}, std::make_unique<TransferOperation>(std::move(communicator_), transfers));
+    for (const Transfer& transfer : transfers) {
+      queue({communicator_->number(), 1 + TransferOrder::line_of(transfer)},
+            std::make_unique<TransferOperation>(communicator_, std::span(&transfer, 1)));
+    }
   }
 
  private:
-  void queue(std::unique_ptr<Operation> operation) {
+  // `line` counts only in a group.
+  void queue(TaskGroup::Line line, std::unique_ptr<Operation> operation) {
     if (chip_ != Chip::kNone) [[unlikely]]
       operation->rehearse(operands_.uses());
     if (Group* const group = Group::open()) [[unlikely]]
-      return group->add(kind_, stream_, std::move(operation), operands_.uses());
+      return group->add(kind_, stream_, line, std::move(operation), operands_.uses());
     stream_->enqueue(std::move(operation), operands_.uses());
   }
 

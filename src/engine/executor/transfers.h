@@ -18,24 +18,24 @@ class TransferOrder {
  public:
   explicit TransferOrder(Rank size) : lines_(size_t{2} * size) {}
 
+  static size_t line_of(const Transfer& transfer) {
+    return size_t{2} * transfer.peer() + (transfer.is_send() ? 1 : 0);
+  }
   void number(Transfer& transfer) {
     transfer.signature.number =
-        line_of(transfer).queued.fetch_add(1, std::memory_order_relaxed) + 1;
+        lines_[line_of(transfer)].queued.fetch_add(1, std::memory_order_relaxed) + 1;
   }
   // These two need the communicator's lock.
   bool has_turn(const Transfer& transfer) {
-    return line_of(transfer).finished + 1 == transfer.signature.number;
+    return lines_[line_of(transfer)].finished + 1 == transfer.signature.number;
   }
-  void finish(const Transfer& transfer) { ++line_of(transfer).finished; }
+  void finish(const Transfer& transfer) { ++lines_[line_of(transfer)].finished; }
 
  private:
   struct Line {
     std::atomic<uint32_t> queued{0};  // Any queuing thread; relaxed.
     uint32_t finished = 0;
   };
-  Line& line_of(const Transfer& transfer) {
-    return lines_[size_t{2} * transfer.peer() + (transfer.is_send() ? 1 : 0)];
-  }
 
   std::vector<Line> lines_;
 };

@@ -4,14 +4,18 @@ namespace hccl4py::engine {
 
 template <class Action>
 void TaskGroup::for_each(const Action& action) {
-  for (auto task = tasks_.begin(); task != tasks_.end();) {
-    bool has_ended = true;
+  const auto has_ended = [&](Task& task) {
     try {
-      has_ended = action(**task);
+      return action(task);
     } catch (const std::exception&) {
       if (!failure_) failure_ = current_error();
+      return true;
     }
-    task = has_ended ? tasks_.erase(task) : std::next(task);
+  };
+  for (auto line = lines_.begin(); line != lines_.end();) {
+    auto& tasks = line->second;
+    while (!tasks.empty() && has_ended(*tasks.front())) tasks.pop_front();
+    line = tasks.empty() ? lines_.erase(line) : std::next(line);
   }
 }
 
@@ -26,7 +30,7 @@ Progress TaskGroup::advance(size_t& budget_bytes) {
     has_moved |= progress != Progress::kStalled;
     return progress == Progress::kDone;
   });
-  if (!tasks_.empty()) return has_moved ? Progress::kMoved : Progress::kStalled;
+  if (!lines_.empty()) return has_moved ? Progress::kMoved : Progress::kStalled;
   throw_if(failure_);
   return Progress::kDone;
 }
@@ -36,7 +40,7 @@ void TaskGroup::watchdog(Instant now, bool is_awaited) {
     task.watchdog(now, is_awaited);
     return false;
   });
-  if (tasks_.empty()) throw_if(failure_);
+  if (lines_.empty()) throw_if(failure_);
 }
 
 void TaskGroup::before_sleep(Sleep& sleep) {
@@ -44,11 +48,13 @@ void TaskGroup::before_sleep(Sleep& sleep) {
     task.before_sleep(sleep);
     return false;
   });
-  if (tasks_.empty()) throw_if(failure_);
+  if (lines_.empty()) throw_if(failure_);
 }
 
 void TaskGroup::cancel(const Error& reason) {
-  for (const auto& task : tasks_) task->cancel(reason);
+  for (const auto& [line, tasks] : lines_) {
+    for (const auto& task : tasks) task->cancel(reason);
+  }
 }
 
 }  // namespace hccl4py::engine

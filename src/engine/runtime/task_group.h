@@ -1,6 +1,7 @@
 #pragma once
 
-#include <list>
+#include <deque>
+#include <map>
 
 #include "runtime/task.h"
 
@@ -10,7 +11,10 @@ namespace hccl4py::engine {
 // on, and the first failure is the group's. Whoever queues the group calls their on_queued.
 class TaskGroup final : public Task {
  public:
-  void add(std::unique_ptr<Task> task) { tasks_.push_back(std::move(task)); }
+  // Tasks in one line can only run in the order in which they were added, so only the first is
+  // driven.
+  using Line = std::pair<uint64_t, uint64_t>;
+  void add(Line line, std::unique_ptr<Task> task) { lines_[line].push_back(std::move(task)); }
 
   Progress advance(size_t& budget_bytes) override;
   void watchdog(Instant now, bool is_awaited) override;
@@ -18,11 +22,12 @@ class TaskGroup final : public Task {
   void cancel(const Error& reason) override;
 
  private:
-  // Drops the tasks for which `action` returns true, or throws.
+  // Visits the first task of each line. If `action` returns true or throws, that task is dropped,
+  // and the next is visited.
   template <class Action>
   void for_each(const Action& action);
 
-  std::list<std::unique_ptr<Task>> tasks_;
+  std::map<Line, std::deque<std::unique_ptr<Task>>> lines_;
   std::optional<Error> failure_;
 };
 
