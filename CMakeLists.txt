@@ -34,7 +34,7 @@ add_library(hccl4py_common INTERFACE)
 target_include_directories(hccl4py_common INTERFACE include src/common)
 target_link_libraries(hccl4py_common INTERFACE Threads::Threads ${CMAKE_DL_LIBS})
 target_compile_options(hccl4py_common INTERFACE
-  -Wall -Wextra -Wconversion -Wno-sign-conversion $<$<BOOL:${HCCL4PY_WERROR}>:-Werror>)
+  -fno-plt -Wall -Wextra -Wconversion -Wno-sign-conversion $<$<BOOL:${HCCL4PY_WERROR}>:-Werror>)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
   # These misfire inside std::string when optimising.
   target_compile_options(hccl4py_common INTERFACE -Wno-restrict -Wno-array-bounds)

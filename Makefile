@@ -5,14 +5,14 @@ BUILD := build/python
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 WERROR := $(if $(CI),ON,OFF)
 
-SOURCES := $(shell find include src python cmake tests/cpp -type f -not -name '*.pyc') CMakeLists.txt pyproject.toml
+SOURCES := $(shell find include src python cmake tests/cpp -type f -not -name '*.pyc' -not -name _core.pyi) CMakeLists.txt pyproject.toml
 C_FILES := $(shell find include src tests examples benchmarks -name '*.cpp' -o -name '*.c' -o -name '*.h')
 INSTALL := pip install --quiet --no-build-isolation --no-deps -Cbuild-dir=$(BUILD) \
 	-Ccmake.define.HCCL4PY_WERROR=$(WERROR)
 
 # Those that give the binding and the network code the most to get wrong.
 SANITIZED_TESTS := $(addprefix tests/communicator/test_,arrays.py work.py ordering.py waiting.py \
-	lifetimes.py random_programs.py tensors.py shrink.py) tests/network/test_machines.py \
+	lifetimes.py callbacks.py exit.py random_programs.py tensors.py shrink.py) tests/network/test_machines.py \
 	-k 'not operator_suite and not torchrun and not launcher'
 
 .PHONY: demo prepare test newest-ucx lint format sanitize bench release-check clean
@@ -33,6 +33,7 @@ lint: $(VENV)/.tested $(VENV)/.group-lint
 	clang-format --dry-run --Werror $(C_FILES)
 	ruff check .
 	ruff format --check .
+	cp $(BUILD)/src/binding/_core.pyi python/hccl4py
 	mypy
 	tools/tidy $(BUILD)
 

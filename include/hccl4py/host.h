@@ -58,6 +58,9 @@ HCCL4PY_API uint32_t Hccl4pyGetRecentPeers(const uint32_t** ranks);
  * waited for `stream`. The explanation names who is missing, and `setting` as the limit. */
 HCCL4PY_API HcclResult Hccl4pyCommExpire(HcclComm comm, aclrtStream stream, const char* setting);
 
+/* Whether a call that this rank waits for has been in a cycle of waits for a second. */
+HCCL4PY_API HcclResult Hccl4pyCommIsDeadlocked(HcclComm comm, bool* isDeadlocked);
+
 /* Fails the communicator, tells its peers, and drops its calls on `stream`. Unlike
  * aclrtStreamAbort, it leaves the stream's other work alone. None of its calls touches a buffer
  * afterwards. */
@@ -85,6 +88,20 @@ HCCL4PY_API aclError Hccl4pyEventNotify(aclrtEvent event, void (*callback)(void)
 HCCL4PY_API HcclResult Hccl4pyRegisterElement(const char* name, uint64_t bytes, uint32_t parts,
                                               uint32_t* element);
 
+/* The arguments that errors show of a method. */
+enum {
+  HCCL4PY_SHOW_ELEMENTS = 1,
+  HCCL4PY_SHOW_ROOT = 2,
+  HCCL4PY_SHOW_LIST = 4,
+  HCCL4PY_SHOW_OP = 8
+};
+
+/* Gives a number to a method that is made of HCCL's operators, such as "gather"; the same method
+ * has the same number on every rank. A name that starts with '_' is added to the operator's.
+ * `subject`, such as "a number", may be empty, and is shown before the arguments. */
+HCCL4PY_API HcclResult Hccl4pyRegisterMethod(const char* name, const char* subject, uint32_t shows,
+                                             uint32_t* method);
+
 typedef enum Hccl4pyReduction HCCL4PY_ENUM_BASE {
   HCCL4PY_REDUCE_AS_GIVEN = 0,
   HCCL4PY_REDUCE_AVERAGE = 1,        /* With SUM on floats: divides before the one rounding. */
@@ -94,10 +111,13 @@ typedef enum Hccl4pyReduction HCCL4PY_ENUM_BASE {
 
 /* What HCCL's arguments cannot say of a call. Ranks compare all of it, and errors show it. */
 typedef struct Hccl4pyCallDescription {
-  const char* method; /* The method that the call is part of, such as "gather"; or NULL. */
-  uint32_t element;   /* From Hccl4pyRegisterElement; 0 if the data type says it all. */
-  uint32_t tag;       /* Of a send or receive; a method's root; or a digest of its list. */
+  uint32_t method;  /* From Hccl4pyRegisterMethod, if the call is part of one; or 0. */
+  uint32_t element; /* From Hccl4pyRegisterElement; 0 if the data type says it all. */
+  uint32_t tag;     /* Of a send or receive; a method's root; or a digest of its list. */
   Hccl4pyReduction reduction;
+  /* Unless 0, which callback makes this collective. The collectives of callbacks are matched among
+   * themselves, so they need no order against the program's. */
+  uint32_t origin;
 } Hccl4pyCallDescription;
 
 /* Describes this thread's operator calls, until it is called again with NULL. A batch has one

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
+import ctypes
+import math
 import operator
 import sys
+from collections.abc import Sequence
+from typing import Any, SupportsIndex
 
 from . import _core
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-    from typing import Any, SupportsIndex
 
 _ITEM_SIZES = _core.element_sizes()
 
@@ -40,7 +39,7 @@ class DeviceArray(_core.DeviceMemory):
         if any(length < 0 for length in self.shape):
             raise ValueError(f"shape is {self.shape}, but no length can be negative")
         self.dtype = _name_of(dtype)
-        super().__init__(comm, product(self.shape), self.dtype, _ITEM_SIZES[self.dtype])
+        super().__init__(comm, math.prod(self.shape), self.dtype, _ITEM_SIZES[self.dtype])
 
     def copy_from(self, source: object) -> None:
         """Fill it from a host array of the same type and number of elements.
@@ -58,8 +57,6 @@ class DeviceArray(_core.DeviceMemory):
         return copy
 
     def __array__(self, dtype: object = None, copy: bool | None = None) -> Any:
-        import ctypes
-
         import numpy
 
         if _core.needs_device_memory():
@@ -109,13 +106,13 @@ def allocate_like(comm: _core.Communicator, x: Any, times: int, parts: int) -> o
     first, *rest = shape or (1,)
     if first % parts == 0:
         return allocate(comm, x, (first // parts * times, *rest))
-    return allocate(comm, x, (product(shape) // parts * times,))
+    return allocate(comm, x, (math.prod(shape) // parts * times,))
 
 
 def allocate_blocks(comm: _core.Communicator, x: Any, counts: Sequence[int]) -> object:
     """Return a new array of x's kind for these blocks; flat if one would cut across x's rows."""
     rest = shape_of(x)[1:]
-    row = product(rest)
+    row = math.prod(rest)
     if row and not any(count % row for count in counts):
         return allocate(comm, x, (sum(counts) // row, *rest))
     return allocate(comm, x, (sum(counts),))
@@ -152,14 +149,6 @@ def allocate(comm: _core.Communicator, x: Any, shape: tuple[int, ...]) -> object
     return sys.modules["numpy"].empty(shape, x.dtype)
 
 
-def product(lengths: Sequence[int]) -> int:
-    """math.prod, which would be one more import at start-up."""
-    count = 1
-    for length in lengths:
-        count *= length
-    return count
-
-
 def export_dlpack(array: Any, name: str) -> object:
     """Return a DLPack capsule for the array's own memory."""
     try:
@@ -169,11 +158,3 @@ def export_dlpack(array: Any, name: str) -> object:
             return array.__dlpack__()
     except (BufferError, RuntimeError) as error:
         raise ValueError(f"{name} cannot be shared through DLPack: {error}") from None
-
-
-def is_number(value: object) -> bool:
-    """Return whether it is a Python or NumPy scalar."""
-    numpy = sys.modules.get("numpy")
-    return isinstance(value, int | float | complex) or (
-        numpy is not None and isinstance(value, numpy.number | numpy.bool_)
-    )

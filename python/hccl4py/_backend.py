@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
+import threading
+from ctypes import CDLL
+from typing import Literal
 
 from . import _core, _devices
 from ._enums import HcclResult
 from ._errors import HcclError
-from ._lazy import importing
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from ctypes import CDLL
-    from typing import Literal
 
 # The compiled parts lie beside the extension module, which an editable install keeps elsewhere.
 _COMPILED = os.path.dirname(_core.__file__)
@@ -41,6 +39,12 @@ class Loaded:
 
 
 _loaded: Loaded | None = None
+# Held while the back end, or a module that is slow to import, is being loaded. A fork waits for it,
+# since the child would wait for ever for the thread that was loading.
+loading = threading.RLock()
+os.register_at_fork(
+    before=loading.acquire, after_in_parent=loading.release, after_in_child=loading.release
+)
 
 
 def backend() -> Literal["cann", "host"]:
@@ -56,7 +60,7 @@ def load() -> Loaded:
     global _loaded
     if _loaded is not None:
         return _loaded
-    with importing:
+    with loading:
         if _loaded is None:
             name, reason = choose()
             _loaded = Loaded(
@@ -85,8 +89,6 @@ def choose() -> tuple[Literal["cann", "host"], str]:
 
 def open_engine() -> CDLL:
     """Return the host engine's library, whichever back end is in use."""
-    import ctypes
-
     try:
         return ctypes.CDLL(ENGINE_PATH)
     except OSError as error:
@@ -109,8 +111,6 @@ def _root_variable() -> str | None:
 
 
 def _by_loader_path() -> tuple[Literal["cann", "host"], str] | None:
-    import ctypes
-
     name = _HCCL_NAMES[0]
     try:
         if hasattr(ctypes.CDLL(name), "Hccl4pyGetChip"):
@@ -145,8 +145,6 @@ def _open_cann(reason: str) -> list[CDLL]:
 
 
 def _open_first(names: tuple[str, ...]) -> CDLL:
-    import ctypes
-
     # A second copy beside torch_npu's or pyACL's would have devices and streams of its own.
     if path := mapped_path(names):
         return ctypes.CDLL(path)

@@ -2,27 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
+from collections.abc import Sequence
+from ctypes import c_void_p
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, SupportsIndex
 
-from . import _core, _exit
+from . import _core, _exit, _methods, _objects
 from ._arrays import DeviceArray
 from ._devices import device_for
 from ._errors import HcclError
-from ._lazy import LazyModule, importing
 from ._words import name_ranks
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Sequence
-    from ctypes import c_void_p
-    from types import TracebackType
-    from typing import Any, SupportsIndex
-
     from typing_extensions import Self
-
-    from . import _objects
-else:
-    _objects = LazyModule("_objects")
 
 
 class Communicator(_core.Communicator):
@@ -132,7 +126,7 @@ class Communicator(_core.Communicator):
         if kind is None:
             self.close()
         elif isinstance(error, SystemExit) and not error.code:
-            self._leave(_exit.GRACE_SECONDS)
+            _core.leave([self], is_clean=True)
         else:
             self.abort()
 
@@ -191,7 +185,7 @@ class Communicator(_core.Communicator):
         device, the time-out and the config carry over, except for the name. Raises HcclError.
         """
         config = _core.config_init(**{**self._config_fields, "hcclCommName": name or ""})
-        choices = _objects.all_gather(self, (color, operator.index(key)), "split")
+        choices = _objects.all_gather(self, (color, operator.index(key)), _methods.SPLIT)
         members = sorted(
             (k, rank) for rank, (c, k) in enumerate(choices) if c == color or rank == self.rank
         )
@@ -199,7 +193,7 @@ class Communicator(_core.Communicator):
         leads = color is not None and ranks[0] == self.rank
         root_info = self._get_root_info() if leads else None
         try:
-            root_infos = _objects.all_gather(self, root_info, "split")
+            root_infos = _objects.all_gather(self, root_info, _methods.SPLIT)
         except HcclError:
             if root_info is not None:
                 _discard(root_info, self.device)
@@ -237,9 +231,6 @@ class Communicator(_core.Communicator):
 
 def _discard(root_info: _core.HcclRootInfo, device: int) -> None:
     """Use it up. Otherwise the engine keeps its thread and socket until HCCL_CONNECT_TIMEOUT."""
-    with importing:
-        import contextlib
-
     if not _core.needs_device_memory():
         with contextlib.suppress(HcclError):
             Communicator(1, root_info, 0, device=device).close()

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from ._enums import HcclResult
 from ._words import name_ranks, quoted
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable
 
 _CHECK_LOG = "see the CANN log (~/ascend/log)"
 _CHECK_NETWORK = "check the network between the machines, and HCCL_SOCKET_IFNAME"

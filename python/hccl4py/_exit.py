@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import atexit
 import os
-import time
-from _weakrefset import WeakSet
+import sys
+from weakref import WeakSet
 
 from . import _backend, _core
-
-# How long forgotten work may go without progress. Peers may need it.
-GRACE_SECONDS = 2.0
 
 _communicators: WeakSet[_core.Communicator] = WeakSet()
 _precedes_runtime = False
@@ -27,12 +24,10 @@ def track(comm: _core.Communicator) -> None:
 
 
 def _leave_all() -> None:
-    deadline = time.monotonic() + GRACE_SECONDS
     try:
-        for comm in list(_communicators):
-            comm._leave(max(deadline - time.monotonic(), GRACE_SECONDS / 20))
+        _core.leave(list(_communicators), is_clean=not hasattr(sys, "last_value"), is_exit=True)
     finally:
-        _core.stop_completion_thread()
+        _core.stop_threads()
 
 
 def _report() -> None:

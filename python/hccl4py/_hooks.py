@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from . import _arrays, _backend, _core, _errors, _tensors
+from collections.abc import Callable
+from typing import Any
+
+from . import _arrays, _backend, _core, _errors, _futures, _numbers, _tensors, _uneven
 from ._enums import HcclResult
-from ._lazy import LazyModule
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any
-
-
-def _lazily(module: str, name: str) -> Callable[..., Any]:
-    """For a module that is slow to import, and that many programs never need."""
-    lazy = LazyModule(module)
-    return lambda *arguments: getattr(lazy, name)(*arguments)
+# The forms of a method that are written in Python: on a number, or with no counts.
+_CONVENIENCES: dict[str, Callable[..., Any]] = {
+    "all_reduce": _numbers.all_reduce,
+    "all_gather": _numbers.all_gather,
+    "broadcast": _numbers.broadcast,
+    "all_gather_v": _uneven.all_gather,
+}
 
 
 class _Hooks:
@@ -23,28 +22,26 @@ class _Hooks:
     load_backend = _backend.load
     named_result = _errors.named_result
     make_error = _errors.make_error
-    is_number = _arrays.is_number
     allocate_like = _arrays.allocate_like
     allocate_blocks = _arrays.allocate_blocks
     export_dlpack = _arrays.export_dlpack
     describe_tensor = _tensors.describe
     find_version_bump = _tensors.find_version_bump
+    are_views = _tensors.are_views
     pack_on_npu = _tensors.pack_on_npu
     unpack_on_npu = _tensors.unpack_on_npu
     stream_address = _tensors.stream_address
     drain_torch_npu = _tensors.drain_torch_npu
+    make_future = _futures.WorkFuture
+    make_awaitable = _futures.completion
 
     @staticmethod
     def open_engine() -> int:
         return _backend.open_engine()._handle
 
-    all_reduce_number = _lazily("_numbers", "all_reduce")
-    all_gather_number = _lazily("_numbers", "all_gather")
-    broadcast_number = _lazily("_numbers", "broadcast")
-    all_gather_uneven = _lazily("_uneven", "all_gather")
-    make_future = _lazily("_futures", "WorkFuture")
-    make_awaitable = _lazily("_futures", "completion")
-    join_callbacks = _lazily("_futures", "join_callbacks")
+    @staticmethod
+    def convenience(method: str, *arguments: Any) -> Any:
+        return _CONVENIENCES[method](*arguments)
 
 
 _core.set_hooks(_Hooks)

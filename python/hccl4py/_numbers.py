@@ -9,7 +9,8 @@ import operator
 import struct
 from typing import Any
 
-from ._core import Communicator, as_part
+from . import _methods
+from ._core import Communicator
 from ._enums import HcclResult
 from ._errors import HcclError
 
@@ -19,21 +20,20 @@ _PARTS = struct.Struct("<dd")
 
 def all_gather(comm: Communicator, number: Any) -> list[Any]:
     """Return every rank's number."""
-    return [
-        each for each, _ in _decode(comm.all_gather(as_part(_encode(number), "all_gather number")))
-    ]
+    records = comm.all_gather(_encode(number), _as=_methods.ALL_GATHER_NUMBER)
+    return [each for each, _ in _decode(records)]
 
 
 def broadcast(comm: Communicator, number: Any, root: int) -> Any:
     """Return the root's number."""
     record = bytearray(_encode(number if comm.rank == root else 0))
-    comm.broadcast(as_part(record, "broadcast number"), root=root)
+    comm.broadcast(record, root=root, _as=_methods.BROADCAST_NUMBER)
     return _decode(record)[0][0]
 
 
 def all_reduce(comm: Communicator, number: Any, op: str) -> Any:
     """Reduce by gathering: Atlas chips cannot reduce doubles, and ints should not wrap."""
-    records = _decode(comm.all_gather(as_part(_encode(number, op), "all_reduce number")))
+    records = _decode(comm.all_gather(_encode(number, op), _as=_methods.ALL_REDUCE_NUMBER))
     numbers, ops = zip(*records, strict=True)
     if odd := [rank for rank, other in enumerate(ops) if other != ops[0]]:
         raise HcclError(

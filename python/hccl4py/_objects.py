@@ -9,7 +9,8 @@ from array import array
 from collections.abc import Mapping, Sequence, Set, Sized
 from typing import Any
 
-from ._core import Communicator, as_part
+from . import _methods
+from ._core import Communicator, _Method
 
 # In place of a length. The failure is raised only after the other ranks have been told.
 _UNPICKLABLE = -1
@@ -43,42 +44,42 @@ def _load_all(joined: bytearray, strides: Sequence[int]) -> list[Any]:
 
 def broadcast(comm: Communicator, obj: object, root: int) -> Any:
     """Return the root's object."""
-    method, is_root = "broadcast_object", comm.rank == root
+    method, is_root = _methods.BROADCAST_OBJECT, comm.rank == root
     payload, length, failure = _dump(obj) if is_root else (b"", 0, None)
     lengths = array("q", [length])
-    comm.broadcast(as_part(lengths, method), root=root)
+    comm.broadcast(lengths, root=root, _as=method)
     _check_pickled(lengths, failure, root)
-    received = comm.broadcast(
-        as_part(payload if is_root else bytearray(lengths[0]), method), root=root
-    )
+    received = comm.broadcast(payload if is_root else bytearray(lengths[0]), root=root, _as=method)
     return obj if is_root else pickle.loads(received)
 
 
-def all_gather(comm: Communicator, obj: object, method: str = "all_gather_object") -> list[Any]:
+def all_gather(
+    comm: Communicator, obj: object, method: _Method = _methods.ALL_GATHER_OBJECT
+) -> list[Any]:
     """Return every rank's object."""
     payload, length, failure = _dump(obj)
-    lengths = comm.all_gather(as_part(array("q", [length]), method))
+    lengths = comm.all_gather(array("q", [length]), _as=method)
     _check_pickled(lengths, failure)
     # Not every chip and release has all_gather_v. Pickles of like sizes are padded, and others are
     # exchanged pair by pair, so that one large object costs no more than its own size.
     longest, total = max(lengths), sum(lengths)
     if longest * comm.size <= 2 * total + _MOST_PADDING_BYTES:
-        joined: Any = comm.all_gather(as_part(payload.ljust(longest, b"\0"), method))
+        joined: Any = comm.all_gather(payload.ljust(longest, b"\0"), _as=method)
         return _load_all(joined, [longest] * comm.size)
     joined = bytearray(total)
     comm.all_to_all_v(
-        as_part(payload, method), joined, [length] * comm.size, lengths, send_displs=[0] * comm.size
+        payload, joined, [length] * comm.size, lengths, send_displs=[0] * comm.size, _as=method
     )
     return _load_all(joined, lengths)
 
 
 def gather(comm: Communicator, obj: object, root: int) -> list[Any] | None:
     """Return every rank's object on the root."""
-    method = "gather_object"
+    method = _methods.GATHER_OBJECT
     payload, length, failure = _dump(obj)
-    lengths = comm.all_gather(as_part(array("q", [length]), method, comm._to_root(root)))
+    lengths = comm.all_gather(array("q", [length]), _as=method.with_root(comm._to_root(root)))
     _check_pickled(lengths, failure)
-    joined = comm.gather_v(as_part(payload, method), None, lengths, root=root)
+    joined = comm.gather_v(payload, None, lengths, root=root, _as=method)
     return None if joined is None else _load_all(joined, lengths)
 
 
@@ -89,7 +90,7 @@ def _has_one_for_each(objs: Any, size: int) -> bool:
 
 def scatter(comm: Communicator, objs: Any, root: int) -> Any:
     """Return this rank's object of the root's."""
-    method = "scatter_object"
+    method = _methods.SCATTER_OBJECT
     joined = lengths = failure = None
     if comm.rank == root and not _has_one_for_each(objs, comm.size):
         lengths = array("q", [_NOT_ONE_FOR_EACH] * comm.size)
@@ -98,15 +99,13 @@ def scatter(comm: Communicator, objs: Any, root: int) -> Any:
         failure = next((each for each in failures if each is not None), None)
         lengths = array("q", sizes if failure is None else [_UNPICKLABLE] * comm.size)
         joined = b"".join(payloads)
-    own = comm.scatter(lengths, as_part(array("q", [0]), method), root=root)
+    own = comm.scatter(lengths, array("q", [0]), root=root, _as=method)
     if own[0] == _NOT_ONE_FOR_EACH:
         raise ValueError(
             f"objs must be a sequence of {comm.size} objects on the root, one for each rank"
         )
     _check_pickled(own, failure, root)
-    return pickle.loads(
-        comm.scatter_v(joined, as_part(bytearray(own[0]), method), lengths, root=root)
-    )
+    return pickle.loads(comm.scatter_v(joined, bytearray(own[0]), lengths, root=root, _as=method))
 
 
 def _turn(comm: Communicator, direction: str, peer: int) -> threading.RLock:
@@ -119,13 +118,13 @@ def send(comm: Communicator, obj: object, peer: int) -> None:
     """Send an object."""
     payload = pickle.dumps(obj, pickle.HIGHEST_PROTOCOL)
     with _turn(comm, "send", peer):
-        comm.send(as_part(array("q", [len(payload)]), "object"), peer)
-        comm.send(as_part(payload, "object"), peer)
+        comm.send(array("q", [len(payload)]), peer, _as=_methods.SEND_OR_RECV_OBJECT)
+        comm.send(payload, peer, _as=_methods.SEND_OR_RECV_OBJECT)
 
 
 def recv(comm: Communicator, peer: int) -> Any:
     """Return the peer's next object."""
     with _turn(comm, "recv", peer):
-        (length,) = comm.recv(as_part(array("q", [0]), "object"), peer)
-        payload = comm.recv(as_part(bytearray(length), "object"), peer)
+        (length,) = comm.recv(array("q", [0]), peer, _as=_methods.SEND_OR_RECV_OBJECT)
+        payload = comm.recv(bytearray(length), peer, _as=_methods.SEND_OR_RECV_OBJECT)
     return pickle.loads(payload)

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import sys
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
-    from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any
 
 # NCHW, NHWC, ND and NCDHW. The others are tiled and padded, which the shape does not show.
 _PLAIN_NPU_FORMATS = (0, 1, 2, 30)
@@ -99,6 +97,25 @@ def _memory_of(tensor: Any, name: str, begin: int, end: int) -> tuple[int, objec
             f"{name} needs {end} bytes of its storage, which has only {storage.nbytes()}"
         )
     return base + begin, storage
+
+
+def are_views(storage: object, count: int, known: list[Any]) -> bool:
+    """Return whether the storage has `count` ordinary views, besides the `known` tensors.
+
+    torch counts a storage's tensors, but does not list them. New ones are found soonest.
+    """
+    torch, known_ids = sys.modules["torch"], set(map(id, known))
+    views = {}
+    for generation in range(3):
+        for each in gc.get_objects(generation):
+            is_view = (
+                type(each) is torch.Tensor and id(each) not in known_ids and each._base is not None
+            )
+            if is_view and torch._C._has_storage(each) and each.untyped_storage() is storage:
+                views[id(each)] = each
+        if len(views) >= count:
+            return True
+    return False
 
 
 def find_version_bump() -> Callable[[list[Any]], None]:

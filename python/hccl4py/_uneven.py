@@ -6,8 +6,8 @@ from array import array
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from . import _arrays
-from ._core import Communicator, as_part
+from . import _arrays, _methods
+from ._core import Communicator
 
 _MOST_AXES = 13
 _WORDS = 3 + _MOST_AXES
@@ -37,7 +37,7 @@ def all_gather(comm: Communicator, x: Any, out: Any, count: int, out_count: int)
         _arrays.allocate_like(comm, x, 0, 1)  # If it cannot be made, nothing should be sent.
     has_axes = hasattr(x, "shape") and not isinstance(x, memoryview)
     own = _Block(count, _NO_OUT if out is None else out_count, tuple(x.shape) if has_axes else ())
-    words = comm.all_gather(as_part(own.encode(), "all_gather_v lengths"))
+    words = comm.all_gather(own.encode(), _as=_methods.ALL_GATHER_LENGTHS)
     blocks = [_Block.decode(words[at : at + _WORDS]) for at in range(0, len(words), _WORDS)]
     counts = [block.elements for block in blocks]
     total = sum(counts)

@@ -7,3 +7,11 @@ target_include_directories(_core PRIVATE .)
 target_link_libraries(_core PRIVATE hccl4py_common)
 target_compile_definitions(_core PRIVATE HCCL4PY_VERSION="${SKBUILD_PROJECT_VERSION_FULL}")
 install(TARGETS _core LIBRARY DESTINATION hccl4py)
+
+# Python cannot load a sanitized module by itself.
+if(NOT HCCL4PY_SANITIZE)
+  add_custom_command(OUTPUT _core.pyi DEPENDS _core stub/generate.py stub/declarations.pyi
+    COMMAND Python::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/stub/generate.py $<TARGET_FILE:_core> _core.pyi)
+  add_custom_target(stub ALL DEPENDS _core.pyi)
+  install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_core.pyi DESTINATION hccl4py)
+endif()

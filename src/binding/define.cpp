@@ -56,7 +56,8 @@ size_t ParameterList::index_of(PyObject* keyword) const {
         names_, [&](PyObject* name) { return PyUnicode_Compare(name, keyword) == 0; });
   if (found != names_.end()) return static_cast<size_t>(found - names_.begin());
   std::string known;
-  for (PyObject* name : names_) known += (known.empty() ? "" : ", ") + text_of(name);
+  for (PyObject* name : names_)
+    if (!text_of(name).starts_with('_')) known += (known.empty() ? "" : ", ") + text_of(name);
   raise(PyExc_TypeError, name_, "() has no argument ", text_of(nb::repr(keyword)), "; it takes ",
         known.empty() ? "none" : known);
 }
@@ -120,8 +121,8 @@ void install(nb::handle scope, const char* name, const std::string& parameters,
   const std::string self = is_method ? "$self" : "$module";
   // CPython reads the signature from the head of the docstring. Both last as long as the process.
   const auto* const text =
-      new std::string(name + ("(" + self + ", /") + (parameters.empty() ? "" : ", ") + parameters +
-                      ")\n--\n\n" + doc);
+      new std::string(name + ("(" + self + ", /") + (parameters.empty() ? "" : ", ") +
+                      parameters.substr(0, parameters.find(", _")) + ")\n--\n\n" + doc);
   auto* const definition =
       new PyMethodDef{name, entry, METH_FASTCALL | METH_KEYWORDS, text->c_str()};
   scope.attr(name) = steal_or_raise(

@@ -17,7 +17,8 @@ namespace hccl4py {
 
 class ParameterList {
  public:
-  // `parameters` is as in Python, such as "x, out=None, *, root=0".
+  // `parameters` is as in Python, such as "x, out=None, *, root=0". Those at the end that begin
+  // with an underscore are shown nowhere.
   ParameterList(std::string name, const std::string& parameters);
 
   size_t size() const { return names_.size(); }

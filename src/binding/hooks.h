@@ -4,35 +4,27 @@
 
 #include "python.h"
 
+// clang-format off
+#define HCCL4PY_HOOKS(X) \
+  X(success) X(load_backend) X(open_engine) X(named_result) X(make_error) \
+  X(convenience) X(allocate_like) X(allocate_blocks) X(export_dlpack) \
+  X(describe_tensor) X(find_version_bump) X(are_views) \
+  X(pack_on_npu) X(unpack_on_npu) X(stream_address) X(drain_torch_npu) \
+  X(make_future) X(make_awaitable)
+// clang-format on
+
 namespace hccl4py {
 
-struct Hooks {
-  nb::handle success;  // HcclResult.HCCL_SUCCESS.
-  nb::handle load_backend;
-  nb::handle open_engine;
-  nb::handle named_result;
-  nb::handle make_error;
-  nb::handle is_number;
-  nb::handle allocate_like;
-  nb::handle export_dlpack;
-  nb::handle describe_tensor;
-  nb::handle stream_address;
-  nb::handle drain_torch_npu;
-  nb::handle all_reduce_number;
-  nb::handle find_version_bump;
-  nb::handle pack_on_npu;
-  nb::handle unpack_on_npu;
-  nb::handle allocate_blocks;
-  nb::handle all_gather_number;
-  nb::handle broadcast_number;
-  nb::handle all_gather_uneven;
-  nb::handle make_future;
-  nb::handle make_awaitable;
-  nb::handle join_callbacks;
-};
+inline struct Hooks {
+#define HCCL4PY_DECLARE(name) nb::handle name;
+  HCCL4PY_HOOKS(HCCL4PY_DECLARE)
+#undef HCCL4PY_DECLARE
+} hooks;
 
-inline Hooks hooks;
-
-void bind_hooks(nb::module_& module);
+inline void set_hooks(nb::handle given) {
+#define HCCL4PY_TAKE(name) hooks.name = immortal(given.attr(#name));
+  HCCL4PY_HOOKS(HCCL4PY_TAKE)
+#undef HCCL4PY_TAKE
+}
 
 }  // namespace hccl4py

@@ -33,7 +33,7 @@ void make_device_memory(DeviceMemory* self, Communicator& owner, nb::handle coun
                         const std::string& type, size_t element_bytes) {
   owner.check_usable();
   new (self) DeviceMemory(to_count(count, "shape"), Element::named(type, element_bytes),
-                          owner.device(), owner.context());
+                          owner.device, owner.context);
 }
 
 }  // namespace
@@ -49,10 +49,13 @@ NB_MODULE(_core, module) {
   module.attr("__version__") = HCCL4PY_VERSION;
   module.def("attach_library", attach_library, "handles"_a);
   module.def("current_device", current_device);
-  module.def("needs_device_memory", [] { return library().needs_device_memory; });
+  module.def("needs_device_memory", [] { return library().is_chip; });
   module.def("element_sizes", element_sizes);
-  module.def("stop_completion_thread", [] { CompletionThread::instance().stop(); });
-  bind_hooks(module);
+  module.def("stop_threads", [] {
+    CompletionThread::instance().stop();
+    Callbacks::stop_threads();
+  });
+  module.def("set_hooks", set_hooks);
   bind_config(module);
   flat::bind_communicator_calls(module);
   flat::bind_management_calls(module);
@@ -61,7 +64,8 @@ NB_MODULE(_core, module) {
   flat::bind_engine_calls(module);
   bind_communicator(module);
   bind_work(module);
-  bind_part(module);
+  bind_method_class(module);
+  nb::class_<JoinedArrays>(module, "_Joined", nb::is_final()).def(nb::init<nb::list>());
   bind_device_memory(module).def("__init__", make_device_memory, "comm"_a, "count"_a, "type"_a,
                                  "itemsize"_a);
 }

@@ -22,6 +22,10 @@ class Quota : public testing::Test {
     put("memberships", memberships);
     return read_cpu_quota(root_ / "memberships", root_);
   }
+  uint64_t memory_of(const char* memberships) const {
+    put("memberships", memberships);
+    return available_memory_bytes(root_ / "memberships", root_);
+  }
 
  private:
   fs::path root_ = fs::temp_directory_path() / ("hccl4py-quota-" + std::to_string(getpid()));
@@ -46,6 +50,19 @@ TEST_F(Quota, OfVersionOneIsFoundWhereAContainerSeesIt) {
   EXPECT_EQ(of(memberships).millicores, 0U);
   put("cpu,cpuacct/cpu.cfs_quota_us", "200000\n");
   EXPECT_EQ(of(memberships).millicores, 2000U);
+}
+
+TEST_F(Quota, OfMemoryIsWhatTheTightestGroupHasLeft) {
+  put("slurm/job/memory.max", "9000\n");
+  put("slurm/job/memory.stat", "anon 1000\nfile 5000\nshmem 2000\n");
+  put("slurm/job/step/memory.max", "max\n");
+  put("slurm/job/small/memory.max", "500\n");
+  EXPECT_EQ(memory_of("0::/slurm/job/step\n"), 6000U);
+  EXPECT_EQ(memory_of("0::/slurm/job/small\n"), 500U);
+  EXPECT_GT(memory_of("0::/slurm\n"), 9000U);
+  put("memory/unit/memory.limit_in_bytes", "700\n");
+  put("memory/unit/memory.stat", "total_rss 100\ntotal_shmem 200\n");
+  EXPECT_EQ(memory_of("4:cpu:/slurm\n3:memory:/unit\n"), 400U);
 }
 
 }  // namespace

@@ -201,10 +201,11 @@ TEST(RunningSum, EqualsOneReductionOfAllTheInputs) {
     Bytes wide(4 * kCount);
     kScalarKernels.reducer(type, op)({all.data(), 3, expected.data(), nullptr, false}, 0,
                                      2 * kCount);
-    reduce_running_sum({all.data(), 2, wide.data(), nullptr, false}, type, op, kCount, false, true);
+    reduce_running_sum(best_kernels(), {all.data(), 2, wide.data(), nullptr, false}, type, op,
+                       kCount, false, true);
     const std::array<const std::byte*, 2> rest{wide.data(), all[2]};
-    reduce_running_sum({rest.data(), 2, found.data(), nullptr, false}, type, op, kCount, true,
-                       false);
+    reduce_running_sum(best_kernels(), {rest.data(), 2, found.data(), nullptr, false}, type, op,
+                       kCount, true, false);
     EXPECT_EQ(found, expected);
   }
 }

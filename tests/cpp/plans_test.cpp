@@ -54,12 +54,7 @@ class Scenario {
     for (Rank rank = 0; rank < size; ++rank) {
       describe(rank, type);
       Collective& call = calls[rank];
-      if (!has_data) {
-        // Any two ranges that do not overlap.
-        call.send = reinterpret_cast<std::byte*>(uintptr_t{1} << 40);
-        call.recv = reinterpret_cast<std::byte*>(uintptr_t{2} << 40);
-        continue;
-      }
+      if (!has_data) continue;
       inputs_[rank].resize(call.send_bytes / 2);
       for (size_t i = 0; i < inputs_[rank].size(); ++i) inputs_[rank][i] = word_of(rank, i);
       outputs_[rank].assign(call.recv_bytes / 2, 0);
@@ -115,7 +110,7 @@ class Scenario {
     const size_t bytes = kind_ == kBarrier ? 0 : 2 * words_;
     const bool is_root = rank == root_;
     call.signature.kind = kind_;
-    call.signature.type = call.signature.recv_type = static_cast<uint8_t>(type);
+    call.signature.type = call.signature.recv_type = type & 31U;
     call.signature.detail = root_;
     if (kind_ == kReduceScatterV) {
       call.send_bytes = list(call.send_blocks, [&](size_t peer) { return uneven_bytes(0, peer); });

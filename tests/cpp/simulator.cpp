@@ -3,77 +3,104 @@
 #include <cstring>
 #include <deque>
 
-#include "algorithms/plan.h"
+#include "executor/schedule.h"
 #include "transport/net/network.h"
 
 namespace hccl4py::engine::simulator {
 namespace {
 
-using Data = std::shared_ptr<const std::vector<Word>>;
+template <class T>
+T load(const std::byte* data, size_t index) {
+  T value;
+  std::memcpy(&value, data + index * sizeof value, sizeof value);
+  return value;
+}
+
+// A wide word stands for the FP32 running sum of 16-bit floats.
+template <class T>
+void fold_inputs(const Reduction& job, size_t begin, size_t end) {
+  for (size_t i = begin / sizeof(T); i < end / sizeof(T); ++i) {
+    T total = 0;
+    for (const std::byte* input : std::span(job.inputs, job.input_count))
+      total = fold(static_cast<Word>(total), static_cast<Word>(load<T>(input, i)));
+    for (std::byte* output : {job.output, job.mirror}) {
+      if (output != nullptr) std::memcpy(output + i * sizeof total, &total, sizeof total);
+    }
+  }
+}
+
+template <class From, class To>
+void convert_words(HcclDataType /*type*/, std::byte* to, const std::byte* from, size_t count) {
+  for (size_t i = 0; i < count; ++i) {
+    const auto word = static_cast<To>(load<From>(from, i));
+    std::memcpy(to + i * sizeof word, &word, sizeof word);
+  }
+}
+
+KernelSet folding_kernels() {
+  KernelSet kernels = best_kernels();
+  kernels.reducer = [](HcclDataType type, HcclReduceOp /*op*/) -> ReduceKernel {
+    return type == HCCL_DATA_TYPE_FP32 ? fold_inputs<uint32_t> : fold_inputs<Word>;
+  };
+  kernels.widen = convert_words<Word, uint32_t>;
+  kernels.narrow = convert_words<uint32_t, Word>;
+  return kernels;
+}
 
 struct Sent {
   Header header;
   size_t bytes;
-  Data data;
+  std::vector<std::byte> data;  // Empty if the job checks none.
   size_t network_hops;
-};
-
-// One direction between two ranks, as its sender sees it.
-class Queue final : public Link {
- public:
-  Queue(size_t depth, bool is_remote) : depth_(depth), is_remote_(is_remote) {}
-
-  bool has_room() override { return messages.size() < depth_; }
-  std::byte* take_buffer(size_t /*bytes*/) override { return nullptr; }
-  void send(const Header& header, const Payload& payload) override {
-    ++sent_;
-    messages.push_back({header, payload.bytes, nullptr, 0});
-  }
-  // The network takes a copy at once.
-  uint64_t released() override { return is_remote_ ? sent_ : sent_ - messages.size(); }
-  bool is_settled() override { return true; }
-  const Message* peek() override { return nullptr; }
-  void pop() override { messages.erase(messages.begin()); }
-  size_t backlog() override { return messages.size(); }
-
-  std::vector<Sent> messages;
-
- private:
-  size_t depth_;
-  bool is_remote_;
 };
 
 class Job {
  public:
   Job(const Placement& placement, std::span<const Collective> calls, CacheSizes caches,
-      bool moves_data)
-      : moves_data_(moves_data), queues_(placement.size() * placement.size()) {
+      bool checks_data)
+      : checks_data_(checks_data), links_(placement.size() * placement.size()) {
     std::vector<Member> members(placement.size());
     for (size_t rank = 0; rank < placement.size(); ++rank) {
       members[rank].machine = members[rank].kernel = Digest().add(placement[rank]);
       members[rank].caches = caches;
       members[rank].buffer_ceiling_bytes = 200 * kMiB;
     }
+    size_t most_bytes = kLargestZeroCopyBytes;
+    for (const Collective& call : calls)
+      most_bytes = std::max({most_bytes, call.send_bytes, call.recv_bytes});
+    if (!checks_data) scratch_ = std::make_unique_for_overwrite<std::byte[]>(2 * most_bytes);
     const Roster roster = std::make_shared<const std::vector<Member>>(std::move(members));
-    for (Rank rank = 0; rank < placement.size(); ++rank)
-      ranks_.emplace_back(*this, roster, rank, calls[rank]);
+    for (Rank rank = 0; rank < placement.size(); ++rank) {
+      State& state = ranks_.emplace_back(*this, roster, rank, calls[rank]);
+      if (!checks_data) {
+        state.call.send = scratch_.get();
+        state.call.recv = scratch_.get() + most_bytes;
+      }
+      state.schedule.start(state.call);
+    }
   }
 
   Outcome run() {
     for (bool has_moved = true; has_moved;) {
       has_moved = false;
-      for (State& rank : ranks_) has_moved |= advance(rank);
+      for (State& rank : ranks_) {
+        size_t budget_bytes = SIZE_MAX;
+        const Progress progress =
+            rank.is_done ? Progress::kStalled : rank.schedule.advance(budget_bytes);
+        has_moved |= progress != Progress::kStalled;
+        rank.is_done |= progress == Progress::kDone;
+      }
     }
     Outcome outcome;
     for (const State& rank : ranks_) {
       outcome.deadlocks |= !rank.is_done;
       outcome.network_hops = std::max(outcome.network_hops, rank.network_hops);
       outcome.by_rank.push_back(rank.traffic);
-      for (const Rank peer : rank.plan.peers())
+      for (const Rank peer : rank.schedule.plan().peers())
         outcome.by_rank.back().connections += rank.topology.is_local(peer) ? 0 : 1;
     }
-    for (const auto& queue : queues_) {
-      if (!outcome.deadlocks && queue && !queue->messages.empty())
+    for (const auto& link : links_) {
+      if (!outcome.deadlocks && link && !link->outgoing.empty())
         fail(HCCL_E_INTERNAL, "a message is left over");
     }
     return outcome;
@@ -81,131 +108,94 @@ class Job {
 
  private:
   struct State {
-    State(Job& job, const Roster& roster, Rank rank, const Collective& own)
-        : call(own),
+    State(Job& job, const Roster& roster, Rank rank, Collective own)
+        : call(std::move(own)),
           topology(roster, rank),
-          plan(topology),
-          links(topology.size(),
-                [&job, rank](Rank peer) -> Link& { return job.queue(rank, peer); }),
+          links(topology.size(), [&job, rank](Rank peer) -> Link& { return job.link(rank, peer); }),
           sender(links, {{job.ring_.get(), topology.ring_bytes(LinkKind::kCollective)},
-                         [](std::span<std::byte>) {}}) {
-      plan.make(call);
-    }
+                         [](std::span<std::byte>) {}}),
+          schedule(topology, links, sender, job.kernels_) {}
 
-    const Collective& call;
+    Collective call;
     Topology topology;
-    Plan plan;
     Links links;
     Sender sender;
-    size_t opened = 0;
-    size_t opened_bytes = 0;
-    size_t round = 0;
-    size_t step = 0;
-    size_t gathered = 0;
+    Schedule schedule;
     bool is_done = false;
     size_t network_hops = 0;
     Traffic traffic;
   };
 
-  Queue& queue(Rank from, Rank to) {
-    std::unique_ptr<Queue>& made = queues_[from * ranks_.size() + to];
-    if (made) return *made;
-    // The network acknowledges half a window at a time.
-    const Topology& topology = ranks_[from].topology;
-    const bool is_remote = !topology.is_local(to);
-    return *(made = std::make_unique<Queue>(is_remote ? kWindow / 2 + 1 : topology.queue_depth(),
-                                            is_remote));
+  class BoundedLink final : public Link {
+   public:
+    BoundedLink(Job& job, Rank rank, Rank peer)
+        : job_(job),
+          own_(job.ranks_[rank]),
+          peer_(peer),
+          is_remote_(!own_.topology.is_local(peer)),
+          // The network acknowledges half a window at a time.
+          depth_(is_remote_ ? kWindow / 2 + 1 : own_.topology.queue_depth()) {}
+
+    bool has_room() override { return outgoing.size() < depth_; }
+    std::byte* take_buffer(size_t /*bytes*/) override { return nullptr; }
+    void send(const Header& header, const Payload& payload) override {
+      const size_t crossings = is_remote_ ? 1 : 0;
+      ++sent_;
+      outgoing.push_back({header,
+                          payload.bytes,
+                          {payload.data, payload.data + (job_.checks_data_ ? payload.bytes : 0)},
+                          own_.network_hops + crossings});
+      ++own_.traffic.messages;
+      own_.traffic.network_messages += crossings;
+      own_.traffic.network_bytes += crossings * payload.bytes;
+    }
+    // The network takes a copy at once.
+    uint64_t released() override { return is_remote_ ? sent_ : sent_ - outgoing.size(); }
+    bool is_settled() override { return true; }
+
+    const Message* peek() override {
+      if (incoming().empty()) return nullptr;
+      const Sent& sent = incoming().front();
+      message_ = {sent.header, sent.bytes,
+                  sent.data.empty() ? job_.ring_.get() + kRingBytes : sent.data.data()};
+      return &message_;
+    }
+    void pop() override {
+      if (own_.schedule.is_on_first_chunk())
+        own_.network_hops = std::max(own_.network_hops, incoming().front().network_hops);
+      incoming().erase(incoming().begin());
+    }
+    size_t backlog() override { return incoming().size(); }
+
+    std::vector<Sent> outgoing;
+
+   private:
+    std::vector<Sent>& incoming() { return job_.link(peer_, own_.topology.rank()).outgoing; }
+
+    Job& job_;
+    State& own_;
+    Rank peer_;
+    bool is_remote_;
+    size_t depth_;
+    Message message_{};
+  };
+
+  BoundedLink& link(Rank rank, Rank peer) {
+    std::unique_ptr<BoundedLink>& made = links_[rank * ranks_.size() + peer];
+    if (!made) made = std::make_unique<BoundedLink>(*this, rank, peer);
+    return *made;
   }
 
-  bool advance(State& rank) {
-    const Plan& plan = rank.plan;
-    bool has_moved = false;
-    for (; rank.opened < plan.opening().size(); ++rank.opened, rank.opened_bytes = 0) {
-      const Step& step = plan.opening()[rank.opened];
-      do {
-        const size_t bytes = std::min(plan.opening_chunk_bytes(), step.bytes - rank.opened_bytes);
-        if (!take(rank, step, {rank.opened_bytes, bytes})) return has_moved;
-        rank.opened_bytes += bytes;
-        has_moved = true;
-      } while (rank.opened_bytes < step.bytes);
-    }
-    for (; rank.round < plan.rounds(); ++rank.round, rank.step = 0) {
-      for (; rank.step < plan.steps().size(); ++rank.step) {
-        const Step& step = plan.steps()[rank.step];
-        if (rank.round < step.lag || rank.round - step.lag >= plan.chunks_in(step.bytes)) continue;
-        const size_t offset = (rank.round - step.lag) * plan.chunk_bytes();
-        if (!take(rank, step, {offset, std::min(plan.chunk_bytes(), step.bytes - offset)}))
-          return has_moved;
-        has_moved = true;
-      }
-    }
-    rank.is_done = true;
-    return has_moved;
-  }
+  static constexpr size_t kRingBytes = 8 * kMiB;
 
-  // All of one chunk, or nothing.
-  bool take(State& rank, const Step& step, Block chunk) {
-    const Rank self = rank.topology.rank();
-    for (; rank.gathered < step.sources.size(); ++rank.gathered) {
-      const Rank source = step.sources[rank.gathered];
-      if (source == self) continue;
-      if (queue(source, self).messages.empty()) return false;
-      const Sent& message = queue(source, self).messages.front();
-      rank.call.check_against(rank.topology, source, message.header);
-      if (message.bytes != chunk.bytes * (step.takes_wide && rank.gathered == 0 ? 2 : 1))
-        fail_corrupt(source);
-    }
-    Rank awaited = kNoRank;
-    const std::optional<Reservation> outgoing =
-        step.targets.empty()
-            ? Reservation{}
-            : rank.sender.reserve(step.targets, nullptr, chunk.bytes * (step.gives_wide ? 2 : 1),
-                                  ZeroCopy::kNever, awaited);
-    if (!outgoing) return false;
-    rank.gathered = 0;
-
-    const Data result = moves_data_ && chunk.bytes != 0 ? compute(self, step, chunk) : nullptr;
-    if (result && step.output != nullptr)
-      std::memcpy(step.output + chunk.offset, result->data(), chunk.bytes);
-    for (const Rank source : step.sources) {
-      if (source == self) continue;
-      if (chunk.offset == 0)
-        rank.network_hops =
-            std::max(rank.network_hops, queue(source, self).messages.front().network_hops);
-      queue(source, self).pop();
-    }
-    for (const Rank target : step.targets) {
-      const size_t crossings = rank.topology.is_local(target) ? 0 : 1;
-      rank.sender.send(target, rank.call.signature_for(target).header(), *outgoing);
-      queue(self, target).messages.back().data = result;
-      queue(self, target).messages.back().network_hops = rank.network_hops + crossings;
-      ++rank.traffic.messages;
-      rank.traffic.network_messages += crossings;
-      rank.traffic.network_bytes += crossings * outgoing->payload.bytes;
-    }
-    return true;
-  }
-
-  Data compute(Rank self, const Step& step, Block chunk) {
-    std::vector<const void*> inputs;
-    for (const std::byte* const input : step.gathered) inputs.push_back(input + chunk.offset);
-    for (const Rank source : step.gathered.empty() ? step.sources : std::span<const Rank>()) {
-      inputs.push_back(source == self ? static_cast<const void*>(step.input + chunk.offset)
-                                      : queue(source, self).messages.front().data->data());
-    }
-    if (inputs.size() != 1 && !step.reduces) fail(HCCL_E_INTERNAL, "a copy has several sources");
-    std::vector<Word> result(chunk.bytes / sizeof(Word), 0);
-    for (const void* const input : inputs) {
-      for (size_t i = 0; i < result.size(); ++i)
-        result[i] = fold(result[i], static_cast<const Word*>(input)[i]);
-    }
-    return std::make_shared<const std::vector<Word>>(std::move(result));
-  }
-
-  bool moves_data_;
-  // Only its addresses are used, so all the ranks share it.
-  std::unique_ptr<std::byte[]> ring_ = std::make_unique_for_overwrite<std::byte[]>(8 * kMiB);
-  std::vector<std::unique_ptr<Queue>> queues_;
+  const bool checks_data_;
+  const KernelSet kernels_ = folding_kernels();
+  // A link copies its payload at once, so all the ranks share the ring. What follows the ring
+  // stands for a payload that was not kept.
+  std::unique_ptr<std::byte[]> ring_ =
+      std::make_unique_for_overwrite<std::byte[]>(kRingBytes + kLargestZeroCopyBytes);
+  std::unique_ptr<std::byte[]> scratch_;  // Every rank's input and output, if no data is checked.
+  std::vector<std::unique_ptr<BoundedLink>> links_;
   std::deque<State> ranks_;
 };
 
@@ -222,8 +212,8 @@ size_t Outcome::total(size_t Traffic::* field) const {
 }
 
 Outcome run(const Placement& placement, std::span<const Collective> calls, CacheSizes caches,
-            bool moves_data) {
-  return Job(placement, calls, caches, moves_data).run();
+            bool checks_data) {
+  return Job(placement, calls, caches, checks_data).run();
 }
 
 }  // namespace hccl4py::engine::simulator

@@ -1,8 +1,7 @@
-// Checks the plans of a whole job in one thread, with no transport and no kernel.
+// Runs a whole job in one thread, on the engine's own executor, with no transport.
 //
-// Each rank takes its steps in the executor's order. Links hold no more messages than real ones,
-// and staging rings no more bytes, so what would deadlock does. A "reduction" is a fold of 16-bit
-// words that only rank order gets right.
+// Links hold no more messages than real ones, and staging rings no more bytes, so what would
+// deadlock does. A "reduction" is a fold of 16-bit words that only rank order gets right.
 #pragma once
 
 #include <span>
@@ -35,9 +34,9 @@ struct Outcome {
   size_t total(size_t Traffic::* field) const;
 };
 
-// With `moves_data` false, the calls' buffers are never touched. Throws the engine's Error if a
+// With `checks_data` false, the calls' buffers are never touched. Throws the engine's Error if a
 // rank finds that a peer's call differs, or if a message is not the one that its receiver expects.
 Outcome run(const Placement& placement, std::span<const Collective> calls, CacheSizes caches,
-            bool moves_data = true);
+            bool checks_data = true);
 
 }  // namespace hccl4py::engine::simulator

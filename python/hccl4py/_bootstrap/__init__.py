@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from .. import _core
+from .. import _backend, _core
 from .._communicator import Communicator, check_timeout
-from .._lazy import importing
 
 
 def init(
@@ -18,7 +17,7 @@ def init(
 
     Raises HcclError: PARA for a wrong variable or secret, TIMEOUT if a rank does not come.
     """
-    with importing:
+    with _backend.loading:
         from . import world
 
     return world.join(check_timeout(timeout), config)

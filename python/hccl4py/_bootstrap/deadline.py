@@ -15,8 +15,14 @@ class Deadline:
     """The deadline of one init. `source` says in its warnings where the rank came from."""
 
     def __init__(self, timeout: float | None, source: str = "") -> None:
-        seconds = timeout or number("HCCL_CONNECT_TIMEOUT", 1, 7200) or 120
-        self._setting = f"{'timeout' if timeout else 'HCCL_CONNECT_TIMEOUT'}={seconds:g} s"
+        # The shorter of the two fires, but the variable's default does not cut an argument short.
+        limits = {
+            "timeout": timeout,
+            "HCCL_CONNECT_TIMEOUT": number("HCCL_CONNECT_TIMEOUT", 1, 7200),
+        }
+        given = [(seconds, name) for name, seconds in limits.items() if seconds]
+        seconds, name = min(given, default=(120, "HCCL_CONNECT_TIMEOUT"))
+        self._setting = f"{name}={seconds:g} s"
         self._source = f" ({source})" if source else ""
         self._start = self._progressed = time.monotonic()
         self._end = self._start + seconds

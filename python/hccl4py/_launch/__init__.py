@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from .. import _backend
 from .._communicator import check_timeout
-from .._lazy import importing
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any, TypeVar
-
-    Result = TypeVar("Result")
+Result = TypeVar("Result")
 
 
 def spawn(
@@ -25,7 +23,7 @@ def spawn(
     Raises HcclError: REMOTE for a rank that died, and TIMEOUT (which is also a TimeoutError) if
     the whole call takes more than `timeout` seconds. No process outlives the call.
     """
-    with importing:
+    with _backend.loading:
         from .spawning import run_ranks
 
     return run_ranks(fn, nranks, args, check_timeout(timeout))

@@ -79,7 +79,7 @@ def _matched(calls: list[TracedCall]) -> list[list[TracedCall]]:
     matched: defaultdict[object, list[TracedCall]] = defaultdict(list)
     for call in calls:
         if call.outcome == "done" and call.kind == Kind.COLLECTIVE:
-            matched[call.communicator.identity, call.number].append(call)
+            matched[call.communicator.identity, call.number, call.name].append(call)
         elif call.outcome == "done" and call.kind == Kind.TRANSFER:
             line = (
                 (call.rank, call.peer) if call.name.startswith("send") else (call.peer, call.rank)

@@ -7,16 +7,14 @@ from __future__ import annotations
 
 import torch
 
-_TORCH_RELEASE: tuple[int, ...] = tuple(map(int, torch.__version__.split(".")[:2]))
-
-if _TORCH_RELEASE < (2, 13):
+if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 13):
     raise ImportError(
         f"hccl4py.torch needs torch 2.13 or later, but this is torch {torch.__version__}"
     )
 if not torch.distributed.is_available():
     raise ImportError("hccl4py.torch needs torch.distributed, which this build of torch lacks")
 
-from ._adapters import register  # noqa: E402
+from ._adapters import register
 
 __all__ = ["register"]
 

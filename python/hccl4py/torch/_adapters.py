@@ -9,13 +9,13 @@ import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
-from . import _TORCH_RELEASE
-from ._group import Membership
+from ._futures import follow_callbacks, follow_futures_through_cpp
+from ._membership import Membership
 from ._operators import Operators
 from ._transfers import start_deferred
 
 _CPU = torch.device("cpu")
-_CAN_EXTEND_BACKEND = _TORCH_RELEASE >= (2, 14)
+_CAN_EXTEND_BACKEND = tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 14)
 
 
 def _barrier_within(operators: Operators, timeout: timedelta | None) -> None:
@@ -97,6 +97,7 @@ def _create(options: Any, backend_options: object) -> Any:
     start_deferred()
     group = Membership(options)
     if _CAN_EXTEND_BACKEND and _may_serve_other_devices(options.process_group):
+        follow_futures_through_cpp()
         return Backend(group)
     return ProcessGroup(group, options.store)
 
@@ -122,5 +123,6 @@ def register() -> None:
     if "hccl4py" in dist.Backend.backend_list:
         return
     dist.Backend.register_backend("hccl4py", _create, extended_api=True, devices=["cpu"])
+    follow_callbacks()
     if not _CAN_EXTEND_BACKEND:
         torch.library.impl("_c10d_functional::all_gather_into_tensor_out", "cpu", _all_gather_out)

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from .._core import _Joined
 from . import _reductions
-from ._calls import Translation
+from ._translation import Translation
 
 Tensors = list[Tensor]
 
@@ -46,7 +46,7 @@ def broadcast(call: Translation, tensors: Tensors, opts: Any) -> None:
 def all_gather_single(call: Translation, output: Tensor, tensor: Tensor, opts: Any) -> None:
     x, out = call.take(tensor), call.take(output)
     call.outputs.append(output)
-    call.run(call.comm.all_gather, _apart(call, x, out, call.group.rank * x.nbytes), out)
+    call.run(call.comm.all_gather, _apart(x, out, call.group.rank * x.nbytes), out)
 
 
 def all_gather_single_coalesced(
@@ -61,15 +61,11 @@ def allgather(call: Translation, outputs: list[Tensors], tensors: Tensors, opts:
     blocks = _blocks(call, _one_list(outputs), x, "the output list", has_own=True)
     call.outputs.extend(_one_list(outputs))
     if all(block.numel() == x.numel() for block in blocks):
-        joined = _empty_for(blocks)
-        call.run(call.comm.all_gather, x, joined)
-        _split_later(call, joined, blocks)
+        call.run(call.comm.all_gather, x, _Joined(blocks))
         return
     # Not every chip and release has all_gather_v.
-    own = blocks[call.group.rank]
-    call.read(own).copy_(call.read(x).reshape(own.shape))
-    for root, block in enumerate(blocks):
-        call.run(call.comm.broadcast, block, root=root)
+    sent, displs = [x.numel()] * len(blocks), [0] * len(blocks)
+    call.run(call.comm.all_to_all_v, x, _Joined(blocks), sent, _counts(blocks), send_displs=displs)
 
 
 def allgather_coalesced(
@@ -86,18 +82,14 @@ def gather(call: Translation, outputs: list[Tensors], tensors: Tensors, opts: An
     if opts.rootRank == call.group.rank:
         blocks = _blocks(call, _one_list(outputs), x, "the gather list", has_own=True)
         call.outputs = _one_list(outputs)
-        joined, counts = _empty_for(blocks), _counts(blocks)
+        joined, counts = _Joined(blocks), _counts(blocks)
     call.run(call.comm.gather_v, x, joined, counts, root=opts.rootRank)
-    if joined is not None:
-        _split_later(call, joined, blocks)
 
 
 def gather_single(call: Translation, output: Tensor, tensor: Tensor, opts: Any) -> None:
     x, out = call.take(tensor), call.take(output)
     call.outputs = [output]
-    call.run(
-        call.comm.gather, _apart(call, x, out, call.group.rank * x.nbytes), out, root=opts.rootRank
-    )
+    call.run(call.comm.gather, _apart(x, out, call.group.rank * x.nbytes), out, root=opts.rootRank)
 
 
 def scatter(call: Translation, outputs: Tensors, tensors: list[Tensors], opts: Any) -> None:
@@ -105,7 +97,7 @@ def scatter(call: Translation, outputs: Tensors, tensors: list[Tensors], opts: A
     joined = counts = None
     if opts.rootRank == call.group.rank:
         blocks = _blocks(call, _one_list(tensors), out, "the scatter list", has_own=True)
-        joined, counts = _join(call, blocks), _counts(blocks)
+        joined, counts = _Joined(blocks), _counts(blocks)
     call.run(call.comm.scatter_v, joined, out, counts, root=opts.rootRank)
 
 
@@ -117,8 +109,8 @@ def reduce_scatter_single(call: Translation, output: Tensor, tensor: Tensor, opt
             f"the output, which is {out.numel()} of {out.dtype}"
         )
     call.outputs.append(output)
-    x = _apart(call, x, out, -call.group.rank * out.nbytes)
-    _reductions.reduce(call, "reduce_scatter", x, out, opts.reduceOp)
+    source = _apart(x, out, -call.group.rank * out.nbytes)
+    _reductions.reduce(call, "reduce_scatter", source, out, opts.reduceOp)
 
 
 def reduce_scatter_single_coalesced(
@@ -132,7 +124,7 @@ def reduce_scatter(call: Translation, outputs: Tensors, tensors: list[Tensors], 
     out = _output(call, outputs)
     blocks = _blocks(call, _one_list(tensors), out, "the input list", has_own=True)
     if all(block.numel() == out.numel() for block in blocks):
-        _reductions.reduce(call, "reduce_scatter", _join(call, blocks), out, opts.reduceOp)
+        _reductions.reduce(call, "reduce_scatter", _Joined(blocks), out, opts.reduceOp)
         return
     # Not every chip and release has reduce_scatter_v.
     for root, block in enumerate(blocks):
@@ -152,16 +144,16 @@ def all_to_all_single(
     call.outputs = [output]
     sent = _split_counts(call, x, input_rows, "input")
     received = _split_counts(call, out, output_rows, "output")
-    call.run(call.comm.all_to_all_v, _apart(call, x, out), out, sent, received)
+    call.run(call.comm.all_to_all_v, _apart(x, out), out, sent, received)
 
 
 def alltoall(call: Translation, outputs: Tensors, tensors: Tensors, opts: Any) -> None:
     sent = _blocks(call, tensors, tensors[0] if tensors else None, "the input list")
     received = _blocks(call, outputs, sent[0], "the output list")
     call.outputs = outputs
-    joined = _empty_for(received)
-    call.run(call.comm.all_to_all_v, _join(call, sent), joined, _counts(sent), _counts(received))
-    _split_later(call, joined, received)
+    call.run(
+        call.comm.all_to_all_v, _Joined(sent), _Joined(received), _counts(sent), _counts(received)
+    )
 
 
 def barrier(call: Translation, opts: Any) -> None:
@@ -216,27 +208,11 @@ def _counts(blocks: Tensors) -> list[int]:
     return [block.numel() for block in blocks]
 
 
-def _join(call: Translation, blocks: Tensors) -> Tensor:
-    return torch.cat([call.read(block).reshape(-1) for block in blocks])
-
-
-def _apart(call: Translation, x: Tensor, out: Tensor, in_place_offset: int | None = None) -> Tensor:
-    """Return `x`, or a copy if it overlaps `out` but does not begin that many bytes after it."""
+def _apart(x: Tensor, out: Tensor, in_place_offset: int | None = None) -> Tensor | _Joined:
+    """Return `x`, to be staged if it overlaps `out` but does not begin that many bytes after it."""
     offset = x.data_ptr() - out.data_ptr()
     overlaps = -x.nbytes < offset < out.nbytes and offset != in_place_offset
-    return call.read(x).clone() if overlaps else x
-
-
-def _empty_for(blocks: Tensors) -> Tensor:
-    return blocks[0].new_empty(sum(_counts(blocks)))
-
-
-def _split_later(call: Translation, joined: Tensor, blocks: Tensors) -> None:
-    def split() -> None:
-        for block, part in zip(blocks, joined.split(_counts(blocks)), strict=True):
-            block.copy_(part.view(block.shape))
-
-    call.then(split)
+    return _Joined([x]) if overlaps else x
 
 
 def _split_counts(call: Translation, tensor: Tensor, rows: list[int], name: str) -> list[int]:

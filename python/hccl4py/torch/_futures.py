@@ -1,125 +1,108 @@
 """torch's futures.
 
-A future's callbacks run on the thread that completes it, and may make collectives, as PowerSGD's
-do. If those raced with the program's own, the ranks would make them in different orders, and calls
-of equal size would match wrongly in silence. So a group takes no collective, and gives no other
-future, until its last future has completed and that one's callbacks have returned. Computing still
-overlaps with the call.
+A future's callbacks may make collectives, as PowerSGD's do, and those must match across the ranks.
+So the communicator's queue has to run each callback. torch would run it in the thread that
+completes the future, or in the program's own if the future is complete already, and tells a back
+end of neither. Nor can a subclass of its Future hold an error that C++ sees. So the functions that
+add a callback are wrapped. For any future that is not ours, they do what they did.
 """
 
 from __future__ import annotations
 
-import atexit
 import contextlib
-import itertools
+import functools
 import threading
+from collections.abc import Callable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
-from ._calls import Translation
-from ._group import Membership
+from ._translation import Translation
 
+Callback = Callable[[Any], Any]
 
-class _ThisThread(threading.local):
-    promise: Promise | None = None
-    """The one whose callbacks it is running."""
-
-
-_this_thread = _ThisThread()
-_ticks = itertools.count()
-_unresolved: set[Promise] = set()
-
-
-class Promise:
-    """Completes a future once: from the callback thread, or from whoever needs it first."""
-
-    def __init__(self, call: Translation, future: Any) -> None:
-        self.group = call.group
-        self.tick = next(_ticks)
-        self._pending: tuple[Translation, Any] | None = call, future
-        self._lock = threading.RLock()
-        self._error: Exception | None = None
-        _unresolved.add(self)
-
-    def complete(self) -> None:
-        """Return once the call is over and the callbacks have run."""
-        if (pending := self._pending) is not None:
-            with contextlib.suppress(torch.distributed.DistBackendError):
-                pending[0].wait()
-        with self._lock:
-            pending, self._pending = self._pending, None
-            if pending is not None:
-                self._resolve(*pending)
-
-    def raise_if_failed(self) -> None:
-        """Raise the error itself. Through a future it would become a plain RuntimeError."""
-        self.complete()
-        if self._error is not None:
-            raise self._error
-
-    def _resolve(self, call: Translation, future: Any) -> None:
-        outer, _this_thread.promise = _this_thread.promise, self
-        try:
-            call.finish()
-        except Exception as error:
-            self._error = error
-            future.set_exception(error)
-        else:
-            future.set_result(call.outputs)
-        finally:
-            _this_thread.promise = outer
-            _unresolved.discard(self)
-
-
-def take_turn(group: Membership, name: str) -> None:
-    """Comes before each collective, and puts it in an order that is the same on every rank."""
-    if (running := _this_thread.promise) is None:
-        if (last := group.last_promise) is not None:
-            last.complete()
-            group.last_promise = None
-        group.last_tick = next(_ticks)
-    elif running.group is not group and group.last_tick > running.tick:
-        raise group.error(
-            name,
-            "it is made in a callback of another group's future, and races with the program's own "
-            "collectives on this group; wait for that future first",
-        )
+# For each of our futures, and those made from them, the call whose callbacks its own are.
+_calls: WeakKeyDictionary[Any, Translation] = WeakKeyDictionary()
+_this_thread = threading.local()
 
 
 def future_of(call: Translation) -> Any:
     """Return a future of the call's outputs."""
-    is_in_callback = _this_thread.promise is not None
-    if call.is_collective and not is_in_callback:
-        take_turn(call.group, call.name)
-    future: Any = torch.futures.Future()
-    # A callback's own calls must be over when it returns, and so must their callbacks.
-    if (call.is_collective and is_in_callback) or call.has_ended():
-        call.finish()
-        future.set_result(call.outputs)
-        return future
-    promise = Promise(call, future)
-    if call.is_collective:
-        call.group.last_promise = promise
+    future = promise = torch.futures.Future()
+    if call.has_ended() or call.work is None:
+        call.wait()
+        promise.set_result(call.outputs)
+    else:
+        # set_exception only stores a value, which C++ would take for the result.
+        future = promise.then(lambda done: done.value())
+        call.work._watch(functools.partial(_resolve, call, promise))
         if torch._C._current_graph_task_id() != -1:
-            # Ahead of DDP's own wait at the end of this backward pass.
-            torch.autograd.Variable._execution_engine.queue_callback(promise.raise_if_failed)
-    # set_exception only stores a value, which C++ would take for the result.
-    checked = future.then(lambda done: done.value())
-    call.when_ended(promise.complete)
-    return checked
+            # Ahead of DDP's own wait, through which the error would become a plain RuntimeError.
+            torch.autograd.Variable._execution_engine.queue_callback(call.wait)
+    _calls[future] = call
+    return future
 
 
-def complete_all(group: Membership) -> None:
-    """For a group that has been left."""
-    for promise in list(_unresolved):
-        if promise.group is group:
-            promise.complete()
+def hand_out(future: Any) -> Any:
+    """Return the future, to a caller that may be C++; see follow_futures_through_cpp."""
+    if hasattr(_this_thread, "handed_out"):
+        _this_thread.handed_out.append(future)
+    return future
 
 
-@atexit.register
-def _finish_callbacks() -> None:
-    """A thread that is inside torch when the interpreter ends aborts the process."""
-    for group in {promise.group for promise in list(_unresolved)}:
-        group.leave()
-        complete_all(group)
+def follow_callbacks() -> None:
+    """Have the queue run the callbacks of our futures."""
+    torch._C.Future.then = _adding_in_turn(torch._C.Future.then)
+    torch._C.Future.add_done_callback = _adding_in_turn(torch._C.Future.add_done_callback)
+    collect_all = torch._C._collect_all
+    torch._C._collect_all = lambda futures: _derived(collect_all(futures), futures)
+
+
+@functools.cache
+def follow_futures_through_cpp() -> None:
+    """Where torch wraps our Work in its own, the program gets a new object for our future."""
+    get_future = torch.distributed.Work.get_future
+
+    def get_followed_future(work: Any) -> Any:
+        ours = _this_thread.handed_out = []
+        try:
+            return _derived(get_future(work), ours)
+        finally:
+            vars(_this_thread).pop("handed_out", None)
+
+    torch.distributed.Work.get_future = get_followed_future
+
+
+def _resolve(call: Translation, promise: Any) -> None:
+    try:
+        call.wait()
+    except Exception as error:
+        promise.set_exception(error)
+    else:
+        promise.set_result(call.outputs)
+
+
+def _derived(future: Any, sources: list[Any]) -> Any:
+    if future is not None and (calls := [_calls[each] for each in sources if each in _calls]):
+        _calls[future] = max(calls, key=lambda call: call.tick)
+    return future
+
+
+def _adding_in_turn(add: Callable[[Any, Callback], Any]) -> Callable[[Any, Callback], Any]:
+    @functools.wraps(add)
+    def add_in_turn(future: Any, callback: Callback) -> Any:
+        if (call := _calls.get(future)) is None or call.work is None:
+            return add(future, callback)
+
+        def run(_: Any) -> Any:
+            with contextlib.suppress(Exception):  # It is for the callback to find.
+                future.wait()
+            return callback(future)
+
+        turn = torch.futures.Future()
+        chained = _derived(add(turn, run), [future])
+        call.work._add_callback(functools.partial(turn.set_result, None))
+        return chained
+
+    return add_in_turn

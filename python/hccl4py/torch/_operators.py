@@ -17,10 +17,9 @@ from torch.profiler import record_function
 
 from .._errors import HcclError
 from . import _collectives, _transfers
-from ._calls import Translation, finish_epilogues
-from ._futures import complete_all, take_turn
-from ._group import Membership
+from ._membership import Membership
 from ._transfers import Transfers, deferred
+from ._translation import Translation
 from ._work import FINISHED, Work
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -45,17 +44,13 @@ def _collective(operator: Callable[..., None], name: str, options_type: type) ->
         group = self._group
         if deferred:
             _transfers.start_deferred()
-        take_turn(group, name)
         call = Translation(group, name, arguments[-1].asyncOp)
         try:
             operator(call, *arguments)
         except HcclError as error:
             raise group.explain(error, name) from error
-        if group.unfinished:
-            finish_epilogues(group)
         if not call.is_async:
             return FINISHED
-        call.hand_over()
         if group.batch is not None:
             group.batch.follow(call)
         return Work(call)
@@ -183,8 +178,6 @@ class Operators:
     def shutdown(self) -> None:
         _transfers.start_deferred()
         self._group.leave()
-        finish_epilogues(self._group)
-        complete_all(self._group)
 
     def abort(self) -> None:
         deferred.pop(self._group, None)

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-from .._core import as_part
-from ._calls import Translation
+from .._core import _Joined
+from .._methods import TORCH_REDUCTIONS
+from ._translation import Translation
 
 _Name = Literal["sum", "prod", "max", "min", "avg"]
 # By value, since hashing the enumeration takes a microsecond.
@@ -41,63 +42,94 @@ def direct_name(call: Translation, op: Any, dtype: torch.dtype) -> _Name | None:
     return "max" if name == "sum" and dtype is torch.bool else name
 
 
-def reduce(call: Translation, method: str, x: Tensor, out: Tensor, op: Any, **root: int) -> None:
+def reduce(
+    call: Translation, method: str, x: Tensor | _Joined, out: Tensor, op: Any, **root: int
+) -> None:
     """Run all_reduce, reduce or reduce_scatter. `out` may be `x`."""
-    operator = getattr(call.comm, method)
-    if name := direct_name(call, op, x.dtype):
-        call.run(operator, x, out, op=name, **root)
-        return
-    has_result = root.get("root", call.group.rank) == call.group.rank
-    if op.op in _BITWISE:
-        result = _reduce_bits(call, method, x, out.numel(), op.op, root)
+    if name := direct_name(call, op, out.dtype):
+        call.run(getattr(call.comm, method), x, out, op=name, **root)
+    elif op.op in _BITWISE:
+        _reduce_bits(call, method, x, out, op.op, root)
     elif op.op == ReduceOp.PREMUL_SUM:
-        if not (x.is_floating_point() or x.is_complex()):
-            raise call.refusal(f"PREMUL_SUM takes floats, not {x.dtype}")
-        factor = op.factor
-        scaled = call.read(x) * (
-            call.take(factor).reshape(()) if isinstance(factor, Tensor) else factor
-        )
-        call.run(operator, as_part(scaled.to(x.dtype), f"{method} PREMUL_SUM"), out, **root)
-        return
+        _reduce_scaled(call, method, x, out, op.factor, root)
     else:
-        result = _reduce_integers(call, method, x, out.numel(), op.op, root)
-    if has_result:
-        call.then(lambda: out.copy_(result().view(out.shape)))
+        _reduce_integers(call, method, x, out, op.op, root)
 
 
 def _reduce_bits(
-    call: Translation, method: str, x: Tensor, count: int, kind: Any, root: dict[str, int]
-) -> Callable[[], Tensor]:
+    call: Translation, method: str, x: Any, out: Tensor, kind: Any, root: dict[str, int]
+) -> None:
     """HCCL has no such reductions, so every rank's part is fetched and combined here."""
     if call.group.chip != "":
         raise call.refusal(f"a chip has no {kind.name}")
-    if x.is_floating_point() or x.is_complex():
-        raise call.refusal(f"{kind.name} takes integers or bool, not {x.dtype}")
-    parts = x.new_empty((call.group.size, count))
+    if out.is_floating_point() or out.is_complex():
+        raise call.refusal(f"{kind.name} takes integers or bool, not {out.dtype}")
+    parts = out.new_empty((call.group.size, out.numel()))
+    combine = _writing(call, out, lambda: functools.reduce(_BITWISE[kind], parts.unbind()), root)
+    fetch = getattr(call.comm, _FETCHES[method])
+    call.run(fetch, x, parts, **root, _as=TORCH_REDUCTIONS[method, kind.name], _then=combine)
+
+
+def _reduce_scaled(
+    call: Translation, method: str, x: Any, out: Tensor, factor: Any, root: dict[str, int]
+) -> None:
+    if not (out.is_floating_point() or out.is_complex()):
+        raise call.refusal(f"PREMUL_SUM takes floats, not {out.dtype}")
+    if isinstance(factor, Tensor):
+        factor = call.take(factor).reshape(()).clone()
+    scaled = _converted(call, method, x, out, out.dtype, lambda copy: copy * factor)
     call.run(
-        getattr(call.comm, _FETCHES[method]), as_part(x, f"{method} {kind.name}"), parts, **root
+        getattr(call.comm, method), scaled, out, **root, _as=TORCH_REDUCTIONS[method, "PREMUL_SUM"]
     )
-    return lambda: functools.reduce(_BITWISE[kind], parts.unbind())
 
 
 def _reduce_integers(
-    call: Translation, method: str, x: Tensor, count: int, kind: Any, root: dict[str, int]
-) -> Callable[[], Tensor]:
+    call: Translation, method: str, x: Any, out: Tensor, kind: Any, root: dict[str, int]
+) -> None:
     """An average, which truncates; or a type that a chip reduces only as int32."""
-    chip, is_average = call.group.chip, kind == ReduceOp.AVG
+    chip, dtype, is_average = call.group.chip, out.dtype, kind == ReduceOp.AVG
     if kind.value not in _NAMES:
         raise call.refusal(f"{kind.name} is not a reduction")
-    if is_average and (x.dtype is torch.bool or chip not in ("", "950")):
-        raise call.refusal(f"AVG does not take {x.dtype}{' on this chip' if chip != '' else ''}")
-    widens = chip != "" and x.dtype in _WIDENED_ON_CHIPS
+    if is_average and (dtype is torch.bool or chip not in ("", "950")):
+        raise call.refusal(f"AVG does not take {dtype}{' on this chip' if chip != '' else ''}")
+    widens = chip != "" and dtype in _WIDENED_ON_CHIPS
     if widens and method == "reduce_scatter":
-        raise call.refusal(f"a chip cannot reduce and scatter {x.dtype}")
-    if widens or (is_average and chip == "" and x.dtype.itemsize < 4):
-        x = call.read(x).to(torch.int32)
-    total = x.new_empty(count)
-    operator = getattr(call.comm, method)
+        raise call.refusal(f"a chip cannot reduce and scatter {dtype}")
+    if widens or (is_average and chip == "" and dtype.itemsize < 4):
+        x = _converted(call, method, x, out, dtype := torch.int32, lambda copy: copy)
+    total, size = out.new_empty(out.numel(), dtype=dtype), call.group.size
+    run = functools.partial(call.run, getattr(call.comm, method), x, total, **root)
     if is_average:
-        call.run(operator, as_part(x, f"{method} AVG"), total, op="sum", **root)
-        return lambda: total.div_(call.group.size, rounding_mode="trunc")
-    call.run(operator, x, total, op=_NAMES[kind.value], **root)
-    return lambda: total
+        divide = _writing(call, out, lambda: total.div_(size, rounding_mode="trunc"), root)
+        run(_as=TORCH_REDUCTIONS[method, "AVG"], _then=divide)
+    else:
+        run(op=_NAMES[kind.value], _then=_writing(call, out, lambda: total, root))
+
+
+def _converted(
+    call: Translation,
+    method: str,
+    x: Any,
+    out: Tensor,
+    dtype: torch.dtype,
+    convert: Callable[[Tensor], Tensor],
+) -> Tensor:
+    """Return a tensor that will hold `convert(x)`, once the calls that write `x` are over."""
+    copy = out.new_empty(out.numel() * (call.group.size if method == "reduce_scatter" else 1))
+    converted, rank = torch.empty_like(copy, dtype=dtype), call.group.rank
+    epilogue = _writing(call, converted, lambda: convert(copy), {})
+    call.run(call.comm.batch_send_recv, [(x, rank)], [(copy, rank)], _then=epilogue)
+    return converted
+
+
+def _writing(
+    call: Translation, out: Tensor, result: Callable[[], Tensor], root: dict[str, int]
+) -> object:
+    """Return the epilogue that puts `result()` in `out`; None off the root."""
+
+    def write() -> None:
+        # Only inference mode can write both ordinary tensors and those that were made in that mode.
+        with torch.inference_mode():
+            out.copy_(result().view(out.shape))
+
+    return (write, [out]) if root.get("root", call.group.rank) == call.group.rank else None

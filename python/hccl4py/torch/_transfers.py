@@ -4,22 +4,26 @@ from __future__ import annotations
 
 import atexit
 import threading
+from typing import Any
 
 from torch import Tensor
 
+from .. import _core
 from .._errors import HcclError
-from ._calls import Translation
-from ._group import Membership
+from ._membership import Membership
+from ._translation import Translation
 
 
 class Transfers(Translation):
     """Sends and receives that are queued together."""
 
-    __slots__ = ("_recvs", "_sends")
+    __slots__ = ("_collectives", "_recvs", "_sends", "failure")
 
     def __init__(self, group: Membership, name: str) -> None:
         super().__init__(group, name, True)
-        self.is_collective = False
+        self.failure: Exception | None = None
+        """A refusal, which every Work of the batch raises."""
+        self._collectives: list[_core.Work[Any]] = []
         self._sends: list[tuple[Tensor, int, int]] = []
         self._recvs: list[tuple[Tensor, int, int]] = []
 
@@ -30,11 +34,11 @@ class Transfers(Translation):
 
     def follow(self, collective: Translation) -> None:
         """Have the batch end only once a collective that was made within it has."""
-        self._works += collective._works
-        self.is_collective = True
+        if collective.work is not None:
+            self._collectives.append(collective.work)
 
     def start(self) -> None:
-        """Queue what has been added. A failure is kept, for every Work of the batch to raise."""
+        """Queue what has been added."""
         with _lock:
             sends, recvs, self._sends, self._recvs = self._sends, self._recvs, [], []
             try:
@@ -45,9 +49,11 @@ class Transfers(Translation):
                 self.failure.__cause__ = error
             except (TypeError, ValueError, OverflowError) as error:
                 self.failure = error
+            while self._collectives:
+                self.add_step(self._collectives.pop(0))
 
     def has_ended(self) -> bool:
-        """Return whether `finish` would not wait."""
+        """Return whether `wait` would return or raise at once."""
         start_deferred()
         self.start()
         return super().has_ended()
@@ -57,6 +63,8 @@ class Transfers(Translation):
         start_deferred()
         self.start()
         super().wait(seconds)
+        if self.failure is not None:
+            raise self.failure
 
 
 # torch 2.13 does not say where a batch ends. So transfers that could not run one by one (on a chip,

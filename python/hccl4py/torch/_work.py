@@ -8,8 +8,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ._calls import Translation
-from ._futures import future_of
+from ._futures import future_of, hand_out
+from ._translation import Translation
 
 
 class Work(dist.Work):
@@ -26,15 +26,12 @@ class Work(dist.Work):
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """Wait for the call. As in torch, a `timeout` of 0 is none. Raises DistBackendError."""
-        self._call.finish(timeout.total_seconds() if timeout else None)
+        self._call.wait(timeout.total_seconds() if timeout else None)
         return True
 
     def is_completed(self) -> bool:
         """Return whether the call is over, and if it succeeded, its results in place."""
-        has_ended = self._call.has_ended()
-        if has_ended:
-            self.exception()
-        return has_ended
+        return self._call.has_ended()
 
     def is_success(self) -> bool:
         """Return whether the call has not failed so far."""
@@ -44,21 +41,21 @@ class Work(dist.Work):
         """Return the call's error, if it has failed."""
         try:
             if self._call.has_ended():
-                self._call.finish()
+                self._call.wait()
         except Exception as error:
             return error
         return None
 
     def result(self) -> list[torch.Tensor]:
         """Wait for the call, and return its outputs."""
-        self._call.finish()
+        self._call.wait()
         return self._call.outputs
 
     def get_future(self) -> Any:
         """Return a future of the outputs."""
         if self._future is None:
             self._future = future_of(self._call)
-        return self._future
+        return hand_out(self._future)
 
 
 class _Finished(dist.Work):

@@ -173,11 +173,20 @@ ConfigImage::ConfigImage(nb::handle config) {
 
 void ConfigImage::allow_waits_of(double seconds) {
   constexpr double kShortestDefault = 1091;
+  constexpr double kLongestDefault = 1836;
   if (seconds < kShortestDefault ||
       config_capability().value_or(0) <= HCCL_COMM_CONFIG_EXEC_TIMEOUT ||
       image_.config.hcclExecTimeOut >= 0)
     return;
-  image_.config.hcclExecTimeOut = seconds < INT32_MAX / 2 ? static_cast<int32_t>(seconds) + 10 : 0;
+  // The limit is only ever raised. Zero is none, and the library refuses a malformed variable.
+  double limit = seconds + 10;
+  const char* const variable = std::getenv("HCCL_EXEC_TIMEOUT");
+  if (variable == nullptr || *variable == '\0') {
+    limit = std::max(limit, kLongestDefault);
+  } else if (const double given = std::strtod(variable, nullptr); given <= 0 || given >= limit) {
+    return;
+  }
+  image_.config.hcclExecTimeOut = limit < INT32_MAX / 2 ? static_cast<int32_t>(limit) : 0;
   is_default_ = false;
 }
 

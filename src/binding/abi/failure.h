@@ -61,7 +61,7 @@ void call(const Function<Prototype>& function, Arguments... arguments) {
 template <class Prototype, class... Arguments>
 void launch(const Function<Prototype>& function, HcclComm comm, aclrtStream stream,
             Arguments... arguments) {
-  if (the_library.needs_device_memory) {
+  if (the_library.is_chip) {
     follow_device();
     const TracedLaunch traced(function.name, comm, bytes_in(arguments...));
     return check(function, function(arguments..., comm, stream), comm);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <set>
 #include <utility>
 #include <vector>
 
@@ -37,6 +38,9 @@ class OpenGroup {
     kept_.push_back(kept);
     return *kept;
   }
+
+  // The streams on which the group holds back calls.
+  std::set<void*> streams;
 
  private:
   static inline size_t count_ = 0;  // Spares the other threads a thread-local lookup.

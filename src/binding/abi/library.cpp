@@ -6,6 +6,7 @@
 
 #include "abi/failure.h"
 #include "abi/group.h"
+#include "abi/method.h"
 #include "hooks.h"
 #include "standard_streams.h"
 
@@ -58,8 +59,9 @@ std::vector<std::string> attach_library(const std::vector<uintptr_t>& handles) {
     found.Hccl4pyPrintRefusals(false);
     const char* const chip = found.Hccl4pyGetChip();
     if (chip == nullptr) throw Failure{HCCL_E_UNAVAIL, "", recent_explanation()};
-    the_library.needs_device_memory = *chip != '\0';
+    the_library.is_chip = *chip != '\0';
   }
+  Method::register_all();
   is_loaded = true;
   return missing;
 }
@@ -73,7 +75,7 @@ std::optional<uint32_t> config_capability() {
 void follow_device() {
   thread_local aclrtContext followed = nullptr;
   aclrtContext current = nullptr;
-  if (!the_library.needs_device_memory) return;
+  if (!the_library.is_chip) return;
   if (OpenGroup::is_open_here()) {
     followed = nullptr;  // The group's inits and destroys renew the cache too.
     return;

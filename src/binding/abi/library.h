@@ -44,8 +44,8 @@ struct Library {
 
   // Whether it is the host engine, by whatever name it was loaded.
   bool is_engine() const { return Hccl4pyGetChip.exists(); }
-  // Whether operators take device memory only.
-  bool needs_device_memory = true;
+  // Or the engine in rehearsal. Above the flat API, what follows from that is in backend/.
+  bool is_chip = true;
 };
 
 // Filled once, with the GIL held, before is_loaded is set.

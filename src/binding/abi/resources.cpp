@@ -1,15 +1,6 @@
 #include "abi/resources.h"
 
-#include <array>
-
-#include "fork.h"
-
 namespace hccl4py {
-
-std::mutex& queuing_mutex(int32_t device) {
-  auto& mutexes = per_process<std::array<std::mutex, 64>>();
-  return mutexes[static_cast<size_t>(device) % mutexes.size()];
-}
 
 void ContextScope::enter(aclrtContext context) {
   recent_explanation();

@@ -2,14 +2,10 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 
 #include "abi/failure.h"
 
 namespace hccl4py {
-
-// HCCL wants the calls of all communicators on a device issued one at a time. Needs the GIL.
-std::mutex& queuing_mutex(int32_t device);
 
 // Makes a context current. If the thread had another, that one is put back.
 class ContextScope {
@@ -42,6 +38,7 @@ struct AclReleaser {
   }
 };
 using OwnedStream = std::unique_ptr<void, AclReleaser<&Library::aclrtDestroyStream>>;
+using PinnedMemory = std::unique_ptr<void, AclReleaser<&Library::aclrtFreeHost>>;
 using SharedEvent = std::shared_ptr<void>;
 
 // Done when it returns. It does not wait for queued work.

@@ -165,7 +165,7 @@ std::vector<HcclComm> run_init(std::function<std::vector<HcclComm>()> init,
     if (the_library.is_engine()) state->wait(milliseconds(80));
     state->abandon();
     thread.detach();
-    if (the_library.needs_device_memory) per_process<Abandoned>().push_back(state);
+    if (the_library.is_chip) per_process<Abandoned>().push_back(state);
     throw;
   }
   thread.join();

@@ -27,9 +27,9 @@ struct WaitTarget {
   // Call without the GIL. Whether the work is over; throws if it failed.
   bool wait_slice(int32_t milliseconds = kSliceMs) const {
     const Library& table = the_library;
-    const TracedWait traced(table.needs_device_memory && milliseconds > 1);
+    const TracedWait traced(table.is_chip && milliseconds > 1);
     // A chip logs errors for each synchronise that expires, so it is asked only when that will not.
-    if (table.needs_device_memory && !poll(std::exchange(milliseconds, kSliceMs))) return false;
+    if (table.is_chip && !poll(std::exchange(milliseconds, kSliceMs))) return false;
     if (event != nullptr)
       return is_over(table.aclrtSynchronizeEventWithTimeout, event, milliseconds,
                      ACL_ERROR_RT_EVENT_SYNC_TIMEOUT);

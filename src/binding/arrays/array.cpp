@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
-#include <set>
 
 #include "abi/failure.h"
 #include "arrays/device_memory.h"
@@ -34,6 +33,8 @@ void check_writable(const Array& array, Role role, bool is_writable) {
 
 ForeignType ndarray_type("numpy", "ndarray");
 ForeignType numpy_scalar_type("numpy", "generic");
+ForeignType numpy_number_type("numpy", "number");
+ForeignType numpy_bool_type("numpy", "bool_");
 ForeignType jax_array_type("jax", "Array");
 
 // The public head of a NumPy array, the same in NumPy 1 and 2. Reading it is ten times cheaper than
@@ -197,11 +198,10 @@ bool take_buffer(Array& array) {
     array = Array(object.attr("__array__")(), array.name, role);
   } else if (is_plain_tensor(object)) {
     describe_plain_tensor(array);
-  } else if (nb::isinstance<Part>(object)) {
-    const auto part = nb::cast<Part>(object);
-    array = Array(part.array, array.name, role);
-    array.method = part.method;
-    array.method_root = part.root;
+  } else if (nb::isinstance<JoinedArrays>(object)) {
+    const char* const name = array.name;
+    for (const nb::handle member : nb::list(nb::cast<JoinedArrays&>(object).members))
+      array.append(Array(member, name, role));
   } else if (has_attribute(object, "data_ptr") && has_attribute(object, "is_conj")) {
     describe_any_tensor(array);
   } else if (take_buffer(array)) {
@@ -230,6 +230,22 @@ Array::Array(nb::handle source, const char* argument, Role role)
   if (layout && role == Role::kOutput && layout->overlaps_itself()) [[unlikely]]
     raise(PyExc_ValueError, name,
           " has elements that overlap, so the result cannot be written to it; pass a copy");
+}
+
+void Array::append(Array member) {
+  if (members.empty()) {
+    Array joined;
+    joined.name = member.name;
+    joined.object = member.object;
+    joined.element = member.element;
+    joined.device = member.device;
+    joined.kind = member.is_npu_tensor() ? Kind::kTensor : Kind::kOther;
+    joined.count = count;
+    if (*this) joined.members.push_back(std::move(*this));
+    *this = std::move(joined);
+  }
+  count += member.count;
+  members.push_back(std::move(member));
 }
 
 void set_shape(Array& array, std::span<const int64_t> shape, const int64_t* strides,
@@ -296,20 +312,11 @@ bool is_number(nb::handle object) {
   if (type == ndarray_type.known() || type == tensor_type.known() ||
       PyNumber_Check(object.ptr()) == 0)
     return false;
-  return hooks.is_number(object).is(Py_True);
+  return PyLong_Check(object.ptr()) || PyFloat_Check(object.ptr()) ||
+         PyComplex_Check(object.ptr()) || numpy_number_type.includes(object) ||
+         numpy_bool_type.includes(object);
 }
 
 bool is_numpy_scalar(nb::handle object) { return numpy_scalar_type.includes(object); }
-
-void bind_part(nb::module_& module) {
-  const nb::class_<Part> opaque(module, "_Part", nb::is_final());
-  module.def(
-      "as_part",
-      [](nb::object array, const nb::str& method, uint32_t root) {
-        static auto& methods = *new std::set<std::string>;
-        return Part{std::move(array), methods.insert(text_of(method)).first->c_str(), root};
-      },
-      "array"_a, "method"_a, "root"_a = 0);
-}
 
 }  // namespace hccl4py

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <vector>
 
 #include "arrays/buffer.h"
 #include "arrays/dlpack.h"
@@ -22,6 +23,14 @@ struct Array {
   // Raises TypeError or ValueError, naming the argument and the fix. It never copies.
   Array(nb::handle source, const char* argument, Role role);
 
+  // Makes this a *joined* array: several of one type, which staging puts one after another.
+  void append(Array member);
+
+  // The members of a joined array; of any other, itself.
+  std::span<Array> pieces() { return members.empty() ? std::span(this, 1) : members; }
+  std::span<const Array> pieces() const { return const_cast<Array*>(this)->pieces(); }
+  // Whether its elements lie one after another from `data`.
+  bool is_packed() const { return !layout && members.empty(); }
   // The NumPy array whose memory this one views.
   nb::handle numpy_owner() const;
   Region region() const { return Region::of(data, bytes(), layout); }
@@ -42,20 +51,17 @@ struct Array {
   std::shared_ptr<const Layout> layout;  // Null for C order.
   std::optional<int32_t> device;         // None for host memory.
   Kind kind = Kind::kOther;
-  // Those of the Part that it came in, if any.
-  const char* method = nullptr;
-  uint32_t method_root = 0;
+  bool is_held = false;  // Its memory stays valid even if torch moves the tensor elsewhere.
+  std::vector<Array> members;
 
   Buffer buffer;
   nb::object keeper;          // A DLPack capsule, or a torch tensor's storage.
   size_t storage_offset = 0;  // In bytes.
 };
 
-// An array that travels for a method written in Python, which the ranks compare and errors show.
-struct Part {
-  nb::object array;
-  const char* method;  // Immortal.
-  uint32_t root;       // The method's, where the operator has none.
+// How the package's Python passes a joined array. It has at least one member.
+struct JoinedArrays {
+  nb::list members;
 };
 
 // The same as Array's constructor, for an array that must be in host memory.
@@ -64,8 +70,6 @@ Array host_array(nb::handle source, const char* argument, Role role);
 bool is_number(nb::handle object);
 // NumPy's scalars are both numbers and arrays.
 bool is_numpy_scalar(nb::handle object);
-
-void bind_part(nb::module_& module);
 
 // For the describers. `strides` are in units of `stride_bytes`; null means C order.
 void set_shape(Array& array, std::span<const int64_t> shape, const int64_t* strides,

@@ -17,8 +17,7 @@ void copy_array(const DeviceMemory& self, nb::handle object, bool to_device) {
           self.count);
 
   // A chip reduces truth values as numbers.
-  const bool normalises =
-      to_device && array.element->kind == Element::kBool && the_library.needs_device_memory;
+  const bool normalises = to_device && array.element->kind == Element::kBool && the_library.is_chip;
   std::vector<std::byte> packed(array.layout || normalises ? array.bytes() : 0);
   if (!packed.empty()) array.pack(packed.data());
   if (normalises) normalise_truths(packed.data(), packed.size());

@@ -1,69 +1,52 @@
 #include "arrays/hold.h"
 
-#include <algorithm>
 #include <cstring>
 #include <unordered_map>
-#include <vector>
 
 #include "arrays/tensor.h"
+#include "hooks.h"
 
 namespace hccl4py {
 namespace {
 
-constinit Name device("device"), is_shared("is_shared"), swap_data_ptr("_swap_data_ptr_"),
-    cdata("_cdata"), base("_base"), use_count("_use_count");
+constinit Name device_name("device"), is_shared("is_shared"), resizable("resizable"),
+    swap_data_ptr("_swap_data_ptr_"), cdata("_cdata"), base_name("_base"),
+    storage_name("untyped_storage");
 
-// Null in a release whose storages cannot be swapped.
-struct TorchCalls {
-  PyObject* make_unowned_storage = nullptr;
-  PyObject* storage_use_count = nullptr;
-};
+nb::handle torch_internal(const char* name) {
+  return immortal(nb::module_::import_("torch._C").attr(name));
+}
 
-const TorchCalls& torch_calls(nb::handle storage) {
-  static constinit std::optional<TorchCalls> calls;
-  if (calls) return *calls;
-  if (!has_attribute(storage, "_swap_data_ptr_")) return calls.emplace();
-  const nb::object internals = nb::module_::import_("torch._C");
-  return calls.emplace(
-      TorchCalls{immortal(internals.attr("_construct_storage_from_data_pointer")).ptr(),
-                 immortal(internals.attr("_storage_Use_Count")).ptr()});
+bool is_cpu_tensor(const Array& array) {
+  // An NPU's allocator must see its own blocks, and reuses them only in stream order.
+  return is_torch_tensor(array) && !array.device && array.count != 0;
+}
+
+size_t count_tensors(nb::handle storage) {
+  static constinit PyObject* use_count = nullptr;
+  if (use_count == nullptr) use_count = torch_internal("_storage_Use_Count").ptr();
+  return nb::cast<size_t>(nb::handle(use_count)(storage.attr(*cdata))) - 1;  // Less `storage`.
 }
 
 }  // namespace
 
 // A reference to a torch storage does not keep its memory: resize_ and share_memory_ replace it.
-// So the ownership moves into a second storage, for as long as any call uses the first. That one
+// So the ownership moves into a second storage, for as long as any call uses the first. The first
 // still points at the memory, cannot be resized, and frees nothing when it is replaced.
+//
+// Tensor.numpy() forbids resizing for good, and moving the ownership back would undo that. The only
+// other trace of numpy() is one more tensor on the storage. So the storage becomes resizable again
+// only if each of its tensors is accounted for: it was given to a call, or it is an ordinary view.
+// A storage that has other tensors from the start is left alone, and its call is staged.
 class MemoryHold::Storage {
  public:
   static std::shared_ptr<Storage> of(const Array& array) {
-    nb::object storage = array.keeper;
-    nb::object root = array.object.attr(*base);
-    if (root.is_none()) root = array.object;
-    if (const auto found = held().find(storage.ptr()); found != held().end()) {
-      auto shared = found->second.lock();
-      shared->add_root(std::move(root));
-      return shared;
-    }
-    auto made = std::make_shared<Storage>(std::move(storage));
-    if (torch_calls(made->storage_).make_unowned_storage == nullptr) return made;
-    // Swapped, it would no longer count as shared. Nothing but a resize replaces it.
-    if (made->storage_.attr(*is_shared)().is(Py_True)) {
-      if (made->storage_.attr("resizable")().is(Py_True)) made->forbid_resizing();
-      return made;
-    }
-    nb::object owner = nb::handle(torch_calls(made->storage_).make_unowned_storage)(
-        reinterpret_cast<uintptr_t>(made->address_), made->storage_.attr(*device),
-        size_of_storage(made->storage_));
-    // Allocating may have run the collector, and so another thread.
-    if (held().contains(made->storage_.ptr()) ||
-        address_of_storage(made->storage_) != made->address_)
-      return of(array);
-    made->swap_memory(owner);
-    made->owner_ = std::move(owner);
-    held().emplace(made->storage_.ptr(), made);
-    made->add_root(std::move(root));
-    return made;
+    std::weak_ptr<Storage>& entry = held()[array.keeper.ptr()];
+    std::shared_ptr<Storage> storage = entry.lock();
+    if (!storage) entry = storage = std::make_shared<Storage>(array.keeper);
+    storage->add_tensor(array.object);
+    storage->add_tensor(array.object.attr(*base_name));
+    return storage;
   }
 
   explicit Storage(nb::object storage)
@@ -72,23 +55,48 @@ class MemoryHold::Storage {
   Storage& operator=(const Storage&) = delete;
 
   ~Storage() {
-    if (!owner_) return;
     held().erase(storage_.ptr());
     const nb::error_scope pending_exception;
     try {
-      if (address_of_storage(storage_) != address_) return;
-      const Counts now = count();
-      const bool may_have_numpy_view = now.tensors > least_.tensors && now.aliases > least_.aliases;
-      swap_memory(owner_);
-      if (may_have_numpy_view) forbid_resizing();
+      if (!owner_ || shift() != 0) return;
+      storage_.attr (*swap_data_ptr)(owner_);
+      const size_t unknown = count_unknown();
+      if (unknown > tolerated_ && is_resizable() &&
+          !hooks.are_views(storage_, unknown, known_).is(Py_True))
+        forbid_resizing();
     } catch (nb::python_error& error) {
       error.discard_as_unraisable(storage_);
     }
   }
 
+  bool secure(HeldFor call) {
+    if (call != HeldFor::kBlockingCall) tolerated_ = 0;
+    if (owner_) return true;
+    // Swapped, it would no longer count as shared. Nothing but a resize replaces it.
+    if (storage_.attr(*is_shared)().is(Py_True)) {
+      if (is_resizable()) forbid_resizing();
+      return true;
+    }
+    if (!has_attribute(storage_, "_swap_data_ptr_")) return false;  // An older torch.
+    const size_t unknown = count_unknown();
+    if (call == HeldFor::kQueuedCall && unknown != 0 && is_resizable()) return false;
+    static constinit PyObject* make_unowned = nullptr;
+    if (make_unowned == nullptr)
+      make_unowned = torch_internal("_construct_storage_from_data_pointer").ptr();
+    nb::object owner =
+        nb::handle(make_unowned)(reinterpret_cast<uintptr_t>(address_), storage_.attr(*device_name),
+                                 size_of_storage(storage_));
+    // Allocating may have run the collector, and so another thread.
+    if (owner_ || shift() != 0) return owns_memory();
+    storage_.attr (*swap_data_ptr)(owner);
+    owner_ = std::move(owner);
+    if (call == HeldFor::kBlockingCall) tolerated_ = unknown;
+    return true;
+  }
+
   bool owns_memory() const { return owner_.is_valid(); }
   // How far torch has moved the tensors' memory since it was first held.
-  ptrdiff_t shift() const { return owner_ ? address_of_storage(storage_) - address_ : 0; }
+  ptrdiff_t shift() const { return address_of_storage(storage_) - address_; }
 
  private:
   // By the storage's Python object, of which there is only one.
@@ -97,35 +105,23 @@ class MemoryHold::Storage {
     return storages;
   }
 
-  // Tensor.numpy() forbids resizing for good, and swapping back would undo that. Its only other
-  // trace is a new alias: one more tensor on this storage, and no view of those in our calls.
-  struct Counts {
-    int64_t tensors;
-    int64_t aliases;  // Each view also refers to its root. So may autograd, which shifts this.
-  };
-  Counts count() const {
-    const auto tensors = nb::cast<int64_t>(
-        nb::handle(torch_calls(storage_).storage_use_count)(storage_.attr(*cdata)));
-    Counts counts{tensors, tensors};
-    for (const nb::object& root : roots_)
-      counts.aliases -= nb::cast<int64_t>(root.attr(*use_count)());
-    return counts;
+  bool is_resizable() const { return storage_.attr(*resizable)().is(Py_True); }
+
+  // Calls that overlap may hold a storage without end, so only the first tensors are kept.
+  void add_tensor(nb::handle tensor) {
+    constexpr size_t kMostKnown = 64;
+    if (tensor.is_none() || known_.size() == kMostKnown) return;
+    for (const nb::handle each : known_) {
+      if (each.is(tensor)) return;
+    }
+    known_.append(tensor);
   }
 
-  void add_root(nb::object root) {
-    if (std::ranges::any_of(roots_, [&](const nb::object& known) { return known.is(root); }))
-      return;
-    // With many, the count would cost more than the calls; the last ones then pass for aliases.
-    constexpr size_t kMostRoots = 64;
-    if (roots_.size() == kMostRoots) return static_cast<void>(++least_.aliases);
-    roots_.push_back(std::move(root));
-    const Counts now = count();
-    least_ = {std::min(least_.tensors, now.tensors), std::min(least_.aliases, now.aliases)};
-  }
-
-  void swap_memory(nb::handle other) const {
-    const nb::object swap = storage_.attr(*swap_data_ptr);
-    swap(other);
+  size_t count_unknown() const {
+    size_t known = 0;
+    for (const nb::handle tensor : known_)
+      known += tensor.attr(*storage_name)().is(storage_) ? 1 : 0;
+    return count_tensors(storage_) - known;
   }
 
   void forbid_resizing() const {
@@ -139,31 +135,37 @@ class MemoryHold::Storage {
   nb::object storage_;
   std::byte* address_;
   nb::object owner_;  // Null if the storage keeps its memory by itself.
-  std::vector<nb::object> roots_;
-  Counts least_{INT64_MAX, INT64_MAX};
+  nb::list known_;    // The calls' tensors, and their bases.
+  size_t tolerated_ =
+      0;  // The other tensors at the start of a blocking call, whose caller can make none.
 };
 
-MemoryHold::MemoryHold(Array& array, bool is_written) {
-  if (array.kind == Array::Kind::kNumpy) {
-    // NumPy will not resize an array that has a weak reference, even with refcheck=False.
-    weak_reference_ = nb::weakref(array.numpy_owner());
-  } else if (is_torch_tensor(array) && !array.device && array.count != 0) {
-    // An NPU's allocator must see its own blocks, and reuses them only in stream order.
-    storage_ = Storage::of(array);
-    require_storage(array);
-    shift_ = storage_->shift();
-    if (is_written && shift_ == 0) written_ = {array.data, array.bytes()};
-  }
+MemoryHold::MemoryHold(const Array& array) {
+  // NumPy will not resize an array that has a weak reference, even with refcheck=False.
+  if (array.kind == Array::Kind::kNumpy) weak_reference_ = nb::weakref(array.numpy_owner());
+  if (is_cpu_tensor(array)) storage_ = Storage::of(array);
 }
 
-bool MemoryHold::keeps_address() const {
-  return storage_ && storage_->owns_memory() && shift_ == 0;
+bool MemoryHold::secure(Array& array, HeldFor call, bool is_written_in_place) {
+  if (!storage_) return true;
+  const bool is_secure = storage_->secure(call);
+  require_storage(array);
+  const ptrdiff_t shift = storage_->shift();
+  if (shift != 0) former_region_ = {array.region().begin - shift, array.region().end - shift};
+  array.is_held = storage_->owns_memory() && shift == 0;
+  if (is_written_in_place && array.is_held) written_ = {array.data, array.bytes()};
+  return is_secure;
 }
 
 void MemoryHold::deliver() const {
   if (written_.empty()) return;
   if (const ptrdiff_t shift = storage_->shift())
     std::memcpy(written_.data() + shift, written_.data(), written_.size());
+}
+
+bool has_alias(const Array& array) {
+  return is_cpu_tensor(array) &&
+         count_tensors(array.keeper) > (array.object.attr(*base_name).is_none() ? 1U : 2U);
 }
 
 }  // namespace hccl4py

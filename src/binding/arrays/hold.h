@@ -8,27 +8,38 @@
 
 namespace hccl4py {
 
-// While it lives, the memory stays allocated, and resizing the array raises. Needs the GIL, and no
-// other lock: making one can run any Python code.
+// What the program can do during the call.
+enum class HeldFor : uint8_t {
+  kBlockingCall,   // Only its other threads run.
+  kQueuedCall,     // Anything, but the array may yet be staged.
+  kQueuedInPlace,  // Anything.
+};
+
+// Needs the GIL, and no other lock: its methods can run any Python code.
 class MemoryHold {
  public:
-  // Does nothing for an array that its description holds already. Refreshes its address.
-  MemoryHold(Array& array, bool is_written);
+  // Does nothing for an array that its description holds already.
+  explicit MemoryHold(const Array& array);
 
+  // Comes once each of the call's arrays has its hold. From then on the memory stays allocated, and
+  // resizing the array raises. Returns false if that cannot be had, so that the array must be
+  // staged. Refreshes the array's address.
+  bool secure(Array& array, HeldFor call, bool is_written_in_place);
   // If share_memory_ has moved the tensor meanwhile, its results follow it.
   void deliver() const;
-  // Not 0 if the tensor had moved already, so that earlier calls know it this far back.
-  ptrdiff_t shift() const { return shift_; }
-  // Whether the array's address stays valid if torch moves the tensor.
-  bool keeps_address() const;
+  // If the tensor had moved already: the memory by which earlier calls know it.
+  const std::optional<Region>& former_region() const { return former_region_; }
 
  private:
   class Storage;
 
   nb::object weak_reference_;
   std::shared_ptr<Storage> storage_;
-  ptrdiff_t shift_ = 0;
+  std::optional<Region> former_region_;
   std::span<std::byte> written_;
 };
+
+// Whether a CPU tensor's storage has a tensor besides this one and its base.
+bool has_alias(const Array& array);
 
 }  // namespace hccl4py

@@ -117,20 +117,31 @@ bool Region::operator==(const Region& other) const {
          (layout && other.layout ? *layout == *other.layout : layout == other.layout);
 }
 
-// Modulo a stride, the axes that are multiples of it add nothing to a region's extent.
+// The axes whose strides are multiples of the modulus add nothing.
+size_t Region::extent_modulo(size_t modulus) const {
+  auto bytes = static_cast<size_t>(end - begin);
+  if (!layout) return bytes;
+  for (const Layout::Axis& axis : layout->axes_)
+    bytes -= magnitude(axis) % modulus == 0 ? reach(axis) : 0;
+  return bytes;
+}
+
+size_t Region::sparsest_stride() const {
+  size_t sparsest = 1;
+  if (!layout) return sparsest;
+  const auto room = [&](size_t stride) { return stride / extent_modulo(stride); };
+  for (const Layout::Axis& axis : layout->axes_) {
+    if (axis.stride != 0 && room(magnitude(axis)) > room(sparsest)) sparsest = magnitude(axis);
+  }
+  return sparsest;
+}
+
 bool Region::is_apart_modulo(const Region& other, size_t modulus) const {
-  const auto extent = [&](const Region& region) {
-    auto bytes = static_cast<size_t>(region.end - region.begin);
-    if (!region.layout) return bytes;
-    for (const Layout::Axis& axis : region.layout->axes_)
-      bytes -= magnitude(axis) % modulus == 0 ? reach(axis) : 0;
-    return bytes;
-  };
   const auto phase = [&](const Region& region) {
     return reinterpret_cast<uintptr_t>(region.begin) % modulus;
   };
   const size_t distance = (phase(other) + modulus - phase(*this)) % modulus;
-  return extent(*this) <= distance && distance + extent(other) <= modulus;
+  return extent_modulo(modulus) <= distance && distance + other.extent_modulo(modulus) <= modulus;
 }
 
 std::vector<std::pair<const std::byte*, const std::byte*>> Region::sorted_runs() const {

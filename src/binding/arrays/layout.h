@@ -58,6 +58,10 @@ struct Region {
   // Exact: two columns of one matrix do not overlap.
   bool overlaps(const Region& other) const;
   bool operator==(const Region& other) const;
+  // How long an interval its addresses lie in, modulo `modulus`.
+  size_t extent_modulo(size_t modulus) const;
+  // The stride modulo which it leaves the largest share free; 1 if it has no gaps.
+  size_t sparsest_stride() const;
 
   const std::byte* begin;
   const std::byte* end;

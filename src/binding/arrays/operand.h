@@ -26,8 +26,10 @@ struct Operand {
     if (parts) {
       for (const ByteRange range : *parts)
         visit(Region{array.data + range.offset, array.data + range.offset + range.bytes});
-    } else if (array && array.bytes() != 0) {
-      visit(array.region());
+      return;
+    }
+    for (const Array& piece : array.pieces()) {
+      if (piece && piece.bytes() != 0) visit(piece.region());
     }
   }
 
@@ -40,14 +42,11 @@ struct Operand {
   std::optional<std::vector<ByteRange>> parts;  // If the call touches only these.
   size_t scratch_bytes = 0;                     // With no array: device memory to scribble on.
   bool must_stage = false;                      // Even where the operator could use it as it lies.
-  bool joins_previous = false;                  // Staged right behind the operand before it.
 
   // A chip has no average: it sums, in FP32 if `widens`, and the host divides.
   bool widens = false;
   uint32_t divisor = 1;
   bool is_truth = false;  // A chip reduces these as numbers, so they must be 0 or 1.
-
-  bool is_held = false;  // Its memory stays valid even if torch moves the tensor elsewhere.
 
   // Set when the call is launched, if it is staged. The request owns the memory.
   std::byte* staged_address = nullptr;

@@ -24,17 +24,15 @@ Pair reduction_pair(Object x, Object out) {
   return pair;
 }
 
-void check_number_call(Object out, Mode mode) {
+void check_number_call(Object out, const Mode& mode) {
   if (!out.is_none() || !mode.blocks())
     raise(PyExc_TypeError, "x is a number, which takes no out, async_op or stream");
 }
 
-nb::object all_reduce(Communicator& self, Object x, Object out, Object op, Object async_op,
-                      Object stream) {
-  const Mode mode(async_op, stream);
+nb::object all_reduce(Communicator& self, const Mode& mode, Object x, Object out, Object op) {
   if (is_number(x)) [[unlikely]] {
     check_number_call(out, mode);
-    return hooks.all_reduce_number(nb::find(self), x, operation_name(op));
+    return hooks.convenience("all_reduce", self.object, x, operation_name(op));
   }
   if (is_list(x)) [[unlikely]] {
     if (!out.is_none())
@@ -43,7 +41,7 @@ nb::object all_reduce(Communicator& self, Object x, Object out, Object op, Objec
   }
   Pair pair = reduction_pair(x, out);
   const size_t target = pair.out().array ? 1 : 0;
-  const Reducing how(op, pair.both, self.size());
+  const Reducing how(op, pair.both, self.size, mode);
   return submit(self, pair.both, result_of(pair.both[target]), mode,
                 [=](const Operand* at, HcclComm comm, aclrtStream on) {
                   how.launch(the_library.HcclAllReduce, comm, on, at[0].address(),
@@ -51,37 +49,35 @@ nb::object all_reduce(Communicator& self, Object x, Object out, Object op, Objec
                 });
 }
 
-nb::object reduce(Communicator& self, Object x, Object out, Object root_object, Object op,
-                  Object async_op, Object stream) {
-  const uint32_t root = to_member(root_object, "root", self.size());
-  const bool is_root = root == self.rank();
+nb::object reduce(Communicator& self, const Mode& mode, Object x, Object out, Object root_object,
+                  Object op) {
+  const uint32_t root = to_member(root_object, "root", self.size);
+  const bool is_root = root == self.rank;
   check_no_gradient(out, "out");
   Pair pair = is_root ? reduction_pair(x, out) : Pair{{input(x), {}}};
-  const Reducing how(op, pair.both, self.size());
+  const Reducing how(op, pair.both, self.size, mode);
   // HCCL wants a receive buffer on every rank, and a chip may write to it.
-  if (!is_root && pair.x().array.device && the_library.needs_device_memory)
+  if (!is_root && pair.x().array.device && backend().writes_output_off_root)
     pair.out().scratch_bytes = pair.x().array.count * how.units * element_bytes(how.type);
   const size_t target = pair.out().array || pair.out().scratch_bytes != 0 ? 1 : 0;
-  return submit(self, pair.both, is_root ? result_of(pair.both[target]) : nb::none(),
-                {async_op, stream}, [=](const Operand* at, HcclComm comm, aclrtStream on) {
+  return submit(self, pair.both, is_root ? result_of(pair.both[target]) : nb::none(), mode,
+                [=](const Operand* at, HcclComm comm, aclrtStream on) {
                   how.launch(the_library.HcclReduce, comm, on, at[0].address(),
                              at[target].address(), at[0].array.count * how.units, how.type, how.op,
                              root);
                 });
 }
 
-nb::object broadcast(Communicator& self, Object x, Object root_object, Object async_op,
-                     Object stream) {
-  const uint32_t root = to_member(root_object, "root", self.size());
-  const Mode mode(async_op, stream);
-  if (is_number(x) || (x.is_none() && root != self.rank())) [[unlikely]] {
+nb::object broadcast(Communicator& self, const Mode& mode, Object x, Object root_object) {
+  const uint32_t root = to_member(root_object, "root", self.size);
+  if (is_number(x) || (x.is_none() && root != self.rank)) [[unlikely]] {
     check_number_call(nb::none(), mode);
-    return hooks.broadcast_number(nb::find(self), x, root);
+    return hooks.convenience("broadcast", self.object, x, root);
   }
   if (is_list(x)) [[unlikely]]
     return broadcast_list(self, x, root, mode);
-  Operand operand(x, "x", root == self.rank() ? Role::kInput : Role::kOutput);
-  const Moving how(operand);
+  Operand operand(x, "x", root == self.rank ? Role::kInput : Role::kOutput);
+  const Moving how(operand, mode);
   return submit(self, {&operand, 1}, result_of(operand), mode,
                 [=](const Operand* at, HcclComm comm, aclrtStream on) {
                   how.launch(the_library.HcclBroadcast, comm, on, at[0].address(), how.count,
@@ -89,16 +85,15 @@ nb::object broadcast(Communicator& self, Object x, Object root_object, Object as
                 });
 }
 
-nb::object all_gather(Communicator& self, Object x, Object out, Object async_op, Object stream) {
-  const Mode mode(async_op, stream);
+nb::object all_gather(Communicator& self, const Mode& mode, Object x, Object out) {
   if (is_number(x) && !is_numpy_scalar(x)) [[unlikely]] {
     check_number_call(out, mode);
-    return hooks.all_gather_number(nb::find(self), x);
+    return hooks.convenience("all_gather", self.object, x);
   }
-  Pair pair = scaled_pair(self, x, out, self.size(), 1);
+  Pair pair = scaled_pair(self, x, out, self.size, 1);
   check_apart(pair.x(), pair.out(),
-              is_block_of(pair.x(), pair.out(), self.rank() * pair.x().array.bytes()));
-  const Moving how(pair.x());
+              is_block_of(pair.x(), pair.out(), self.rank * pair.x().array.bytes()));
+  const Moving how(pair.x(), mode);
   return submit(self, pair.both, result_of(pair.out()), mode,
                 [=](const Operand* at, HcclComm comm, aclrtStream on) {
                   how.launch(the_library.HcclAllGather, comm, on, at[0].address(), at[1].address(),
@@ -106,68 +101,65 @@ nb::object all_gather(Communicator& self, Object x, Object out, Object async_op,
                 });
 }
 
-nb::object reduce_scatter(Communicator& self, Object x, Object out, Object op, Object async_op,
-                          Object stream) {
-  Pair pair = scaled_pair(self, x, out, 1, self.size());
+nb::object reduce_scatter(Communicator& self, const Mode& mode, Object x, Object out, Object op) {
+  Pair pair = scaled_pair(self, x, out, 1, self.size);
   check_apart(pair.x(), pair.out(),
-              is_block_of(pair.out(), pair.x(), self.rank() * pair.out().array.bytes()));
-  const Reducing how(op, pair.both, self.size());
-  return submit(self, pair.both, result_of(pair.out()), {async_op, stream},
+              is_block_of(pair.out(), pair.x(), self.rank * pair.out().array.bytes()));
+  const Reducing how(op, pair.both, self.size, mode);
+  return submit(self, pair.both, result_of(pair.out()), mode,
                 [=](const Operand* at, HcclComm comm, aclrtStream on) {
                   how.launch(the_library.HcclReduceScatter, comm, on, at[0].address(),
                              at[1].address(), at[1].array.count * how.units, how.type, how.op);
                 });
 }
 
-nb::object scatter(Communicator& self, Object x, Object out, Object root_object, Object async_op,
-                   Object stream) {
-  const uint32_t root = to_member(root_object, "root", self.size());
+nb::object scatter(Communicator& self, const Mode& mode, Object x, Object out, Object root_object) {
+  const uint32_t root = to_member(root_object, "root", self.size);
   check_no_gradient(x, "x");
-  Pair pair = root == self.rank() ? scaled_pair(self, x, out, 1, self.size())
-                                  : Pair{{Operand(), output(out)}};
-  if (root == self.rank()) {
+  Pair pair =
+      root == self.rank ? scaled_pair(self, x, out, 1, self.size) : Pair{{Operand(), output(out)}};
+  if (root == self.rank) {
     check_apart(pair.x(), pair.out(),
                 is_block_of(pair.out(), pair.x(), root * pair.out().array.bytes()) ||
                     is_block_of(pair.out(), pair.x(), 0));
   }
-  const Moving how(pair.out());
-  return submit(self, pair.both, result_of(pair.out()), {async_op, stream},
+  const Moving how(pair.out(), mode);
+  return submit(self, pair.both, result_of(pair.out()), mode,
                 [=](const Operand* at, HcclComm comm, aclrtStream on) {
                   how.launch(the_library.HcclScatter, comm, on, at[0].address(), at[1].address(),
                              how.count, how.type, root);
                 });
 }
 
-nb::object all_to_all(Communicator& self, Object x, Object out, Object async_op, Object stream) {
-  Pair pair = scaled_pair(self, x, out, self.size(), self.size());
+nb::object all_to_all(Communicator& self, const Mode& mode, Object x, Object out) {
+  Pair pair = scaled_pair(self, x, out, self.size, self.size);
   check_apart(pair.x(), pair.out(), false);
-  const Moving how(pair.x());
-  const uint64_t count = how.count / self.size();
-  return submit(self, pair.both, result_of(pair.out()), {async_op, stream},
+  const Moving how(pair.x(), mode);
+  const uint64_t count = how.count / self.size;
+  return submit(self, pair.both, result_of(pair.out()), mode,
                 [=](const Operand* at, HcclComm comm, aclrtStream on) {
                   how.launch(the_library.HcclAlltoAll, comm, on, at[0].address(), count, how.type,
                              at[1].address(), count, how.type);
                 });
 }
 
-// On Atlas A2 and A3, HcclBarrier ignores HCCL_EXEC_TIMEOUT, and so could hang for good.
-nb::object barrier_on_chip(Communicator& self, Mode mode) {
+const Method kBarrier("barrier", "", 0);
+
+nb::object barrier(Communicator& self, const Mode& mode) {
+  Described how(mode);
+  if (backend().has_bounded_barrier) {
+    return submit(self, {}, nb::none(), mode,
+                  [=](const Operand* /*at*/, HcclComm comm, aclrtStream on) {
+                    how.launch(the_library.HcclBarrier, comm, on);
+                  });
+  }
   Operand scratch;
   scratch.scratch_bytes = sizeof(int32_t);
-  return submit(
-      self, {&scratch, 1}, nb::none(), mode, [](const Operand* at, HcclComm comm, aclrtStream on) {
-        const Hccl4pyCallDescription description{"barrier", 0, 0, HCCL4PY_REDUCE_AS_GIVEN};
-        Described::launch_described(&description, the_library.HcclAllReduce, comm, on,
-                                    at[0].address(), at[0].address(), uint64_t{1},
-                                    HCCL_DATA_TYPE_INT32, HCCL_REDUCE_MAX);
-      });
-}
-
-nb::object barrier(Communicator& self, Object async_op, Object stream) {
-  if (the_library.needs_device_memory) return barrier_on_chip(self, {async_op, stream});
-  return submit(self, {}, nb::none(), {async_op, stream},
-                [](const Operand* /*at*/, HcclComm comm, aclrtStream on) {
-                  launch(the_library.HcclBarrier, comm, on);
+  how.belongs_to(kBarrier, 0);
+  return submit(self, {&scratch, 1}, nb::none(), mode,
+                [=](const Operand* at, HcclComm comm, aclrtStream on) {
+                  how.launch(the_library.HcclAllReduce, comm, on, at[0].address(), at[0].address(),
+                             uint64_t{1}, HCCL_DATA_TYPE_INT32, HCCL_REDUCE_MAX);
                 });
 }
 
@@ -177,7 +169,7 @@ Pair scaled_pair(Communicator& self, Object x, Object out, uint32_t times, uint3
   Pair pair{{input(x), out.is_none() ? Operand() : output(out)}};
   check_divisible(pair.x(), parts);
   if (out.is_none())
-    pair.out() = output(hooks.allocate_like(nb::find(self), pair.x().array.object, times, parts));
+    pair.out() = output(hooks.allocate_like(self.object, pair.x().array.object, times, parts));
   check_output(pair.x(), pair.out(), pair.x().array.count / parts * times);
   return pair;
 }

@@ -5,6 +5,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "flat/flat.h"
+#include "queue/leaving.h"
 
 namespace hccl4py {
 
@@ -13,53 +14,70 @@ namespace {
 void close_method(Communicator& self) { self.close(); }
 void abort_method(Communicator& self) { self.abort(); }
 
+void leave_all(const std::vector<Communicator*>& communicators, bool is_clean, bool is_exit) {
+  std::vector<RequestQueue*> queues;
+  queues.reserve(communicators.size());
+  for (Communicator* each : communicators) queues.push_back(&each->queue);
+  leave(queues, !is_clean ? Leaving::kAtOnce
+                : is_exit ? Leaving::kCleanProcess
+                          : Leaving::kCleanly);
+}
+
 }  // namespace
 
 void bind_communicator(nb::module_& module) {
   using Object = nb::handle;
+  using Self = nb::pointer_and_handle<Communicator>;
+  module.def("leave", leave_all, "communicators"_a, "is_clean"_a, "is_exit"_a = false);
   nb::class_<Communicator> type(module, "Communicator", "The data path of hccl4py.Communicator.");
   type.def(
           "__init__",
-          [](Communicator* self, Object size, Object root_info, Object table, Object rank,
-             Object device, Timeout timeout, Object config, int32_t job_rank, Object parent,
+          [](Self self, Object size, Object root_info, Object table, Object rank, Object device,
+             Timeout timeout, Object config, int32_t job_rank, Object parent,
              std::vector<uint32_t> parent_ranks) {
             const InitOptions options{timeout, job_rank, to_comm(parent, ""),
                                       std::move(parent_ranks)};
-            new (self) Communicator(to_rank(size, "size"), root_info, table, to_rank(rank, "rank"),
-                                    to_int32(device, "device"), options, config);
+            new (self.p)
+                Communicator(to_rank(size, "size"), root_info, table, to_rank(rank, "rank"),
+                             to_int32(device, "device"), options, config);
+            self.p->object = self.h;
           },
           any("size"), any("root_info"), any("table"), any("rank"), any("device"), any("timeout"),
           any("config"), "job_rank"_a, any("parent"), "parent_ranks"_a)
-      .def(nb::init<Object, Timeout, bool>(), any("handle"), any("timeout"), "owns_handle"_a)
-      .def_prop_ro("rank", &Communicator::rank, "This rank's number, from 0.")
-      .def_prop_ro("size", &Communicator::size, "The number of ranks.")
-      .def_prop_ro("local_rank", &Communicator::local_rank,
-                   "This rank's place among the members on its machine; on a chip, its device.")
+      .def(
+          "__init__",
+          [](Self self, Object handle, Timeout timeout, bool owns_handle) {
+            new (self.p) Communicator(handle, timeout, owns_handle);
+            self.p->object = self.h;
+          },
+          any("handle"), any("timeout"), "owns_handle"_a)
+      .def_ro("rank", &Communicator::rank, "This rank's number, from 0.")
+      .def_ro("size", &Communicator::size, "The number of ranks.")
+      .def_ro("local_rank", &Communicator::local_rank,
+              "This rank's place among the members on its machine; on a chip, its device.")
       .def_prop_ro(
-          "name", [](const Communicator& self) { return decode(self.name()); },
+          "name", [](const Communicator& self) { return decode(self.name); },
           "Its name, as errors give it.")
-      .def_prop_ro("device", &Communicator::device, "The index of this rank's device.")
-      .def_prop_ro("timeout", &Communicator::timeout,
-                   "The longest that a caller waits with no progress, in seconds, or None.")
-      .def_prop_ro("handle", &Communicator::handle, "The HcclComm, for the flat API.")
-      .def_prop_rw("_job_ranks", &Communicator::job_ranks, &Communicator::set_job_ranks)
+      .def_ro("device", &Communicator::device, "The index of this rank's device.")
+      .def_ro("timeout", &Communicator::timeout,
+              "The longest that a caller waits with no progress, in seconds, or None.")
+      .def_ro("handle", &Communicator::handle_object, "The HcclComm, for the flat API.")
+      .def_rw("_job_ranks", &Communicator::job_ranks)
+      .def_rw("_holds_tensors", &Communicator::holds_tensors)
       .def("_shrink", &Communicator::shrink)
-      .def_prop_ro("_is_closed", &Communicator::is_closed)
-      .def("_acknowledge_failure", &Communicator::acknowledge_failure)
+      .def_prop_ro(
+          "_is_closed",
+          [](const Communicator& self) { return self.is_closed || self.pointer() == nullptr; })
       .def(
           "_to_root",
-          [](const Communicator& self, Object root) {
-            return to_member(root, "root", self.size());
-          },
+          [](const Communicator& self, Object root) { return to_member(root, "root", self.size); },
           any("root"))
-      .def("_set_timeout", &Communicator::set_timeout, any("timeout"))
       .def(
-          "_await_writers",
-          [](Communicator& self, Object array) { self.await_writers(input(array)); }, "array"_a)
-      .def("_leave", &Communicator::leave, "grace"_a)
+          "_set_timeout", [](Communicator& self, Timeout timeout) { self.timeout = timeout; },
+          any("timeout"))
       .def("_get_root_info", [](Communicator& self) {
         self.check_usable();
-        const ContextScope context(self.context());
+        const ContextScope context(self.context);
         return flat::get_root_info();
       });
   define<close_method>(

@@ -15,8 +15,8 @@ void bind_point_to_point(nb::handle type);
 
 // A list or tuple of arrays, in place, as one call.
 inline bool is_list(nb::handle x) { return PyList_Check(x.ptr()) || PyTuple_Check(x.ptr()); }
-nb::object all_reduce_list(Communicator& self, nb::handle arrays, nb::handle op, Mode mode);
-nb::object broadcast_list(Communicator& self, nb::handle arrays, uint32_t root, Mode mode);
+nb::object all_reduce_list(Communicator& self, nb::handle arrays, nb::handle op, const Mode& mode);
+nb::object broadcast_list(Communicator& self, nb::handle arrays, uint32_t root, const Mode& mode);
 
 // An input and an output, in a launch too. A missing one is an empty Operand.
 struct Pair {
@@ -30,9 +30,12 @@ inline nb::handle result_of(const Operand& operand) {
 }
 
 template <class Callable>
-nb::object submit(Communicator& self, Operands operands, nb::handle result, Mode mode,
+nb::object submit(Communicator& self, Operands operands, nb::handle result, const Mode& mode,
                   const Callable& launch) {
-  return self.submit(LaneId::kCollectives, operands, result, mode, launch);
+  if (Callbacks::is_inside_one()) [[unlikely]]
+    Callbacks::check_may_use(self);
+  return self.queue.submit(mode.origin == 0 ? LaneId::kCollectives : LaneId::kCallbackCollectives,
+                           operands, result, mode, launch);
 }
 
 // Describes `x`, and an output that is `times / parts` as large: `out`, or a new array of x's kind.
@@ -41,7 +44,25 @@ Pair scaled_pair(Communicator& self, nb::handle x, nb::handle out, uint32_t time
 inline Operand input(nb::handle x) { return {x, "x", Role::kInput}; }
 inline Operand output(nb::handle out) { return {out, "out", Role::kOutput}; }
 
-template <auto Method>
+// Gives a method the four parameters that they all end with, as one Mode.
+template <auto Function, class... Objects>
+nb::object with_mode(Communicator& self, Objects... objects, nb::handle async_op, nb::handle stream,
+                     nb::handle method, nb::handle epilogue) {
+  const Mode mode{!async_op.is(Py_False) && to_truth(async_op, "async_op"), stream,
+                  method.is_none() ? nullptr : &nb::cast<const Method&>(method),
+                  epilogue.is_none() ? nb::handle() : epilogue,
+                  Callbacks::is_inside_one() ? Callbacks::origin_on(self) : 0};
+  return Function(self, mode, objects...);
+}
+
+template <auto Function, class... Objects>
+constexpr auto entry_for(nb::object (* /*function*/)(Communicator&, const Mode&, Objects...)) {
+  return static_cast<nb::object (*)(Communicator&, Objects..., nb::handle, nb::handle, nb::handle,
+                                    nb::handle)>(with_mode<Function, Objects...>);
+}
+
+// The package's own Python may also pass `_as`, a Method, and `_then`, an epilogue.
+template <auto Function>
 void bind_method(nb::handle type, const char* name, const std::string& parameters,
                  const std::string& summary) {
   const std::string doc =
@@ -49,7 +70,8 @@ void bind_method(nb::handle type, const char* name, const std::string& parameter
       "\n\nWith async_op=True, or on the caller's `stream`, it returns a Work at once.\n"
       "Raises TypeError or ValueError, before anything is sent, for an unsuitable argument,\n"
       "and HcclError if the operation fails.";
-  define<Method>(type, name, parameters + ", async_op=False, stream=None", doc);
+  define<entry_for<Function>(Function)>(
+      type, name, parameters + ", async_op=False, stream=None, _as=None, _then=None", doc);
 }
 
 }  // namespace hccl4py

@@ -8,10 +8,11 @@ using Object = nb::handle;
 
 // One send or receive, but for its buffer, which is the launch's operand.
 struct Item {
-  Item(const Communicator& self, const Operand& operand, Object peer_object, Object tag)
+  Item(const Communicator& self, const Mode& mode, const Operand& operand, Object peer_object,
+       Object tag)
       : direction(operand.is_written ? HCCL_RECV : HCCL_SEND),
-        peer(to_member(peer_object, "peer", self.size())),
-        how(operand) {
+        peer(to_member(peer_object, "peer", self.size)),
+        how(operand, mode) {
     if (tag) how.description.tag = to_unsigned<uint32_t>(tag, "tag");
   }
 
@@ -44,33 +45,32 @@ auto batch_launch(std::vector<Item> batch) {
   };
 }
 
-nb::object transfer(Communicator& self, Operand operand, Object peer, Object tag, Mode mode) {
-  const Item item(self, operand, peer, tag);
-  if (item.peer == self.rank())
+nb::object transfer(Communicator& self, Operand operand, Object peer, Object tag,
+                    const Mode& mode) {
+  const Item item(self, mode, operand, peer, tag);
+  if (item.peer == self.rank)
     raise(PyExc_ValueError, "peer is ", item.peer,
           ", this rank itself; only batch_send_recv can send to oneself");
-  return self.submit(item.lane(), {&operand, 1},
-                     operand.is_written ? result_of(operand) : nb::none(), mode, item);
+  return self.queue.submit(item.lane(), {&operand, 1},
+                           operand.is_written ? result_of(operand) : nb::none(), mode, item);
 }
 
-nb::object send(Communicator& self, Object x, Object peer, Object tag, Object async_op,
-                Object stream) {
-  return transfer(self, input(x), peer, tag, {async_op, stream});
+nb::object send(Communicator& self, const Mode& mode, Object x, Object peer, Object tag) {
+  return transfer(self, input(x), peer, tag, mode);
 }
 
-nb::object recv(Communicator& self, Object out, Object peer, Object tag, Object async_op,
-                Object stream) {
-  return transfer(self, output(out), peer, tag, {async_op, stream});
+nb::object recv(Communicator& self, const Mode& mode, Object out, Object peer, Object tag) {
+  return transfer(self, output(out), peer, tag, mode);
 }
 
 // A call for each item, in its own lane, so that none holds up a later send or receive.
 nb::object submit_apart(Communicator& self, Operands operands, std::span<const Item> items,
-                        Object result, Mode mode) {
+                        Object result, const Mode& mode) {
   std::vector<Operand> own_operands;
   std::vector<Item> own_items;
   std::vector<Call> calls;
   for (size_t i = 0; i < items.size(); ++i) {
-    if (items[i].peer == self.rank()) {
+    if (items[i].peer == self.rank) {
       own_operands.push_back(std::move(operands[i]));
       own_items.push_back(items[i]);
     } else {
@@ -81,11 +81,10 @@ nb::object submit_apart(Communicator& self, Operands operands, std::span<const I
   if (!own_items.empty())
     calls.insert(calls.begin(),
                  {LaneId::kToSelf, own_operands, batch_launch(std::move(own_items))});
-  return self.submit(calls, result, mode);
+  return self.queue.submit(calls, result, mode);
 }
 
-nb::object batch_send_recv(Communicator& self, Object sends, Object recvs, Object async_op,
-                           Object stream) {
+nb::object batch_send_recv(Communicator& self, const Mode& mode, Object sends, Object recvs) {
   std::vector<Operand> operands;
   std::vector<Item> items;
   nb::list outputs;
@@ -102,7 +101,7 @@ nb::object batch_send_recv(Communicator& self, Object sends, Object recvs, Objec
       const nb::object array = entry[0];
       operands.emplace_back(array, is_send ? "an array in sends" : "an array in recvs",
                             is_send ? Role::kInput : Role::kOutput);
-      items.emplace_back(self, operands.back(), nb::object(entry[1]),
+      items.emplace_back(self, mode, operands.back(), nb::object(entry[1]),
                          nb::len(entry) == 3 ? nb::object(entry[2]) : nb::object());
       if (!is_send) outputs.append(array);
     }
@@ -111,10 +110,10 @@ nb::object batch_send_recv(Communicator& self, Object sends, Object recvs, Objec
     raise(PyExc_ValueError,
           "an array in recvs overlaps another array of the batch; give it memory of its own");
   });
-  const Mode mode{async_op, stream};
-  if (!self.takes_whole_batch(operands, mode))
+  if (!self.queue.takes_whole_batch(operands, mode))
     return submit_apart(self, operands, items, outputs, mode);
-  return self.submit(LaneId::kBatches, operands, outputs, mode, batch_launch(std::move(items)));
+  return self.queue.submit(LaneId::kBatches, operands, outputs, mode,
+                           batch_launch(std::move(items)));
 }
 
 }  // namespace

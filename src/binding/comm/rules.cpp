@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "arrays/region_set.h"
 #include "data_types.h"
 
 namespace hccl4py {
@@ -57,8 +58,8 @@ void Reducing::choose(nb::handle operation, Operands operands, uint32_t ranks) {
       if (op == HCCL_REDUCE_SUM)
         refuse("use 'max' for any and 'min' for all, or convert it to int32 to count");
       if (op == HCCL_REDUCE_PROD) op = HCCL_REDUCE_MIN;
-      if (!the_library.needs_device_memory) description.reduction = HCCL4PY_REDUCE_TRUTH;
-      for (Operand& operand : operands) operand.is_truth = the_library.needs_device_memory;
+      if (backend().converts_reductions) description.reduction = HCCL4PY_REDUCE_TRUTH;
+      for (Operand& operand : operands) operand.is_truth = !backend().converts_reductions;
       break;
     case Element::kOpaque:
       refuse("this type can only be moved, so convert it to a plain number type");
@@ -67,7 +68,7 @@ void Reducing::choose(nb::handle operation, Operands operands, uint32_t ranks) {
 }
 
 void Reducing::average(Operands operands, uint32_t ranks) {
-  if (!the_library.needs_device_memory) {
+  if (backend().converts_reductions) {
     description.reduction = HCCL4PY_REDUCE_AVERAGE;
     return;
   }
@@ -83,16 +84,22 @@ void Reducing::average(Operands operands, uint32_t ranks) {
 
 void for_each_overlap(Operands operands, bool only_written,
                       const std::function<void(Operand&, Operand&)>& visit) {
-  std::vector<std::pair<Region, Operand*>> sorted;
+  // Arrays seldom even interleave, which sorting shows at less cost.
+  std::vector<Region> sorted;
   sorted.reserve(operands.size());
-  for (Operand& operand : operands) {
-    if (operand.array.bytes() != 0) sorted.emplace_back(operand.array.region(), &operand);
-  }
-  std::ranges::sort(sorted, {}, [](const auto& entry) { return entry.first.begin; });
-  for (auto a = sorted.begin(); a != sorted.end(); ++a) {
-    for (auto b = a + 1; b != sorted.end() && b->first.begin < a->first.end; ++b) {
-      const bool counts = !only_written || a->second->is_written || b->second->is_written;
-      if (counts && a->first.overlaps(b->first)) visit(*a->second, *b->second);
+  for (const Operand& operand : operands)
+    operand.for_each_region([&](Region region) { sorted.push_back(std::move(region)); });
+  std::ranges::sort(sorted, {}, &Region::begin);
+  if (std::ranges::adjacent_find(
+          sorted, [](const Region& a, const Region& b) { return b.begin < a.end; }) == sorted.end())
+    return;
+  RegionSet<Operand*> counted;
+  for (const bool is_written : {true, false}) {
+    for (Operand& operand : operands) {
+      if (operand.is_written != is_written || operand.array.bytes() == 0) continue;
+      const Region region = operand.array.region();
+      counted.for_each_overlapping(region, [&](Operand* earlier) { visit(*earlier, operand); });
+      if (is_written || !only_written) counted.insert(region, &operand);
     }
   }
 }
@@ -151,7 +158,7 @@ void Blocks::place(Operand& whole, Argument displs, size_t ranks) {
           " makes two blocks of out overlap; give each rank's block its own place");
   }
   // A strided output is written back whole, so what lies between its blocks has to go along.
-  if (array.layout) {
+  if (!array.is_packed()) {
     whole.is_read = true;
   } else {
     whole.parts = std::move(ranges);

@@ -7,6 +7,7 @@
 #include "abi/arguments.h"
 #include "arrays/operand.h"
 #include "data_types.h"
+#include "queue/request_queue.h"
 
 namespace hccl4py {
 
@@ -35,9 +36,11 @@ inline void check_output(const Operand& x, const Operand& out, size_t count) {
   }
 }
 
-// A strided array is staged, which keeps the two apart.
+// A strided or joined array is staged, which keeps the two apart.
 inline void check_apart(const Operand& x, const Operand& out, bool is_standard_in_place) {
-  if (is_standard_in_place || !x.array || !out.array || x.array.layout || out.array.layout) return;
+  if (is_standard_in_place || !x.array || !out.array || !x.array.is_packed() ||
+      !out.array.is_packed())
+    return;
   if (x.array.bytes() != 0 && out.array.bytes() != 0 &&
       std::less()(x.array.data, out.array.data + out.array.bytes()) &&
       std::less()(out.array.data, x.array.data + x.array.bytes())) {
@@ -49,7 +52,8 @@ inline void check_apart(const Operand& x, const Operand& out, bool is_standard_i
 
 // Whether `part` lies in `whole`, this many bytes into it.
 inline bool is_block_of(const Operand& part, const Operand& whole, size_t offset) {
-  return !part.array.layout && !whole.array.layout && part.array.data == whole.array.data + offset;
+  return part.array.is_packed() && whole.array.is_packed() &&
+         part.array.data == whole.array.data + offset;
 }
 
 // Calls visit(a, b) for each two operands that share memory, unless both are inputs and
@@ -66,14 +70,19 @@ void check_entry(const Operand& own, const char* list, uint32_t rank, uint64_t e
 
 // What the host engine is told beside an operator's arguments.
 struct Described {
-  explicit Described(const Array& array)
-      : description{array.method, array.element->is_native() ? 0 : array.element->engine_number(),
-                    array.method_root, HCCL4PY_REDUCE_AS_GIVEN} {}
+  explicit Described(const Mode& mode)
+      : description{0, 0, 0, HCCL4PY_REDUCE_AS_GIVEN, mode.origin} {
+    if (mode.method != nullptr) [[unlikely]]
+      belongs_to(*mode.method, mode.method->root);
+  }
+  Described(const Element& element, const Mode& mode) : Described(mode) {
+    if (!element.is_native()) description.element = element.engine_number();
+  }
 
   template <class... Arguments>
   void launch(const Arguments&... arguments) const {
-    const auto& [method, element, tag, reduction] = description;
-    if (method == nullptr && (element | tag | reduction) == 0) [[likely]]
+    const auto& [method, element, tag, reduction, origin] = description;
+    if ((method | element | tag | reduction | origin) == 0) [[likely]]
       return hccl4py::launch(arguments...);
     launch_described(&description, arguments...);
   }
@@ -90,8 +99,8 @@ struct Described {
   }
 
   // Unless it is already part of another.
-  void belongs_to(const char* method, uint32_t tag) {
-    if (description.method == nullptr) description.method = method;
+  void belongs_to(const Method& method, uint32_t tag) {
+    if (description.method == 0) description.method = method.number();
     description.tag = tag;
   }
 
@@ -100,13 +109,12 @@ struct Described {
 
 // How an array travels unchanged.
 struct Moving : Described {
-  explicit Moving(const Operand& operand)
-      : Described(operand.array),
+  Moving(const Operand& operand, const Mode& mode)
+      : Described(*operand.array.element, mode),
         type(operand.array.element->moved_as),
         units(operand.array.element->moved_units),
         count(operand.array.count * units) {
-    // Only some chips and releases have the 8-bit floats, and all move bytes.
-    if (type >= HCCL_DATA_TYPE_HIF8 && the_library.needs_device_memory) [[unlikely]] {
+    if (type >= HCCL_DATA_TYPE_HIF8 && !backend().moves_float8) [[unlikely]] {
       type = HCCL_DATA_TYPE_UINT8;
       description.element = operand.array.element->engine_number();
     }
@@ -124,8 +132,8 @@ const char* operation_name(nb::handle op);
 
 // How arrays of one type are reduced among `ranks`. It marks those that a chip needs converted.
 struct Reducing : Described {
-  Reducing(nb::handle operation, Operands operands, uint32_t ranks)
-      : Described(operands[0].array),
+  Reducing(nb::handle operation, Operands operands, uint32_t ranks, const Mode& mode)
+      : Described(*operands[0].array.element, mode),
         type(operands[0].array.element->reduced_as),
         units(operands[0].array.element->reduced_units) {
     if (!operation.is(default_operation()) || operands[0].array.element->kind > Element::kComplex)

@@ -17,10 +17,10 @@ Pair uneven_pair(Operand x, Object out) {
 Pair gathering_pair(Communicator& self, Object x, Object out, Object counts) {
   Operand own = input(x);
   if (!out.is_none()) return uneven_pair(std::move(own), out);
-  const Counts checked_counts(counts, "counts", self.size());
+  const Counts checked_counts(counts, "counts", self.size);
   nb::list lengths;
-  for (uint32_t rank = 0; rank < self.size(); ++rank) lengths.append(checked_counts[rank]);
-  const nb::object made = hooks.allocate_blocks(nb::find(self), own.array.object, lengths);
+  for (uint32_t rank = 0; rank < self.size; ++rank) lengths.append(checked_counts[rank]);
+  const nb::object made = hooks.allocate_blocks(self.object, own.array.object, lengths);
   return uneven_pair(std::move(own), made);
 }
 
@@ -29,9 +29,8 @@ const void* unless_empty(const Operand& operand) {
   return operand.array && operand.array.bytes() != 0 ? operand.address() : nullptr;
 }
 
-nb::object all_gather_v(Communicator& self, Object x, Object out, Object counts, Object displs,
-                        Object async_op, Object stream) {
-  const Mode mode(async_op, stream);
+nb::object all_gather_v(Communicator& self, const Mode& mode, Object x, Object out, Object counts,
+                        Object displs) {
   if (!displs.is_none() && (counts.is_none() || out.is_none()))
     raise(PyExc_TypeError, "displs needs both out and counts");
   if (counts.is_none()) {
@@ -40,18 +39,18 @@ nb::object all_gather_v(Communicator& self, Object x, Object out, Object counts,
             "without counts the ranks must first exchange their lengths, so it takes no async_op "
             "or stream");
     const Pair checked_pair = out.is_none() ? Pair{{input(x), {}}} : uneven_pair(input(x), out);
-    return hooks.all_gather_uneven(nb::find(self), x, out, checked_pair.both[0].array.count,
-                                   checked_pair.both[1].array.count);
+    return hooks.convenience("all_gather_v", self.object, x, out, checked_pair.both[0].array.count,
+                             checked_pair.both[1].array.count);
   }
   Pair pair = gathering_pair(self, x, out, counts);
-  const Moving how(pair.x());
-  Blocks blocks(pair.out(), {counts, "counts"}, {displs, "displs"}, self.size(), how.units);
-  blocks.check_own(pair.x(), self.rank());
+  const Moving how(pair.x(), mode);
+  Blocks blocks(pair.out(), {counts, "counts"}, {displs, "displs"}, self.size, how.units);
+  blocks.check_own(pair.x(), self.rank);
   const bool is_in_place =
-      is_block_of(pair.x(), pair.out(), blocks.offset_of(self.rank(), *pair.x().array.element));
+      is_block_of(pair.x(), pair.out(), blocks.offset_of(self.rank, *pair.x().array.element));
   check_apart(pair.x(), pair.out(), is_in_place);
-  pair.x().must_stage = is_in_place && the_library.needs_device_memory;  // A chip forbids it.
-  const size_t offset = blocks.take_lone_offset(how.type, self.size());
+  pair.x().must_stage = is_in_place && !backend().gathers_uneven_in_place;
+  const size_t offset = blocks.take_lone_offset(how.type, self.size);
   return submit(self, pair.both, result_of(pair.out()), mode,
                 [=](const Operand* at, HcclComm comm, aclrtStream on) {
                   how.launch(the_library.HcclAllGatherV, comm, on,
@@ -60,23 +59,21 @@ nb::object all_gather_v(Communicator& self, Object x, Object out, Object counts,
                 });
 }
 
-nb::object reduce_scatter_v(Communicator& self, Object x, Object out, Object counts, Object op,
-                            Object displs, Object async_op, Object stream) {
+nb::object reduce_scatter_v(Communicator& self, const Mode& mode, Object x, Object out,
+                            Object counts, Object op, Object displs) {
   Pair pair = uneven_pair(input(x), out);
   check_apart(pair.x(), pair.out(), false);
-  const Reducing how(op, pair.both, self.size());
-  Blocks blocks(pair.x(), {counts, "counts"}, {displs, "displs"}, self.size(), how.units);
-  blocks.check_own(pair.out(), self.rank());
-  const size_t offset = blocks.take_lone_offset(how.type, self.size());
-  return submit(self, pair.both, out, {async_op, stream},
-                [=](const Operand* at, HcclComm comm, aclrtStream on) {
-                  how.launch(the_library.HcclReduceScatterV, comm, on, at[0].address() + offset,
-                             blocks.counts(), blocks.displs(), at[1].address(),
-                             at[1].array.count * how.units, how.type, how.op);
-                });
+  const Reducing how(op, pair.both, self.size, mode);
+  Blocks blocks(pair.x(), {counts, "counts"}, {displs, "displs"}, self.size, how.units);
+  blocks.check_own(pair.out(), self.rank);
+  const size_t offset = blocks.take_lone_offset(how.type, self.size);
+  return submit(self, pair.both, out, mode, [=](const Operand* at, HcclComm comm, aclrtStream on) {
+    how.launch(the_library.HcclReduceScatterV, comm, on, at[0].address() + offset, blocks.counts(),
+               blocks.displs(), at[1].address(), at[1].array.count * how.units, how.type, how.op);
+  });
 }
 
-nb::object submit_exchange(Communicator& self, Pair& pair, Object result, Mode mode,
+nb::object submit_exchange(Communicator& self, Pair& pair, Object result, const Mode& mode,
                            const Moving& how, const Blocks& sent, const Blocks& received) {
   return submit(self, pair.both, result, mode,
                 [=](const Operand* at, HcclComm comm, aclrtStream on) {
@@ -86,46 +83,50 @@ nb::object submit_exchange(Communicator& self, Pair& pair, Object result, Mode m
                 });
 }
 
-nb::object all_to_all_v(Communicator& self, Object x, Object out, Object send_counts,
-                        Object recv_counts, Object send_displs, Object recv_displs, Object async_op,
-                        Object stream) {
+nb::object all_to_all_v(Communicator& self, const Mode& mode, Object x, Object out,
+                        Object send_counts, Object recv_counts, Object send_displs,
+                        Object recv_displs) {
   Pair pair = uneven_pair(input(x), out);
   check_apart(pair.x(), pair.out(), false);
-  const Moving how(pair.x());
-  const Blocks sent(pair.x(), {send_counts, "send_counts"}, {send_displs, "send_displs"},
-                    self.size(), how.units);
+  const Moving how(pair.x(), mode);
+  const Blocks sent(pair.x(), {send_counts, "send_counts"}, {send_displs, "send_displs"}, self.size,
+                    how.units);
   const Blocks received(pair.out(), {recv_counts, "recv_counts"}, {recv_displs, "recv_displs"},
-                        self.size(), how.units);
-  if (sent.counts()[self.rank()] != received.counts()[self.rank()]) {
-    raise(PyExc_ValueError, "send_counts[", self.rank(), "] and recv_counts[", self.rank(),
+                        self.size, how.units);
+  if (sent.counts()[self.rank] != received.counts()[self.rank]) {
+    raise(PyExc_ValueError, "send_counts[", self.rank, "] and recv_counts[", self.rank,
           "] must be equal: both are what this rank sends itself");
   }
-  return submit_exchange(self, pair, result_of(pair.out()), {async_op, stream}, how, sent,
-                         received);
+  return submit_exchange(self, pair, result_of(pair.out()), mode, how, sent, received);
 }
 
-nb::object all_to_all_vc(Communicator& self, Object x, Object out, Object matrix, Object async_op,
-                         Object stream) {
+nb::object all_to_all_vc(Communicator& self, const Mode& mode, Object x, Object out,
+                         Object matrix) {
   Pair pair = uneven_pair(input(x), out);
   check_apart(pair.x(), pair.out(), false);
-  const Moving how(pair.x());
-  const size_t size = self.size();
+  const Moving how(pair.x(), mode);
+  const size_t size = self.size;
   Counts counts(matrix, "matrix", size, Counts::Shape::kMatrix);
-  check_total(pair.x(), "this rank's row of matrix", counts.data() + self.rank() * size, size, 1);
-  check_total(pair.out(), "this rank's column of matrix", counts.data() + self.rank(), size, size);
+  check_total(pair.x(), "this rank's row of matrix", counts.data() + self.rank * size, size, 1);
+  check_total(pair.out(), "this rank's column of matrix", counts.data() + self.rank, size, size);
   for (size_t i = 0; i < size * size; ++i) counts[i] *= how.units;
   return submit(
-      self, pair.both, out, {async_op, stream},
+      self, pair.both, out, mode,
       [how, counts = std::move(counts)](const Operand* at, HcclComm comm, aclrtStream on) {
         how.launch(the_library.HcclAlltoAllVC, comm, on, unless_empty(at[0]), counts.data(),
                    how.type, unless_empty(at[1]), how.type);
       });
 }
 
+constexpr uint32_t kElementsAndRoot = HCCL4PY_SHOW_ELEMENTS | HCCL4PY_SHOW_ROOT;
+const Method kGather("gather", "", kElementsAndRoot);
+const Method kGatherV("gather_v", "", kElementsAndRoot);
+const Method kScatterV("scatter_v", "", kElementsAndRoot);
+
 // HCCL has no gather, nor an uneven scatter. Each is an all-to-all between every rank's `own` array
 // and the root's `whole` one, and so is compared across the ranks like any collective.
 struct Rooted {
-  const char* method;
+  const Method& method;
   uint32_t root;
   bool gathers;
 
@@ -133,10 +134,10 @@ struct Rooted {
   Operand& whole(Pair& pair) const { return gathers ? pair.out() : pair.x(); }
 
   // `blocks` are those of the whole array; none off the root.
-  nb::object submit(Communicator& self, Pair& pair, Blocks blocks, Mode mode) const {
-    Moving how(own(pair));
+  nb::object submit(Communicator& self, Pair& pair, Blocks blocks, const Mode& mode) const {
+    Moving how(own(pair), mode);
     how.belongs_to(method, root);
-    Blocks single = Blocks::only(root, how.count, self.size());
+    Blocks single = Blocks::only(root, how.count, self.size);
     const nb::object result = nb::borrow(result_of(pair.out()));
     const bool is_in_place =
         whole(pair).array &&
@@ -146,53 +147,50 @@ struct Rooted {
       single.skip(root);
       blocks.skip(root);
       own(pair) = {};
+      whole(pair).is_read = true;  // If the queue stages it, the own block must go along.
     }
     return submit_exchange(self, pair, result, mode, how, gathers ? single : blocks,
                            gathers ? blocks : single);
   }
 
-  nb::object submit_counted(Communicator& self, Pair& pair, Object counts, Mode mode) const {
+  nb::object submit_counted(Communicator& self, Pair& pair, Object counts, const Mode& mode) const {
     const size_t units = own(pair).array.element->moved_units;
-    if (root == self.rank()) {
-      const Blocks blocks(whole(pair), {counts, "counts"}, {nb::none(), ""}, self.size(), units);
+    if (root == self.rank) {
+      const Blocks blocks(whole(pair), {counts, "counts"}, {nb::none(), ""}, self.size, units);
       blocks.check_own(own(pair), root);
       return submit(self, pair, blocks, mode);
     }
     if (!counts.is_none())
-      check_entry(own(pair), "counts", self.rank(),
-                  Counts(counts, "counts", self.size())[self.rank()]);
-    return submit(self, pair, Blocks::only(root, 0, self.size()), mode);
+      check_entry(own(pair), "counts", self.rank, Counts(counts, "counts", self.size)[self.rank]);
+    return submit(self, pair, Blocks::only(root, 0, self.size), mode);
   }
 };
 
-nb::object gather(Communicator& self, Object x, Object out, Object root, Object async_op,
-                  Object stream) {
-  const Rooted call{"gather", to_member(root, "root", self.size()), true};
-  const bool is_root = call.root == self.rank();
+nb::object gather(Communicator& self, const Mode& mode, Object x, Object out, Object root) {
+  const Rooted call{kGather, to_member(root, "root", self.size), true};
+  const bool is_root = call.root == self.rank;
   check_no_gradient(out, "out");
-  Pair pair = is_root ? scaled_pair(self, x, out, self.size(), 1) : Pair{{input(x), {}}};
+  Pair pair = is_root ? scaled_pair(self, x, out, self.size, 1) : Pair{{input(x), {}}};
   const Array& own = pair.x().array;
   return call.submit(self, pair,
-                     Blocks::equal(is_root ? own.count : 0, self.size(), own.element->moved_units),
-                     {async_op, stream});
+                     Blocks::equal(is_root ? own.count : 0, self.size, own.element->moved_units),
+                     mode);
 }
 
-nb::object gather_v(Communicator& self, Object x, Object out, Object counts, Object root,
-                    Object async_op, Object stream) {
-  const Rooted call{"gather_v", to_member(root, "root", self.size()), true};
+nb::object gather_v(Communicator& self, const Mode& mode, Object x, Object out, Object counts,
+                    Object root) {
+  const Rooted call{kGatherV, to_member(root, "root", self.size), true};
   check_no_gradient(out, "out");
-  Pair pair =
-      call.root == self.rank() ? gathering_pair(self, x, out, counts) : Pair{{input(x), {}}};
-  return call.submit_counted(self, pair, counts, {async_op, stream});
+  Pair pair = call.root == self.rank ? gathering_pair(self, x, out, counts) : Pair{{input(x), {}}};
+  return call.submit_counted(self, pair, counts, mode);
 }
 
-nb::object scatter_v(Communicator& self, Object x, Object out, Object counts, Object root,
-                     Object async_op, Object stream) {
-  const Rooted call{"scatter_v", to_member(root, "root", self.size()), false};
+nb::object scatter_v(Communicator& self, const Mode& mode, Object x, Object out, Object counts,
+                     Object root) {
+  const Rooted call{kScatterV, to_member(root, "root", self.size), false};
   check_no_gradient(x, "x");
-  Pair pair =
-      call.root == self.rank() ? uneven_pair(input(x), out) : Pair{{Operand(), output(out)}};
-  return call.submit_counted(self, pair, counts, {async_op, stream});
+  Pair pair = call.root == self.rank ? uneven_pair(input(x), out) : Pair{{Operand(), output(out)}};
+  return call.submit_counted(self, pair, counts, mode);
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 // hccl4py.acl: the little of the runtime that a program needs without pyACL or torch_npu.
 #include "abi/arguments.h"
+#include "abi/group.h"
 #include "abi/resources.h"
 #include "arrays/array.h"
 #include "flat/flat.h"
@@ -30,9 +31,20 @@ const char* soc_name() {
   return name;
 }
 
+// On a chip the wait would succeed, with nothing done.
+void check_not_held_back(aclrtStream stream) {
+  if (const OpenGroup* group = OpenGroup::current(); group && group->streams.contains(stream)) {
+    throw Failure{
+        HCCL_E_NOT_SUPPORT, "",
+        "this thread's open group holds back calls on the stream; call group_end() first, "
+        "even if a call in the group was refused"};
+  }
+}
+
 void synchronize_stream(Object stream, Object comm) {
   const WaitTarget target{to_address(stream, "stream")};
   to_comm(comm, library().aclrtSynchronizeStreamWithTimeout.name);
+  check_not_held_back(target.stream);
   try {
     for (;; check_signals()) {
       const WithoutGil released;
@@ -50,6 +62,7 @@ void synchronize_stream(Object stream, Object comm) {
 
 void destroy_stream(Object stream) {
   void* const pointer = to_address(stream, "stream");
+  check_not_held_back(pointer);
   // The C call waits for queued work too, but would not see Ctrl-C.
   std::optional<Failure> unreported;
   try {

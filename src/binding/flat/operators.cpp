@@ -30,6 +30,8 @@ class OperatorCall {
       const WithoutGil released;
       launch(function_, comm_, stream_, arguments...);
     }
+    if (OpenGroup* const group = OpenGroup::current()) [[unlikely]]
+      group->streams.insert(stream_);
     return nb::borrow(hooks.success);
   }
 

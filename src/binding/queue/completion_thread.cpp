@@ -1,10 +1,6 @@
 #include "queue/completion_thread.h"
 
-#include <system_error>
-#include <thread>
-
-#include "blocked_signals.h"
-#include "comm/communicator.h"
+#include "queue/request_queue.h"
 
 namespace hccl4py {
 namespace {
@@ -16,32 +12,11 @@ constexpr std::chrono::microseconds kOccasionalLook = 20ms;
 // A chip cannot say when an event passes, so it is asked, ever less often.
 constexpr std::chrono::microseconds kFirstPoll = 50us;
 constexpr std::chrono::microseconds kSlowestPoll = 1ms;
-constexpr auto kLinger = 200ms;
 
 }  // namespace
 
-uint64_t CompletionThread::Signal::count() {
-  const std::lock_guard lock(mutex_);
-  return count_;
-}
-
-void CompletionThread::Signal::raise() {
-  {
-    const std::lock_guard lock(mutex_);
-    ++count_;
-  }
-  raised_.notify_all();
-}
-
-void CompletionThread::Signal::wait(uint64_t seen, std::chrono::microseconds limit) {
-  const WithoutGil released;
-  std::unique_lock lock(mutex_);
-  raised_.wait_for(lock, limit, [&] { return count_ != seen; });
-}
-
-void CompletionThread::add(Communicator& communicator) {
-  if (!communicators_.contains(&communicator))
-    communicators_.emplace(&communicator, nb::find(communicator));
+void CompletionThread::add(RequestQueue& queue) {
+  if (!queues_.contains(&queue)) queues_.emplace(&queue, nb::borrow(queue.comm().object));
   try_start();
 }
 
@@ -52,41 +27,22 @@ void CompletionThread::try_start() {
   }
 }
 
-std::vector<nb::object> CompletionThread::communicators() const {
-  std::vector<nb::object> all;
-  all.reserve(communicators_.size());
-  for (const auto& [communicator, object] : communicators_) all.push_back(object);
-  return all;
-}
-
-void CompletionThread::call_soon(nb::object callback) {
-  callbacks_.push_back(std::move(callback));
-  ++callbacks_given_;
+void CompletionThread::call_soon(nb::object notice) {
+  notices_.push_back(std::move(notice));
+  ++notices_given_;
   try_start();
   work_.raise();
 }
 
-void CompletionThread::await_callbacks() {
-  for (const uint64_t given = callbacks_given_;
-       callbacks_run_ < given && is_running_ && thread_state_ != PyThreadState_Get();
-       check_signals())
+void CompletionThread::await_notices() {
+  for (const uint64_t given = notices_given_;
+       notices_run_ < given && is_running_ && thread_state_ != PyThreadState_Get(); check_signals())
     await_change(kSliceMs);
 }
 
 void CompletionThread::start() {
   if (is_running_) return;
-  try {
-    const BlockedSignals inherited;
-    std::thread([this] {
-      pthread_setname_np(pthread_self(), "hccl4py-finish");
-      const nb::gil_scoped_acquire gil;
-      run();
-    }).detach();
-  } catch (const std::system_error& error) {
-    throw Failure{
-        HCCL_E_SYSCALL, "",
-        std::string("cannot start a thread (see ulimit -u and ulimit -v): ") + error.what()};
-  }
+  start_python_thread("hccl4py-finish", [this] { run(); });
   is_running_ = true;
 }
 
@@ -107,10 +63,10 @@ void CompletionThread::run() {
   auto pause = kFirstPoll;
   for (Clock::time_point busy_at = Clock::now();;) {
     const uint64_t seen = work_.count();
-    if (!communicators_.empty()) busy_at = Clock::now();
+    if (!queues_.empty()) busy_at = Clock::now();
     const bool polls = collect();
-    run_callbacks();
-    if (is_stopping_ || (communicators_.empty() && Clock::now() - busy_at > kLinger)) break;
+    run_notices();
+    if (is_stopping_ || (queues_.empty() && Clock::now() - busy_at > kLinger)) break;
     work_.wait(seen, polls ? pause : kOccasionalLook);
     pause = polls && work_.count() == seen ? std::min(2 * pause, kSlowestPoll) : kFirstPoll;
   }
@@ -122,12 +78,11 @@ void CompletionThread::run() {
 // Returns whether any communicator has to be polled.
 bool CompletionThread::collect() {
   bool polls = false;
-  for (const nb::object& object : communicators()) {
-    auto& communicator = nb::cast<Communicator&>(object);
+  for (const auto& [queue, object] : queues()) {
     try {
-      const Communicator::Urgency urgency = communicator.collect();
-      polls |= urgency == Communicator::Urgency::kPolling;
-      if (urgency == Communicator::Urgency::kNone) communicators_.erase(&communicator);
+      const RequestQueue::Urgency urgency = queue->collect();
+      polls |= urgency == RequestQueue::Urgency::kPolling;
+      if (urgency == RequestQueue::Urgency::kNone) queues_.erase(queue);
     } catch (nb::python_error& error) {
       error.discard_as_unraisable(object);
     } catch (const std::exception& error) {
@@ -137,16 +92,16 @@ bool CompletionThread::collect() {
   return polls;
 }
 
-void CompletionThread::run_callbacks() {
-  while (!callbacks_.empty()) {
-    const nb::object callback = std::move(callbacks_.front());
-    callbacks_.pop_front();
+void CompletionThread::run_notices() {
+  while (!notices_.empty()) {
+    const nb::object notice = std::move(notices_.front());
+    notices_.pop_front();
     try {
-      callback();
+      notice();
     } catch (nb::python_error& error) {
-      error.discard_as_unraisable(callback);
+      error.discard_as_unraisable(notice);
     }
-    ++callbacks_run_;
+    ++notices_run_;
     announce_change();
   }
 }

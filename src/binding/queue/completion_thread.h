@@ -2,30 +2,32 @@
 // It exists only while there are such requests. The GIL guards it, except for its signals.
 #pragma once
 
-#include <condition_variable>
 #include <deque>
-#include <mutex>
 #include <unordered_map>
 #include <vector>
 
 #include "fork.h"
-#include "python.h"
+#include "queue/threads.h"
 
 namespace hccl4py {
 
-class Communicator;
+class RequestQueue;
 
 class CompletionThread {
  public:
   static CompletionThread& instance() { return per_process<CompletionThread>(); }
 
-  // Keeps the communicator alive, and its requests moving, until it has none.
-  void add(Communicator& communicator);
-  std::vector<nb::object> communicators() const;
-  // Callbacks run in this order, and must not block.
-  void call_soon(nb::object callback);
+  // Keeps the queue's communicator alive, and its requests moving, until it has none.
+  void add(RequestQueue& queue);
+  // Each with its communicator.
+  std::vector<std::pair<RequestQueue*, nb::object>> queues() const {
+    return {queues_.begin(), queues_.end()};
+  }
+  // A *notice* tells a future or an event loop of a call's end. Notices run in this order, and must
+  // not block.
+  void call_soon(nb::object notice);
   // Returns once those given so far have run.
-  void await_callbacks();
+  void await_notices();
 
   // Fails if the system has no thread to give.
   void start();
@@ -41,28 +43,15 @@ class CompletionThread {
   }
 
  private:
-  class Signal {
-   public:
-    uint64_t count();
-    void raise();
-    // Lets go of the GIL until the count is no longer `seen`.
-    void wait(uint64_t seen, std::chrono::microseconds limit);
-
-   private:
-    std::mutex mutex_;
-    std::condition_variable raised_;
-    uint64_t count_ = 0;  // Guarded by mutex_.
-  };
-
   void run();
   void try_start();
   bool collect();
-  void run_callbacks();
+  void run_notices();
 
-  std::unordered_map<Communicator*, nb::object> communicators_;
-  std::deque<nb::object> callbacks_;
-  uint64_t callbacks_given_ = 0;
-  uint64_t callbacks_run_ = 0;
+  std::unordered_map<RequestQueue*, nb::object> queues_;
+  std::deque<nb::object> notices_;
+  uint64_t notices_given_ = 0;
+  uint64_t notices_run_ = 0;
   PyThreadState* thread_state_ = nullptr;
   bool is_running_ = false;
   bool is_stopping_ = false;

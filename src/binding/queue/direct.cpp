@@ -1,8 +1,8 @@
-// A call with nothing else under way, which needs no request: a blocking one, or a small
-// asynchronous one that turns out to end at once.
+// The queue's fast path. A call with nothing else under way needs no request if it blocks, or if it
+// is small and turns out to end at once. A call that takes longer, or that another thread comes
+// upon, is *promoted* to a request.
 #include <algorithm>
 
-#include "comm/communicator.h"
 #include "queue/completion_thread.h"
 #include "queue/placement.h"
 #include "queue/work.h"
@@ -12,18 +12,9 @@ namespace {
 
 bool is_tensor(const Operand& operand) { return operand.array.kind == Array::Kind::kTensor; }
 
-std::vector<MemoryHold> hold_tensors(Operands operands) {
-  std::vector<MemoryHold> holds;
-  for (Operand& operand : operands) {
-    if (is_tensor(operand)) holds.emplace_back(operand.array, operand.is_written);
-  }
-  return holds;
-}
-
-bool are_small(Operands operands) {
+bool is_small(const Operand& operand) {
   constexpr size_t kMostBytes = 4096;
-  return std::ranges::none_of(
-      operands, [](const Operand& each) { return each.array && each.array.bytes() > kMostBytes; });
+  return !operand.array || operand.array.bytes() <= kMostBytes;
 }
 
 // Polls for a few microseconds with the GIL held, which costs less than holding the memory.
@@ -32,140 +23,119 @@ bool ends_at_once(aclrtStream stream) {
   aclrtStreamStatus status = ACL_STREAM_STATUS_NOT_READY;
   for (int i = 0; i < kPolls && status != ACL_STREAM_STATUS_COMPLETE; ++i)
     the_library.aclrtStreamQuery(stream, &status);
-  return status == ACL_STREAM_STATUS_COMPLETE;
+  return status == ACL_STREAM_STATUS_COMPLETE && WaitTarget{stream}.wait_slice();
 }
 
 }  // namespace
 
-bool Communicator::is_free_for(Operands operands) const {
+bool RequestQueue::is_free_for(Operands operands, const Mode& mode) const {
   const auto is_plain = [&](const Operand& operand) {
     const Array& array = operand.array;
-    return !array.layout && !operand.must_stage &&
-           (!array.device || (array.kind == Array::Kind::kDeviceArray && *array.device == device_));
+    return array.is_packed() && !operand.must_stage &&
+           (!array.device ||
+            (array.kind == Array::Kind::kDeviceArray && *array.device == comm_.device));
   };
-  return !the_library.needs_device_memory && ordering_.is_idle() && direct_ == nullptr &&
-         std::ranges::all_of(operands, is_plain);
+  return backend().reaches_host_memory && mode.stream.is_none() && !mode.epilogue &&
+         ordering_.is_idle() && direct_ == nullptr && std::ranges::all_of(operands, is_plain);
 }
 
-bool Communicator::runs_directly(Operands operands, Mode mode) const {
-  return mode.blocks() && is_free_for(operands);
-}
-
-bool Communicator::is_eager(LaneId lane, Operands operands, Mode mode) {
-  if (!mode.is_async || !mode.stream.is_none() || the_library.needs_device_memory ||
-      !are_small(operands))
-    return false;
+bool RequestQueue::is_direct(LaneId lane, Operands operands, const Mode& mode) {
+  if (!mode.is_async) [[likely]]
+    return is_free_for(operands, mode);
+  // A tensor with an alias may have to be staged, which promotion would be too late for.
+  const auto suits = [&](const Operand& operand) {
+    return is_small(operand) && !(comm_.holds_tensors && has_alias(operand.array));
+  };
+  if (!backend().reaches_host_memory || !std::ranges::all_of(operands, suits)) return false;
   if (!ordering_.is_idle()) {
-    check_usable();
+    comm_.check_usable();
     const UseScope in_use(*this);
     if (const auto& queued = ordering_.lane(lane).requests; queued.size() == 1)
       advance(*RequestPtr(queued.front()));
   }
-  return is_free_for(operands);
+  return is_free_for(operands, mode);
 }
 
-// Launches it, and runs `action` while other threads can find it. That must end or promote it.
-template <class Action>
-void Communicator::with_direct_call(DirectCall& call, const Launch& launch, const Action& action) {
-  const bool has_tensors = std::ranges::any_of(call.operands, is_tensor);
-  if (has_tensors && has_other_threads()) {
-    for (Operand& operand : call.operands) require_storage(operand.array);
-  }
+nb::object RequestQueue::run_directly(LaneId lane, Operands operands, nb::handle result,
+                                      bool is_async, const Launch& launch) {
+  comm_.check_usable();
+  const UseScope in_use(*this);
+  DirectCall call{lane, operands, ordering_.lane(lane).stream.get(), Callbacks::is_inside_one()};
+  call.has_tensors = std::ranges::any_of(operands, is_tensor);
+  // A torch.multiprocessing queue moves a tensor's memory from a thread of its own.
+  call.may_move = call.has_tensors && comm_.holds_tensors && has_other_threads();
+  for (Operand& operand : call.may_move ? operands : Operands()) require_storage(operand.array);
+  CallId id{};
   try {
-    launch(call.operands.data(), handle_->pointer, call.lane.stream.get());
+    launch(operands.data(), comm_.pointer(), call.stream);
+    id = ordering_.count_call(lane);
+    try_to_finish(call, is_async);
   } catch (const PartialRefusal& failure) {
-    call.has_failed = true;
-    return cancel(failure);
+    fail_direct_call(call, failure);
   }
+  if (!call.request && !is_async) [[likely]]
+    return nb::borrow(result);
+  Work work{*this, nb::borrow(comm_.object), nb::borrow(result), id};
+  if (call.request) work.requests.push_back(std::move(call.request));
+  return is_async ? nb::cast(std::move(work)) : work.wait();
+}
+
+// Afterwards the call is over, or has a request that owns its operands.
+void RequestQueue::try_to_finish(DirectCall& call, bool is_async) {
+  const HeldFor purpose = is_async ? HeldFor::kQueuedInPlace : HeldFor::kBlockingCall;
+  std::vector<MemoryHold> holds;
   direct_ = &call;
   try {
-    if (has_tensors) bump_versions(tensors_written_by(call.operands));
-    action();
+    if (call.has_tensors) bump_versions(tensors_written_by(call.operands));
+    const bool polls = is_async || (call.may_move && std::ranges::all_of(call.operands, is_small));
+    bool is_over = polls && direct_ == &call && ends_at_once(call.stream);
+    if (!is_over && (is_async || call.may_move))
+      holds = hold_memory(call.operands, purpose, comm_.holds_tensors);
+    // With no other thread, letting go of the GIL would only cost time. A new one waits less than
+    // it would for Python.
+    if (!is_over && !is_async && !has_other_threads())
+      is_over = WaitTarget{call.stream}.wait_slice(1);
+    if (!is_over && !is_async) {
+      const WithoutGil released;
+      is_over = WaitTarget{call.stream}.wait_slice();
+    }
+    if (direct_ == &call && is_over) direct_ = nullptr;
+    if (direct_ == &call) promote_direct_call();
+    if (call.request && holds.empty())
+      holds = hold_memory(call.operands, purpose, comm_.holds_tensors);
   } catch (const Failure& failure) {
-    if (direct_ == &call) direct_ = nullptr;
-    call.has_failed = true;
-    cancel(failure);
+    return fail_direct_call(call, failure);
   } catch (...) {
     // The operands are about to go, so the call must.
     if (direct_ == &call) direct_ = nullptr;
-    cancel(own_failure(HCCL_E_UNAVAIL,
-                       "an earlier call was interrupted, which aborted the communicator"));
+    note_interruption();
     throw;
   }
-}
-
-// The common case, with no allocation. A call that outlasts one slice, or that another thread comes
-// upon, is promoted to a request.
-nb::object Communicator::run_directly(LaneId lane, Operands operands, nb::handle result,
-                                      const Launch& launch) {
-  check_usable();
-  const UseScope in_use(*this);
-  DirectCall call{ordering_.lane(lane), operands};
-  std::vector<MemoryHold> holds;
-  with_direct_call(call, launch, [&] {
-    const WaitTarget target{call.lane.stream.get()};
-    const bool has_tensors = std::ranges::any_of(operands, is_tensor);
-    // A torch.multiprocessing queue moves a tensor's memory from a thread of its own.
-    const bool memory_may_move = has_tensors && has_other_threads();
-    const bool keeps_gil = memory_may_move && are_small(operands) && ends_at_once(target.stream);
-    if (memory_may_move && !keeps_gil) holds = hold_tensors(operands);
-    const bool is_over = [&] {
-      const WithoutGil released(!keeps_gil);
-      return target.wait_slice();
-    }();
-    if (direct_ == &call && is_over) direct_ = nullptr;
-    if (direct_ == &call) promote_direct_call();
-    if (call.request && has_tensors && holds.empty()) holds = hold_tensors(operands);
-  });
-  if (call.has_failed) [[unlikely]]
-    refuse_use();
-  if (call.request) [[unlikely]] {
-    wait(call.request);
-    check_succeeded({&call.request, 1});
+  if (call.request && call.request->is_outstanding()) [[unlikely]] {
+    call.request->operands.assign(std::make_move_iterator(call.operands.begin()),
+                                  std::make_move_iterator(call.operands.end()));
+    call.request->holds = std::move(holds);
+    if (is_async) CompletionThread::instance().add(*this);
+    return;
   }
   for (const MemoryHold& hold : holds) hold.deliver();
-  return nb::borrow(result);
 }
 
-// Ranks in step finish a small call in less time than a request takes to make.
-nb::object Communicator::run_eagerly(LaneId lane, Operands operands, nb::handle result,
-                                     const Launch& launch) {
-  check_usable();
-  const UseScope in_use(*this);
-  Work work{nb::find(*this), nb::borrow(result), lane};
-  DirectCall call{ordering_.lane(lane), operands};
-  std::vector<MemoryHold> holds;
-  with_direct_call(call, launch, [&] {
-    const WaitTarget target{call.lane.stream.get()};
-    if (direct_ == &call && ends_at_once(target.stream) && target.wait_slice()) {
-      direct_ = nullptr;
-      return;
-    }
-    for (Operand& operand : operands) {
-      if (operand.array) holds.emplace_back(operand.array, operand.is_written);
-    }
-    if (direct_ == &call) promote_direct_call();
-  });
-  if (call.has_failed) {
-    // Like any failure of a queued call, it is for the wait to raise.
-    call.request = std::make_shared<Request>();
-    call.request->state = Request::State::kFailed;
-  } else if (call.request && call.request->is_outstanding()) {
-    call.request->operands.assign(std::make_move_iterator(operands.begin()),
-                                  std::make_move_iterator(operands.end()));
-    call.request->holds = std::exchange(holds, {});
-    CompletionThread::instance().add(*this);
-  }
-  for (const MemoryHold& hold : holds) hold.deliver();
-  if (call.request) work.requests.push_back(std::move(call.request));
-  return nb::cast(std::move(work));
+// Like any failure of a queued call, it is for the wait to raise.
+void RequestQueue::fail_direct_call(DirectCall& call, const Failure& failure) {
+  if (direct_ == &call) direct_ = nullptr;
+  cancel(failure);
+  call.request = std::make_shared<Request>();
+  call.request->state = Request::State::kFailed;
 }
 
-// Its thread still has the operands.
-void Communicator::promote_direct_call() {
+// The call's own thread still has the operands.
+void RequestQueue::promote_direct_call() {
   const auto request = std::make_shared<Request>();
-  request->lane = &direct_->lane;
-  request->stream = direct_->lane.stream.get();
+  request->lane = &ordering_.lane(direct_->lane);
+  request->stream = direct_->stream;
+  request->is_receive = is_receive_lane(direct_->lane);
+  request->is_from_callback = direct_->is_from_callback;
   request->add_uses(direct_->operands);
   request->event = record_event(request->stream);
   request->state = Request::State::kLaunched;

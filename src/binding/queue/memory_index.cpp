@@ -34,10 +34,10 @@ std::vector<Prerequisite> MemoryIndex::prerequisites_of(const Request& request) 
       if (!is_written) continue;
       for (Request* const reader : span->second.readers) follow(reader, false);
     }
-    for (const auto& [use, user] : with_gaps_) {
-      if (!(is_written || use.is_written) || !region.overlaps(use.region)) continue;
-      use.is_written ? follow_writer(user) : follow(user, false);
-    }
+    with_gaps_.for_each_overlapping(region, [&, writes = is_written](Use earlier) {
+      if (earlier.is_written) return follow_writer(earlier.request);
+      if (writes) follow(earlier.request, false);
+    });
   }
   return found;
 }
@@ -53,11 +53,10 @@ void MemoryIndex::add(Request& request) {
   for (const MemoryUse& use : request.uses) {
     const Region& region = use.region;
     if (region.layout) {
-      std::erase_if(with_gaps_, [&](const auto& earlier) {
-        return earlier.second->lane == request.lane && earlier.first.is_written == use.is_written &&
-               earlier.first.region == region;
+      with_gaps_.erase_if(region, [&](Use earlier) {
+        return earlier.request->lane == request.lane && earlier.is_written == use.is_written;
       });
-      with_gaps_.emplace_back(use, &request);
+      with_gaps_.insert(region, {&request, use.is_written});
       continue;
     }
     split_at(region.begin);
@@ -85,9 +84,11 @@ void MemoryIndex::add_reader(const Region& region, Request& request) {
 }
 
 void MemoryIndex::remove(const Request& request) {
-  std::erase_if(with_gaps_, [&](const auto& use) { return use.second == &request; });
   for (const auto& [region, is_written] : request.uses) {
-    if (region.layout) continue;
+    if (region.layout) {
+      with_gaps_.erase_if(region, [&](Use use) { return use.request == &request; });
+      continue;
+    }
     for (auto next = first_after(spans_, region.begin);
          next != spans_.end() && next->first < region.end;) {
       Span& span = next->second;

@@ -1,9 +1,9 @@
-// Which outstanding requests use which memory. A lookup costs the logarithm of their number,
-// plus a step for each distinct strided array.
+// Which outstanding requests use which memory. A lookup costs the logarithm of their number.
 #pragma once
 
 #include <map>
 
+#include "arrays/region_set.h"
 #include "queue/request.h"
 
 namespace hccl4py {
@@ -28,8 +28,11 @@ class MemoryIndex {
   void add_reader(const Region& region, Request& request);
 
   Spans spans_;  // By their start.
-  // Columns and the like interleave, so each is tested by itself.
-  std::vector<std::pair<MemoryUse, Request*>> with_gaps_;
+  struct Use {
+    Request* request;
+    bool is_written;
+  };
+  RegionSet<Use> with_gaps_;  // Columns and the like, which interleave.
 };
 
 }  // namespace hccl4py

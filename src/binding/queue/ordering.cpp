@@ -25,14 +25,13 @@ Lane& Ordering::make_lane(size_t index) {
 void Ordering::choose_stream(Request& request) {
   Lane& lane = *request.lane;
   if (lane.requests.empty()) lane.turn = 0;
-  const size_t index = the_library.needs_device_memory ? lane.turn % Lane::kStreamsOnChip : 0;
+  const size_t streams = backend().streams_per_lane;
+  const size_t index = lane.turn % streams;
   if (index > lane.more_streams.size()) lane.more_streams.push_back(create_stream());
   request.stream = (index == 0 ? lane.stream : lane.more_streams[index - 1]).get();
-  if (the_library.needs_device_memory && lane.requests.size() >= Lane::kStreamsOnChip) {
-    // The stream's last user is this one, or an earlier one.
-    request.prerequisites.push_back(
-        {lane.requests[lane.requests.size() - Lane::kStreamsOnChip], true});
-  }
+  // That request, or an earlier one, is the last to have used the stream.
+  if (streams > 1 && lane.requests.size() >= streams)
+    request.prerequisites.push_back({lane.requests[lane.requests.size() - streams], true});
 }
 
 RequestPtr Ordering::what_defers(const Request& request) const {
@@ -51,7 +50,7 @@ void Ordering::add(const RequestPtr& request) {
   Lane& lane = *request->lane;
   if (lane.requests.empty()) busy_.push_back(&lane);
   lane.requests.push_back(request);
-  if (!request->is_stream_foreign) ++lane.turn;
+  if (request->stream_owner == StreamOwner::kQueue) ++lane.turn;
   memory_.add(*request);
   if (request->state != Request::State::kDeferred) return;
   ++lane.deferred;

@@ -1,9 +1,9 @@
 // The order of one communicator's outstanding requests. The GIL guards it.
 //
 // A *lane* is a queue of requests that run one after another, with a stream of its own. The
-// collectives share one, and each peer has one for sends and one for receives. Between lanes, a
-// request waits only for earlier ones that use its memory. A chip has a single lane, because HCCL
-// runs a communicator's calls one after another.
+// program's collectives share one, the callbacks' collectives another, and each peer has one for
+// sends and one for receives. Between lanes, a request waits only for earlier ones that use its
+// memory. A chip has a single lane, because HCCL runs a communicator's calls one after another.
 #pragma once
 
 #include <deque>
@@ -14,6 +14,7 @@ namespace hccl4py {
 
 enum class LaneId : uint32_t {
   kCollectives,
+  kCallbackCollectives,
   kBatches,  // Those that go whole on one stream. The engine keeps their items in order.
   kToSelf,
   kFirstPeer,
@@ -21,6 +22,17 @@ enum class LaneId : uint32_t {
 inline LaneId lane_for(HcclSendRecvType direction, uint32_t peer) {
   return LaneId{static_cast<uint32_t>(LaneId::kFirstPeer) + 2 * peer + direction};
 }
+inline bool is_receive_lane(LaneId id) {
+  return id >= LaneId::kFirstPeer &&
+         (static_cast<uint32_t>(id) - static_cast<uint32_t>(LaneId::kFirstPeer)) % 2 == HCCL_RECV;
+}
+
+// Which of its communicator's calls a method made.
+struct CallId {
+  LaneId lane;
+  uint64_t number;                // In that lane.
+  uint64_t transfer_ordinal = 0;  // Among the transfers that have been given a callback.
+};
 
 struct Lane {
   LaneId id;
@@ -28,9 +40,9 @@ struct Lane {
   std::deque<RequestPtr> requests{};
   size_t deferred = 0;  // How many of the last requests have yet to be launched.
 
-  // A chip reports a failure only when the whole stream is synchronised. So there the outstanding
-  // requests take turns with several streams, and events keep them in order.
-  static constexpr size_t kStreamsOnChip = 16;
+  uint64_t calls = 0;  // How many methods have begun in it, with a request or without.
+
+  // Where the back end has several streams for a lane, events keep the requests in order.
   std::vector<OwnedStream> more_streams{};
   size_t turn = 0;
 
@@ -44,13 +56,19 @@ class Ordering {
  public:
   // Makes it on first use, in the current context.
   Lane& lane(LaneId id) {
-    const auto index = the_library.needs_device_memory ? 0 : static_cast<size_t>(id);
+    const auto index = backend().has_one_order ? 0 : static_cast<size_t>(id);
     return index < lanes_.size() && lanes_[index] ? *lanes_[index] : make_lane(index);
   }
 
   bool is_idle() const { return busy_.empty(); }
   bool has_deferred() const { return deferred_ != 0; }
   uint64_t last_number() const { return last_number_; }
+
+  CallId count_call(LaneId id) {
+    ++calls_;
+    return {id, ++lane(id).calls};
+  }
+  uint64_t calls() const { return calls_; }
 
   // For a request that is about to be added.
   static void choose_stream(Request& request);
@@ -84,6 +102,7 @@ class Ordering {
   MemoryIndex memory_;
   size_t deferred_ = 0;
   uint64_t last_number_ = 0;
+  uint64_t calls_ = 0;
 };
 
 }  // namespace hccl4py

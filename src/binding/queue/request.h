@@ -6,6 +6,7 @@
 #include <memory>
 
 #include "arrays/hold.h"
+#include "backend/backend.h"
 #include "queue/staging.h"
 
 namespace hccl4py {
@@ -13,6 +14,7 @@ namespace hccl4py {
 struct Lane;
 struct Request;
 using RequestPtr = std::shared_ptr<Request>;
+using Requests = std::span<const RequestPtr>;
 
 // Makes the C call. It owns its count arrays, and may run without the GIL.
 using Launch = std::function<void(const Operand* operands, HcclComm comm, aclrtStream stream)>;
@@ -35,11 +37,12 @@ struct Prerequisite {
 };
 
 struct Request : std::enable_shared_from_this<Request> {
-  // In the three states that end in -ing, one thread has the request and may be without the GIL.
+  // In the states that end in -ing, one thread has the request and may be without the GIL.
   enum class State : uint8_t {
     kDeferred,  // Behind a prerequisite that must finish, or a deferred request in its lane.
     kLaunching,
-    kLaunched,  // On its stream, with an event behind it.
+    kLaunched,    // On its stream, with an event behind it.
+    kDelivering,  // Its results are being put in place.
     kAborting,
     kReleasing,  // Out of its lane, and letting go of its arrays.
     kDone,
@@ -54,6 +57,8 @@ struct Request : std::enable_shared_from_this<Request> {
 
   bool is_outstanding() const { return state < State::kReleasing; }
   bool has_failed() const { return state == State::kFailed; }
+  // Others queue work on its stream too, and none of that work depends on a buffer of this request.
+  bool shares_stream() const { return stream_owner != StreamOwner::kQueue && buffers.empty(); }
   bool is_finished() const { return state >= State::kDone; }
 
   State state = State::kDeferred;
@@ -66,17 +71,24 @@ struct Request : std::enable_shared_from_this<Request> {
   std::vector<Operand> operands;
   std::vector<MemoryHold> holds;
   std::vector<StagingLease> buffers;
-  bool has_host_work = false;  // Before its launch or after its event: copies to or from a buffer.
+  nb::object
+      epilogue;  // Called once the results are in place. The memory that it writes is in `uses`.
+  bool has_host_work = false;  // Before its launch or after its event: copies, or the epilogue.
+  bool is_refused = false;     // So it has no results.
   bool is_queued_in_part = false;
+  bool is_receive = false;
+  bool is_from_callback = false;
 
   aclrtStream stream = nullptr;
-  bool is_stream_foreign = false;  // The caller's or torch's, which others use too.
-  bool is_stream_given = false;    // The caller's, who may destroy it once the work is over.
+  StreamOwner stream_owner = StreamOwner::kQueue;
   SharedEvent event;
   std::optional<Failure> stream_failure;  // What a wait for the event has reported.
 
   bool is_urgent = false;  // Something passive depends on its end: a future, or a deferred call.
   std::vector<uint64_t> watches;
 };
+
+// A queued call's operand whose memory cannot be held is marked for staging.
+std::vector<MemoryHold> hold_memory(Operands operands, HeldFor call, bool holds_tensors);
 
 }  // namespace hccl4py

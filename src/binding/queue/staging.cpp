@@ -14,7 +14,7 @@ size_t staged_bytes(const Operand& operand) {
                             : operand.scratch_bytes;
 }
 
-bool is_out_of_reach(const Array& array) { return array.device && the_library.needs_device_memory; }
+bool is_out_of_reach(const Array& array) { return array.device && !backend().reaches_host_memory; }
 
 void check_whole(Array& array) {
   if (!follow_storage(array))
@@ -23,27 +23,29 @@ void check_whole(Array& array) {
 }
 
 void read_into_buffer(Operand& operand) {
-  Array& array = operand.array;
-  if (!operand.is_held) check_whole(array);
-  if (is_out_of_reach(array)) {
-    copy_now(operand.staged_on_host, array.data, array.bytes(), ACL_MEMCPY_DEVICE_TO_HOST);
-  } else {
-    array.pack(operand.staged_on_host);
+  std::byte* next = operand.staged_on_host;
+  for (Array& piece : operand.array.pieces()) {
+    if (!piece.is_held) check_whole(piece);
+    if (is_out_of_reach(piece)) {
+      copy_now(next, piece.data, piece.bytes(), ACL_MEMCPY_DEVICE_TO_HOST);
+    } else {
+      piece.pack(next);
+    }
+    next += piece.bytes();
   }
+  const Array& array = operand.array;
   if (operand.is_truth) normalise_truths(operand.staged_on_host, array.count);
   if (operand.widens)
     widen(array.element->reduced_as, operand.staged_on_host,
           array.count * array.element->reduced_units);
 }
 
-void copy_result(const Operand& operand) {
-  const Array& array = operand.array;
-  const std::byte* const result = operand.staged_on_host;
-  if (is_out_of_reach(array))
-    return copy_now(array.data, result, array.bytes(), ACL_MEMCPY_HOST_TO_DEVICE);
-  if (!operand.parts) return array.unpack(result);
+void copy_result(const Operand& operand, const Array& piece, const std::byte* result) {
+  if (is_out_of_reach(piece))
+    return copy_now(piece.data, result, piece.bytes(), ACL_MEMCPY_HOST_TO_DEVICE);
+  if (!operand.parts) return piece.unpack(result);
   for (const ByteRange range : *operand.parts)
-    std::memcpy(array.data + range.offset, result + range.offset, range.bytes);
+    std::memcpy(piece.data + range.offset, result + range.offset, range.bytes);
 }
 
 void write_from_buffer(Operand& operand) {
@@ -51,17 +53,15 @@ void write_from_buffer(Operand& operand) {
   if (operand.widens || operand.divisor != 1)
     divide_and_narrow(array.element->reduced_as, operand.staged_on_host,
                       array.count * array.element->reduced_units, operand.divisor);
-  // If torch has moved the tensor, the calls that were made before that still use the old memory.
-  const std::byte* const held = operand.is_held ? array.data : nullptr;
-  if (held != nullptr) copy_result(operand);
-  check_whole(array);
-  if (array.data != held) copy_result(operand);
-}
-
-void queue_copy(void* to, const void* from, size_t bytes, aclrtMemcpyKind kind,
-                aclrtStream stream) {
-  if (bytes != 0 && the_library.needs_device_memory)
-    call(the_library.aclrtMemcpyAsync, to, bytes, from, bytes, kind, stream);
+  const std::byte* next = operand.staged_on_host;
+  for (Array& piece : array.pieces()) {
+    // If torch has moved the tensor, the calls that were made before that still use the old memory.
+    const std::byte* const held = piece.is_held ? piece.data : nullptr;
+    if (held != nullptr) copy_result(operand, piece, next);
+    check_whole(piece);
+    if (piece.data != held) copy_result(operand, piece, next);
+    next += piece.bytes();
+  }
 }
 
 }  // namespace
@@ -70,9 +70,7 @@ StagingBuffer::StagingBuffer(size_t size) : bytes(size) {
   void* address = nullptr;
   call(the_library.aclrtMalloc, &address, bytes, ACL_MEM_MALLOC_HUGE_FIRST);
   device.reset(address);
-  if (!the_library.needs_device_memory) return;
-  call(the_library.aclrtMallocHost, &address, bytes);
-  pinned.reset(address);
+  pinned = backend().allocate_pinned(bytes);
 }
 
 StagingLease StagingPool::take(size_t bytes) {
@@ -97,59 +95,58 @@ StagingLease StagingPool::take(size_t bytes) {
   return take(bytes);
 }
 
-// The last call's buffers stay whatever their size, since the next call is likely the same.
 void StagingPool::give_back(std::vector<StagingLease>& buffers) {
   constexpr size_t kMostIdle = 8;
   constexpr size_t kMostOlderBytes = size_t{32} << 20;
   if (buffers.empty()) return;
-  size_t bytes = 0;
-  for (const StagingLease& buffer : idle_) bytes += buffer->bytes;
-  for (; bytes > kMostOlderBytes; idle_.erase(idle_.begin())) bytes -= idle_.front()->bytes;
+  while (idle_bytes() > kMostOlderBytes) idle_.erase(idle_.begin());
   for (StagingLease& buffer : buffers) {
     if (idle_.size() == kMostIdle) idle_.erase(idle_.begin());
+    buffer->idle_since = Clock::now();
     idle_.push_back(std::move(buffer));
   }
   buffers.clear();
 }
 
+size_t StagingPool::idle_bytes() const {
+  size_t bytes = 0;
+  for (const StagingLease& buffer : idle_) bytes += buffer->bytes;
+  return bytes;
+}
+
+void StagingPool::trim() {
+  while (has_surplus() && Clock::now() - idle_.front()->idle_since > std::chrono::seconds(1))
+    idle_.erase(idle_.begin());
+}
+
 bool is_staged(const Operand& operand) {
   const Array& array = operand.array;
   if (!array || array.bytes() == 0 || array.is_npu_tensor()) return false;
-  return array.layout || operand.must_stage ||
-         (the_library.needs_device_memory &&
-          (!array.device || operand.widens || operand.divisor != 1 || operand.is_truth));
+  return !array.is_packed() || operand.must_stage || operand.widens || operand.divisor != 1 ||
+         operand.is_truth || (!array.device && !backend().reaches_host_memory);
 }
 
 void stage(Operands operands, StagingPool& pool, std::vector<StagingLease>& buffers) {
-  for (size_t first = 0, end = 0; first < operands.size(); first = end) {
-    size_t bytes = 0;
-    do {
-      bytes += staged_bytes(operands[end++]);
-    } while (end < operands.size() && operands[end].joins_previous);
+  for (Operand& operand : operands) {
+    const size_t bytes = staged_bytes(operand);
     if (bytes == 0) continue;
     StagingBuffer& buffer = *buffers.emplace_back(pool.take(bytes));
-    buffer.upload_bytes = operands[first].is_read ? bytes : 0;
-    buffer.download_bytes = operands[first].is_written ? bytes : 0;
-    size_t offset = 0;
-    for (Operand& operand : operands.subspan(first, end - first)) {
-      operand.staged_address = buffer.on_device() + offset;
-      operand.staged_on_host = buffer.on_host() + offset;
-      offset += staged_bytes(operand);
-      if (operand.is_read) read_into_buffer(operand);
-    }
+    buffer.upload_bytes = buffer.pinned && operand.is_read ? bytes : 0;
+    buffer.download_bytes = buffer.pinned && operand.is_written ? bytes : 0;
+    operand.staged_address = buffer.on_device();
+    operand.staged_on_host = buffer.on_host();
+    if (operand.is_read) read_into_buffer(operand);
   }
 }
 
-void queue_uploads(std::span<const StagingLease> buffers, aclrtStream stream) {
-  for (const StagingLease& buffer : buffers)
-    queue_copy(buffer->on_device(), buffer->on_host(), buffer->upload_bytes,
-               ACL_MEMCPY_HOST_TO_DEVICE, stream);
-}
-
-void queue_downloads(std::span<const StagingLease> buffers, aclrtStream stream) {
-  for (const StagingLease& buffer : buffers)
-    queue_copy(buffer->on_host(), buffer->on_device(), buffer->download_bytes,
-               ACL_MEMCPY_DEVICE_TO_HOST, stream);
+void queue_copies(std::span<const StagingLease> buffers, aclrtMemcpyKind kind, aclrtStream stream) {
+  const bool is_upload = kind == ACL_MEMCPY_HOST_TO_DEVICE;
+  for (const StagingLease& buffer : buffers) {
+    const size_t bytes = is_upload ? buffer->upload_bytes : buffer->download_bytes;
+    if (bytes == 0) continue;
+    call(the_library.aclrtMemcpyAsync, is_upload ? buffer->on_device() : buffer->on_host(), bytes,
+         is_upload ? buffer->on_host() : buffer->on_device(), bytes, kind, stream);
+  }
 }
 
 void deliver(Operands operands) {

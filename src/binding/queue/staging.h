@@ -1,12 +1,13 @@
 // The host's work around a call. An array is *staged* if the operator cannot use it as it lies: it
-// is strided, one of a list, in host memory beside a chip, or to be averaged on one.
+// is strided or joined, its memory cannot be held, or a chip needs it moved or converted.
 #pragma once
 
 #include <memory>
 #include <vector>
 
-#include "abi/resources.h"
+#include "abi/waiting.h"
 #include "arrays/operand.h"
+#include "backend/backend.h"
 
 namespace hccl4py {
 
@@ -21,31 +22,37 @@ struct StagingBuffer {
 
   size_t bytes;
   std::unique_ptr<void, AclReleaser<&Library::aclrtFree>> device;
-  std::unique_ptr<void, AclReleaser<&Library::aclrtFreeHost>> pinned;
+  PinnedMemory pinned;
+  Clock::time_point idle_since;
   // What its present call copies to the device, and back.
   size_t upload_bytes = 0;
   size_t download_bytes = 0;
 };
 using StagingLease = std::unique_ptr<StagingBuffer>;
 
-// Keeps a few idle buffers. Guarded by the GIL.
+// Keeps idle buffers for the next call: a few MiB for good, and more for a second. Guarded by the
+// GIL.
 class StagingPool {
  public:
   StagingLease take(size_t bytes);
   void give_back(std::vector<StagingLease>& buffers);
+  bool has_surplus() const { return idle_bytes() > size_t{4} << 20; }
+  // Frees the surplus that has been idle for long enough.
+  void trim();
   void clear() { idle_.clear(); }
 
  private:
+  size_t idle_bytes() const;
+
   std::vector<StagingLease> idle_;  // The least recently used first.
 };
 
 // torch stages an NPU tensor, on its own stream; see placement.h.
 bool is_staged(const Operand& operand);
 
-// In the order of a call's life. The two that queue need no GIL.
+// In the order of a call's life. Copies are queued before it and after it, and need no GIL.
 void stage(Operands operands, StagingPool& pool, std::vector<StagingLease>& buffers);
-void queue_uploads(std::span<const StagingLease> buffers, aclrtStream stream);
-void queue_downloads(std::span<const StagingLease> buffers, aclrtStream stream);
+void queue_copies(std::span<const StagingLease> buffers, aclrtMemcpyKind kind, aclrtStream stream);
 void deliver(Operands operands);
 
 }  // namespace hccl4py

@@ -22,16 +22,46 @@ Timeout to_wait_limit(nb::handle timeout) {
 
 nb::object wait_for(Work& self, nb::handle timeout) { return self.wait(to_wait_limit(timeout)); }
 
-bool is_completed(Work& self) { return self.owner().poll(self.requests, self.clock); }
+bool is_completed(Work& self) { return self.queue.poll(self.requests, self.clock); }
+
+bool has_failed(const Work& work) {
+  return std::ranges::any_of(work.requests, &Request::has_failed);
+}
 
 nb::object future(Work& self) {
-  if (!self.future) {
-    nb::object made = hooks.make_future(nb::find(self), self.communicator);
-    if (!self.future) self.future = std::move(made);
+  const auto existing = [&] { return self.future ? self.future() : nb::none(); };
+  nb::object found = existing();
+  if (found.is_none()) {
+    const nb::object made = hooks.make_future(nb::find(self));
+    nb::weakref reference(made);
+    // Making it may have let another thread do the same.
+    if (existing().is_none()) self.future = std::move(reference);
+    found = existing();
   }
   if (std::ranges::all_of(self.requests, &Request::is_finished))
-    CompletionThread::instance().await_callbacks();
-  return self.future;
+    CompletionThread::instance().await_notices();
+  return found;
+}
+
+uint64_t watch(Work& self, nb::object notice) {
+  self.is_watched = true;
+  return self.queue.watch(self.requests, std::move(notice));
+}
+
+void add_callback(Work& self, nb::object function) {
+  if (self.queue.comm().is_inherited()) self.queue.comm().refuse_use();
+  self.queue.callbacks().add(std::move(function), self.id, self.requests);
+}
+
+// As wait, for a call that has finished, but the program does not count as having seen a failure.
+nb::object peek(const Work& self) {
+  if (has_failed(self)) throw Failure(*self.queue.comm().failure);
+  return self.result;
+}
+
+// Has it end only once `other`, of the same communicator, has too.
+void include(Work& self, const Work& other) {
+  self.requests.insert(self.requests.end(), other.requests.begin(), other.requests.end());
 }
 
 // A program may keep a Work on its own array or communicator.
@@ -39,8 +69,7 @@ int traverse(PyObject* self, visitproc visit, void* arg) {
   Py_VISIT(Py_TYPE(self));
   if (!nb::inst_ready(self)) return 0;
   const Work& work = *nb::inst_ptr<Work>(self);
-  for (const nb::object* each : {&work.communicator, &work.result, &work.future})
-    Py_VISIT(each->ptr());
+  for (const nb::object* each : {&work.communicator, &work.result}) Py_VISIT(each->ptr());
   return 0;
 }
 
@@ -49,19 +78,18 @@ int clear(PyObject* self) {
   if (!nb::inst_ready(self)) return 0;
   Work& work = *nb::inst_ptr<Work>(self);
   const nb::object result = std::exchange(work.result, nb::none());
-  const nb::object future = std::move(work.future);
   return 0;
 }
 
 }  // namespace
 
 nb::object Work::wait(Timeout limit) {
-  if (!owner().wait(requests, clock, limit)) {
+  if (!queue.wait(requests, clock, limit)) {
     raise(PyExc_TimeoutError, "the call did not finish within ", limit.value_or(0),
           " s, and is still queued");
   }
-  if (future) CompletionThread::instance().await_callbacks();
-  owner().check_succeeded(requests);
+  if (is_watched) CompletionThread::instance().await_notices();
+  if (has_failed(*this)) queue.comm().refuse_use();
   return result;
 }
 
@@ -83,19 +111,13 @@ void bind_work(nb::module_& module) {
                       [](nb::handle item) {
                         return steal_or_raise(Py_GenericAlias(nb::type<Work>().ptr(), item.ptr()));
                       })
-          .def_prop_ro("_lane", [](const Work& self) { return static_cast<uint32_t>(self.lane); })
-          .def(
-              "_watch",
-              [](Work& self, nb::object callback) {
-                return self.owner().watch(self.requests, std::move(callback));
-              },
-              "callback"_a)
-          .def("_peek",
-               [](const Work& self) {
-                 self.owner().peek_at_outcome(self.requests);
-                 return self.result;
-               })
-          .def("_unwatch", [](Work& self, uint64_t id) { self.owner().unwatch(id); }, "id"_a);
+          .def("_watch", watch)
+          .def("_unwatch", [](Work& self, uint64_t id) { self.queue.unwatch(id); })
+          .def("_add_callback", add_callback)
+          .def("_peek", peek)
+          .def("_acknowledge_failure",
+               [](const Work& self) { self.queue.comm().is_failure_known = true; })
+          .def("_include", include);
   define<wait_for>(type, "wait", "timeout=None",
                    "Wait for the call, and return what its blocking form returns.\n\n"
                    "Raises HcclError if it failed. After `timeout` seconds it raises TimeoutError, "

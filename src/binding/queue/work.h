@@ -1,20 +1,21 @@
 #pragma once
 
-#include "comm/communicator.h"
+#include "queue/request_queue.h"
 
 namespace hccl4py {
 
 // Python's Work: the caller's handle on the requests of one method. They go on without it.
 struct Work {
-  Communicator& owner() const { return nb::cast<Communicator&>(communicator); }
   nb::object wait(Timeout limit = {});
 
-  nb::object communicator;
+  RequestQueue& queue;
+  nb::object communicator;  // Which owns the queue.
   nb::object result;
-  LaneId lane;  // Of its first call.
+  CallId id{};
   std::vector<RequestPtr> requests{};
   StallClock clock{};
-  nb::object future{};  // Once asked for.
+  nb::object future{};  // A weak reference, since the future refers to the Work.
+  bool is_watched = false;
 };
 
 void bind_work(nb::module_& module);

@@ -8,9 +8,12 @@
 namespace hccl4py::engine {
 namespace {
 
-size_t bytes_of(uint8_t type) { return element_bytes(static_cast<HcclDataType>(type)); }
+size_t bytes_of(uint32_t type) { return element_bytes(static_cast<HcclDataType>(type)); }
 
-std::string list_counts(const std::vector<Block>& blocks, uint8_t type) {
+// As a set.
+uint32_t types_in(const Signature& call) { return 1U << call.type | 1U << call.recv_type; }
+
+std::string list_counts(const std::vector<Block>& blocks, uint32_t type) {
   constexpr size_t kShown = 32;
   std::string text = "[";
   for (size_t i = 0; i < std::min(blocks.size(), kShown); ++i) {
@@ -52,12 +55,9 @@ bool Collective::agrees(Rank self, Rank peer, const Signature& theirs) const {
     case Operator::kAllToAllV:
     case Operator::kAllToAllVC: {
       // Each side counts in its own type. The peer's types are ours, or ours exchanged.
-      const auto types = std::pair(theirs.type, theirs.recv_type);
-      if (types != std::pair(signature.type, signature.recv_type) &&
-          types != std::pair(signature.recv_type, signature.type)) {
-        return false;
-      }
-      std::tie(expected.type, expected.recv_type) = types;
+      if (types_in(theirs) != types_in(signature)) return false;
+      expected.type = theirs.type;
+      expected.recv_type = theirs.recv_type;
       if (recv_blocks[peer].bytes % bytes_of(theirs.type) != 0) return false;
       expected.set_count(recv_blocks[peer].bytes / bytes_of(theirs.type));
       if (kind() == Operator::kAllToAllV) {
@@ -75,6 +75,12 @@ bool Collective::agrees(Rank self, Rank peer, const Signature& theirs) const {
 void Collective::check_closely(const Topology& topology, Rank peer, const Signature& theirs) const {
   const Rank self = topology.rank();
   if (agrees(self, peer, theirs)) return;
+  if (theirs.origin != signature.origin) {
+    blame({self, peer}, HCCL_E_PARA, "the ranks made ", signature.name_by_number(),
+          " in different callbacks: ", both_calls(topology, signature_for(peer), peer, theirs),
+          ". Add each callback as soon as its call is made, and let only the callbacks of one "
+          "communicator's collectives, or of one peer's transfers, make collectives at a time");
+  }
   std::string counts;
   // These are in HCCL's units, which the program may not know.
   const bool shows_counts = signature.method == 0 && signature.element == 0;
@@ -84,7 +90,7 @@ void Collective::check_closely(const Topology& topology, Rank peer, const Signat
   if (shows_counts && !recv_blocks.empty())
     counts += concat("; rank ", topology.job_rank(self), " has recv counts ",
                      list_counts(recv_blocks, signature.recv_type));
-  blame({self, peer}, HCCL_E_PARA, "the ranks disagree on collective #", signature.number, ": ",
+  blame({self, peer}, HCCL_E_PARA, "the ranks disagree on ", signature.name_by_number(), ": ",
         both_calls(topology, signature_for(peer), peer, theirs), counts);
 }
 

@@ -29,21 +29,26 @@ enum class Combine : uint8_t { kSum, kProd, kMax, kMin, kAverage, kSumToAverage,
 
 struct Signature {
   static constexpr uint64_t kCountMask = (uint64_t{1} << 36) - 1;
-  static constexpr uint32_t kElementMask = (1U << 28) - 1;
+  static constexpr uint32_t kElementMask = (1U << 16) - 1;
+  static constexpr uint32_t kMethodMask = (1U << 12) - 1;
+  static constexpr uint32_t kOriginMask = (1U << 15) - 1;
 
   uint64_t count : 36 = 0;    // In the V forms, what goes to this one peer.
-  uint64_t element : 28 = 0;  // See algorithms/names.h, as for `method`.
-  uint32_t number = 0;        // From 1, among the collectives, or among the sends of one pair.
+  uint64_t element : 16 = 0;  // See names.h, as for `method`.
+  uint64_t method : 12 = 0;
+  uint32_t number = 0;  // From 1, among the collectives of its sequence, or the sends of one pair.
   // The root; the peer of a send or receive; a digest of counts that every rank knows; or, for
   // all_to_all_v, the low bits of the count expected from this peer.
   uint32_t detail = 0;
   uint32_t tag = 0;
-  Operator kind = Operator::kNone;
-  uint8_t type = 0;
-  uint8_t recv_type = 0;
+  Operator kind : 4 = Operator::kNone;
   Combine combine : 3 = Combine::kSum;
-  uint8_t method : 5 = 0;
+  uint32_t type : 5 = 0;
+  uint32_t recv_type : 5 = 0;
+  uint32_t origin : 15 = 0;  // Which callback made this collective; 0 if the program did.
 
+  // The collectives of callbacks are a *sequence* of their own, apart from the program's.
+  size_t sequence() const { return origin != 0 ? 1 : 0; }
   void set_count(uint64_t value) { count = value & kCountMask; }
   HcclReduceOp op() const {
     constexpr std::array kBases{HCCL_REDUCE_SUM, HCCL_REDUCE_PROD, HCCL_REDUCE_MAX,
@@ -58,7 +63,9 @@ struct Signature {
   std::string name() const;
   // Such as "all_reduce(count=8, type=FP32, op=SUM)".
   std::string describe() const;
-  // The same after its number, such as "collective #3, all_reduce(...)".
+  // Such as "collective #3".
+  std::string name_by_number() const;
+  // The call after its number, such as "collective #3, all_reduce(...)".
   std::string describe_numbered() const;
 };
 

@@ -1,4 +1,6 @@
 // A signature in words, as the program made the call.
+#include <hccl4py/host.h>
+
 #include "algorithms/call.h"
 #include "algorithms/names.h"
 #include "chip/chip.h"
@@ -19,7 +21,7 @@ class Arguments {
 };
 
 // `count` is in units of `type`.
-std::string elements(const Signature& call, uint64_t count, uint8_t type) {
+std::string elements(const Signature& call, uint64_t count, uint32_t type) {
   const auto data_type = static_cast<HcclDataType>(type);
   if (call.element == 0) return concat("count=", count, ", type=", name_of(data_type));
   const uint64_t bytes = count * element_bytes(data_type);
@@ -65,31 +67,32 @@ void add_operator_arguments(const Signature& call, Arguments& arguments) {
 void add_method_arguments(const Signature& call, const MethodName& method, Arguments& arguments) {
   // A method with a root that HCCL lacks is an all-to-all, in which one direction is empty.
   const bool is_exchange = call.kind == Operator::kAllToAllV;
-  if (*method.subject != '\0') arguments.add(method.subject);
-  if ((method.shows & MethodName::kList) != 0)
+  if (!method.subject.empty()) arguments.add(method.subject);
+  if ((method.shows & HCCL4PY_SHOW_LIST) != 0)
     arguments.add("digest of its sizes and types=", std::hex, call.tag);
-  if ((method.shows & MethodName::kElements) != 0) {
+  if ((method.shows & HCCL4PY_SHOW_ELEMENTS) != 0) {
     const uint64_t count = std::max<uint64_t>(call.count, is_exchange ? call.detail : 0);
     if (count != 0 || !is_exchange) arguments.add(elements(call, count, call.type));
   }
-  if ((method.shows & MethodName::kOp) != 0) arguments.add("op=", spelling(call.combine));
-  if ((method.shows & MethodName::kRoot) != 0)
+  if ((method.shows & HCCL4PY_SHOW_OP) != 0) arguments.add("op=", spelling(call.combine));
+  if ((method.shows & HCCL4PY_SHOW_ROOT) != 0)
     arguments.add("root=", has_root(call.kind) ? call.detail : call.tag);
 }
 
 }  // namespace
 
 std::string Signature::name() const {
-  const MethodName* const named = find_method(method);
-  if (named == nullptr) return name_of(kind);
-  return named->name != nullptr ? named->name : concat(name_of(kind), "_object");
+  const std::optional<MethodName> named = find_method(method);
+  if (!named) return name_of(kind);
+  return named->name.starts_with('_') ? name_of(kind) + named->name : named->name;
 }
 
 std::string Signature::describe() const {
   Arguments arguments;
-  if (const MethodName* const named = find_method(method)) {
+  if (const std::optional<MethodName> named = find_method(method)) {
     add_method_arguments(*this, *named, arguments);
   } else {
+    if (method != 0) arguments.add("part of a method that this process does not know");
     add_operator_arguments(*this, arguments);
   }
   if (is_point_to_point(kind)) arguments.add("peer=", detail);
@@ -97,9 +100,14 @@ std::string Signature::describe() const {
   return concat(name(), "(", arguments.text(), ")");
 }
 
+std::string Signature::name_by_number() const {
+  return concat(is_point_to_point(kind) ? "transfer #" : "collective #", number,
+                origin != 0 ? " of the callbacks" : "");
+}
+
 std::string Signature::describe_numbered() const {
   if (kind == Operator::kNone) return "none yet";
-  return concat(is_point_to_point(kind) ? "transfer #" : "collective #", number, ", ", describe());
+  return name_by_number() + ", " + describe();
 }
 
 }  // namespace hccl4py::engine

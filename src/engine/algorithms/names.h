@@ -1,25 +1,20 @@
 // The names behind a signature's `method` and `element`, which say what the program called where
-// HCCL's arguments cannot. Zero stands for none.
+// HCCL's arguments cannot. Callers register them. A name's number is a digest, so that ranks need
+// not agree on it beforehand, and zero stands for none.
 #pragma once
 
 #include <cstdint>
 #include <optional>
 #include <string>
-#include <string_view>
 
 namespace hccl4py::engine {
 
+// As in Hccl4pyRegisterMethod.
 struct MethodName {
-  enum Shows : uint8_t { kNothing = 0, kElements = 1, kRoot = 2, kList = 4, kOp = 8 };
-
-  const char* name;
-  const char* subject;  // Shown before the arguments, unless empty.
-  uint8_t shows;
+  std::string name;
+  std::string subject;
+  uint32_t shows;
 };
-
-// Fails with PARA for an unknown one.
-uint8_t method_number(std::string_view key);
-const MethodName* find_method(uint8_t number);
 
 struct ElementName {
   std::string name;
@@ -27,9 +22,12 @@ struct ElementName {
   uint32_t parts;
 };
 
-// A digest of the name, so that ranks need not agree on it beforehand.
+// Fails with PARA if another method has the same number.
+uint32_t register_method(const MethodName& method);
 uint32_t register_element(const ElementName& element);
-// None for a type that only other processes have used.
+
+// None for a number that only other processes have registered.
+std::optional<MethodName> find_method(uint32_t number);
 std::optional<ElementName> find_element(uint32_t number);
 
 }  // namespace hccl4py::engine

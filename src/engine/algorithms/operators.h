@@ -64,6 +64,7 @@ inline constexpr auto kOperators = std::to_array<OperatorInfo>({
     {"recv", nullptr},
     {"batch_send_recv", nullptr},
 });
+static_assert(kOperators.size() <= 16, "Signature::kind has four bits");
 static_assert(kOperators.size() == static_cast<size_t>(Operator::kBatchSendRecv) + 1);
 
 inline Planner* planner_of(Operator kind) { return kOperators[static_cast<size_t>(kind)].planner; }

@@ -5,16 +5,17 @@
 
 namespace hccl4py::engine {
 
-void Plan::make(const Collective& call) {
+bool Plan::make(const Collective& call) {
   Signature unnumbered = call.signature;
   unnumbered.number = 0;
   const Key key{unnumbered.header(), call.send, call.recv};
   if (key_ && same(key_->signature, key.signature) && key_->send == key.send &&
       key_->recv == key.recv)
-    return;
+    return false;
   key_.reset();
   make_afresh(call);
   if (call.send_blocks.empty() && call.recv_blocks.empty()) key_ = key;
+  return true;
 }
 
 void Plan::make_afresh(const Collective& call) {

@@ -48,8 +48,8 @@ class Plan {
   explicit Plan(const Topology& topology) : topology_(&topology) {}
 
   // Makes the plan for a call, unless it is the last call again. The buffers may overlap only in
-  // the standard in-place forms.
-  void make(const Collective& call);
+  // the standard in-place forms. Returns whether the plan is new.
+  bool make(const Collective& call);
 
   std::span<const Step> steps() const { return steps_; }
   std::span<const Step> opening() const { return opening_; }

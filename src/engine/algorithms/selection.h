@@ -51,7 +51,7 @@ inline bool reads_cross_memory(const Topology& topology, size_t block_bytes) {
   return topology.has_cross_memory() &&
          block_bytes * topology.size() >= topology.caches().shared_bytes / 4;
 }
-inline constexpr size_t kCrossMemoryChunkBytes = kMiB;
+inline constexpr size_t kCrossMemoryChunkBytes = kLargestZeroCopyBytes;
 
 // A send is one pipeline, which fills sooner with small chunks.
 inline size_t transfer_chunk_bytes(const Topology& topology, size_t bytes) {

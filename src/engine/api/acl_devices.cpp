@@ -4,6 +4,7 @@
 #include <atomic>
 
 #include "api/boundary.h"
+#include "api/group.h"
 #include "chip/chip.h"
 #include "runtime/devices.h"
 
@@ -60,7 +61,11 @@ aclError aclrtGetRunMode(aclrtRunMode* runMode) {
 }
 
 aclError aclrtSynchronizeDevice() {
-  return acl_call([&] { synchronize_device(current_device()); });
+  return acl_call([&] {
+    for (const Ref<Stream>& stream : streams_of(current_device()))
+      Group::check_holds_nothing_on(*stream);
+    synchronize_device(current_device());
+  });
 }
 
 aclError aclrtGetCurrentContext(aclrtContext* context) {

@@ -5,6 +5,7 @@
 #include <hccl4py/host.h>
 
 #include "api/boundary.h"
+#include "api/group.h"
 #include "rehearsal/rules.h"
 #include "runtime/device_failures.h"
 #include "runtime/devices.h"
@@ -17,6 +18,12 @@ namespace {
 Ref<Stream> stream_at(aclrtStream stream) {
   if (rehearsing()) require_device();
   return stream != nullptr ? HandleTable<Stream>::instance().at(stream) : default_stream();
+}
+
+Ref<Stream> awaited_stream_at(aclrtStream stream) {
+  Ref<Stream> found = stream_at(stream);
+  Group::check_holds_nothing_on(*found);
+  return found;
 }
 
 Ref<Event> event_at(aclrtEvent event) {
@@ -100,13 +107,13 @@ aclError aclrtSynchronizeStream(aclrtStream stream) {
 
 aclError aclrtSynchronizeStreamWithTimeout(aclrtStream stream, int32_t timeout) {
   return wait_at_most(timeout, ACL_ERROR_RT_STREAM_SYNC_TIMEOUT,
-                      [&](Timeout limit) { return stream_at(stream)->synchronize(limit); });
+                      [&](Timeout limit) { return awaited_stream_at(stream)->synchronize(limit); });
 }
 
 aclError aclrtStreamQuery(aclrtStream stream, aclrtStreamStatus* status) {
   return acl_call([&] {
-    *required(status, "status") =
-        stream_at(stream)->query() ? ACL_STREAM_STATUS_COMPLETE : ACL_STREAM_STATUS_NOT_READY;
+    *required(status, "status") = awaited_stream_at(stream)->query() ? ACL_STREAM_STATUS_COMPLETE
+                                                                     : ACL_STREAM_STATUS_NOT_READY;
   });
 }
 

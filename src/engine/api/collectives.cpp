@@ -93,7 +93,7 @@ void check_distinct(const void* send, const void* recv) {
 // The rest of all_to_all_v and all_to_all_vc, once the blocks are known.
 void queue_exchange(Submission& submission, Collective&& call, const void* send, const void* recv,
                     HcclDataType recv_type) {
-  call.signature.recv_type = static_cast<uint8_t>(recv_type);
+  call.signature.recv_type = recv_type & 31U;
   rehearsal::check_exchanged_types(call.type(), recv_type);
   call.send = submission.input("send_data", send, call.send_bytes, 1);
   call.recv = submission.output("recv_data", recv, call.recv_bytes, 1);

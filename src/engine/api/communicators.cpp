@@ -216,6 +216,11 @@ HcclResult Hccl4pyCommExpire(HcclComm comm, aclrtStream stream, const char* sett
       [&] { communicator_at(comm)->expire(*own_stream_at(stream), required(setting, "setting")); });
 }
 
+HcclResult Hccl4pyCommIsDeadlocked(HcclComm comm, bool* isDeadlocked) {
+  return hccl_call(
+      [&] { *required(isDeadlocked, "isDeadlocked") = communicator_at(comm)->is_deadlocked(); });
+}
+
 HcclResult Hccl4pyCommAbort(HcclComm comm, aclrtStream stream) {
   return hccl_call([&] { communicator_at(comm)->abort(*own_stream_at(stream)); });
 }

@@ -36,6 +36,14 @@ void Group::check_kind(Kind kind) {
   kind_ = kind;
 }
 
+void Group::refuse_wait_for(const Stream& stream) const {
+  if (std::ranges::any_of(queued_, [&](const Queued& each) { return &*each.stream == &stream; })) {
+    fail(HCCL_E_NOT_SUPPORT,
+         "this thread's open group holds back calls on the stream, which have not begun; end the "
+         "group first, even if a call in it was refused");
+  }
+}
+
 void Group::add(Operator kind, const Ref<Stream>& stream, TaskGroup::Line line,
                 std::unique_ptr<Task> task, std::span<const Use> uses) {
   rehearsal::check_grouped(kind);

@@ -19,6 +19,13 @@ class Group {
   static void start();
   static void end(const std::function<void()>& watch);
 
+  // Fails if this thread's group holds back calls on `stream`: a wait for the stream would not
+  // cover them.
+  static void check_holds_nothing_on(const Stream& stream) {
+    if (open_ != nullptr) [[unlikely]]
+      open_->refuse_wait_for(stream);
+  }
+
   // Each of these has passed its checks.
   void add(Operator kind, const Ref<Stream>& stream, TaskGroup::Line line,
            std::unique_ptr<Task> task, std::span<const Use> uses);
@@ -46,6 +53,7 @@ class Group {
   // In rehearsal, the memory of the calls is on record under this until they are queued.
   uint64_t number() const { return reinterpret_cast<uintptr_t>(this); }
   void check_kind(Kind kind);
+  void refuse_wait_for(const Stream& stream) const;
   void launch(const std::function<void()>& watch);
 
   static inline thread_local constinit Group* open_ = nullptr;

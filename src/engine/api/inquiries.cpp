@@ -82,6 +82,14 @@ HcclResult Hccl4pyRegisterElement(const char* name, uint64_t bytes, uint32_t par
   });
 }
 
+HcclResult Hccl4pyRegisterMethod(const char* name, const char* subject, uint32_t shows,
+                                 uint32_t* method) {
+  return hccl_call([&] {
+    *required(method, "method") = register_method(
+        {printable(required(name, "name")), printable(required(subject, "subject")), shows});
+  });
+}
+
 void Hccl4pyDescribeCalls(const Hccl4pyCallDescription* descriptions) {
   call_descriptions = descriptions;
 }

@@ -14,7 +14,10 @@ uint64_t entry_of(const void* array, size_t index) {
 }
 
 void apply_description(const Hccl4pyCallDescription& description, Signature& signature) {
-  if (description.method != nullptr) signature.method = method_number(description.method) & 31U;
+  signature.method = description.method & Signature::kMethodMask;
+  if (description.origin != 0 && !is_point_to_point(signature.kind))
+    signature.origin =
+        ((description.origin - 1) % Signature::kOriginMask + 1) & Signature::kOriginMask;
   signature.element = description.element & Signature::kElementMask;
   signature.tag = description.tag;
   if (description.reduction == HCCL4PY_REDUCE_AS_GIVEN) return;

@@ -69,14 +69,14 @@ class Submission {
 
   // Either may be called once, and last.
   void queue(Collective&& call) {
-    const TaskGroup::Line line{communicator_->number(), 0};
+    const TaskGroup::Line line{communicator_->number(), call.signature.sequence()};
     queue(line, std::make_unique<CollectiveOperation>(std::move(communicator_), std::move(call)));
   }
   void queue(std::span<const Transfer> transfers) {
     if (Group::open() == nullptr)
       return queue({}, std::make_unique<TransferOperation>(std::move(communicator_), transfers));
     for (const Transfer& transfer : transfers) {
-      queue({communicator_->number(), 1 + TransferOrder::line_of(transfer)},
+      queue({communicator_->number(), 2 + TransferOrder::line_of(transfer)},
             std::make_unique<TransferOperation>(communicator_, std::span(&transfer, 1)));
     }
   }
@@ -107,12 +107,11 @@ void apply_description(const Hccl4pyCallDescription& description, Signature& sig
 inline Signature make_signature(Operator kind, uint64_t count, HcclDataType type,
                                 HcclReduceOp op = HCCL_REDUCE_SUM, uint32_t detail = 0,
                                 size_t item = 0) {
-  const auto narrow_type = static_cast<uint8_t>(type);
   Signature signature{.detail = detail,
                       .kind = kind,
-                      .type = narrow_type,
-                      .recv_type = narrow_type,
-                      .combine = static_cast<Combine>(op % 4)};
+                      .combine = static_cast<Combine>(op % 4),
+                      .type = type & 31U,
+                      .recv_type = type & 31U};
   signature.set_count(count);
   if (call_descriptions != nullptr) [[unlikely]]
     apply_description(call_descriptions[item], signature);

@@ -23,8 +23,7 @@ Communicator::Communicator(Identity identity, Connection connection, Ancestry an
       journal_(identity_.config.name, identity_of(connection.membership), layout_),
       ancestry_(std::move(ancestry)),
       membership_(std::move(connection.membership)),
-      mesh_(std::move(connection.mesh)),
-      schedule_(mesh_ ? std::make_unique<Schedule>(*mesh_) : nullptr) {}
+      mesh_(std::move(connection.mesh)) {}
 
 Communicator::~Communicator() { close(); }
 
@@ -57,7 +56,6 @@ bool Communicator::take_connection() {
   mesh_ = connector_->take(identity_.config.exec_limit);
   if (!mesh_) return false;
   connector_.reset();
-  schedule_ = std::make_unique<Schedule>(*mesh_);
   return true;
 }
 
@@ -174,7 +172,7 @@ void Communicator::close() {
     const std::lock_guard lock(lock_);
     // Leaving is no failure, so nothing is announced. It ends the peers' access to this rank's
     // buffers, and so comes before any waiter can return.
-    schedule_.reset();
+    for (Sequence& sequence : sequences_) sequence.schedule.reset();
     mesh_.reset();
     connector = std::move(connector_);
     record_failure(

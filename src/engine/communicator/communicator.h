@@ -71,6 +71,9 @@ class Communicator {
   // Includes what peers have announced.
   std::optional<Error> failure();
 
+  bool is_deadlocked() const {
+    return Clock::now() < deadlocked_until_.load(std::memory_order_relaxed);
+  }
   // Fails with TIMEOUT, at a limit that the caller keeps, in a wait for `stream`.
   void expire(Stream& stream, const std::string& setting);
   // Fails with UNAVAIL, and drops its calls on `stream`. Other work there goes on.
@@ -87,6 +90,13 @@ class Communicator {
   friend class Operation;
   friend class CollectiveOperation;
   friend class TransferOperation;
+
+  // Collectives that run one after another.
+  struct Sequence {
+    std::atomic<uint32_t> queued{0};     // Any queuing thread; relaxed.
+    uint32_t finished = 0;               // Guarded by lock_, like the next.
+    std::unique_ptr<Schedule> schedule;  // From the first call.
+  };
 
   void throw_if_reported();
   // Tells the chain to those on other machines who have asked its first rank, in any communicator.
@@ -111,10 +121,11 @@ class Communicator {
   const Doorbell doorbell_;
   const TraceContext trace_;
 
-  std::atomic<uint32_t> collectives_queued_{0};  // Any queuing thread; relaxed.
+  std::array<Sequence, 2> sequences_;  // By Signature::sequence.
   TransferOrder transfer_order_;
-  std::atomic<bool> has_launched_{false};  // In rehearsal. Any queuing thread; relaxed.
-  std::atomic<bool> has_failed_{false};    // Written under lock_.
+  std::atomic<bool> has_launched_{false};    // In rehearsal. Any queuing thread; relaxed.
+  std::atomic<bool> has_failed_{false};      // Written under lock_.
+  std::atomic<Instant> deadlocked_until_{};  // The watchdog renews it; relaxed.
 
   SpinLock lock_;  // Held while an operation runs; guards all that follows.
   JournalEntry journal_;
@@ -122,9 +133,7 @@ class Communicator {
   Ancestry ancestry_;
   std::optional<Membership> membership_;  // Until closed.
   std::unique_ptr<Mesh> mesh_;
-  std::unique_ptr<Schedule> schedule_;
-  uint32_t collectives_begun_ = 0;
-  uint32_t collectives_finished_ = 0;
+  uint32_t collectives_begun_ = 0;  // The program's.
   uint64_t moves_ = 0;
   Operation* reporter_ = nullptr;  // The stalled call that this rank's status tells of.
   std::map<Digest, uint64_t> subs_made_;

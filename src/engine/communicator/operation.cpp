@@ -34,11 +34,11 @@ void Operation::rehearse(std::span<const Use> uses) {
 }
 
 // A rank has one status for its peers to read. Of several stalled calls, one that the program waits
-// for says the most.
+// for says the most, unless that is a receive, which may stand for as long as the job.
 void Operation::report(Mesh& mesh, const Stall& stall, Duration waited) {
   Operation*& reporter = communicator_->reporter_;
   if (stall.awaited == kNoRank) return;
-  if (reporter == nullptr || (is_awaited_ && !reporter->is_awaited_)) reporter = this;
+  if (reporter == nullptr || claim_to_report() > reporter->claim_to_report()) reporter = this;
   if (traced_ && stall.is_blocked)
     traced_->note_awaited(mesh.topology().job_rank(stall.first_missing()));
   if (reporter != this) return;
@@ -68,7 +68,8 @@ void Operation::begin(Mesh& mesh) {
     traced_ =
         std::make_unique<TracedCall>(communicator.trace_, mesh.topology(), signature(), bytes());
   mesh.throw_announcement();
-  if (!is_point_to_point(signature().kind)) ++communicator.collectives_begun_;
+  if (!is_point_to_point(signature().kind) && signature().origin == 0)
+    ++communicator.collectives_begun_;
   publish_progress(mesh);
   mesh.publish_core();
 }
@@ -116,7 +117,7 @@ void Operation::watchdog(Instant now, bool is_awaited) {
     return Progress::kStalled;
   });
   if (!has_chain) return;
-  warn_of_cycle(chain_);
+  note_cycle(chain_);
   Communicator::pass_on(chain_);
 }
 
@@ -134,15 +135,21 @@ const WaitChain& Operation::renew_chain(Mesh& mesh, const Stall& stall, Duration
 
 // The journals are read one after another, so a cycle counts only once it has lasted. Its lowest
 // rank reports it. Another thread could yet break it, so the call goes on waiting.
-void Operation::warn_of_cycle(const WaitChain& chain) {
+void Operation::note_cycle(const WaitChain& chain) {
   const std::vector<Activity> cycle = chain.cycle();
-  if (cycle.empty() || !cycle.front().who.is(chain.activities().front().who)) {
-    if (in_cycle_since_ != Instant::max()) in_cycle_since_ = {};
-  } else if (in_cycle_since_ == Instant()) {
-    in_cycle_since_ = Clock::now();
-  } else if (in_cycle_since_ < Clock::now() - 1s &&
-             communicator_->identity().config.warning.is_on()) {
-    in_cycle_since_ = Instant::max();
+  const auto is_self = [&](const Activity& each) {
+    return each.who.is(chain.activities().front().who);
+  };
+  const Instant now = Clock::now();
+  if (std::ranges::none_of(cycle, is_self)) {
+    in_cycle_since_ = {};
+    return;
+  }
+  if (in_cycle_since_ == Instant()) in_cycle_since_ = now;
+  if (now - in_cycle_since_ < 1s) return;
+  communicator_->deadlocked_until_.store(now + chain_interval(), std::memory_order_relaxed);
+  if (is_self(cycle.front()) && communicator_->identity().config.warning.is_on() &&
+      !std::exchange(has_warned_of_cycle_, true)) {
     warn(concat("rank ", communicator_->job_rank(), " of ", communicator_->describe(),
                 " is stuck, unless another thread helps. ", chain.conclusion()));
   }
@@ -211,8 +218,9 @@ void Operation::before_sleep(Sleep& sleep) {
 
 void Operation::before_blocking(WakeSource& source) noexcept {
   const std::lock_guard lock(communicator_->lock_);
+  if (!communicator_->mesh_) return;
   last_awaited_ = awaited();
-  if (communicator_->mesh_) communicator_->mesh_->before_blocking(last_awaited_, source);
+  communicator_->mesh_->before_blocking(last_awaited_, source);
 }
 
 bool Operation::waits_for_core(int core) {
@@ -233,24 +241,33 @@ void Operation::cancel(const Error& reason) {
 }
 
 void CollectiveOperation::on_queued(uint64_t /*position*/) noexcept {
-  call_.signature.number =
-      communicator_->collectives_queued_.fetch_add(1, std::memory_order_relaxed) + 1;
+  call_.signature.number = sequence().queued.fetch_add(1, std::memory_order_relaxed) + 1;
 }
 
-Progress CollectiveOperation::run(Mesh& /*mesh*/, size_t& budget_bytes) {
-  Communicator& communicator = *communicator_;
-  if (!has_turn_) {
-    if (communicator.collectives_finished_ + 1 != call_.signature.number) return Progress::kStalled;
-    has_turn_ = true;
-    communicator.schedule_->start(call_);
+Progress CollectiveOperation::run(Mesh& mesh, size_t& budget_bytes) {
+  auto& [queued, finished, schedule] = sequence();
+  if (schedule_ == nullptr) {
+    if (finished + 1 != call_.signature.number) return Progress::kStalled;
+    if (!schedule) [[unlikely]] {
+      const LinkKind kind =
+          call_.signature.origin != 0 ? LinkKind::kCallbackCollective : LinkKind::kCollective;
+      schedule = std::make_unique<Schedule>(mesh.topology(), mesh.links(kind), mesh.sender(kind));
+    }
+    schedule_ = schedule.get();
+    schedule_->start(call_);
   }
-  const Progress progress = communicator.schedule_->advance(budget_bytes);
-  if (progress == Progress::kDone) ++communicator.collectives_finished_;
+  const Progress progress = schedule_->advance(budget_bytes);
+  if (progress == Progress::kDone) ++finished;
   return progress;
 }
 
-Stall CollectiveOperation::inspect(Mesh& /*mesh*/) {
-  return has_turn_ ? communicator_->schedule_->inspect() : Stall{call_.signature, kNoRank, {}, {}};
+Stall CollectiveOperation::inspect(Mesh& mesh) {
+  if (schedule_ == nullptr) return {call_.signature, kNoRank, {}, {}};
+  // A rank's status counts only the program's collectives.
+  return schedule_->inspect([&](Rank peer) {
+    return call_.signature.origin == 0 &&
+           static_cast<int32_t>(mesh.status(peer).collectives - call_.signature.number) < 0;
+  });
 }
 
 void TransferOperation::on_queued(uint64_t /*position*/) noexcept {

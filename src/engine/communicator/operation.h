@@ -46,8 +46,11 @@ class Operation : public Task {
   // Returns whether chain_ has had its regular renewal.
   bool watch(Mesh& mesh, Instant now);
   const WaitChain& renew_chain(Mesh& mesh, const Stall& stall, Duration waited);
-  void warn_of_cycle(const WaitChain& chain);
+  void note_cycle(const WaitChain& chain);
   void confirm_departure(Mesh& mesh);
+  int claim_to_report() const {
+    return !is_awaited_ ? 0 : signature().kind == Operator::kRecv ? 1 : 2;
+  }
   void report(Mesh& mesh, const Stall& stall, Duration waited);
   void publish_progress(Mesh& mesh) const;
   void stop_reporting(Mesh* mesh);
@@ -64,7 +67,8 @@ class Operation : public Task {
   Instant stalled_since_;
   WaitChain chain_;
   Instant next_chain_at_;
-  Instant in_cycle_since_;  // Zero if it is in none; the end of time once that has been reported.
+  Instant in_cycle_since_;  // Zero if it is in none.
+  bool has_warned_of_cycle_ = false;
   std::optional<StallWarning> warning_;
 };
 
@@ -80,13 +84,14 @@ class CollectiveOperation final : public Operation {
   size_t bytes() const override { return std::max(call_.send_bytes, call_.recv_bytes); }
   Stall inspect(Mesh& mesh) override;
   Progress run(Mesh& mesh, size_t& budget_bytes) override;
-  Rank awaited() const override {
-    return has_turn_ ? communicator_->schedule_->awaited() : kNoRank;
+  Rank awaited() const override { return schedule_ != nullptr ? schedule_->awaited() : kNoRank; }
+  bool is_on_tree() const override { return schedule_ != nullptr && schedule_->is_opening(); }
+  Communicator::Sequence& sequence() const {
+    return communicator_->sequences_[call_.signature.sequence()];
   }
-  bool is_on_tree() const override { return has_turn_ && communicator_->schedule_->is_opening(); }
 
   Collective call_;
-  bool has_turn_ = false;
+  Schedule* schedule_ = nullptr;  // Once the call has the turn, and while the mesh lasts.
 };
 
 class TransferOperation final : public Operation {

@@ -36,7 +36,7 @@ TracedCall::TracedCall(const TraceContext& context, const Topology& topology, co
           .begin_ns = file_.now_ns(),
           .bytes = bytes,
           .communicator = context.communicator,
-          .call = file_.intern(call.name()),
+          .call = file_.intern(call.origin != 0 ? call.name() + " in a callback" : call.name()),
           .number = call.number,
           .rank = topology.job_rank(topology.rank()),
           .peer =

@@ -13,7 +13,8 @@ bool serves(const Activity& awaited, const Activity& waiter) {
   const Signature theirs = Signature::from(awaited.call);
   const Signature ours = Signature::from(waiter.call);
   if (awaited.communicator != waiter.communicator) return false;
-  if (!is_point_to_point(ours.kind)) return !is_point_to_point(theirs.kind);
+  if (!is_point_to_point(ours.kind))
+    return !is_point_to_point(theirs.kind) && theirs.sequence() == ours.sequence();
   return is_point_to_point(theirs.kind) && theirs.kind != ours.kind && theirs.detail == waiter.rank;
 }
 
@@ -32,8 +33,12 @@ std::string list_waits(std::span<const Activity> waiters, bool names_communicato
 std::string name_cycle(std::span<const Activity> cycle) {
   const bool is_within_one = std::ranges::all_of(
       cycle, [&](const Activity& each) { return each.communicator == cycle[0].communicator; });
+  const bool has_callback = std::ranges::any_of(
+      cycle, [](const Activity& each) { return Signature::from(each.call).origin != 0; });
   const char* const advice =
-      !is_within_one ? "All ranks must use their communicators in the same order"
+      has_callback ? "A collective that one rank makes in a callback matches only those that the "
+                     "others make in a callback"
+      : !is_within_one ? "All ranks must use their communicators in the same order"
       : rehearsing()
           ? "A send completes only once its receive has started, and on a chip HCCL runs a "
             "communicator's calls one after another, even asynchronous ones; use batch_send_recv "

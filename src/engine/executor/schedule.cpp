@@ -30,12 +30,14 @@ bool overlaps_oddly(const Collective& call, Rank self) {
 
 }  // namespace
 
-Schedule::Schedule(Mesh& mesh)
-    : mesh_(mesh),
-      sender_(mesh.sender(LinkKind::kCollective)),
-      self_(mesh.topology().rank()),
-      plan_(mesh.topology()),
-      inputs_(mesh.topology().size()) {}
+Schedule::Schedule(const Topology& topology, Links& links, Sender& sender, const KernelSet& kernels)
+    : topology_(topology),
+      links_(links),
+      sender_(sender),
+      self_(topology.rank()),
+      kernels_(kernels),
+      plan_(topology),
+      inputs_(topology.size()) {}
 
 ReduceKernel Schedule::reducer_for(const Collective& call) const {
   if (call.signature.combine == Combine::kAny) return reduce_any;
@@ -50,8 +52,7 @@ void Schedule::start(Collective& call) {
     call.send = snapshot_.get();
   }
   call_ = &call;
-  if (reduces(call.kind())) reducer_ = reducer_for(call);
-  plan_.make(call);
+  if (plan_.make(call) && reduces(call.kind())) reducer_ = reducer_for(call);
   opened_ = opened_bytes_ = round_ = step_ = gathered_ = settled_ = 0;
 }
 
@@ -126,11 +127,15 @@ bool Schedule::run(const Step& step, Chunk chunk) {
     if (chunk.bytes != 0) reduce(step, chunk.bytes, output, *outgoing);
   } else {
     sender_.fill(*outgoing, input);
-    if (output != nullptr && !copies_own) copy_out(output, input, chunk.bytes, step.sources[0]);
+    if (output != nullptr && !copies_own &&
+        !copy_out(output, input, chunk.bytes, step.sources[0])) {
+      awaited_ = step.sources[0];
+      return false;
+    }
   }
   // Before the sends: data read from a peer's own buffer is passed on only if the read was whole.
   for (const Rank source : step.sources) {
-    if (source != self_) link(source).pop();
+    if (source != self_) links_[source].pop();
   }
   for (const Rank target : step.targets)
     sender_.send(target, call_->signature_for(target).header(), *outgoing);
@@ -147,12 +152,12 @@ bool Schedule::gather(const Step& step, Chunk chunk) {
       inputs_[gathered_] = step.input + chunk.offset;
       continue;
     }
-    const Message* const message = link(source).peek();
+    const Message* const message = links_[source].peek();
     if (message == nullptr) {
       awaited_ = source;
       return false;
     }
-    call_->check_against(mesh_.topology(), source, message->header);
+    call_->check_against(topology_, source, message->header);
     const bool needs_address = step.reduces || !step.targets.empty();
     if (message->bytes != chunk.bytes * (step.takes_wide && gathered_ == 0 ? 2 : 1) ||
         (message->data == nullptr && needs_address)) {
@@ -169,7 +174,7 @@ void Schedule::reduce(const Step& step, size_t bytes, std::byte* output,
   Reduction job{inputs_.data(), std::max(step.sources.size(), step.gathered.size()), output,
                 outgoing.buffer, plan_.is_streaming()};
   if (call_->signature.combine == Combine::kAverage && !step.is_partial)
-    job.divisor = mesh_.topology().size();
+    job.divisor = topology_.size();
   // Only one of the two destinations can bypass the cache.
   const bool outgoing_bypasses = sender_.bypasses_cache(outgoing);
   if (output == nullptr || (outgoing_bypasses && !job.streaming)) {
@@ -178,25 +183,25 @@ void Schedule::reduce(const Step& step, size_t bytes, std::byte* output,
   }
   const IeeeFloatMode mode;
   if (step.takes_wide || step.gives_wide) [[unlikely]] {
-    reduce_running_sum(job, call_->type(), call_->op(), bytes / 2, step.takes_wide,
+    reduce_running_sum(kernels_, job, call_->type(), call_->op(), bytes / 2, step.takes_wide,
                        step.gives_wide);
   } else {
     reducer_(job, 0, bytes);
   }
 }
 
-void Schedule::copy_out(std::byte* output, const std::byte* data, size_t bytes, Rank source) {
-  if (data == nullptr) {
-    link(source).peek()->source->read(output);
-  } else {
-    copy_bytes(output, data, bytes, plan_.is_streaming());
-  }
+// False if the message has to be taken again. A step that passes a message on always has its
+// address.
+bool Schedule::copy_out(std::byte* output, const std::byte* data, size_t bytes, Rank source) {
+  if (data == nullptr) return links_[source].peek()->source->read(output);
+  copy_bytes(output, data, bytes, plan_.is_streaming());
+  return true;
 }
 
 bool Schedule::settle() {
   const std::span<const Rank> peers = plan_.peers();
   for (; settled_ < peers.size(); ++settled_) {
-    if (!link(peers[settled_]).is_settled()) {
+    if (!links_[peers[settled_]].is_settled()) {
       awaited_ = peers[settled_];
       return false;
     }
@@ -204,10 +209,10 @@ bool Schedule::settle() {
   return true;
 }
 
-Stall Schedule::inspect() {
+Stall Schedule::inspect(const IsLate& is_late) {
   Stall stall{call_->signature, awaited_, {}, {}};
   if (is_opening()) {
-    inspect_opening(stall);
+    inspect_opening(stall, is_late);
   } else {
     inspect_rounds(stall);
   }
@@ -216,22 +221,17 @@ Stall Schedule::inspect() {
 
 // The awaited rank may itself be waiting, so those who have not begun are found by their status:
 // all on this machine, and the neighbours on others.
-void Schedule::inspect_opening(Stall& stall) {
-  const Topology& topology = mesh_.topology();
-  const auto note = [&](Rank peer) {
-    if (static_cast<int32_t>(mesh_.status(peer).collectives - call_->signature.number) < 0)
-      stall.unheard.push_back(peer);
-  };
-  for (const Rank peer : topology.ranks_here()) {
-    if (peer != self_) note(peer);
+void Schedule::inspect_opening(Stall& stall, const IsLate& is_late) {
+  for (const Rank peer : topology_.ranks_here()) {
+    if (peer != self_ && is_late(peer)) stall.unheard.push_back(peer);
   }
-  for (const Rank peer : topology.neighbours()) {
-    if (const Message* const message = link(peer).peek()) {
+  for (const Rank peer : topology_.neighbours()) {
+    if (const Message* const message = links_[peer].peek()) {
       // Nobody can be a call ahead of an opening, except a leader at the top.
       if (Signature::from(message->header).number == call_->signature.number)
-        call_->check_against(mesh_.topology(), peer, message->header);
-    } else if (!topology.is_local(peer) && !has_heard_in_opening(peer)) {
-      note(peer);
+        call_->check_against(topology_, peer, message->header);
+    } else if (!topology_.is_local(peer) && !has_heard_in_opening(peer) && is_late(peer)) {
+      stall.unheard.push_back(peer);
     }
   }
   std::ranges::sort(stall.unheard);
@@ -246,9 +246,8 @@ bool Schedule::has_heard_in_opening(Rank peer) const {
 }
 
 void Schedule::inspect_rounds(Stall& stall) {
-  const Topology& topology = mesh_.topology();
-  std::vector<size_t> owed(topology.size(), 0);  // Messages that this call has yet to take.
-  std::vector<bool> heard(topology.size(), topology.tree() != nullptr);
+  std::vector<size_t> owed(topology_.size(), 0);  // Messages that this call has yet to take.
+  std::vector<bool> heard(topology_.size(), topology_.tree() != nullptr);
   for (size_t i = 0; i < plan_.steps().size(); ++i) {
     const Step& step = plan_.steps()[i];
     const size_t chunks = plan_.chunks_in(step.bytes);
@@ -260,9 +259,9 @@ void Schedule::inspect_rounds(Stall& stall) {
     }
   }
   for (const Rank peer : plan_.peers()) {
-    const size_t backlog = link(peer).backlog();
-    if (owed[peer] != 0 && backlog != 0)
-      call_->check_against(mesh_.topology(), peer, link(peer).peek()->header);
+    const size_t backlog = links_[peer].backlog();
+    if (const Message* const message = owed[peer] != 0 ? links_[peer].peek() : nullptr)
+      call_->check_against(topology_, peer, message->header);
     if (owed[peer] > backlog || peer == awaited_) stall.needed.push_back(peer);
     if (!heard[peer] && backlog == 0) stall.unheard.push_back(peer);
   }

@@ -6,21 +6,30 @@
 #include "algorithms/plan.h"
 #include "diagnostics/stall.h"
 #include "kernels/kernels.h"
-#include "transport/mesh.h"
+#include "runtime/task.h"
 
 namespace hccl4py::engine {
 
 class Schedule {
  public:
-  explicit Schedule(Mesh& mesh);
+  // A reduction is one of `kernels`.
+  Schedule(const Topology& topology, Links& links, Sender& sender,
+           const KernelSet& kernels = best_kernels());
 
   // The call must outlive its run.
   void start(Collective& call);
   Progress advance(size_t& budget_bytes);
   bool is_opening() const { return opened_ < plan_.opening().size(); }
   Rank awaited() const { return awaited_; }
+  // Of the step that is being run.
+  bool is_on_first_chunk() const {
+    return is_opening() ? opened_bytes_ == 0 : round_ == plan_.steps()[step_].lag;
+  }
+  const Plan& plan() const { return plan_; }
+  // Whether a peer is known not to have begun the call.
+  using IsLate = std::function<bool(Rank)>;
   // Also compares the calls of the ranks that are not next in line.
-  Stall inspect();
+  Stall inspect(const IsLate& is_late);
 
  private:
   struct Chunk {
@@ -31,20 +40,20 @@ class Schedule {
   ReduceKernel reducer_for(const Collective& call) const;
   bool save_input(size_t& budget_bytes);
   bool run_opening(size_t& budget_bytes, Progress& progress);
-  void inspect_opening(Stall& stall);
+  void inspect_opening(Stall& stall, const IsLate& is_late);
   bool has_heard_in_opening(Rank peer) const;
   void inspect_rounds(Stall& stall);
   bool run(const Step& step, Chunk chunk);
   bool gather(const Step& step, Chunk chunk);
   void reduce(const Step& step, size_t bytes, std::byte* output, const Reservation& outgoing);
-  void copy_out(std::byte* output, const std::byte* data, size_t bytes, Rank source);
+  bool copy_out(std::byte* output, const std::byte* data, size_t bytes, Rank source);
   bool settle();
-  Link& link(Rank peer) { return mesh_.link(peer, LinkKind::kCollective); }
 
-  Mesh& mesh_;
+  const Topology& topology_;
+  Links& links_;
   Sender& sender_;
   const Rank self_;
-  const KernelSet& kernels_ = best_kernels();
+  const KernelSet& kernels_;
 
   const Collective* call_ = nullptr;
   ReduceKernel reducer_ = nullptr;

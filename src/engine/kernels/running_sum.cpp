@@ -6,12 +6,11 @@
 
 namespace hccl4py::engine {
 
-void reduce_running_sum(const Reduction& job, HcclDataType type, HcclReduceOp op, size_t count,
-                        bool takes_wide, bool gives_wide) {
+void reduce_running_sum(const KernelSet& kernels, const Reduction& job, HcclDataType type,
+                        HcclReduceOp op, size_t count, bool takes_wide, bool gives_wide) {
   constexpr size_t kBatch = 2048;  // Elements; both buffers stay in the level 1 cache.
   constexpr size_t kNarrow = 2;
   constexpr size_t kWide = 4;
-  const KernelSet& kernels = best_kernels();
   const ReduceKernel combine = kernels.reducer(HCCL_DATA_TYPE_FP32, op);
   std::array<std::byte, kBatch * kWide> sum;
   std::array<std::byte, kBatch * kWide> term;

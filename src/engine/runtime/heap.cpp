@@ -1,5 +1,6 @@
 #include "runtime/heap.h"
 
+#include <pthread.h>
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -13,7 +14,19 @@ namespace {
 
 constexpr size_t kGranule = 512;
 
+// Whole pages and their addresses, while this thread forks.
+thread_local std::vector<std::pair<std::byte*, std::vector<std::byte>>> copies_for_child;
+
 }  // namespace
+
+// This handler is registered after that of ForkHook, so it runs before that one takes its lock.
+Heap::Heap() {
+  [[maybe_unused]] static const int registered = [] {
+    fork_depth();
+    return pthread_atfork([] { instance().copy_for_child(); }, [] { copies_for_child.clear(); },
+                          nullptr);
+  }();
+}
 
 void* Heap::allocate(size_t bytes, MemoryKind kind, int32_t device) {
   if (bytes > arena_bytes(kArenas - 1)) {
@@ -80,10 +93,23 @@ bool Heap::is_shadow(const void* address) {
   });
 }
 
-// In a forked child. A mapping of the file, even a private one, would show the parent's later
-// writes, and zeros once the parent has freed the memory. The addresses stay taken, so that nothing
-// else appears there.
-void Heap::make_unreadable() {
+// A child cannot go on mapping the file. Even a private mapping would show the parent's later
+// writes, and zeros once the parent has freed the memory. So the child gets copies, of as much as a
+// fork can afford, and the rest is unreadable there.
+void Heap::copy_for_child() {
+  size_t room = 64 * kMiB;
+  const std::lock_guard lock(mutex_);
+  for (const auto& [address, allocation] : allocations_) {
+    const size_t before = allocation.offset % page_bytes();
+    const size_t bytes = round_up(before + allocation.bytes, page_bytes());
+    if (bytes > room || (allocation.kind == MemoryKind::kDevice && rehearsing())) continue;
+    room -= bytes;
+    std::byte* const first = allocation.data - before;
+    copies_for_child.emplace_back(first, std::vector(first, first + bytes));
+  }
+}
+
+void Heap::replace_in_child() {
   for (size_t arena = 0; arena < kArenas; ++arena) {
     if (arena_data(arena) == nullptr) continue;
     for (const Mapping* mapping : {&arenas_[arena].memory, &arenas_[arena].shadow}) {
@@ -92,6 +118,11 @@ void Heap::make_unreadable() {
                MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED | MAP_NORESERVE, -1, 0) == MAP_FAILED)
         mprotect(mapping->data(), mapping->size(), PROT_NONE);
     }
+  }
+  for (const auto& [first, copy] : std::exchange(copies_for_child, {})) {
+    if (mmap(first, copy.size(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED,
+             -1, 0) != MAP_FAILED)
+      std::ranges::copy(copy, first);
   }
 }
 

@@ -43,6 +43,7 @@ class Heap {
     void check_holds(const char* argument, const void* begin, size_t length) const;
   };
 
+  Heap();
   static Heap& instance() { return per_process<Heap>(); }
 
   void* allocate(size_t bytes, MemoryKind kind, int32_t device);
@@ -83,7 +84,8 @@ class Heap {
     Mapping shadow;
   };
 
-  void make_unreadable();
+  void copy_for_child();
+  void replace_in_child();
   void add_arena(size_t least_bytes);
   uint64_t take(size_t bytes);
   void give_back(uint64_t offset, uint64_t bytes);
@@ -95,7 +97,7 @@ class Heap {
   std::map<uintptr_t, Allocation> allocations_;
   std::map<uint64_t, uint64_t> gaps_;                     // Offset to bytes.
   std::set<std::pair<uint64_t, uint64_t>> gaps_by_size_;  // Bytes, offset.
-  ForkHook fork_hook_{[this] { make_unreadable(); }};
+  ForkHook fork_hook_{[this] { replace_in_child(); }};
 };
 
 }  // namespace hccl4py::engine

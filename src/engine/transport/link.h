@@ -14,14 +14,16 @@ using Rank = uint32_t;
 inline constexpr Rank kNoRank = UINT32_MAX;
 
 // Each pair of ranks has one link of each kind, so the kinds of traffic never block one another.
-enum class LinkKind : uint8_t { kCollective, kSendData, kRecvReady };
-inline constexpr size_t kLinkKinds = 3;
+enum class LinkKind : uint8_t { kCollective, kCallbackCollective, kSendData, kRecvReady };
+inline constexpr size_t kLinkKinds = 4;
 
 // Travels with every message. Transports do not look inside.
 using Header = std::array<uint64_t, 3>;
 
 // A payload this small shares a cache line with its header and ready flag.
 inline constexpr size_t kInlineBytes = 32;
+
+inline constexpr size_t kLargestZeroCopyBytes = size_t{1} << 20;
 
 // Where a payload lies on its way to a peer. Sender chooses.
 enum class Protocol : uint8_t {
@@ -41,7 +43,8 @@ struct Payload {
 // A payload that has no address in this process.
 class CrossMemorySource {
  public:
-  virtual void read(std::byte* to) = 0;
+  // False if the kernel forbids it. The link then offers the message again, with its data.
+  virtual bool read(std::byte* to) = 0;
 
  protected:
   ~CrossMemorySource() = default;

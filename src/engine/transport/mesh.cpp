@@ -7,10 +7,11 @@ Mesh::Mesh(std::shared_ptr<const Topology> topology, const std::shared_ptr<const
     : topology_(std::move(topology)),
       local_(segment, *topology_, probes),
       remote_(std::move(remote)),
-      links_{make_links(LinkKind::kCollective), make_links(LinkKind::kSendData),
-             make_links(LinkKind::kRecvReady)},
-      collective_sender_(make_sender(segment, LinkKind::kCollective)),
-      transfer_sender_(make_sender(segment, LinkKind::kSendData)) {}
+      links_{make_links(LinkKind::kCollective), make_links(LinkKind::kCallbackCollective),
+             make_links(LinkKind::kSendData), make_links(LinkKind::kRecvReady)},
+      senders_{make_sender(segment, LinkKind::kCollective),
+               make_sender(segment, LinkKind::kCallbackCollective),
+               make_sender(segment, LinkKind::kSendData)} {}
 
 Links Mesh::make_links(LinkKind kind) {
   return {topology_->size(),

@@ -22,9 +22,8 @@ class Mesh {
   NetworkTransport* remote() { return remote_.get(); }
   bool reads_all_peers() const { return local_.reads_all_peers(); }
   Link& link(Rank peer, LinkKind kind) { return links_[static_cast<size_t>(kind)][peer]; }
-  Sender& sender(LinkKind kind) {
-    return kind == LinkKind::kCollective ? collective_sender_ : transfer_sender_;
-  }
+  Links& links(LinkKind kind) { return links_[static_cast<size_t>(kind)]; }
+  Sender& sender(LinkKind kind) { return senders_[static_cast<size_t>(kind)]; }
 
   void wake_waiters() { local_.wake_waiters(); }
   void publish_core() { local_.publish_core(); }
@@ -76,8 +75,7 @@ class Mesh {
   SharedMemoryTransport local_;
   std::unique_ptr<NetworkTransport> remote_;
   std::array<Links, kLinkKinds> links_;
-  Sender collective_sender_;
-  Sender transfer_sender_;
+  std::array<Sender, kLinkKinds - 1> senders_;  // kRecvReady has no payloads.
 };
 
 }  // namespace hccl4py::engine

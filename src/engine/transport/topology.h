@@ -88,7 +88,7 @@ class Topology {
 
   size_t ring_bytes(LinkKind kind) const {
     if (size_ == 1) return 0;
-    return kind == LinkKind::kCollective ? collective_ring_bytes_ : transfer_ring_bytes_;
+    return kind == LinkKind::kSendData ? transfer_ring_bytes_ : collective_ring_bytes_;
   }
   // Messages per queue between the ranks of this machine; a power of two.
   size_t queue_depth() const;

@@ -81,6 +81,7 @@ bool PeerMemory::open_arena(size_t arena) {
 bool PeerMemory::read(std::byte* to, uint64_t address, size_t bytes) const {
   const iovec local{to, bytes};
   const iovec remote{reinterpret_cast<void*>(address), bytes};
+  errno = EFAULT;  // For a short read.
   return process_vm_readv(member_.pid, &local, 1, &remote, 1, 0) == static_cast<ssize_t>(bytes);
 }
 

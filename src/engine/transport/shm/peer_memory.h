@@ -1,5 +1,6 @@
 // Read-only access to the memory of another rank on this machine. Both ways are optional:
-// containers and ptrace rules may forbid either, so each is tried once while the ranks meet.
+// containers and ptrace rules may forbid either, so each is tried while the ranks meet. A rank that
+// drops its privileges later loses both.
 #pragma once
 
 #include <array>
@@ -26,9 +27,10 @@ class PeerMemory {
   bool can_map(const Probe& probe, const Segment& segment) const;
   bool can_read(const Probe& probe) const;
 
-  // The range of the peer's heap, mapped on first use. Null if the peer has gone.
+  // The range of the peer's heap, mapped on first use. Null if the peer has gone, or may not be
+  // read.
   const std::byte* map(uint64_t offset, size_t bytes);
-  // False if the peer or its buffer has gone.
+  // False, with errno set, on failure.
   bool read(std::byte* to, uint64_t address, size_t bytes) const;
 
  private:

@@ -59,20 +59,25 @@ Segment::Segment(Descriptor file, const Topology& topology)
       ring_bytes_{topology.ring_bytes(LinkKind::kCollective),
                   topology.ring_bytes(LinkKind::kSendData)},
       ping_pong_bytes_(topology.ping_pong_bytes()),
-      area_bytes_(round_up(rings_offset_ + ring_bytes_[0] + ring_bytes_[1] +
-                               (local_size_ - 1) * kPingPongBuffers * ping_pong_bytes_,
-                           page_bytes())),
+      rare_offset_(round_up(rings_offset_ + ring_bytes_[0] + ring_bytes_[1] +
+                                (local_size_ - 1) * kPingPongBuffers * ping_pong_bytes_,
+                            page_bytes())),
+      area_bytes_(rare_offset_ +
+                  (topology.size() > 1
+                       ? round_up(ring_bytes_[0] + kLargestZeroCopyBytes, page_bytes())
+                       : 0)),
       shared_(SharedFile::adopt(std::move(file), header_bytes_ + local_size_ * area_bytes_)),
       base_(shared_->mapping.data()) {
   const size_t local_rank = topology.local_rank_of(topology.rank());
   const size_t begin = local_rank == 0 ? 0 : header_bytes_ + local_rank * area_bytes_;
-  const size_t bytes = is_backed_on_demand() ? sizeof(Record) : area_bytes_;
+  const size_t bytes = is_backed_on_demand() ? sizeof(Record) : rare_offset_;
   check_available(bytes);
   reserve_pages(shared_->file, begin, header_bytes_ + local_rank * area_bytes_ + bytes - begin);
 }
 
 void Segment::back(std::span<std::byte> part) const {
-  if (is_backed_on_demand())
+  if (is_backed_on_demand() ||
+      static_cast<size_t>(part.data() - area(0)) % area_bytes_ >= rare_offset_)
     reserve_pages(shared_->file, static_cast<uint64_t>(part.data() - base_), part.size());
 }
 
@@ -94,7 +99,13 @@ Cell* Segment::cells(size_t local_rank, size_t peer_local_rank, LinkKind kind) c
 std::span<std::byte> Segment::staging_ring(size_t local_rank, LinkKind kind) const {
   std::byte* const first = area(local_rank) + rings_offset_;
   if (kind == LinkKind::kCollective) return {first, ring_bytes_[0]};
+  if (kind == LinkKind::kCallbackCollective)
+    return {area(local_rank) + rare_offset_, ring_bytes_[0]};
   return {first + ring_bytes_[0], ring_bytes_[1]};
+}
+
+std::span<std::byte> Segment::fetch_buffer(size_t local_rank) const {
+  return {area(local_rank) + rare_offset_ + ring_bytes_[0], kLargestZeroCopyBytes};
 }
 
 std::byte* Segment::ping_pong(size_t local_rank, size_t peer_local_rank) const {

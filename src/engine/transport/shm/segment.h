@@ -1,10 +1,13 @@
 // The memory that the ranks of one machine share. After a header, each local rank has an area:
 //
 //   record | a queue for each link | staging ring for collectives | staging ring for sends
-//          | ping-pong buffers for each peer
+//          | ping-pong buffers for each peer | staging ring for callbacks | fetch buffer
+//
+// Few programs use the last two, so those get their pages only when needed.
 //
 // Only the local rank writes to its area, except that a ping-pong buffer is written by whoever
-// holds it, and that peers wake its sleepers. All of it starts as zeros.
+// holds it, that peers wake its sleepers and ask it for copies, and that a peer which it has asked
+// writes its fetch buffer. All of it starts as zeros.
 #pragma once
 
 #include <atomic>
@@ -36,6 +39,10 @@ static_assert(sizeof(Cell) == kCacheLine);
 // What a local rank says about the queue that comes to it from a peer.
 struct alignas(kApart) Receipt {
   std::atomic<uint64_t> consumed;  // Release: the reads of these messages are over.
+  // Message numbers, from 1; release. The first is one that this rank may not read in place, and
+  // asks to have copied into its fetch buffer. The second is one of its own that it has so copied.
+  std::atomic<uint64_t> asked;
+  std::atomic<uint64_t> copied;
 };
 
 struct Record {
@@ -45,7 +52,8 @@ struct Record {
   alignas(kApart) std::atomic<uint32_t> state;  // Sequentially consistent.
   std::atomic<uint32_t> sleeps;  // Counts its progress thread's sleeps; ordered by fences.
   Sleepers sleepers;
-  std::atomic<int32_t> core;  // Where it began its last call; relaxed.
+  std::atomic<uint32_t> asks;  // Peers add to it after they set Receipt::asked; release.
+  std::atomic<int32_t> core;   // Where it began its last call; relaxed.
   // Relaxed: written before the first message that refers to the heap.
   std::atomic<int32_t> heap_descriptor;
   std::atomic<uint64_t> heap_inode;
@@ -95,6 +103,7 @@ class Segment {
   std::span<std::byte> staging_ring(size_t local_rank, LinkKind kind) const;
   // kPingPongBuffers of them, one after another.
   std::byte* ping_pong(size_t local_rank, size_t peer_local_rank) const;
+  std::span<std::byte> fetch_buffer(size_t local_rank) const;
   size_t queue_depth() const { return queue_depth_; }
 
   const Descriptor& file() const;
@@ -120,6 +129,7 @@ class Segment {
   size_t rings_offset_;
   std::array<size_t, 2> ring_bytes_;
   size_t ping_pong_bytes_;
+  size_t rare_offset_;  // Of the parts that few programs use.
   size_t area_bytes_;
   std::shared_ptr<SharedFile> shared_;
   std::byte* base_;

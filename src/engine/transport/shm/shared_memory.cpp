@@ -1,5 +1,6 @@
 #include "transport/shm/shared_memory.h"
 
+#include <algorithm>
 #include <cstring>
 
 #include "transport/shm/ping_pong.h"
@@ -66,7 +67,11 @@ class SharedMemoryTransport::Queue final : public Link, CrossMemorySource {
       std::memcpy(content.data(), payload.data, payload.bytes);
     }
     post(header, payload.bytes, payload.protocol, content);
-    if (is_zero_copy(payload.protocol)) last_zero_copy_ = sent_;
+    if (is_zero_copy(payload.protocol)) {
+      last_zero_copy_ = sent_;
+      lent_.resize(depth_);
+      lent_[sent_ & (depth_ - 1)] = {sent_, {payload.data, payload.bytes}};
+    }
   }
 
   uint64_t released() override {
@@ -80,7 +85,7 @@ class SharedMemoryTransport::Queue final : public Link, CrossMemorySource {
   }
 
   const Message* peek() override {
-    if (is_open_) return &message_;
+    if (is_open_) return is_fetching_ ? nullptr : &message_;
     if (!has_arrived(consumed_)) return nullptr;
     const Cell& cell = incoming_[consumed_ & (depth_ - 1)];
     message_.header = cell.header;
@@ -90,15 +95,17 @@ class SharedMemoryTransport::Queue final : public Link, CrossMemorySource {
     message_.data = locate(cell);
     message_.source = this;
     is_open_ = true;
-    return &message_;
+    return is_fetching_ ? nullptr : &message_;
   }
 
-  void read(std::byte* to) override {
+  bool read(std::byte* to) override {
+    const bool is_read = peer_.memory.read(to, place_, message_.bytes);
+    const bool is_forbidden = !is_read && errno == EPERM;
     // A dead peer's pid may have passed to another process.
-    if (!peer_.memory.read(to, place_, message_.bytes) ||
-        transport_.state_of(peer_.rank) != PeerState::kPresent) {
+    if (!(is_read || is_forbidden) || transport_.state_of(peer_.rank) != PeerState::kPresent)
       transport_.fail_withdrawn(peer_);
-    }
+    if (is_forbidden) start_fetching();
+    return is_read;
   }
 
   void pop() override {
@@ -120,7 +127,53 @@ class SharedMemoryTransport::Queue final : public Link, CrossMemorySource {
     return count;
   }
 
+  // A zero-copy message that this rank may not read in place is *fetched*: the peer is asked to
+  // copy it into this rank's fetch buffer.
+  void ask_for_copy() {
+    transport_.segment_->back(transport_.segment_->fetch_buffer(transport_.local_rank_));
+    own_receipt_.asked.store(consumed_ + 1, std::memory_order_release);
+    peer_.record.asks.fetch_add(1, std::memory_order_release);
+    wake_peer();
+  }
+
+  void give_copy() {
+    const uint64_t asked = peer_receipt_.asked.load(std::memory_order_acquire);
+    if (asked == own_receipt_.copied.load(std::memory_order_relaxed)) return;
+    if (lent_.empty() || lent_[asked & (depth_ - 1)].first != asked || asked <= released())
+      fail_corrupt(peer_.rank);
+    std::ranges::copy(lent_[asked & (depth_ - 1)].second,
+                      transport_.segment_->fetch_buffer(peer_.local_rank).begin());
+    own_receipt_.copied.store(asked, std::memory_order_release);
+    peer_maps_heap_ = false;
+    wake_peer();
+  }
+
+  // Returns whether the copy has come, which frees the fetch buffer.
+  bool take_copy() {
+    if (peer_receipt_.copied.load(std::memory_order_acquire) != consumed_ + 1) return false;
+    const auto copy =
+        transport_.segment_->fetch_buffer(transport_.local_rank_).first(message_.bytes);
+    fetched_.assign(copy.begin(), copy.end());
+    message_.data = fetched_.data();
+    is_fetching_ = false;
+    return true;
+  }
+
  private:
+  void start_fetching() {
+    if (message_.bytes > kLargestZeroCopyBytes) fail_corrupt(peer_.rank);
+    is_fetching_ = true;
+    transport_.fetching_.push_back(this);
+    if (transport_.fetching_.size() == 1) ask_for_copy();
+  }
+
+  // Whichever rank the peer is waiting for.
+  void wake_peer() {
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+    peer_.record.sleepers.wake(Sleepers::kAnybody);
+    transport_.touch(peer_);
+  }
+
   bool has_arrived(uint64_t index) const {
     return incoming_[index & (depth_ - 1)].number.load(std::memory_order_acquire) ==
            static_cast<uint32_t>(index + 1);
@@ -171,7 +224,10 @@ class SharedMemoryTransport::Queue final : public Link, CrossMemorySource {
         break;
       case Protocol::kMapped:
         if (const std::byte* data = peer_.memory.map(place_, message_.bytes)) return data;
-        transport_.fail_withdrawn(peer_);
+        if (transport_.state_of(peer_.rank) != PeerState::kPresent)
+          transport_.fail_withdrawn(peer_);
+        start_fetching();
+        return nullptr;
       case Protocol::kCrossMemory:
         return nullptr;
     }
@@ -192,12 +248,16 @@ class SharedMemoryTransport::Queue final : public Link, CrossMemorySource {
   uint64_t released_ = 0;
 
   uint64_t last_zero_copy_ = 0;
+  // The latest zero-copy messages, each with its number, at that number modulo the depth.
+  std::vector<std::pair<uint64_t, std::span<const std::byte>>> lent_;
   uint64_t consumed_ = 0;
   // The oldest incoming cell, copied once so that the checks on it hold.
   bool is_open_ = false;
   Protocol protocol_ = Protocol::kInline;
   uint64_t place_ = 0;
   Message message_{};
+  bool is_fetching_ = false;
+  std::vector<std::byte> fetched_;
 };
 
 SharedMemoryTransport::SharedMemoryTransport(std::shared_ptr<const Segment> segment,
@@ -249,6 +309,22 @@ Link& SharedMemoryTransport::link(Rank rank, LinkKind kind) {
   std::unique_ptr<Queue>& queue = peer->queues[static_cast<size_t>(kind)];
   if (!queue) queue = std::make_unique<Queue>(*this, *peer, kind);
   return *queue;
+}
+
+void SharedMemoryTransport::exchange_copies() {
+  asks_served_ = record_.asks.load(std::memory_order_acquire);
+  for (const auto& peer : peers_) {
+    if (!peer) continue;
+    for (const auto& queue : peer->queues) {
+      if (queue) queue->give_copy();
+    }
+  }
+  if (!fetching_.empty() && fetching_.front()->take_copy()) {
+    fetching_.pop_front();
+    if (!fetching_.empty()) fetching_.front()->ask_for_copy();
+    wake_waiters();
+  }
+  flush();
 }
 
 void SharedMemoryTransport::touch(Peer& peer) {

@@ -3,6 +3,7 @@
 
 #include <sched.h>
 
+#include <deque>
 #include <memory>
 #include <vector>
 
@@ -25,7 +26,11 @@ class SharedMemoryTransport final : public Transport {
   bool reads_all_peers() const { return reads_all_peers_; }
 
   Link& link(Rank rank, LinkKind kind) override;
-  void poll() override {}
+  void poll() override {
+    if (record_.asks.load(std::memory_order_acquire) != asks_served_ || !fetching_.empty())
+        [[unlikely]]
+      exchange_copies();
+  }
   void flush() override {
     if (!touched_.empty()) wake_touched();
   }
@@ -67,6 +72,7 @@ class SharedMemoryTransport final : public Transport {
   class Queue;
   struct Peer;
 
+  void exchange_copies();
   void touch(Peer& peer);
   void wake_touched();
   Error read_failure(size_t local_rank) const;
@@ -82,6 +88,8 @@ class SharedMemoryTransport final : public Transport {
   bool reads_all_peers_ = true;
   std::vector<std::unique_ptr<Peer>> peers_;  // By local rank; null until first needed.
   std::vector<Peer*> touched_;                // Those with news since the last flush.
+  std::deque<Queue*> fetching_;  // Those that wait for a copy. The first has the fetch buffer.
+  uint32_t asks_served_ = 0;
 };
 
 }  // namespace hccl4py::engine

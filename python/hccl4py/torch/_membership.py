@@ -3,25 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections import deque
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch.distributed import DistBackendError, PrefixStore, TCPStore
 
-from .. import _core, _devices, _exit
+from .. import _core, _devices
 from .._bootstrap import addresses, variables
 from .._bootstrap.deadline import Deadline
 from .._bootstrap.rendezvous import Rendezvous, secret_for_torchs_store
 from .._communicator import Communicator
 from .._errors import HcclError
 from .._words import name_ranks
-
-if TYPE_CHECKING:
-    from ._calls import Translation
-    from ._futures import Promise
-    from ._transfers import Transfers
 
 
 class Membership:
@@ -33,16 +27,10 @@ class Membership:
         self.rank: int = options.group_rank
         self.size: int = options.group_size
         self.ranks: list[int] = list(options.global_ranks_in_group or range(self.size))
-        self.unfinished: deque[Translation] = deque()
-        """The collectives whose epilogues have yet to run, the oldest first."""
-        self.epilogue_lock = threading.RLock()
-        self.last_promise: Promise | None = None
-        self.last_tick = -1
-        """When the program, and not a callback, last made a collective; see _futures."""
         self.kept: deque[object] = deque(maxlen=1024)
         """Works that C++ may still need."""
-        self.batch: Transfers | None = None
-        """Between start_coalescing and end_coalescing."""
+        self.batch: Any = None
+        """The Transfers between start_coalescing and end_coalescing."""
         try:
             self.comm = self._open(options)
         except HcclError as error:
@@ -72,6 +60,7 @@ class Membership:
         comm = Communicator._of_job(
             self.ranks, self.rank, device, timeout, config, root_info=root_info
         )
+        comm._holds_tensors = False
         if self.rank == 0:
             rendezvous.forget()
         return comm
@@ -100,8 +89,8 @@ class Membership:
             self.comm._set_timeout(usual)
 
     def leave(self) -> None:
-        """Free the communicator. As at exit, a call that nobody answers does not keep it."""
-        self.comm._leave(_exit.GRACE_SECONDS)
+        """Free the communicator. A call that nobody answers does not keep it."""
+        _core.leave([self.comm], is_clean=False)
         self.kept.clear()
 
 

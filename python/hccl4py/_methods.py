@@ -1,0 +1,24 @@
+"""The package's methods that are made of other calls. The ranks compare them, and errors show them.
+
+They are all named here, so that a process can name one that only its peers have called.
+"""
+
+from __future__ import annotations
+
+from ._core import _Method
+
+ALL_REDUCE_NUMBER = _Method("all_reduce", "a number")
+ALL_GATHER_NUMBER = _Method("all_gather", "a number")
+BROADCAST_NUMBER = _Method("broadcast", "a number", shows_root=True)
+ALL_GATHER_LENGTHS = _Method("all_gather_v", "no counts")
+BROADCAST_OBJECT = _Method("broadcast_object", shows_root=True)
+ALL_GATHER_OBJECT = _Method("all_gather_object")
+GATHER_OBJECT = _Method("gather_object", shows_root=True)
+SCATTER_OBJECT = _Method("scatter_object", shows_root=True)
+SEND_OR_RECV_OBJECT = _Method("_object")
+SPLIT = _Method("split")
+TORCH_REDUCTIONS = {
+    (name, op): _Method(name, f"op={op}", shows_elements=True, shows_root=name == "reduce")
+    for name in ("all_reduce", "reduce", "reduce_scatter")
+    for op in ("BAND", "BOR", "BXOR", "AVG", "PREMUL_SUM")
+}

@@ -1,0 +1,50 @@
+// What a communicator's queue knows of it: who it is, and its first failure. The GIL guards it.
+#pragma once
+
+#include "abi/arguments.h"
+#include "abi/group.h"
+#include "abi/waiting.h"
+#include "fork.h"
+
+namespace hccl4py {
+
+struct CommState {
+  HcclComm pointer() const { return handle->pointer; }
+  bool is_inherited() const { return forks != fork_count; }
+
+  // Raises if it is closed, has failed or belongs to a parent process, or if the thread is in a
+  // group.
+  void check_usable() const {
+    if (is_closed || failure || is_inherited() || pointer() == nullptr ||
+        OpenGroup::current() != nullptr) [[unlikely]]
+      refuse_use();
+  }
+  [[noreturn]] void refuse_use() const;
+
+  Failure own_failure(uint32_t result, std::string explanation) const;
+  // Only the first counts.
+  void note_failure(const Failure& cause);
+
+  nb::handle object;  // Python's Communicator, which owns this.
+  uint32_t size = 0;
+  uint32_t rank = 0;
+  int32_t device = 0;
+  std::string name;
+  std::vector<uint32_t>
+      job_ranks;        // Each member's rank in the job; empty if the library cannot say.
+  int32_t ordinal = 0;  // Among the communicators that its thread has made.
+  Timeout timeout;
+  aclrtContext context = nullptr;
+  nb::object handle_object;
+  CommHandle* handle = nullptr;
+  bool owns_handle = true;
+  // Or else, as torch's own back ends do, it keeps only a reference to a tensor.
+  bool holds_tensors = true;
+  const unsigned forks = fork_count;
+
+  bool is_closed = false;
+  std::optional<Failure> failure;
+  mutable bool is_failure_known = false;  // It has been raised.
+};
+
+}  // namespace hccl4py

@@ -1,0 +1,161 @@
+// Waiting for requests and for callbacks. Every wait sees signals and the communicator's time-out.
+#include <algorithm>
+#include <cmath>
+
+#include "queue/completion_thread.h"
+#include "queue/request_queue.h"
+
+namespace hccl4py {
+
+// Without the GIL, until the request may have got further.
+void RequestQueue::sleep_on(Request& request, int32_t milliseconds) {
+  const RequestPtr obstacle = request.is_outstanding() ? Ordering::obstacle_of(request) : nullptr;
+  if (!obstacle || obstacle->state != Request::State::kLaunched)
+    return CompletionThread::instance().await_change(milliseconds);
+  // Its own event passes last, so one wait then covers all that is before it.
+  Request& target = request.state == Request::State::kLaunched ? request : *obstacle;
+  const SharedEvent event = target.event;
+  try {
+    const WaitTarget wait{target.stream, event.get()};
+    const WithoutGil released;
+    wait.wait_slice(milliseconds);
+  } catch (const Failure& failure) {
+    target.stream_failure = failure;
+  }
+}
+
+void RequestQueue::check_interrupts() {
+  try {
+    check_signals();
+  } catch (const nb::python_error&) {
+    note_interruption();
+    throw;
+  }
+}
+
+void RequestQueue::note_interruption() {
+  cancel(comm_.own_failure(HCCL_E_UNAVAIL,
+                           "an earlier call was interrupted, which aborted the communicator"));
+  comm_.is_failure_known = true;
+}
+
+void RequestQueue::check_stall(Requests requests, StallClock& clock) {
+  if (!comm_.timeout || !clock.has_run_out(ordering_, *comm_.timeout)) return;
+  const auto stalled = std::ranges::find_if(requests, &Request::is_outstanding);
+  if (stalled == requests.end()) return;
+  aclrtStream stream = Ordering::obstacle_of(**stalled)->stream;
+  const std::string setting = text_of(nb::str("timeout={:g} s").format(*comm_.timeout));
+  // The engine can say who is missing, and tells the other ranks.
+  std::optional<Failure> explained;
+  if (the_library.Hccl4pyCommExpire(comm_.pointer(), stream, setting.c_str()) == HCCL_SUCCESS)
+    explained = failure_of(comm_.pointer());
+  cancel(explained.value_or(comm_.own_failure(
+      HCCL_E_TIMEOUT, "the other ranks did not all take part within " + setting)));
+}
+
+bool RequestQueue::poll(Requests requests, StallClock& clock) {
+  const auto have_ended = [&] {
+    return std::ranges::all_of(requests,
+                               [&](const RequestPtr& request) { return advance(*request); });
+  };
+  if (std::ranges::all_of(requests, &Request::is_finished)) return true;
+  if (comm_.is_inherited()) comm_.refuse_use();
+  const UseScope in_use(*this);
+  if (have_ended()) return true;
+  check_stall(requests, clock);
+  return comm_.failure && have_ended();
+}
+
+bool RequestQueue::wait(Requests requests, StallClock& clock, Timeout limit) {
+  if (std::ranges::all_of(requests, &Request::is_finished)) return true;
+  if (comm_.is_inherited()) comm_.refuse_use();
+  const UseScope in_use(*this);
+  const Deadline deadline(limit);
+  if (comm_.timeout && !limit) clock.resume(ordering_);
+  for (const RequestPtr& request : requests) {
+    for (bool has_slept = false; !advance(*request); has_slept = true) {
+      if (has_slept) check_interrupts();
+      check_stall(requests, clock);
+      if (request->is_finished()) break;
+      if (deadline.has_passed()) return false;
+      sleep_on(*request, deadline.slice_ms());
+    }
+  }
+  return true;
+}
+
+void RequestQueue::wait(const RequestPtr& request) {
+  StallClock clock;
+  wait({&request, 1}, clock);
+}
+
+uint64_t RequestQueue::watch(Requests requests, nb::object notice) {
+  if (comm_.is_inherited()) comm_.refuse_use();
+  const UseScope in_use(*this);
+  CompletionThread::instance().start();
+  Watch watch{{requests.begin(), requests.end()}, 0, std::move(notice)};
+  const uint64_t id = ++last_watch_;
+  for (const RequestPtr& request : requests) {
+    if (request->is_finished()) continue;
+    ++watch.unfinished;
+    request->watches.push_back(id);
+    make_urgent(*request);
+  }
+  if (watch.unfinished == 0) {
+    CompletionThread::instance().call_soon(std::move(watch.notice));
+  } else {
+    if (comm_.timeout) watch.clock.resume(ordering_);
+    watches_.emplace(id, std::move(watch));
+  }
+  return id;
+}
+
+RequestQueue::Urgency RequestQueue::collect() {
+  if (ordering_.is_idle() && !pool_.has_surplus()) return Urgency::kNone;
+  const UseScope in_use(*this);
+  pool_.trim();
+  advance_all();
+  // Progress for the oldest watch is progress for the others, so its time runs out first.
+  if (comm_.timeout && !watches_.empty()) {
+    Watch& oldest = watches_.begin()->second;
+    check_stall(std::vector(oldest.requests), oldest.clock);
+  }
+  const bool is_urgent = !watches_.empty() || ordering_.has_deferred();
+  return needs_polling_ && is_urgent ? Urgency::kPolling : Urgency::kOccasional;
+}
+
+std::optional<Failure> RequestQueue::CallbackClock::check(const RequestQueue& queue) {
+  // A callback that is in a call, or waits for one, is under that call's own clock.
+  const uint64_t progress = Callbacks::ended_count() + queue.ordering_.calls();
+  if (std::exchange(progress_, progress) != progress || queue.users_ > 1 ||
+      !queue.watches_.empty()) {
+    since_ = Clock::now();
+    warnings_ = 0;
+  }
+  const CommState& comm = queue.comm_;
+  const double waited = Seconds(Clock::now() - since_).count();
+  const char* const cause =
+      "a future's callback to return. A callback must not wait for the thread that waits for it";
+  if (comm.timeout && waited >= *comm.timeout)
+    return comm.own_failure(
+        HCCL_E_TIMEOUT, concat("timed out (timeout=", *comm.timeout, " s) waiting for ", cause));
+  const char* const setting = std::getenv("HCCL4PY_STALL_WARNING");
+  const double first = setting != nullptr && *setting != '\0' ? std::strtod(setting, nullptr) : 60;
+  if (first > 0 && waited >= std::ldexp(first, warnings_)) {
+    ++warnings_;
+    PySys_FormatStderr("hccl4py: rank %u has waited %d s for %s\n", comm.rank,
+                       static_cast<int>(waited), cause);
+  }
+  return std::nullopt;
+}
+
+// Ends early if the communicator fails.
+void RequestQueue::await_callbacks(const std::function<bool()>& are_over) {
+  for (CallbackClock clock; !comm_.failure && !are_over(); advance_all()) {
+    CompletionThread::instance().await_change(kSliceMs);
+    check_interrupts();
+    if (const std::optional<Failure> expired = clock.check(*this)) cancel(*expired);
+  }
+}
+
+}  // namespace hccl4py
