@@ -1,13 +1,16 @@
-"""Requests among the interpreter's hazards: the collector, signals, fork and exit."""
+"""Requests among the interpreter's hazards: the collector, signals, and fork."""
 
+import contextlib
 import gc
 import os
 import random
+import resource
 import signal
 import sys
 import threading
 import time
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,7 +18,6 @@ import pytest
 import hccl4py
 from codes import UNAVAIL
 from harness import (
-    COMMAND,
     PATIENCE,
     assert_error,
     eventually,
@@ -23,8 +25,6 @@ from harness import (
     floats,
     fresh,
     on_both_engines,
-    resources,
-    run,
     two_ranks,
 )
 
@@ -75,18 +75,33 @@ def test_a_finaliser_may_use_the_communicator_and_wait_for_its_own_call():
         assert seen == [[b"\0"], 5]
 
 
+def finishing_threads():
+    names = []
+    for thread in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):
+            names.append((thread / "comm").read_text())
+    return names.count("hccl4py-finish\n")
+
+
 def threads_of_many_communicators():
-    comms = [hccl4py.init() for _ in range(10)]
-    eventually(lambda: resources()[0] <= 2)
-    for comm in comms:
-        comm.barrier(async_op=True)
-    busy = resources()[0]
-    eventually(lambda: resources()[0] <= 2)
+    with contextlib.ExitStack() as stack:
+        pairs = [stack.enter_context(two_ranks()) for _ in range(5)]
+        assert finishing_threads() == 0
+        arrays = [floats(1) for _ in pairs]
+        for (first, _), x in zip(pairs, arrays, strict=True):
+            first.send(x, 1, async_op=True)
+        watched = list(map(weakref.ref, arrays))
+        del arrays, x
+        eventually(finishing_threads)
+        busy = finishing_threads()
+        for _, second in pairs:
+            second.recv(floats(1), 0)
+        eventually(lambda: not any(each() for each in watched) and finishing_threads() == 0)
     return busy
 
 
 def test_one_thread_finishes_the_calls_of_all_communicators_and_then_ends():
-    assert fresh(threads_of_many_communicators) <= 3
+    assert fresh(threads_of_many_communicators) == 1
 
 
 class HandlerError(Exception):
@@ -176,7 +191,7 @@ def test_a_forked_child_makes_its_own_calls_and_cannot_use_the_parents_device_ar
 
 def fork_during_a_late_import(module):
     def use():
-        comm = hccl4py.Communicator(1, hccl4py.get_root_info(), 0)
+        comm = hccl4py.init()
         comm.barrier(async_op=True).future().result()
         comm.all_gather_object(comm.all_reduce(1))
 
@@ -202,62 +217,28 @@ def fork_during_a_late_import(module):
     return os.waitpid(pid, 0)[1]
 
 
-@pytest.mark.parametrize("module", ["_futures.py", "_numbers.py", "_objects.py"])
-def test_a_child_that_is_forked_during_a_late_import_can_use_that_module(module):
-    assert fresh(fork_during_a_late_import, f"hccl4py/{module}") == 0
+def test_a_child_that_is_forked_during_a_late_import_can_use_that_module():
+    assert fresh(fork_during_a_late_import, "hccl4py/_bootstrap/world.py") == 0
 
 
-def run_two(tmp_path, text):
-    path = tmp_path / "script.py"
-    path.write_text(f"import atexit, sys, time, numpy as np, hccl4py\n{text}")
-    return run(*COMMAND, "run", "-n", 2, path)
+def read_in_a_child_what_the_parent_has_freed(count):
+    comm, (reader, writer) = hccl4py.init(), os.pipe()
+    view = np.asarray(comm.empty(count, "float32"))
+    view[:] = 7
+    if (pid := os.fork()) == 0:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        signal.signal(signal.SIGSEGV, signal.SIG_DFL)
+        os.read(reader, 1)
+        os._exit(int(view[count // 2]))
+    view[:] = 8
+    del view
+    os.write(writer, b"x")
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
-def test_exit_handlers_may_use_a_communicator_whenever_they_were_registered(tmp_path):
-    done = run_two(
-        tmp_path,
-        """
-atexit.register(lambda: print("before", comm.all_reduce(1)))
-comm = hccl4py.init()
-x = np.ones(1)
-atexit.register(lambda: print("after", comm.all_reduce(x, async_op=True).future().result()))
-half = comm.split(0)
-""",
-    )
-    assert sorted(done.stdout.splitlines()) == ["after [2.]"] * 2 + ["before 2"] * 2
-
-
-@pytest.mark.parametrize("ending", ["pass", "sys.exit()", "with comm: sys.exit(0)"])
-def test_a_clean_exit_delivers_unfinished_sends_for_as_long_as_they_make_progress(tmp_path, ending):
-    done = run_two(
-        tmp_path,
-        f"""
-comm = hccl4py.init()
-if comm.rank == 0:
-    for step in range(10):
-        comm.send(np.array([step]), 1, async_op=True)
-    {ending}
-else:
-    print([(time.sleep(0.25), int(comm.recv(np.array([0]), 0)[0]))[1] for _ in range(10)])
-""",
-    )
-    assert (done.returncode, done.stdout, done.stderr) == (0, f"{list(range(10))}\n", "")
-
-
-def test_a_send_that_is_dropped_at_exit_is_reported_on_both_sides(tmp_path):
-    done = run_two(
-        tmp_path,
-        """
-with hccl4py.init() as comm:
-    if comm.rank == 0:
-        comm.send(np.ones(4), 1, async_op=True)
-        sys.exit(0)
-    comm.barrier()
-""",
-    )
-    assert done.returncode == 1
-    assert "rank 0 left its communicator without waiting for a call" in done.stderr
-    assert "rank 0 left first" in done.stderr
+@pytest.mark.parametrize(("count", "status"), [(1 << 16, 7), (1 << 25, -signal.SIGSEGV)])
+def test_a_forked_child_reads_the_old_values_of_device_memory_or_none(count, status):
+    assert fresh(read_in_a_child_what_the_parent_has_freed, count) == status
 
 
 def test_wait_does_not_depend_on_a_finaliser_that_needs_the_waiters_lock():
@@ -275,46 +256,3 @@ def test_wait_does_not_depend_on_a_finaliser_that_needs_the_waiters_lock():
             second.recv(floats(1), 0)
             assert entered.wait(PATIENCE)
             work.wait(PATIENCE)
-
-
-@pytest.mark.parametrize("ending", ["pass", "comm.close()"])
-def test_leaving_waits_for_callbacks_and_the_calls_that_they_make(tmp_path, ending):
-    done = run_two(
-        tmp_path,
-        f"""
-comm = hccl4py.init()
-if comm.rank == 0:
-    reply = lambda future: (time.sleep(0.2), comm.send(future.result() + 1, 1, async_op=True))
-    future = comm.recv(np.zeros(1), 1, async_op=True).future()
-    future.add_done_callback(reply)
-    future.result()
-    {ending}
-else:
-    time.sleep(0.2)
-    comm.send(np.ones(1), 0)
-    print(comm.recv(np.zeros(1), 0))
-""",
-    )
-    assert (done.returncode, done.stdout, done.stderr) == (0, "[2.]\n", "")
-
-
-def test_neither_a_blocked_callback_nor_a_busy_daemon_thread_keeps_a_program_alive(tmp_path):
-    done = run_two(
-        tmp_path,
-        """
-import contextlib, threading
-comm = hccl4py.init()
-def block(_):
-    with contextlib.suppress(hccl4py.HcclError):
-        comm.recv(np.zeros(1), 1 - comm.rank)
-def churn():
-    with contextlib.suppress(hccl4py.HcclError):
-        for _ in range(10**7):
-            comm.all_reduce(np.ones(1 << 19))
-time.sleep(0.2 * comm.rank)
-comm.barrier(async_op=True).future().add_done_callback(block if comm.rank == 0 else id)
-threading.Thread(target=churn, daemon=True).start()
-time.sleep(0.5)
-""",
-    )
-    assert done.returncode == 0

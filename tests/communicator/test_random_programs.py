@@ -2,8 +2,10 @@
 
 A program is one list of calls for the whole job. Each rank makes its part of each, in that order
 and in a way of its own. Calls use overlapping slices of the rank's memory, or arrays of their own.
+Some calls have a callback, which makes a collective of its own, and the ranks pause at random.
 """
 
+import contextlib
 import functools
 import gc
 import random
@@ -32,6 +34,7 @@ class Instruction(NamedTuple):
     target: int
     inputs: list  # For each rank: an offset in its memory.
     outputs: list  # The same, or None for an array of its own.
+    callback_count: int | None = None  # Of the all-reduce that its callback makes.
 
 
 def extents(call, size):
@@ -47,6 +50,11 @@ def make_program(chance, size, length, kinds):
         source, target = chance.sample(range(size), 2)
         count = chance.randint(0, length // (4 * size))
         call = Instruction(chance.choice(kinds), count, source, target, [], [])
+        if call.kind in COLLECTIVES and chance.random() < 0.3:
+            # Often as long as the program's next call, so that only their origins differ.
+            call = call._replace(callback_count=chance.choice([count, 8]))
+        elif program and program[-1].callback_count and chance.random() < 0.5:
+            call = call._replace(count=min(program[-1].callback_count, length // (4 * size)))
         reads, writes = extents(call, size)
         for _ in range(size):
             start, out = chance.randint(0, length - reads), chance.randint(0, length - writes)
@@ -108,6 +116,7 @@ class Player:
         self.program = make_program(random.Random(seed), comm.size, length, kinds)
         self.final, self.written = model(self.program, comm.size, length)
         self.memory, self.watched = initial_memory(comm.rank, length), []
+        self.callback_sums, self.pause = {}, self.chance.choice([0, 0, 0.0005, 0.002])
 
     def play(self, ways, abort_at):
         rank, waits = self.comm.rank, []
@@ -117,7 +126,8 @@ class Player:
                 for index, call in enumerate(self.program):
                     if abort_at == (rank, index):
                         self.comm.abort()
-                    waits += self.start(call, self.written[index][rank], ways, stream, pool)
+                    waits += self.start(index, ways, stream, pool)
+                    time.sleep(self.pause * self.chance.random())
                     if self.chance.random() < 0.1:
                         gc.collect(0)
                     if waits and self.chance.random() < 0.2:
@@ -131,9 +141,24 @@ class Player:
                 waits.clear()
         acl.destroy_stream(stream)
 
-    def start(self, call, expected, ways, stream, pool):
+    def reduce_in_callback(self, index, _):
+        time.sleep(self.pause)
+        x = np.full(self.program[index].callback_count, 1000 * index + self.comm.rank)
+        with contextlib.suppress(hccl4py.HcclError):
+            self.callback_sums[index] = self.comm.all_reduce(x).tolist()
+
+    def expected_callback_sums(self):
+        size = self.comm.size
+        return {
+            index: [1000 * index * size + sum(range(size))] * call.callback_count
+            for index, call in enumerate(self.program)
+            if call.callback_count is not None
+        }
+
+    def start(self, index, ways, stream, pool):
         """Make the call, and return what there is to do later."""
         rank, way = self.comm.rank, self.chance.choice(ways)
+        call, expected = self.program[index], self.written[index][rank]
         reads, writes = extents(call, self.comm.size)
         x, place = self.memory[call.inputs[rank] :][:reads], call.outputs[rank]
         out = np.zeros(writes, np.int64) if place is None else self.memory[place:][:writes]
@@ -145,10 +170,12 @@ class Player:
             if place is None and expected is not None:
                 np.testing.assert_array_equal(out, expected)
 
-        if way == "blocking":
+        if way == "blocking" and call.callback_count is None:
             check(method())
             return []
         work = method(stream=stream) if way == "stream" else method(async_op=True)
+        if call.callback_count is not None:
+            work.future().add_done_callback(functools.partial(self.reduce_in_callback, index))
         if way == "thread":
             return [pool.submit(lambda: check(work.wait())).result]
         if way == "future":
@@ -200,12 +227,15 @@ def run_rank(seed, length, kinds, ways, abort_at, comm):
     if code is None and (abort_at is None or abort_at[0] != comm.rank):
         for player in players:
             np.testing.assert_array_equal(player.memory, player.final[comm.rank], str(seed))
+            assert abort_at or player.callback_sums == player.expected_callback_sums(), seed
     else:
         assert code in (None, REMOTE, UNAVAIL, hccl4py.HcclResult.HCCL_E_PTR), seed
         before = [player.memory.copy() for player in players]
         time.sleep(0.01)
         for player, memory in zip(players, before, strict=True):
             np.testing.assert_array_equal(player.memory, memory, str(seed))
+    for player in players:
+        assert dict(player.callback_sums).items() <= player.expected_callback_sums().items(), seed
     return players
 
 

@@ -31,6 +31,7 @@ from harness import (
     resources,
     results,
     run,
+    two_ranks,
 )
 from hccl4py import acl
 
@@ -118,6 +119,57 @@ def sealed_off():
 
 def test_nothing_depends_on_reading_a_peers_memory():
     results(2, sealed_off, HCCL4PY_L3_KIB="1024")
+
+
+def drop_privileges_after_init(droppers):
+    with hccl4py.init() as comm:
+        stream = acl.create_stream()
+        suite.run(comm.handle, stream, [suite.Case("all_gather", 1)])
+        if comm.rank in droppers:
+            ctypes.CDLL(None).prctl(4, 0)
+            if os.geteuid() == 0:
+                os.setuid(65534 - comm.rank)
+        cases = [
+            suite.Case(operator, 1 << 20, device=device)
+            for operator in ("all_reduce", "all_gather", "broadcast", "all_to_all", "send_recv")
+            for device in (True, False)
+        ]
+        suite.run(comm.handle, stream, cases)
+
+
+@pytest.mark.parametrize("droppers", [(0, 1, 2), (1,)])
+def test_ranks_may_drop_their_privileges_after_init(droppers):
+    results(3, drop_privileges_after_init, droppers, HCCL4PY_L3_KIB="1024")
+
+
+def warn_with_no_standard_streams():
+    with hccl4py.init() as comm:
+        held = [os.readlink(f"/proc/self/fd/{number}") for number in range(3)]
+        time.sleep(1.5 * comm.rank)
+        return held, comm.all_reduce(np.ones(1000)).sum()
+
+
+def test_a_warning_does_no_harm_where_the_standard_streams_are_closed():
+    closing = ("sh", "-c", 'exec "$@" <&- >&- 2>&-', "-")
+    outcomes = results(2, warn_with_no_standard_streams, prefix=closing, HCCL4PY_STALL_WARNING="1")
+    assert outcomes == [(["/dev/null"] * 3, 2000)] * 2
+
+
+def stage_a_large_array_once():
+    def heap_mib():
+        files = [path for path in Path("/proc/self/fd").iterdir() if path.exists()]
+        return sum(path.stat().st_blocks >> 11 for path in files if "heap" in os.readlink(path))
+
+    with two_ranks() as (first, second):
+        work = first.send(np.ones((2048, 4096), np.float32).T, 1, async_op=True)
+        assert heap_mib() >= 32
+        second.recv(np.empty(2048 * 4096, np.float32), 0)
+        work.wait()
+        eventually(lambda: heap_mib() == 0)
+
+
+def test_a_large_staging_buffer_is_given_back_with_no_further_call():
+    fresh(stage_a_large_array_once)
 
 
 def fork_a_child():

@@ -1,6 +1,7 @@
 """Arrays that are not C-contiguous travel in logical order."""
 
 import contextlib
+import random
 
 import numpy as np
 import pytest
@@ -107,3 +108,35 @@ def test_random_views_against_numpy():
             assert (memory == expected).all()
             outcomes.add((has_repeats[1], shares))
     assert len(outcomes) == 4
+
+
+def test_overlap_among_many_slices_is_found_exactly():
+    """The reference is a count of how many of the slices take each element."""
+    chance = random.Random(5)
+
+    def any_slice(length):
+        start = chance.randrange(length)
+        return chance.choice(
+            [
+                start,
+                slice(start, start + chance.randint(1, 3)),
+                slice(start, None, chance.choice([2, 5, -3])),
+            ]
+        )
+
+    with hccl4py.init() as comm:
+        verdicts = []
+        for _ in range(1500):
+            grid = np.zeros([chance.randint(2, 24) for _ in range(chance.randint(2, 3))], np.int16)
+            views = [grid[(*map(any_slice, grid.shape), ...)] for _ in range(chance.randint(2, 8))]
+            for view in views:
+                view += 1
+            sends = [(np.zeros(view.size, np.int16), 0) for view in views]
+            verdicts.append(grid.max() > 1)
+            with (
+                pytest.raises(ValueError, match="overlaps")
+                if verdicts[-1]
+                else contextlib.nullcontext()
+            ):
+                comm.batch_send_recv(sends, [(view, 0) for view in views])
+    assert 300 < sum(verdicts) < 1200

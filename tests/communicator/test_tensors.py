@@ -10,7 +10,17 @@ import pytest
 import torch
 
 import hccl4py
-from harness import comm_threads, eventually, fresh, on_both_engines, results, two_ranks
+from codes import PARA
+from harness import (
+    assert_error,
+    comm_threads,
+    eventually,
+    failure_of,
+    fresh,
+    on_both_engines,
+    results,
+    two_ranks,
+)
 from hccl4py import acl
 
 
@@ -285,6 +295,65 @@ def test_a_numpy_view_made_while_a_call_is_queued_forbids_resizing_but_a_torch_v
             viewed.untyped_storage().resize_(0)
         assert views[0][-1] == 1
         sliced.untyped_storage().resize_(0)
+
+
+def drop_an_alias(x, older):
+    older.clear()
+
+
+def save_for_backward(x, older):
+    older.append(x * torch.ones(1, requires_grad=True))
+
+
+@pytest.mark.parametrize(
+    ("has_alias", "disguise"), [(True, drop_an_alias), (False, save_for_backward)]
+)
+@pytest.mark.parametrize("count", [8, 1 << 16])
+def test_a_numpy_view_keeps_its_memory_whatever_else_changes_the_counts(has_alias, disguise, count):
+    with two_ranks() as (comm, peer):
+        x = torch.ones(count)
+        older = [x.detach()] if has_alias else []
+        work = comm.send(x, 1, async_op=True)
+        disguise(x, older)
+        view = x[1:].numpy()
+        assert peer.recv(torch.zeros(count), 0).sum() == count
+        work.wait()
+        with pytest.raises(RuntimeError, match="not resizable"):
+            x.untyped_storage().resize_(0)
+        assert view.sum() == count - 1
+
+
+def test_a_tensor_with_an_older_alias_is_staged_and_stays_resizable():
+    with two_ranks() as (comm, peer):
+        whole, moved, freed = (torch.arange(4096.0) for _ in range(3))
+        aliases = [each.detach() for each in (whole, moved, freed)]
+        works = [comm.gather(whole[:2048], whole, async_op=True)]
+        works += [comm.all_reduce(x, async_op=True) for x in (moved, moved, freed)]
+        moved.share_memory_()
+        works.append(comm.all_reduce(moved, async_op=True))
+        peer.gather(torch.ones(2048))
+        assert works[0].wait().tolist() == [*range(2048), *[1] * 2048]
+        for _ in range(4):
+            peer.all_reduce(torch.ones(4096))
+        assert works[-1].wait().tolist() == list(range(3, 4099))
+        whole.untyped_storage().resize_(0)
+
+        work = comm.all_reduce(freed, async_op=True)
+        freed.untyped_storage().resize_(0)
+        peer.all_reduce(torch.ones(4096))
+        assert_error(failure_of(work.wait), PARA, "x was resized")
+        del aliases
+
+
+def bump_as_an_old_torch_does():
+    torch.__version__ = torch.torch_version.TorchVersion("2.1.0")
+    x = torch.ones(1)
+    hccl4py.init().all_reduce(x)
+    return x._version
+
+
+def test_a_torch_before_2_5_has_its_versions_bumped_too():
+    assert fresh(bump_as_an_old_torch_does) == 1
 
 
 def test_a_storage_can_be_freed_straight_after_wait():

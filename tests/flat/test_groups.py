@@ -1,5 +1,6 @@
 """The flat API's groups, settings and queries, on the engine."""
 
+import ctypes
 import gc
 import os
 import signal
@@ -12,7 +13,7 @@ import hccl4py
 import tables
 from codes import NOT_FOUND, NOT_SUPPORT, PARA
 from harness import assert_error, failure_of, flat_threads, floats, fresh, in_threads, on
-from hccl4py import acl, types
+from hccl4py import _backend, acl, types
 
 FP32, SUM = types.HCCL_DATA_TYPE_FP32, types.HCCL_REDUCE_SUM
 LARGE = 1 << 20
@@ -250,3 +251,24 @@ def forget_to_end_a_group():
 def test_a_group_that_never_ends_is_reported(capfd):
     fresh(forget_to_end_a_group)
     assert "whose calls never ran" in capfd.readouterr().err
+
+
+def test_a_wait_for_a_stream_is_refused_while_the_open_group_holds_calls_on_it(pair):
+    comms, streams = pair
+    engine, xs = ctypes.CDLL(_backend.ENGINE_PATH), [floats(1), floats(1)]
+    held, status = ctypes.c_void_p(streams[0]), ctypes.c_int()
+    hccl4py.group_start()
+    try:
+        hccl4py.all_reduce(comms[0], xs[0].ctypes.data, xs[0].ctypes.data, 1, FP32, SUM, streams[0])
+        for wait in (acl.synchronize_stream, acl.destroy_stream):
+            assert_error(failure_of(wait, streams[0]), NOT_SUPPORT, "group_end")
+        assert engine.aclrtSynchronizeStream(held) != 0
+        assert engine.aclrtStreamQuery(held, ctypes.byref(status)) != 0
+        assert engine.aclrtSynchronizeDevice() != 0
+        acl.synchronize_stream(streams[1])
+        hccl4py.all_reduce(comms[1], xs[1].ctypes.data, xs[1].ctypes.data, 1, FP32, SUM, streams[1])
+    finally:
+        hccl4py.group_end()
+    for stream in streams:
+        acl.synchronize_stream(stream)
+    assert [x[0] for x in xs] == [2, 2]

@@ -387,3 +387,15 @@ def test_init_names_a_taken_port_and_waits_for_an_initialising_table(tmp_path, m
     assert_error(failure_of(hccl4py.init, timeout=0.3), TIMEOUT, "initialising")
     tables.save(tmp_path, tables.version_1([1]))
     assert_error(failure_of(hccl4py.init), PARA, "(RANK_ID) is 1")
+
+
+@pytest.mark.parametrize(
+    ("variable", "timeout", "fires"),
+    [("1", 500, "HCCL_CONNECT_TIMEOUT=1 s"), ("500", 1, "timeout=1 s")],
+)
+def test_the_shorter_of_an_inits_two_limits_fires(variable, timeout, fires, monkeypatch):
+    job_id = os.urandom(8).hex()
+    for name, value in {"RANK": "0", "WORLD_SIZE": "2", "HCCL4PY_JOB_ID": job_id}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("HCCL_CONNECT_TIMEOUT", variable)
+    assert_error(failure_of(hccl4py.init, timeout=timeout), TIMEOUT, fires)

@@ -256,14 +256,62 @@ def futures_of_two_groups(rank, size):
     ]
     same(torch.futures.wait_all(futures), [[torch.tensor([1.0 * size])]] * 2)
 
+    time.sleep(0.1 * rank)
+    y, z = torch.full((4,), 100.0), torch.ones(4)
+    first = dist.barrier(groups[0], True).get_future()
+    racing = first.then(lambda _: dist.all_reduce(y, group=groups[1]))
+    dist.all_reduce(z, group=groups[1])
+    racing.wait()
+    assert (y[0], z[0]) == (100 * size, size)
+
+
+def collectives_in_callbacks(rank, size):
+    """The last rank finds each future complete, and so runs its callbacks in its own thread."""
+
+    def of_a_collective():
+        return dist.barrier(async_op=True).get_future()
+
+    def of_a_receive():
+        batch = [P2POp(dist.irecv, torch.zeros(1), (rank - 1) % size)]
+        batch.append(P2POp(dist.isend, torch.ones(1), (rank + 1) % size))
+        return dist.batch_isend_irecv(batch)[0].get_future()
+
+    for make in (
+        of_a_collective,
+        of_a_receive,
+        lambda: of_a_collective().then(lambda _: None),
+        lambda: torch.futures.collect_all([of_a_collective(), of_a_collective()]),
+    ):
+        y, z = torch.full((4,), 100.0), torch.ones(4)
+        time.sleep(0.1 * (rank == size - 1))
+        future = make()
+        if rank == size - 1:
+            future.wait()
+        chained = future.then(lambda _, y=y: dist.all_reduce(y))
+        dist.all_reduce(z)
+        chained.wait()
+        assert (y[0], z[0]) == (100 * size, size)
+
+
+def later_calls_follow_earlier_readers(rank, size):
+    """Rank 1 receives only once rank 0 has queued them all, so none of them may block."""
+    x, token = torch.full((1 << 16,), 6, dtype=torch.int16), torch.zeros(1)
+    go = dist.new_group([0, 1])
+    works = [dist.isend(x, 1)] if rank == 0 else []
+    if rank == 1:
+        dist.recv(token, 0, go)
+        dist.recv(got := torch.zeros_like(x), 0)
+        assert got.unique().tolist() == [6]
+    blocks = [torch.ones_like(x) for _ in range(size)]
+    works.append(dist.all_reduce(x, ReduceOp.BXOR, async_op=True))
+    works[-1].get_future().then(lambda _: None)
+    works.append(dist.all_reduce(x, ReduceOp.AVG, async_op=True))
+    works.append(dist.all_gather(blocks, x, async_op=True))
     if rank == 0:
-        racing = dist.barrier(groups[0], True).get_future().then(lambda _: dist.barrier(groups[1]))
-    dist.barrier(groups[1])
-    if rank == 0:
-        with pytest.raises(RuntimeError, match="races with the program's own"):
-            racing.wait()
-    else:
-        dist.barrier(groups[0])
+        dist.send(token, 1, go)
+    for work in works:
+        work.wait()
+    assert torch.cat(blocks).unique().tolist() == [6 * (size % 2)]
 
 
 def late_refusals(rank, size):
@@ -280,10 +328,6 @@ def late_refusals(rank, size):
     for index in range(2):
         with pytest.raises(DistBackendError, match="batch_isend_irecv failed"):
             exchange_with_itself()[-index].wait()
-    work = dist.all_gather([x[:1].expand(2)] * size, x + 1, async_op=True)
-    for wait in (lambda: work.get_future().wait(), work.wait):
-        with pytest.raises(RuntimeError, match="single memory location"):
-            wait()
     dist.all_reduce(x)
     assert x.tolist() == [size] * 2
 
@@ -297,6 +341,11 @@ def refusals(rank, size):
         (DistBackendError, "BOR takes integers", lambda: dist.all_reduce(x, ReduceOp.BOR)),
         (ValueError, "has 1 tensors", lambda: dist.all_gather([x], x)),
         (ValueError, "this rank's entry", lambda: dist.all_gather([x[:1]] * size, x)),
+        (
+            ValueError,
+            "overlap",
+            lambda: dist.all_gather([x[:1].expand(size)] * size, x, None, True),
+        ),
         (ValueError, "times the output", lambda: dist.reduce_scatter_single(x, x)),
         (ValueError, "do not divide", lambda: dist.all_to_all_single(x[1:], x)),
         (ValueError, "split sizes", lambda: dist.all_to_all_single(x, x, [2] * size)),
@@ -307,7 +356,7 @@ def refusals(rank, size):
     assert x.tolist() == [size] * size
 
 
-EVERYWHERE = (moves, exchanges, transfers, coalesced, habits, aliases)
+EVERYWHERE = (moves, exchanges, transfers, coalesced, habits, aliases, collectives_in_callbacks)
 
 
 @pytest.mark.parametrize("size", [2, 3])
@@ -319,6 +368,7 @@ def test_every_call(size):
         overlap,
         order,
         futures_of_two_groups,
+        later_calls_follow_earlier_readers,
         late_refusals,
         refusals,
     )

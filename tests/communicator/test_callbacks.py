@@ -1,0 +1,138 @@
+"""The calls that a future's callbacks make, and waiting for callbacks."""
+
+import concurrent.futures
+import threading
+import time
+
+import numpy as np
+import pytest
+
+from codes import NOT_SUPPORT, PARA, TIMEOUT
+from harness import (
+    PATIENCE,
+    assert_error,
+    comm_threads,
+    failure_of,
+    floats,
+    on,
+    on_both_engines,
+    two_ranks,
+)
+
+
+def then(work, function):
+    """Return a future of what the function returns or raises, as the work's callback."""
+    outcome = concurrent.futures.Future()
+
+    def callback(_):
+        try:
+            outcome.set_result(function())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    work.future().add_done_callback(callback)
+    return outcome
+
+
+@on_both_engines
+def test_a_callbacks_collective_never_pairs_with_the_programs():
+    def body(comm, count):
+        xs, ys = [floats(count) * i for i in (1, 2, 3)], [floats(count) * i for i in (10, 20, 30)]
+        for x, y in zip(xs, ys, strict=True):
+            time.sleep(0.05 * comm.rank)
+            then(comm.all_reduce(x, async_op=True), lambda y=y: comm.all_reduce(y))
+        comm.close()
+        return [set(each) for each in xs + ys]
+
+    for count in (1, 1 << 20):
+        sums = comm_threads(3, lambda comm, count=count: body(comm, count))
+        assert sums == [[{3}, {6}, {9}, {30}, {60}, {90}]] * 3
+
+
+@on_both_engines
+def test_a_callback_may_reduce_on_another_communicator_as_on_a_mesh():
+    def body(world):
+        row, column = world.split(world.rank // 2), world.split(world.rank % 2)
+        x, y = floats(2000) * world.rank, floats(2000)
+        time.sleep(0.03 * world.rank)
+        mesh = then(row.all_reduce(x, async_op=True), lambda: column.all_reduce(x))
+        again = column.all_reduce(y, async_op=True)
+        return set(mesh.result(PATIENCE)), set(again.wait())
+
+    assert comm_threads(4, body) == [({6}, {2})] * 4
+
+
+@on_both_engines
+def test_what_a_callback_adds_runs_before_the_next_calls_callback():
+    def body(comm):
+        xs = [floats(2000) * i for i in (1, 10, 100)]
+
+        def outer():
+            time.sleep(0.05 * comm.rank)
+            then(comm.all_reduce(xs[0], async_op=True), lambda: comm.all_reduce(xs[1]))
+
+        then(comm.barrier(async_op=True), outer)
+        then(comm.barrier(async_op=True), lambda: comm.all_reduce(xs[2]))
+        comm.close()
+        return [set(x) for x in xs]
+
+    assert comm_threads(2, body) == [[{2}, {20}, {200}]] * 2
+
+
+def test_collectives_of_different_callbacks_are_an_error():
+    def body(comm):
+        works = [comm.barrier(async_op=True) for _ in range(2)]
+        return then(works[comm.rank], lambda: comm.all_reduce(floats(1))).exception(PATIENCE)
+
+    for error in comm_threads(2, body):
+        assert_error(error, PARA, "collective #1 of the callbacks in different callbacks")
+
+
+def test_a_collective_in_a_callback_on_one_rank_only_is_named():
+    def body(comm):
+        work = comm.barrier(async_op=True)
+        if comm.rank == 0:
+            return then(work, comm.barrier).exception(PATIENCE)
+        return failure_of(comm.barrier)
+
+    for error in comm_threads(2, body, timeout=2):
+        assert_error(error, TIMEOUT, "of the callbacks", "matches only those that the others make")
+
+
+def test_no_call_waits_for_a_callback():
+    with two_ranks() as (first, second):
+        released = threading.Event()
+        blocked = then(first.barrier(async_op=True), lambda: released.wait(PATIENCE))
+        second.barrier()
+        work = first.all_reduce(np.ones(1), async_op=True)
+        assert second.all_reduce(np.ones(1)) == work.wait() == 2
+        assert not blocked.done()
+        released.set()
+
+
+@on("a3")
+def test_a_chip_refuses_a_transfers_callback_a_collective_on_another_communicator():
+    def body(comm):
+        other, transfer = comm.split(0), comm.recv if comm.rank else comm.send
+        work = transfer(floats(1), 1 - comm.rank, async_op=True)
+        return then(work, other.barrier).exception(PATIENCE)
+
+    for error in comm_threads(2, body):
+        assert_error(error, NOT_SUPPORT, "would race")
+
+
+@pytest.mark.parametrize("ending", ["close", "exit"])
+def test_a_wait_for_a_callback_has_the_warning_and_the_timeout(ending, monkeypatch, capfd):
+    monkeypatch.setenv("HCCL4PY_STALL_WARNING", "1")
+    with two_ranks(timeout=1.5) as (first, second):
+        released = threading.Event()
+        then(first.barrier(async_op=True), lambda: released.wait(PATIENCE))
+        second.barrier()
+        if ending == "close":
+            assert_error(failure_of(first.close), TIMEOUT, "timeout=1.5 s", "callback")
+        else:
+            first.__exit__(SystemExit, SystemExit(0), None)
+        released.set()
+    words = capfd.readouterr().err
+    assert "rank 0 has waited 1 s for a future's callback" in words
+    assert ("timed out (timeout=1.5 s)" in words) == (ending == "exit")
