@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import math
 import operator
 import sys
@@ -57,6 +56,8 @@ class DeviceArray(_core.DeviceMemory):
         return copy
 
     def __array__(self, dtype: object = None, copy: bool | None = None) -> Any:
+        import ctypes
+
         import numpy
 
         if _core.needs_device_memory():

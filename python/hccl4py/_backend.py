@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 import threading
-from ctypes import CDLL
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from . import _core, _devices
 from ._enums import HcclResult
 from ._errors import HcclError
+
+if TYPE_CHECKING:
+    from ctypes import CDLL
 
 # The compiled parts lie beside the extension module, which an editable install keeps elsewhere.
 _COMPILED = os.path.dirname(_core.__file__)
@@ -89,6 +90,8 @@ def choose() -> tuple[Literal["cann", "host"], str]:
 
 def open_engine() -> CDLL:
     """Return the host engine's library, whichever back end is in use."""
+    import ctypes
+
     try:
         return ctypes.CDLL(ENGINE_PATH)
     except OSError as error:
@@ -111,6 +114,8 @@ def _root_variable() -> str | None:
 
 
 def _by_loader_path() -> tuple[Literal["cann", "host"], str] | None:
+    import ctypes
+
     name = _HCCL_NAMES[0]
     try:
         if hasattr(ctypes.CDLL(name), "Hccl4pyGetChip"):
@@ -145,6 +150,8 @@ def _open_cann(reason: str) -> list[CDLL]:
 
 
 def _open_first(names: tuple[str, ...]) -> CDLL:
+    import ctypes
+
     # A second copy beside torch_npu's or pyACL's would have devices and streams of its own.
     if path := mapped_path(names):
         return ctypes.CDLL(path)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import operator
 from collections.abc import Sequence
-from ctypes import c_void_p
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
@@ -16,6 +15,8 @@ from ._errors import HcclError
 from ._words import name_ranks
 
 if TYPE_CHECKING:
+    from ctypes import c_void_p
+
     from typing_extensions import Self
 
 

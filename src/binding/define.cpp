@@ -99,13 +99,15 @@ std::vector<nb::handle> match(const ParameterList& parameter_list, const nb::arg
   return {values.begin(), values.end()};
 }
 
-void raise_in_python() noexcept {
+void raise_in_python(const std::exception_ptr& thrown) noexcept {
   try {
+    std::optional<Failure> failure;
     try {
-      throw;
-    } catch (const Failure& failure) {
-      raise_failure(failure);
+      std::rethrow_exception(thrown);
+    } catch (const Failure& caught) {
+      failure = caught;
     }
+    raise_failure(*failure);
   } catch (nb::python_error& error) {  // Also from a signal handler, while the failure is built.
     error.restore();
   } catch (const std::bad_alloc&) {

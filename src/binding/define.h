@@ -44,8 +44,8 @@ class ParameterList {
   size_t required_ = 0;
 };
 
-// Sets Python's error from the exception being handled.
-void raise_in_python() noexcept;
+// Sets Python's error.
+void raise_in_python(const std::exception_ptr& thrown) noexcept;
 void install(nb::handle scope, const char* name, const std::string& parameters,
              const std::string& doc, PyCFunction entry);
 
@@ -73,6 +73,7 @@ struct Entry<Function> {
 
   static PyObject* call(PyObject* self, PyObject* const* given, Py_ssize_t positional,
                         PyObject* keywords) noexcept {
+    std::exception_ptr thrown;
     try {
       std::array<PyObject*, kCount> values;
       parameter_list->match(given, static_cast<size_t>(positional), keywords, values);
@@ -84,9 +85,10 @@ struct Entry<Function> {
         return nb::cast(std::apply(run, values)).release().ptr();
       }
     } catch (const std::exception&) {
-      raise_in_python();
-      return nullptr;
+      thrown = std::current_exception();
     }
+    raise_in_python(thrown);  // Outside the catch block; see call_or_park.
+    return nullptr;
   }
 };
 

@@ -15,14 +15,21 @@
 
 namespace hccl4py {
 
+struct Hook : nb::handle {
+  template <class... Arguments>
+  nb::object operator()(const Arguments&... arguments) const {
+    return call_or_park(*this, arguments...);
+  }
+};
+
 inline struct Hooks {
-#define HCCL4PY_DECLARE(name) nb::handle name;
+#define HCCL4PY_DECLARE(name) Hook name;
   HCCL4PY_HOOKS(HCCL4PY_DECLARE)
 #undef HCCL4PY_DECLARE
 } hooks;
 
 inline void set_hooks(nb::handle given) {
-#define HCCL4PY_TAKE(name) hooks.name = immortal(given.attr(#name));
+#define HCCL4PY_TAKE(name) hooks.name = {immortal(given.attr(#name))};
   HCCL4PY_HOOKS(HCCL4PY_TAKE)
 #undef HCCL4PY_TAKE
 }

@@ -17,7 +17,7 @@ void translate_failure(const std::exception_ptr& thrown, void* /*payload*/) {
   try {
     std::rethrow_exception(thrown);
   } catch (const Failure&) {
-    raise_in_python();
+    raise_in_python(thrown);
   }
 }
 
@@ -55,7 +55,7 @@ NB_MODULE(_core, module) {
     CompletionThread::instance().stop();
     Callbacks::stop_threads();
   });
-  module.def("set_hooks", set_hooks);
+  module.def("set_hooks", set_hooks, "hooks"_a);
   bind_config(module);
   flat::bind_communicator_calls(module);
   flat::bind_management_calls(module);

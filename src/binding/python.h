@@ -44,6 +44,20 @@ inline nb::object steal_or_raise(PyObject* object) {
   return nb::steal(object);
 }
 
+// Calls Python code. If the interpreter is finalised meanwhile, a daemon thread stops here, as in
+// take_gil. That cannot be done inside a catch block.
+template <class... Arguments>
+nb::object call_or_park(nb::handle function, const Arguments&... arguments) {
+  const nb::tuple tuple = nb::make_tuple(arguments...);
+  PyObject* result = nullptr;
+  try {
+    result = PyObject_Call(function.ptr(), tuple.ptr(), nullptr);
+  } catch (...) {
+    for (;;) pause();
+  }
+  return steal_or_raise(result);
+}
+
 // Unlike nb::hasattr, this lets through what a signal handler raises meanwhile.
 inline bool has_attribute(nb::handle object, const char* name) {
   if (nb::steal(PyObject_GetAttrString(object.ptr(), name))) return true;

@@ -263,6 +263,27 @@ def test_each_config_image_is_right_byte_for_byte(installed):
     assert fresh(every_field, release.capability, **environment) == kept
 
 
+def exec_limits():
+    controls, limits = Controls(), []
+    config = hccl4py.config_init(hcclBufferSize=5)
+    for variable, timeout in [
+        ("", 1000),
+        ("", 1100),
+        ("", 2000),
+        ("0", 1100),
+        ("5000", 1100),
+        ("60", 1100),
+    ]:
+        os.environ["HCCL_EXEC_TIMEOUT"] = variable
+        with hccl4py.Communicator(2, bytes(4108), 0, timeout=timeout, config=config):
+            limits += struct.unpack_from("i", controls.config(), FIELDS["hcclExecTimeOut"][0])
+    return limits
+
+
+def test_a_long_timeout_raises_the_librarys_limit_and_never_lowers_it(tmp_path):
+    assert fresh(exec_limits, **fake_cann.build(tmp_path, LATEST)) == [-1, 1836, 2010, -1, -1, 1110]
+
+
 def beside_another_user(loaded_root):
     controls = Controls(loaded_root)
     controls.set(init_result=ACL_ERROR_REPEAT_INITIALIZE)

@@ -79,13 +79,24 @@ def test_what_a_callback_adds_runs_before_the_next_calls_callback():
     assert comm_threads(2, body) == [[{2}, {20}, {200}]] * 2
 
 
-def test_collectives_of_different_callbacks_are_an_error():
-    def body(comm):
-        works = [comm.barrier(async_op=True) for _ in range(2)]
-        return then(works[comm.rank], lambda: comm.all_reduce(floats(1))).exception(PATIENCE)
+@pytest.mark.parametrize("count", [0, 2])
+def test_every_collective_carries_its_callbacks_origin(count):
+    x, out, half = floats(2 * count), floats(2 * count), floats(count)
+    both = [count] * 2
+    for name, arguments in {
+        "all_reduce": [x], "reduce": [x], "broadcast": [x], "barrier": [], "all_gather": [x], "gather": [x],
+        "reduce_scatter": [x], "all_to_all": [x], "scatter": [x, half], "all_gather_v": [half, out, both],
+        "reduce_scatter_v": [x, half, both], "all_to_all_v": [x, out, both, both], "all_to_all_vc": [x, out, [both] * 2],
+    }.items():  # fmt: skip
 
-    for error in comm_threads(2, body):
-        assert_error(error, PARA, "collective #1 of the callbacks in different callbacks")
+        def body(comm, name=name, arguments=arguments):
+            works = [comm.barrier(async_op=True) for _ in range(2)]
+            return then(works[comm.rank], lambda: getattr(comm, name)(*arguments)).exception(
+                PATIENCE
+            )
+
+        for error in comm_threads(2, body):
+            assert_error(error, PARA, "collective #1 of the callbacks in different callbacks")
 
 
 def test_a_collective_in_a_callback_on_one_rank_only_is_named():

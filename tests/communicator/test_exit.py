@@ -101,7 +101,7 @@ time.sleep(0.5)
     assert done.returncode == 0
 
 
-@pytest.mark.parametrize("chip", ["", "a2"])
+@pytest.mark.parametrize("chip", ["", "a3"])
 @pytest.mark.parametrize("ending", ["pass", "with comm: sys.exit(0)"])
 def test_a_clean_exit_waits_for_a_slow_peer_and_drops_only_a_receive(tmp_path, ending, chip):
     done = run_ranks(

@@ -123,7 +123,7 @@ class Player:
         stream = acl.create_stream()
         with ThreadPoolExecutor(2) as pool:
             try:
-                for index, call in enumerate(self.program):
+                for index in range(len(self.program)):
                     if abort_at == (rank, index):
                         self.comm.abort()
                     waits += self.start(index, ways, stream, pool)

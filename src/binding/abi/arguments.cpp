@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "arrays/buffer.h"
+#include "abi/buffer.h"
 
 namespace hccl4py {
 namespace {

@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "arrays/buffer.h"
+#include "abi/buffer.h"
 #include "arrays/dlpack.h"
 #include "arrays/element.h"
 #include "arrays/layout.h"

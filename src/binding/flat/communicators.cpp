@@ -1,8 +1,8 @@
 #include <cstring>
 
 #include "abi/arguments.h"
+#include "abi/buffer.h"
 #include "abi/group.h"
-#include "arrays/buffer.h"
 #include "flat/flat.h"
 
 namespace hccl4py::flat {

@@ -12,17 +12,6 @@ namespace {
 
 bool is_collective_lane(LaneId id) { return id <= LaneId::kCallbackCollectives; }
 
-// If the interpreter is finalised meanwhile, the thread stops here; see take_gil.
-void call_or_park(nb::handle function) {
-  PyObject* result = nullptr;
-  try {
-    result = PyObject_CallNoArgs(function.ptr());
-  } catch (...) {
-    for (;;) pause();
-  }
-  steal_or_raise(result);
-}
-
 }  // namespace
 
 // A callback may block, so each line that is running has a thread.

@@ -37,7 +37,7 @@ void RequestQueue::conclude(Request& request) {
     if (!failure && !request.is_refused) {
       deliver(request.operands);
       for (const MemoryHold& hold : request.holds) hold.deliver();
-      if (request.epilogue) request.epilogue();
+      if (request.epilogue) call_or_park(request.epilogue);
     }
   } catch (const Failure& undelivered) {
     failure = undelivered;

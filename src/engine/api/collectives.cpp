@@ -224,7 +224,7 @@ HcclResult HcclAlltoAll(const void* sendBuf, uint64_t sendCount, HcclDataType se
 HcclResult HcclBarrier(HcclComm comm, aclrtStream stream) {
   return hccl_call([&] {
     Collective call;
-    call.signature.kind = Operator::kBarrier;
+    call.signature = make_signature(Operator::kBarrier, 0, HCCL_DATA_TYPE_INT8);
     Submission(Operator::kBarrier, comm, stream).queue(std::move(call));
   });
 }
