@@ -111,13 +111,14 @@ void bind_work(nb::module_& module) {
                       [](nb::handle item) {
                         return steal_or_raise(Py_GenericAlias(nb::type<Work>().ptr(), item.ptr()));
                       })
-          .def("_watch", watch)
-          .def("_unwatch", [](Work& self, uint64_t id) { self.queue.unwatch(id); })
-          .def("_add_callback", add_callback)
+          .def("_watch", watch, "notice"_a)
+          .def(
+              "_unwatch", [](Work& self, uint64_t id) { self.queue.unwatch(id); }, "id"_a)
+          .def("_add_callback", add_callback, "callback"_a)
           .def("_peek", peek)
           .def("_acknowledge_failure",
                [](const Work& self) { self.queue.comm().is_failure_known = true; })
-          .def("_include", include);
+          .def("_include", include, "other"_a);
   define<wait_for>(type, "wait", "timeout=None",
                    "Wait for the call, and return what its blocking form returns.\n\n"
                    "Raises HcclError if it failed. After `timeout` seconds it raises TimeoutError, "
