@@ -124,6 +124,29 @@ typedef struct Hccl4pyCallDescription {
  * description for each item. They are not copied. */
 HCCL4PY_API void Hccl4pyDescribeCalls(const Hccl4pyCallDescription* descriptions);
 
+typedef struct Hccl4pyIntroduction {
+  const char* job;
+  /* Where rank 0 listens, and admits those who have its secret; NULL for a job on one machine. */
+  const char* ip;
+  uint16_t port;
+  uint32_t rank;
+  uint32_t size;
+  uint64_t timeoutMs;
+  const char* setting; /* These two are for messages: the name of the limit, and where the rank came
+                          from. */
+  const char* source;
+  const char* entry;              /* One line for the other ranks. */
+  bool (*goesOn)(void* argument); /* Polled while it waits. */
+  /* Is given every rank's line, once all have come. It returns NULL on failure. */
+  const char* (*answer)(void* argument, const char* entries);
+  void* argument;
+} Hccl4pyIntroduction;
+
+/* Gives every rank of a job rank 0's answer, which lasts until the thread's next call of this
+ * function. It needs no device. HCCL_E_AGAIN means that rank 0 is not there yet. */
+HCCL4PY_API HcclResult Hccl4pyIntroduce(const Hccl4pyIntroduction* introduction,
+                                        const char** answer);
+
 /* Makes later inits span machines through this local address, unless HCCL_IF_IP or
  * HCCL_SOCKET_IFNAME chooses one. */
 HCCL4PY_API HcclResult Hccl4pySetDefaultAddress(const char* ip);

@@ -46,8 +46,8 @@ def master_host(variable: str) -> str:
     )
 
 
-def store_port(variable: str) -> int:
-    """Return the port of init()'s own store. `variable` has the launcher's, or torch's."""
+def init_port(variable: str) -> int:
+    """Return the port on which rank 0 listens in init(). `variable` has torch's."""
     if port := number("HCCL4PY_PORT", 1, 65535):
         return port
     if port := number(variable, 1, 65535):
@@ -55,13 +55,27 @@ def store_port(variable: str) -> int:
     raise bad_environment("the job spans machines, so HCCL4PY_PORT or MASTER_PORT must be set")
 
 
+def to_try(host: str, listens: bool) -> tuple[list[str], str]:
+    """Return where to listen for a meeting at `host`, or where to look for it; or else why not."""
+    if not host or (listens and towards(host) == host):
+        return [host], ""
+    # A name, loopback or a forwarded address does not say where the other ranks will come in.
+    if listens:
+        return ["::" if socket.has_dualstack_ipv6() else "0.0.0.0"], ""
+    try:
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except socket.gaierror as error:  # On Kubernetes the name appears only with rank 0's pod.
+        return [], f"that name does not resolve: {error.strerror}"
+    return [str(target[0]) for *_, target in found], ""
+
+
 def towards(host: str) -> str:
     """Return the local address of the route to `host`; "" for loopback or none. Sends nothing."""
     targets = []
-    with caught():
+    with _caught():
         targets = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)
     for family, kind, _, _, target in targets:
-        with caught(), socket.socket(family, kind) as probe:
+        with _caught(), socket.socket(family, kind) as probe:
             probe.connect(target)
             own = ipaddress.ip_address(probe.getsockname()[0].partition("%")[0])
             own = getattr(own, "ipv4_mapped", None) or own
@@ -70,7 +84,7 @@ def towards(host: str) -> str:
 
 
 @contextlib.contextmanager
-def caught() -> Iterator[None]:
+def _caught() -> Iterator[None]:
     """Suppress a system call's failure, but not an OSError that a signal handler raises."""
     try:
         yield

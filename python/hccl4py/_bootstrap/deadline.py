@@ -22,7 +22,7 @@ class Deadline:
         }
         given = [(seconds, name) for name, seconds in limits.items() if seconds]
         seconds, name = min(given, default=(120, "HCCL_CONNECT_TIMEOUT"))
-        self._setting = f"{name}={seconds:g} s"
+        self.setting = f"{name}={seconds:g} s"
         self._source = f" ({source})" if source else ""
         self._start = self._progressed = time.monotonic()
         self._end = self._start + seconds
@@ -30,8 +30,8 @@ class Deadline:
         self._next_warning = 60 if warning is None else warning
 
     def remaining(self) -> float:
-        """Return the seconds left, at most an hour, which any system call accepts."""
-        return min(self._end - time.monotonic(), 3600)
+        """Return the seconds left."""
+        return self._end - time.monotonic()
 
     def note_progress(self) -> None:
         """Make the pauses short again."""
@@ -57,6 +57,6 @@ class Deadline:
         """Return the error for having waited in vain."""
         return HcclError(
             HcclResult.HCCL_E_TIMEOUT,
-            explanation=f"init timed out ({self._setting}); {state}",
+            explanation=f"init timed out ({self.setting}); {state}",
             peers=missing,
         )

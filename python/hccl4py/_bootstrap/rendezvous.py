@@ -1,6 +1,6 @@
-"""Getting a root info from the first rank to the others, through a key-value store.
+"""Getting a root info from the first rank to the others, through one of torch's stores.
 
-The store is init()'s own, torchrun's, or that of a torch process group. It may outlive the ranks,
+The store is torchrun's, or that of a torch process group. It may outlive the ranks,
 and they may have tried before, so each try of the first rank is a round with a random name:
 
     "state"            the round; in the end also its root info, or its failure
@@ -19,18 +19,16 @@ import hmac
 import json
 import os
 import time
-from collections import Counter
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
-from .. import _backend, _core
+from .. import _core
 from .._enums import HcclResult
 from .._errors import HcclError
 from .._words import name_ranks
-from . import addresses
 from .deadline import Deadline
-from .variables import bad_environment, first_set, text
+from .machines import Entry, Outcome, choose_address, local_ranks, peer_of_first
+from .variables import bad_environment, text
 
 _STATE = "state"
 
@@ -41,20 +39,6 @@ class Store(Protocol):
     def check(self, keys: list[str], /) -> bool: ...
     def compare_set(self, key: str, expected: str, value: str, /) -> bytes: ...
     def delete_key(self, key: str, /) -> object: ...
-
-
-class Outcome(NamedTuple):
-    """What a rank learns from a rendezvous."""
-
-    root_info: bytes
-    local_rank: int
-
-
-class _Entry(NamedTuple):
-    nonce: str
-    machine: str
-    address: str
-    """Its own on the way to the store; "" if that is on this machine, or unknown."""
 
 
 class Secret(NamedTuple):
@@ -93,30 +77,28 @@ class Rendezvous:
         self._ranks = ranks
         self._deadline = deadline
         self._secret = secret
-        self._own = _Entry(os.urandom(8).hex(), _machine(), addresses.towards(host))
+        self._own = Entry.own(host)
+        self._nonce = os.urandom(8).hex()
         self._key = ""
         """The one that this rank has made in its round."""
 
-    def lead(self, idle: Callable[[float], None] = time.sleep) -> Outcome:
-        """Do the first rank's part, calling `idle` between polls."""
-        name = self._own.nonce
+    def lead(self) -> Outcome:
+        """Do the first rank's part."""
+        name = self._nonce
         opened = json.dumps(
             {"round": name, "size": len(self._ranks), "proof": self._secret.proof(name)}
         )
         while self._store.compare_set(_STATE, self._read(_STATE), opened) != opened.encode():
             pass  # A rank has just ended an old round.
         try:
-            entries = self._collect(opened, idle)
-            others = [entry for entry in entries if entry.machine != self._own.machine]
-            # On the store's machine its name may mean loopback; the way to a peer does not.
-            peer = max(entry.address for entry in others) if others else None
-            self._choose_address(peer)
+            entries = self._collect(opened)
+            choose_address(self._own, peer := peer_of_first(entries))
             masked = self._secret.mask(bytes(_core.get_root_info()), name).hex()
         except HcclError as error:
             self._end(opened, _failure(error))
             raise
         ending = {"root_info": masked, "proof": self._secret.proof(name + masked), "peer": peer}
-        return self._outcome(self._end(opened, {**ending, "local_ranks": _local_ranks(entries)}))
+        return self._outcome(self._end(opened, {**ending, "local_ranks": local_ranks(entries)}))
 
     def follow(self) -> Outcome:
         """Do the part of any other rank."""
@@ -149,22 +131,22 @@ class Rendezvous:
         """On the first rank, once the communicator has been made: leave nothing in the store."""
         self._store.delete_key(_STATE)
 
-    def _collect(self, opened: str, idle: Callable[[float], None]) -> list[_Entry]:
+    def _collect(self, opened: str) -> list[Entry]:
         entries = {0: self._own}
-        keys = {rank: f"{self._own.nonce}/{rank}" for rank in range(1, len(self._ranks))}
+        keys = {rank: f"{self._nonce}/{rank}" for rank in range(1, len(self._ranks))}
         while True:
             for rank in keys.keys() - entries.keys():
                 if entry := self._read(keys[rank]):
-                    entries[rank] = _Entry(*json.loads(entry))
+                    entries[rank] = Entry(*json.loads(entry)[1:])
                     self._deadline.note_progress()
             # A rank that gives up ends the round before it leaves, so this is looked at first.
             have_stayed = self._store.check([keys[rank] for rank in entries if rank])
             if (state := self._read(_STATE)) != opened:
                 raise _error_in(json.loads(state or "{}"))
-            if objection := self._read(f"{self._own.nonce}/objection"):
+            if objection := self._read(f"{self._nonce}/objection"):
                 raise bad_environment(objection)
             if not have_stayed:
-                gone = [rank for rank in self._missing(self._own.nonce) if rank in entries]
+                gone = [rank for rank in self._missing(self._nonce) if rank in entries]
                 raise HcclError(
                     HcclResult.HCCL_E_REMOTE,
                     explanation=f"rank {self._ranks[gone[0]]} died or gave up during init",
@@ -177,12 +159,12 @@ class Rendezvous:
                 raise self._time_out(missing)
             if self._deadline.is_warning_due():
                 self._deadline.warn(self._name(missing))
-            idle(self._deadline.pause(len(self._ranks)))
+            time.sleep(self._deadline.pause(len(self._ranks)))
 
     def _join(self, state: dict[str, Any]) -> None:
         self._leave()
         self._check_proof(state)
-        key, entry = f"{state['round']}/{self._rank}", json.dumps(self._own)
+        key, entry = f"{state['round']}/{self._rank}", json.dumps([self._nonce, *self._own])
         objection = ""
         if state["size"] != len(self._ranks):
             objection = (
@@ -190,7 +172,7 @@ class Rendezvous:
                 f"but {len(self._ranks)} on rank {self._rank}"
             )
         elif self._store.compare_set(key, "", entry) != entry.encode():
-            objection = repeated(self._rank).explanation
+            objection = _repeated(self._rank).explanation
         if objection:
             self._store.compare_set(key := f"{state['round']}/objection", "", objection)
         self._key = key
@@ -217,9 +199,9 @@ class Rendezvous:
         if "root_info" not in state:
             raise _error_in(state)
         if self._key.endswith("/objection"):  # It came too late.
-            raise repeated(self._rank)
+            raise _repeated(self._rank)
         self._check_proof(state)
-        self._choose_address(state["peer"])
+        choose_address(self._own, state["peer"])
         root_info = self._secret.mask(bytes.fromhex(state["root_info"]), state["round"])
         return Outcome(root_info, state["local_ranks"][self._rank])
 
@@ -238,17 +220,6 @@ class Rendezvous:
     def _time_out(self, missing: list[int]) -> HcclError:
         return self._deadline.error(self._name(missing), missing)
 
-    def _choose_address(self, peer: str | None) -> None:
-        """`peer` is None if all the ranks are on one machine."""
-        if peer is None or not _backend.load().is_engine:
-            return
-        if address := self._own.address or addresses.towards(peer):
-            _core.set_default_address(address)
-        elif not first_set("HCCL_IF_IP", "HCCL_SOCKET_IFNAME"):
-            raise bad_environment(
-                "the ranks span machines, but their store has no address; set HCCL_SOCKET_IFNAME"
-            )
-
 
 def secret_for_torchs_store(spans_machines: bool) -> Secret:
     """Under torchrun, access to its store stands for the key file."""
@@ -258,8 +229,7 @@ def secret_for_torchs_store(spans_machines: bool) -> Secret:
     return NO_SECRET
 
 
-def repeated(rank: int) -> HcclError:
-    """Return the error for a rank that has come twice."""
+def _repeated(rank: int) -> HcclError:
     return bad_environment(
         f"two processes are rank {rank}; if they are of two jobs, give each its own HCCL4PY_JOB_ID"
     )
@@ -273,20 +243,5 @@ def _failure(error: HcclError) -> dict[str, Any]:
 
 def _error_in(state: dict[str, Any]) -> HcclError:
     if "result" not in state:
-        return repeated(0)
+        return _repeated(0)
     return HcclError(state["result"], explanation=state["explanation"], peers=state["peers"])
-
-
-def _local_ranks(entries: list[_Entry]) -> list[int]:
-    seen: Counter[str] = Counter()
-    local_ranks = []
-    for entry in entries:
-        local_ranks.append(seen[entry.machine])
-        seen[entry.machine] += 1
-    return local_ranks
-
-
-def _machine() -> str:
-    """Ranks share memory on one kernel and in one network namespace."""
-    kernel = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return f"{kernel}/{os.stat('/proc/self/ns/net').st_ino}"

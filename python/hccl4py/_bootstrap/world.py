@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import errno
-import os
 import time
 
 from .. import _core, _devices
 from .._communicator import Communicator
 from .._enums import HcclResult
 from .._errors import HcclError
-from . import addresses, launchers, store, store_client
+from . import addresses, launchers, machines
 from .deadline import Deadline
 from .launchers import Placement
-from .rendezvous import Outcome, Rendezvous, repeated, secret_for_torchs_store
+from .machines import Entry, Outcome
+from .rendezvous import Rendezvous, secret_for_torchs_store
 from .variables import bad_environment, number, text
-
-# How long rank 0 stays to tell the others that the init has failed.
-_FAILURE_SECONDS = 2.0
 
 _from_table: Communicator | None = None
 
@@ -62,22 +58,13 @@ def _join_by_root_info(
 def _meet(place: Placement, deadline: Deadline) -> Outcome:
     if place.size == 1:
         return Outcome(bytes(_core.get_root_info()), 0)
-    access = store.Access(place.job)
-    if place.spans_machines:
-        address_variable, port_variable = place.master_variables
-        host = addresses.master_host(address_variable)
-        if text("TORCHELASTIC_USE_AGENT_STORE") == "True":
-            return _meet_under_torchrun(host, place, deadline)
-        access = store.Access(place.job, host, addresses.store_port(port_variable), *_core.secret())
-    try:
-        return (_follow if place.rank else _lead)(access, place, deadline)
-    except OSError as error:
-        if error.errno is None:  # A signal handler's.
-            raise
-        explanation = f"the root info could not be delivered: {error}"
-        if error.errno == errno.EMFILE:
-            explanation += f"; the limit is {os.sysconf('SC_OPEN_MAX')} descriptors (ulimit -n)"
-        raise HcclError(HcclResult.HCCL_E_SYSCALL, explanation=explanation) from None
+    if not place.spans_machines:
+        return _meet_at("", 0, place, deadline)
+    address_variable, port_variable = place.master_variables
+    host = addresses.master_host(address_variable)
+    if text("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        return _meet_under_torchrun(host, place, deadline)
+    return _meet_at(host, addresses.init_port(port_variable), place, deadline)
 
 
 def _meet_under_torchrun(host: str, place: Placement, deadline: Deadline) -> Outcome:
@@ -92,7 +79,9 @@ def _meet_under_torchrun(host: str, place: Placement, deadline: Deadline) -> Out
         ) from None
     port = number("MASTER_PORT", 1, 65535) or 0
     try:
-        client = dist.TCPStore(host, port, timeout=timedelta(seconds=max(deadline.remaining(), 1)))
+        client = dist.TCPStore(
+            host, port, timeout=timedelta(seconds=min(max(deadline.remaining(), 1), 3600))
+        )
         rendezvous = Rendezvous(
             dist.PrefixStore("hccl4py/init", client),
             host,
@@ -109,44 +98,25 @@ def _meet_under_torchrun(host: str, place: Placement, deadline: Deadline) -> Out
         ) from error
 
 
-def _lead(access: store.Access, place: Placement, deadline: Deadline) -> Outcome:
-    try:
-        server = store.Server(access)
-    except OSError as error:
-        if error.errno not in (errno.EADDRINUSE, errno.EACCES):
-            raise
-        if not access.host:
-            raise repeated(0) from None
-        state = "taken" if error.errno == errno.EADDRINUSE else "reserved for root"
-        raise bad_environment(
-            f"port {access.port} is {state} on rank 0's machine; set HCCL4PY_PORT"
-        ) from None
-    with server:
-        try:
-            outcome = Rendezvous(server, access.host, 0, range(place.size), deadline).lead(
-                server.serve
-            )
-        except HcclError as error:
-            server.finish(_FAILURE_SECONDS)
-            if access.host and error.result == HcclResult.HCCL_E_TIMEOUT:
-                error.explanation += f", which should come to {access.host} port {access.port}"
-            raise
-        server.finish(max(deadline.remaining(), _FAILURE_SECONDS))
-        return outcome
-
-
-def _follow(access: store.Access, place: Placement, deadline: Deadline) -> Outcome:
+def _meet_at(host: str, port: int, place: Placement, deadline: Deadline) -> Outcome:
     """Rank 0 may not be there yet, may still be in its last init, or may be trying again."""
-    where = f" at {access.host} port {access.port}" if access.host else ""
-    told = ""
+    where, told = f" at {host} port {port}" if host else "", ""
     while True:
-        try:
-            with store_client.Client(access, deadline) as client:
-                return Rendezvous(
-                    client, access.host, place.rank, range(place.size), deadline
-                ).follow()
-        except store_client.AbsentError as absence:
-            reason = str(absence)
+        ips, reason = addresses.to_try(host, place.rank == 0)
+        codes = set()
+        for ip in ips:
+            try:
+                return _introduce(ip, port, Entry.own(host), place, deadline)
+            except HcclError as error:
+                if error.result == HcclResult.HCCL_E_TIMEOUT and host:
+                    error.explanation += f", which should come to {host} port {port}"
+                if error.result not in (HcclResult.HCCL_E_AGAIN, HcclResult.HCCL_E_TCP_CONNECT):
+                    raise
+                codes.add(error.result)
+                reason = error.explanation if error.result == HcclResult.HCCL_E_AGAIN else reason
+        if codes == {HcclResult.HCCL_E_TCP_CONNECT}:
+            words = f"this machine has no route to rank 0's address, {host}"
+            raise HcclError(HcclResult.HCCL_E_TCP_CONNECT, explanation=words)
         state = f"missing: rank 0{where}; {reason}" if reason else f"missing: rank 0{where}"
         if deadline.remaining() <= 0:
             raise deadline.error(state, [0])
@@ -154,6 +124,30 @@ def _follow(access: store.Access, place: Placement, deadline: Deadline) -> Outco
         if (reason and not told) or (place.rank == 1 and deadline.is_warning_due()):
             deadline.warn(told := state)
         time.sleep(deadline.pause(place.size))
+
+
+def _introduce(ip: str, port: int, own: Entry, place: Placement, deadline: Deadline) -> Outcome:
+    entries: list[Entry] = []
+
+    def answer(lines: str) -> str:
+        entries.extend(Entry(*line.split(" ")) for line in lines.splitlines())
+        machines.choose_address(own, machines.peer_of_first(entries))
+        return "" if place.rank else bytes(_core.get_root_info()).hex()
+
+    seconds, setting = deadline.remaining(), deadline.setting
+    root_info = _core.introduce(
+        place.job,
+        ip,
+        port,
+        place.rank,
+        place.size,
+        seconds,
+        setting,
+        place.source,
+        " ".join(own),
+        answer,
+    )
+    return Outcome(bytes.fromhex(root_info), machines.local_ranks(entries)[place.rank])
 
 
 def _join_by_table(

@@ -11,15 +11,6 @@ void check_exists(const char* function, bool exists) {
                   std::string("this CANN release has no symbol ") + function};
 }
 
-// This thread's last failure.
-Failure recent_failure(uint32_t result, const char* function) {
-  Failure failure{result, function, recent_explanation()};
-  const uint32_t* peers = nullptr;
-  const uint32_t count = the_library.Hccl4pyGetRecentPeers(&peers);
-  failure.peers.assign(peers, peers + count);
-  return failure;
-}
-
 Failure attributed_to(HcclComm comm, Failure failure) {
   if (comm == nullptr) return failure;
   if (uint32_t rank = 0; the_library.HcclGetRankId(comm, &rank) == HCCL_SUCCESS)
@@ -40,6 +31,14 @@ Failure attributed_to(HcclComm comm, Failure failure) {
 std::string recent_explanation(const Library& table) {
   const char* const text = table.aclGetRecentErrMsg();
   return text != nullptr ? text : "";
+}
+
+Failure recent_failure(uint32_t result, const char* function, const Library& table) {
+  Failure failure{result, function, recent_explanation(table)};
+  const uint32_t* peers = nullptr;
+  const uint32_t count = table.Hccl4pyGetRecentPeers(&peers);
+  failure.peers.assign(peers, peers + count);
+  return failure;
 }
 
 std::vector<uint32_t> job_ranks_of(HcclComm comm) {

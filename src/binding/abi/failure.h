@@ -35,6 +35,8 @@ struct Failure : std::exception {
 
 // Takes the library's own words for this thread's last failure.
 std::string recent_explanation(const Library& table = the_library);
+// The same, with the ranks at fault.
+Failure recent_failure(uint32_t result, const char* function, const Library& table = the_library);
 // Each member's rank in the job; empty if the library cannot say.
 std::vector<uint32_t> job_ranks_of(HcclComm comm);
 // None if the library cannot say.

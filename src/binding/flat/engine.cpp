@@ -13,7 +13,7 @@ namespace hccl4py::flat {
 namespace {
 
 void check_engine(HcclResult code) {
-  if (code != HCCL_SUCCESS) throw Failure{code, "", recent_explanation(engine_library())};
+  if (code != HCCL_SUCCESS) throw recent_failure(code, "", engine_library());
 }
 
 auto read_rank_table(nb::handle path, nb::handle chip, nb::handle rank) {
@@ -28,6 +28,60 @@ bool chip_supports(const std::string& chip, const std::string& name, uint32_t ty
       chip.c_str(), name.c_str(), static_cast<HcclDataType>(type), static_cast<HcclReduceOp>(op));
   recent_explanation(engine_library());
   return code == HCCL_SUCCESS;
+}
+
+// Python's side of an introduction, for the engine to call with the GIL released.
+struct Introducer {
+  template <class Action>
+  bool run(const Action& action) {
+    const nb::gil_scoped_acquire gil;
+    try {
+      action();
+    } catch (const nb::python_error&) {
+      thrown = std::current_exception();
+    }
+    return !thrown;
+  }
+  static bool goes_on(void* self) { return static_cast<Introducer*>(self)->run(check_signals); }
+  static const char* answer(void* argument, const char* entries) {
+    auto& self = *static_cast<Introducer*>(argument);
+    return self.run([&] { self.text = text_of(self.make_answer(decode(entries))); })
+               ? self.text.c_str()
+               : nullptr;
+  }
+
+  nb::handle make_answer;
+  std::string text{};
+  std::exception_ptr thrown{};
+};
+
+std::string introduce(nb::handle job, const std::string& ip, uint16_t port, uint32_t rank,
+                      uint32_t size, double seconds, const std::string& setting, nb::handle source,
+                      const std::string& entry, nb::handle make_answer) {
+  Introducer introducer{make_answer};
+  const std::string job_text = text_of(job);
+  const std::string source_text = text_of(source);
+  const Hccl4pyIntroduction introduction{
+      job_text.c_str(),
+      ip.empty() ? nullptr : ip.c_str(),
+      port,
+      rank,
+      size,
+      static_cast<uint64_t>(std::clamp(seconds, 0.0, 1e9) * 1000),
+      setting.c_str(),
+      source_text.c_str(),
+      entry.c_str(),
+      Introducer::goes_on,
+      Introducer::answer,
+      &introducer};
+  const char* answer = nullptr;
+  const HcclResult code = [&, &engine = engine_library()] {
+    const WithoutGil released;
+    return engine.Hccl4pyIntroduce(&introduction, &answer);
+  }();
+  if (introducer.thrown) std::rethrow_exception(introducer.thrown);
+  check_engine(code);
+  return answer;
 }
 
 nb::tuple secret() {
@@ -63,6 +117,8 @@ void bind_engine_calls(nb::module_& module) {
   module.def("read_rank_table", read_rank_table, "path"_a, "chip"_a, "rank"_a);
   module.def("chip_supports", chip_supports, "chip"_a, "operator"_a, "data_type"_a, "reduce_op"_a);
   module.def("survey", survey);
+  module.def("introduce", introduce, "job"_a, "ip"_a, "port"_a, "rank"_a, "size"_a, "seconds"_a,
+             "setting"_a, "source"_a, "entry"_a, "answer"_a);
   module.def("secret", secret);
   module.def("cpu_quota_millicores", cpu_quota_millicores);
   module.def("launchers", launchers);

@@ -8,6 +8,7 @@
 #include "diagnostics/survey.h"
 #include "rank_table/rank_table.h"
 #include "rehearsal/support_matrix.h"
+#include "rendezvous/introduction.h"
 #include "rendezvous/secret.h"
 #include "sockets/interface.h"
 #include "support/control_groups.h"
@@ -46,6 +47,14 @@ HcclResult Hccl4pyReadRankTable(const char* path, const char* chip, uint32_t ran
                                            &RankTable::Entry::server);
     *required(facts, "facts") = {size, static_cast<uint32_t>(table->server_count()), own.device,
                                  static_cast<uint32_t>(before)};
+  });
+}
+
+HcclResult Hccl4pyIntroduce(const Hccl4pyIntroduction* introduction, const char** answer) {
+  return hccl_call([&] {
+    thread_local std::string handed_out;
+    handed_out = introduce(*required(introduction, "introduction"));
+    *required(answer, "answer") = handed_out.c_str();
   });
 }
 

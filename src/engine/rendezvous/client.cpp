@@ -26,7 +26,7 @@ constexpr Duration kWatchInterval = 50ms;
   if (endpoint.serving == Endpoint::Serving::kStanding) fail_used_up();
   if (!endpoint.remote) fail_protocol();
   fail(HCCL_E_UNAVAIL, "another program listens at ", describe(*endpoint.remote),
-       ", where rank 0 should be; give the job another host_port in the rank table");
+       ", where rank 0 should be; ", endpoint.advice_on_port);
 }
 
 }  // namespace
@@ -53,6 +53,7 @@ RendezvousClient::RendezvousClient(const Endpoint& endpoint, uint32_t size, uint
     if (endpoint.serving == Endpoint::Serving::kFirstClient) offer_to_serve(endpoint);
     if (try_connect(endpoint) && shake_hands(endpoint)) return;
     socket_ = {};
+    if (endpoint.serving == Endpoint::Serving::kIntroduction) fail(HCCL_E_AGAIN, absence_);
     check_deadline(endpoint);
     deadline.sleep();
   }
@@ -97,6 +98,8 @@ bool RendezvousClient::try_connect(const Endpoint& endpoint) {
          is_standing ? "the maker of root_info" : "rank 0's host_ip", " at ",
          describe(*endpoint.remote), ": ", std::generic_category().message(error_number));
   }
+  if (error_number != 0 && error_number != ECONNREFUSED)
+    absence_ = std::generic_category().message(error_number);
   if (error_number != 0) return false;
   if (!endpoint.remote && !credentials_of(socket_).is_same_user) {
     fail(HCCL_E_PARA, "the rendezvous belongs to another user; all ranks must run as the same one");
@@ -120,6 +123,7 @@ bool RendezvousClient::shake_hands(const Endpoint& endpoint) {
   if (answer->kind == Frame::kRefusal &&
       answer->code == static_cast<uint32_t>(Refusal::kOtherJob)) {
     if (endpoint.serving == Endpoint::Serving::kStanding) fail_used_up();
+    absence_ = "the one there is of another job (HCCL4PY_JOB_ID, HCCL4PY_PORT)";
     return false;
   }
   if (answer->kind != Frame::kWelcome ||

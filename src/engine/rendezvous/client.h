@@ -68,6 +68,7 @@ class RendezvousClient {
   const InitDeadline& deadline_;
   Descriptor socket_;
   std::string buffer_;
+  std::string absence_;  // Why it has not been admitted, unless simply nobody listens.
   Descriptor file_;
 };
 

@@ -23,6 +23,7 @@ struct Endpoint {
     kStanding,     // The server was there before the endpoint went out.
     kFirstClient,  // Whoever comes first serves it.
     kRankZero,
+    kIntroduction,  // Rank 0 too, but the caller does the retrying; see introduction.h.
   };
   Serving serving = Serving::kFirstClient;
 
@@ -31,6 +32,7 @@ struct Endpoint {
   std::string source_of_ranks{};
   std::string advice_on_repeats{};
   std::string advice_on_refusal{};
+  std::string advice_on_port = "give the job another host_port in the rank table";
 
   SocketAddress local() const { return local_address("meet", place); }
 

@@ -22,6 +22,8 @@ constexpr Duration kAnswerTime = 250ms;
 constexpr Duration kAuthenticationTime = 10s;
 // After a disagreement, clients who are slightly late still learn its cause.
 constexpr Duration kLinger = 3s;
+// An introduction also serves jobs on NPUs, which may be larger than the engine's own.
+constexpr uint32_t kMostIntroduced = 65536;
 
 class Server {
  public:
@@ -50,6 +52,8 @@ class Server {
     std::string buffer{};
     std::optional<Frame> share{};
   };
+
+  bool is_introduction() const { return endpoint_.serving == Endpoint::Serving::kIntroduction; }
 
   // Once a client is in, the clients' own limits end the rendezvous.
   bool is_over() const { return clients_.empty() && (listeners_.empty() || Clock::now() > end_); }
@@ -119,7 +123,9 @@ class Server {
         refuse(connection, Refusal::kOtherJob);
       } else if (!hello.is_proven(endpoint_, connection.challenge)) {
         refuse(connection, Refusal::kOtherSecret);
-      } else if (hello.rank < hello.size && hello.size <= kMaxRanks && !listeners_.empty()) {
+      } else if (hello.rank < hello.size &&
+                 hello.size <= (is_introduction() ? kMostIntroduced : kMaxRanks) &&
+                 !listeners_.empty()) {
         admit(hello, std::move(connection));
       }
     } else if (Clock::now() - connection.since < kAuthenticationTime) {
@@ -152,7 +158,8 @@ class Server {
     } else if (clients_.contains(hello.rank)) {
       fail_all(
           {HCCL_E_PARA,
-           concat("two callers joined as rank ", name(hello.rank), endpoint_.advice_on_repeats),
+           concat(is_introduction() ? "two processes are rank " : "two callers joined as rank ",
+                  name(hello.rank), endpoint_.advice_on_repeats),
            {name(hello.rank)}});
     }
     const Frame welcome{Frame::kWelcome, 0,
@@ -186,7 +193,7 @@ class Server {
       shares.push_back(share.body);
     }
     // Closed again before the next round, and so before a rank in this process locks it.
-    const Descriptor file = std::exchange(is_first_round_, false)
+    const Descriptor file = std::exchange(is_first_round_, false) && !is_introduction()
                                 ? create_memory_file("hccl4py-segment")
                                 : Descriptor();
     tell_all(Frame{Frame::kGathered, 0, join_shares(shares)}.encode(), file);
@@ -204,7 +211,9 @@ class Server {
   }
 
   void fail_all(const Error& error) {
-    if (failure_ || (error.result() != HCCL_E_PARA && spare_)) listeners_.clear();
+    // An introduction may be tried again at once, at the same address.
+    if (failure_ || is_introduction() || (error.result() != HCCL_E_PARA && spare_))
+      listeners_.clear();
     failure_ = Frame::of(error).encode();
     end_ = Clock::now() + kLinger;
     tell_all(*failure_);

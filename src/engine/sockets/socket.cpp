@@ -40,6 +40,9 @@ static_assert(offsetof(Control, descriptor) == CMSG_LEN(0) &&
 
 Descriptor try_listen(const SocketAddress& address) {
   Descriptor listener = open_socket(address.family());
+  const int off = 0;  // So that "::" is every address of both families.
+  if (address.family() == AF_INET6)
+    setsockopt(listener.get(), IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof off);
   if (bind(listener.get(), address.get(), address.length) == 0 && listen(listener.get(), 4096) == 0)
     return listener;
   if (errno == EADDRNOTAVAIL) {

@@ -1,0 +1,64 @@
+"""What the ranks tell one another of their machines when they meet, and what follows from it."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple
+
+from .. import _backend, _core
+from . import addresses
+from .variables import bad_environment, first_set
+
+
+class Outcome(NamedTuple):
+    """What a rank learns from meeting the others."""
+
+    root_info: bytes
+    local_rank: int
+
+
+class Entry(NamedTuple):
+    """What one rank says."""
+
+    machine: str
+    address: str
+    """Its own on the way to the meeting; "" if that is on this machine, or unknown."""
+
+    @classmethod
+    def own(cls, host: str) -> Entry:
+        """Ranks share memory on one kernel and in one network namespace."""
+        kernel = Path("/proc/sys/kernel/random/boot_id").read_text()
+        machine = hashlib.sha256(f"{kernel}{os.stat('/proc/self/ns/net').st_ino}".encode())
+        return cls(machine.hexdigest()[:16], addresses.towards(host))
+
+
+def local_ranks(entries: list[Entry]) -> list[int]:
+    """Return each rank's place on its machine."""
+    seen: Counter[str] = Counter()
+    places = []
+    for entry in entries:
+        places.append(seen[entry.machine])
+        seen[entry.machine] += 1
+    return places
+
+
+def peer_of_first(entries: list[Entry]) -> str | None:
+    """Return the address of a rank that is not on the first rank's machine, if there is any."""
+    return max(
+        (each.address for each in entries if each.machine != entries[0].machine), default=None
+    )
+
+
+def choose_address(own: Entry, peer: str | None) -> None:
+    """Tell the host engine. A machine's own name may mean loopback there, but `peer` does not."""
+    if peer is None or not _backend.load().is_engine:
+        return
+    if address := own.address or addresses.towards(peer):
+        _core.set_default_address(address)
+    elif not first_set("HCCL_IF_IP", "HCCL_SOCKET_IFNAME"):
+        raise bad_environment(
+            "the ranks span machines, but their store has no address; set HCCL_SOCKET_IFNAME"
+        )
