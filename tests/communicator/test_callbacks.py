@@ -79,15 +79,42 @@ def test_what_a_callback_adds_runs_before_the_next_calls_callback():
     assert comm_threads(2, body) == [[{2}, {20}, {200}]] * 2
 
 
+@on("a3")
+def test_a_chip_runs_the_callbacks_of_two_communicators_in_one_order():
+    def body(a, is_early):
+        b, xs = a.split(0), [floats(4) * i for i in (1, 10, 100)]
+
+        def outer():
+            work = b.barrier(async_op=True)
+            time.sleep(0.1 * a.rank)
+            then(work, lambda: b.all_reduce(xs[0]))
+            b.all_reduce(xs[1])
+
+        early = b.barrier(async_op=True) if is_early else None
+        time.sleep(0.1 * a.rank)
+        then(a.barrier(async_op=True), outer)
+        then(early or b.barrier(async_op=True), lambda: b.all_reduce(xs[2])).result(PATIENCE)
+        return [set(x) for x in xs]
+
+    for is_early in (False, True):
+        sums = comm_threads(2, lambda a, is_early=is_early: body(a, is_early))
+        assert sums == [[{2}, {20}, {200}]] * 2
+
+
 @pytest.mark.parametrize("count", [0, 2])
 def test_every_collective_carries_its_callbacks_origin(count):
     x, out, half = floats(2 * count), floats(2 * count), floats(count)
     both = [count] * 2
+    simple = "all_reduce reduce broadcast all_gather gather reduce_scatter all_to_all"
     for name, arguments in {
-        "all_reduce": [x], "reduce": [x], "broadcast": [x], "barrier": [], "all_gather": [x], "gather": [x],
-        "reduce_scatter": [x], "all_to_all": [x], "scatter": [x, half], "all_gather_v": [half, out, both],
-        "reduce_scatter_v": [x, half, both], "all_to_all_v": [x, out, both, both], "all_to_all_vc": [x, out, [both] * 2],
-    }.items():  # fmt: skip
+        **{name: [x] for name in simple.split()},
+        "barrier": [],
+        "scatter": [x, half],
+        "all_gather_v": [half, out, both],
+        "reduce_scatter_v": [x, half, both],
+        "all_to_all_v": [x, out, both, both],
+        "all_to_all_vc": [x, out, [both] * 2],
+    }.items():
 
         def body(comm, name=name, arguments=arguments):
             works = [comm.barrier(async_op=True) for _ in range(2)]

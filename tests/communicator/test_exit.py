@@ -182,3 +182,33 @@ def gather(comm):
 """,
     )
     assert (done.returncode, done.stdout, done.stderr) == (0, "saved [1. 1.]\n", "")
+
+
+@pytest.mark.parametrize(
+    ("timeout", "ending", "words"),
+    [(None, "raise KeyError", "failed while a callback"), (1, "pass", "timed out (timeout=1 s)")],
+)
+def test_a_stuck_callback_outlasts_neither_a_failure_nor_the_timeout(
+    tmp_path, timeout, ending, words
+):
+    done = run_ranks(
+        tmp_path,
+        f"""
+import threading
+comm = hccl4py.init(timeout=60)
+other = comm.split(0)
+comm._set_timeout({timeout})
+if comm.rank == 0:
+    other.recv(np.zeros(1), 1, async_op=True)
+    comm.barrier(async_op=True).future().add_done_callback(lambda _: threading.Event().wait())
+    comm.send(b"go", 1)
+    time.sleep(0.5)
+    {ending}
+else:
+    comm.recv(bytearray(2), 0)
+    comm.barrier()
+    while not hccl4py.get_comm_async_error(other.handle):
+        time.sleep(0.05)
+""",
+    )
+    assert words in done.stderr

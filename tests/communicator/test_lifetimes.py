@@ -241,6 +241,20 @@ def test_a_forked_child_reads_the_old_values_of_device_memory_or_none(count, sta
     assert fresh(read_in_a_child_what_the_parent_has_freed, count) == status
 
 
+def sum_many_small_arrays_in_a_child():
+    comm = hccl4py.init()
+    views = [np.asarray(comm.empty(8, "int32")) for _ in range(20000)]
+    for view in views:
+        view[:] = 1
+    if (pid := os.fork()) == 0:
+        os._exit(int(sum(view.sum() for view in views)) // 10000)
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+def test_small_arrays_share_the_pages_that_a_fork_copies():
+    assert fresh(sum_many_small_arrays_in_a_child) == 16
+
+
 def test_wait_does_not_depend_on_a_finaliser_that_needs_the_waiters_lock():
     def finalise():
         entered.set()

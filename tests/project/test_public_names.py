@@ -35,10 +35,16 @@ def declared(node):
 
 def shape(function):
     arguments = function.args
-    defaults = [*arguments.defaults, *arguments.kw_defaults]
+    # The module's signatures leave out the parameters that only the package passes.
+    keywords = {
+        each.arg: default
+        for each, default in zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True)
+        if not each.arg.startswith("_")
+    }
+    defaults = [*arguments.defaults, *keywords.values()]
     return (
         [each.arg for each in (*arguments.posonlyargs, *arguments.args)],
-        [each.arg for each in arguments.kwonlyargs],
+        list(keywords),
         arguments.kwarg is not None,
         [default and ast.literal_eval(default) for default in defaults],
     )

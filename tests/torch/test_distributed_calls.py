@@ -276,8 +276,15 @@ def collectives_in_callbacks(rank, size):
         batch.append(P2POp(dist.isend, torch.ones(1), (rank + 1) % size))
         return dist.batch_isend_irecv(batch)[0].get_future()
 
+    def relayed():
+        own = torch.futures.Future()
+        chained = own.then(lambda _: None)
+        of_a_collective().then(lambda _: own.set_result(None))
+        return chained
+
     for make in (
         of_a_collective,
+        relayed,
         of_a_receive,
         lambda: of_a_collective().then(lambda _: None),
         lambda: torch.futures.collect_all([of_a_collective(), of_a_collective()]),
@@ -356,7 +363,49 @@ def refusals(rank, size):
     assert x.tolist() == [size] * size
 
 
-EVERYWHERE = (moves, exchanges, transfers, coalesced, habits, aliases, collectives_in_callbacks)
+def callbacks_that_wait(rank, size):
+    def summed(x):
+        return dist.all_reduce(x, async_op=True).get_future()
+
+    nested = summed(torch.ones(1)).then(
+        lambda f: summed(f.value()[0]).then(lambda g: g.value()[0] + 1).wait()
+    )
+    assert nested.wait().item() == size * size + 1
+
+    def again(_, left=1500):
+        if left == 0:
+            return over.set_result("over")
+        return summed(torch.ones(1)).then(functools.partial(again, left=left - 1))
+
+    over = torch.futures.Future()
+    again(None)
+    assert over.wait() == "over"
+
+    own = torch.futures.Future()
+    both = torch.futures.collect_all([nested, own]).then(lambda _: 7)
+    own.set_result(None)
+    assert both.wait() == 7
+
+    if rank == 0:
+        received = dist.irecv(torch.zeros(1), 1).get_future().then(lambda _: 8)
+        dist.isend(torch.ones(1), 1).wait()
+        assert received.wait() == 8
+    elif rank == 1:
+        time.sleep(0.2)
+        dist.send(torch.ones(1), 0)
+        dist.recv(torch.zeros(1), 0)
+
+
+EVERYWHERE = (
+    moves,
+    exchanges,
+    transfers,
+    coalesced,
+    habits,
+    aliases,
+    collectives_in_callbacks,
+    callbacks_that_wait,
+)
 
 
 @pytest.mark.parametrize("size", [2, 3])

@@ -6,6 +6,7 @@ import re
 import signal
 import sys
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
@@ -216,6 +217,20 @@ dist.barrier(async_op=True).get_future().then(work)
 def test_a_callback_that_outlasts_the_program_is_waited_for(tmp_path):
     (tmp_path / "job.py").write_text(LATE_CALLBACK)
     assert output_of(*COMMAND, "run", "-n", 2, tmp_path / "job.py").split() == ["over"] * 2
+
+
+def destroy_beside_a_slow_callback(rank, size):
+    x = torch.ones(1)
+    time.sleep(0.2 * (rank == 0))
+    dist.barrier(async_op=True).get_future().then(
+        lambda _: (time.sleep(3 * (rank == 0)), dist.all_reduce(x))
+    )
+    dist.destroy_process_group()
+    return x.item()
+
+
+def test_destroying_a_group_finishes_a_callbacks_collective():
+    assert torch_jobs.run(2, destroy_beside_a_slow_callback) == [[2], [2]]
 
 
 JOB = """

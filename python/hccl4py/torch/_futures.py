@@ -11,20 +11,21 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import threading
 from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 
-from ._translation import Translation
+from ._transfers import Transfers
+from ._translation import Translation, this_thread
 
 Callback = Callable[[Any], Any]
 
-# For each of our futures, and those made from them, the call whose callbacks its own are.
-_calls: WeakKeyDictionary[Any, Translation] = WeakKeyDictionary()
-_this_thread = threading.local()
+# The calls that each future follows; its callbacks count as the latest call's. A future shares the
+# list with those that `then` makes of it.
+_calls: WeakKeyDictionary[Any, list[Translation]] = WeakKeyDictionary()
+_MOST_NESTED = 32  # A callback that adds itself again must not recurse without end.
 
 
 def future_of(call: Translation) -> Any:
@@ -40,14 +41,14 @@ def future_of(call: Translation) -> Any:
         if torch._C._current_graph_task_id() != -1:
             # Ahead of DDP's own wait, through which the error would become a plain RuntimeError.
             torch.autograd.Variable._execution_engine.queue_callback(call.wait)
-    _calls[future] = call
+    _calls[future] = [call]
     return future
 
 
 def hand_out(future: Any) -> Any:
     """Return the future, to a caller that may be C++; see follow_futures_through_cpp."""
-    if hasattr(_this_thread, "handed_out"):
-        _this_thread.handed_out.append(future)
+    if this_thread.handed_out is not None:
+        this_thread.handed_out.append(future)
     return future
 
 
@@ -55,8 +56,15 @@ def follow_callbacks() -> None:
     """Have the queue run the callbacks of our futures."""
     torch._C.Future.then = _adding_in_turn(torch._C.Future.then)
     torch._C.Future.add_done_callback = _adding_in_turn(torch._C.Future.add_done_callback)
-    collect_all = torch._C._collect_all
+    collect_all, set_result = torch._C._collect_all, torch._C.Future.set_result
     torch._C._collect_all = lambda futures: _derived(collect_all(futures), futures)
+
+    def set_followed_result(future: Any, result: Any) -> None:
+        if this_thread.call is not None:  # A hook's own future, which a callback completes.
+            _calls.setdefault(future, []).append(this_thread.call)
+        set_result(future, result)
+
+    torch._C.Future.set_result = set_followed_result
 
 
 @functools.cache
@@ -65,18 +73,18 @@ def follow_futures_through_cpp() -> None:
     get_future = torch.distributed.Work.get_future
 
     def get_followed_future(work: Any) -> Any:
-        ours = _this_thread.handed_out = []
+        ours = this_thread.handed_out = []
         try:
             return _derived(get_future(work), ours)
         finally:
-            vars(_this_thread).pop("handed_out", None)
+            this_thread.handed_out = None
 
     torch.distributed.Work.get_future = get_followed_future
 
 
 def _resolve(call: Translation, promise: Any) -> None:
     try:
-        call.wait()
+        Translation.wait(call)  # Transfers.wait could block the completion thread.
     except Exception as error:
         promise.set_exception(error)
     else:
@@ -84,25 +92,47 @@ def _resolve(call: Translation, promise: Any) -> None:
 
 
 def _derived(future: Any, sources: list[Any]) -> Any:
-    if future is not None and (calls := [_calls[each] for each in sources if each in _calls]):
-        _calls[future] = max(calls, key=lambda call: call.tick)
+    if future is not None:
+        _calls[future] = [call for each in sources for call in _calls.get(each, ())]
     return future
 
 
 def _adding_in_turn(add: Callable[[Any, Callback], Any]) -> Callable[[Any, Callback], Any]:
     @functools.wraps(add)
     def add_in_turn(future: Any, callback: Callback) -> Any:
-        if (call := _calls.get(future)) is None or call.work is None:
-            return add(future, callback)
-
-        def run(_: Any) -> Any:
-            with contextlib.suppress(Exception):  # It is for the callback to find.
-                future.wait()
-            return callback(future)
-
-        turn = torch.futures.Future()
-        chained = _derived(add(turn, run), [future])
-        call.work._add_callback(functools.partial(turn.set_result, None))
+        calls = _calls.setdefault(future, [])
+        call = max(calls, key=lambda each: each.tick, default=None)
+        if call is None or call.work is None:
+            chained = add(future, callback)
+        elif _is_own_collective(call) and this_thread.depth < _MOST_NESTED:
+            # The running callback may wait for the new one, which therefore cannot queue behind it.
+            turn = torch.futures.Future()
+            chained = add(turn, lambda _: _run(callback, future, depth=this_thread.depth + 1))
+            turn.set_result(None)
+        else:
+            turn = torch.futures.Future()
+            chained = add(
+                turn, lambda _: _run(callback, future, call=call, token=object(), depth=0)
+            )
+            call.work._add_callback(functools.partial(turn.set_result, None), future.done())
+        if chained is not None:
+            _calls[chained] = calls
         return chained
 
     return add_in_turn
+
+
+def _is_own_collective(call: Translation) -> bool:
+    is_own = call.maker is not None and call.maker is this_thread.token
+    return is_own and not isinstance(call, Transfers)
+
+
+def _run(callback: Callback, future: Any, **state: object) -> Any:
+    with contextlib.suppress(Exception):  # The error is for the callback to find.
+        future.wait()
+    outer = {name: getattr(this_thread, name) for name in state}
+    vars(this_thread).update(state)
+    try:
+        return callback(future)
+    finally:
+        vars(this_thread).update(outer)

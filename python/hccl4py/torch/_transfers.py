@@ -17,12 +17,11 @@ from ._translation import Translation
 class Transfers(Translation):
     """Sends and receives that are queued together."""
 
-    __slots__ = ("_collectives", "_recvs", "_sends", "failure")
+    __slots__ = ("_collectives", "_recvs", "_sends", "_starting")
 
     def __init__(self, group: Membership, name: str) -> None:
         super().__init__(group, name, True)
-        self.failure: Exception | None = None
-        """A refusal, which every Work of the batch raises."""
+        self._starting = threading.RLock()
         self._collectives: list[_core.Work[Any]] = []
         self._sends: list[tuple[Tensor, int, int]] = []
         self._recvs: list[tuple[Tensor, int, int]] = []
@@ -39,7 +38,7 @@ class Transfers(Translation):
 
     def start(self) -> None:
         """Queue what has been added."""
-        with _lock:
+        with self._starting:
             sends, recvs, self._sends, self._recvs = self._sends, self._recvs, [], []
             try:
                 if (sends or recvs) and self.failure is None:
@@ -63,8 +62,6 @@ class Transfers(Translation):
         start_deferred()
         self.start()
         super().wait(seconds)
-        if self.failure is not None:
-            raise self.failure
 
 
 # torch 2.13 does not say where a batch ends. So transfers that could not run one by one (on a chip,
@@ -84,6 +81,8 @@ def defer(group: Membership, tensor: Tensor, peer: int, tag: int, is_send: bool)
 @atexit.register
 def start_deferred() -> None:
     """Queue every group's batch, since a peer may need it before it can answer this rank."""
-    with _lock:
-        while deferred:
-            deferred.pop(next(iter(deferred))).start()
+    while deferred:
+        with _lock:  # Not held during a start, which on a chip waits for callbacks.
+            batch = deferred.pop(next(iter(deferred))) if deferred else None
+        if batch is not None:
+            batch.start()

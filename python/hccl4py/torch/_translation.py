@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -17,19 +18,35 @@ from ._membership import Membership
 _ticks = itertools.count()
 
 
+class _ThreadState(threading.local):
+    call: Translation | None = None
+    """That whose callback the queue is running."""
+    token: object = None
+    """Stands for that one callback."""
+    depth = 0
+    """How many more run inside it."""
+    handed_out: list[Any] | None = None
+
+
+this_thread = _ThreadState()
+
+
 class Translation:
     """An operator fills it in. If it is not asynchronous, every step runs at once."""
 
-    __slots__ = ("comm", "group", "is_async", "name", "outputs", "tick", "work")
+    __slots__ = ("comm", "failure", "group", "is_async", "maker", "name", "outputs", "tick", "work")
 
     def __init__(self, group: Membership, name: str, is_async: bool) -> None:
         self.group = group
         self.comm = group.comm
         self.name = name
         self.is_async = is_async
+        self.maker = this_thread.token
         self.outputs: list[Tensor] = []
         self.work: _core.Work[Any] | None = None
         """That of the last step, which includes the earlier ones."""
+        self.failure: Exception | None = None
+        """A refusal that came after the caller had its Work."""
         self.tick = 0
         """When the last step was made, among those of all groups."""
 
@@ -56,9 +73,8 @@ class Translation:
 
     def add_step(self, work: _core.Work[Any]) -> None:
         """Have it end only once this has too."""
-        if self.work is not None:
-            work._include(self.work)
-        self.work, self.tick = work, next(_ticks)
+        self.work = work if self.work is None else work._joined(self.work)
+        self.tick = next(_ticks)
 
     def has_ended(self) -> bool:
         """Return whether `wait` would return or raise at once."""
@@ -76,3 +92,5 @@ class Translation:
             if deadline is None or time.monotonic() < deadline:
                 raise  # A signal handler's.
             raise self.refusal(f"it timed out after {seconds:g} s, and is still queued") from error
+        if self.failure is not None:
+            raise self.failure

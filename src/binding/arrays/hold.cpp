@@ -136,8 +136,8 @@ class MemoryHold::Storage {
   std::byte* address_;
   nb::object owner_;  // Null if the storage keeps its memory by itself.
   nb::list known_;    // The calls' tensors, and their bases.
-  size_t tolerated_ =
-      0;  // The other tensors at the start of a blocking call, whose caller can make none.
+  // The other tensors at the start of a blocking call, whose caller can make none.
+  size_t tolerated_ = 0;
 };
 
 MemoryHold::MemoryHold(const Array& array) {

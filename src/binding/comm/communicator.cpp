@@ -44,7 +44,7 @@ Communicator::Communicator(nb::handle given, Timeout limit, bool owns) {
 Communicator::~Communicator() {
   const nb::error_scope pending_exception;
   RequestQueue* const own = &queue;
-  if (!is_closed) leave({&own, 1}, Leaving::kAtOnce);
+  if (!is_closed) leave({&own, 1}, /*is_clean=*/false, /*is_exit=*/false);
 }
 
 // A thread that has a device keeps it: torch_npu caches that, and would miss a change.

@@ -18,9 +18,7 @@ void leave_all(const std::vector<Communicator*>& communicators, bool is_clean, b
   std::vector<RequestQueue*> queues;
   queues.reserve(communicators.size());
   for (Communicator* each : communicators) queues.push_back(&each->queue);
-  leave(queues, !is_clean ? Leaving::kAtOnce
-                : is_exit ? Leaving::kCleanProcess
-                          : Leaving::kCleanly);
+  leave(queues, is_clean, is_exit);
 }
 
 }  // namespace

@@ -19,13 +19,17 @@ class Callbacks::Threads {
  public:
   static Threads& instance() { return per_process<Threads>(); }
 
-  void run_soon(std::function<void()> job) {
-    if (idle_ <= jobs_.size()) {
-      start_python_thread("hccl4py-callback", [this] { serve(); });
-      ++idle_;
+  // False if no thread can start. Whoever waits for the callback tries again.
+  bool run_soon(std::function<void()> job) {
+    try {
+      for (; idle_ <= jobs_.size(); ++idle_)
+        start_python_thread("hccl4py-callback", [this] { serve(); });
+    } catch (const Failure&) {
+      return false;
     }
     jobs_.push_back(std::move(job));
     more_.raise();
+    return true;
   }
 
   void stop() {
@@ -34,8 +38,8 @@ class Callbacks::Threads {
     is_stopping_ = false;
   }
 
-  std::unordered_map<const Callbacks*, nb::object> owners;  // Of the unfinished callbacks.
-  size_t running = 0;                                       // Lines.
+  std::unordered_map<Callbacks*, nb::object> owners;  // Of the unfinished callbacks.
+  size_t running = 0;                                 // Lines.
   uint64_t added = 0;
   uint64_t ended = 0;
 
@@ -67,19 +71,16 @@ size_t Callbacks::running_count() { return Threads::instance().running; }
 uint64_t Callbacks::ended_count() { return Threads::instance().ended; }
 void Callbacks::stop_threads() { Threads::instance().stop(); }
 
-std::vector<std::pair<const Callbacks*, nb::object>> Callbacks::all_unfinished() {
-  return {Threads::instance().owners.begin(), Threads::instance().owners.end()};
-}
-
 bool Callbacks::Entry::is_due() const {
-  return std::ranges::all_of(requests, &Request::is_finished);
+  return std::ranges::all_of(requests, &Request::is_finished) &&
+         (!backend().has_one_order || owner->is_turn_of(this));
 }
 
 bool Callbacks::is_any_running() const {
   return std::ranges::any_of(lines_, [](const auto& line) { return line.second.is_running; });
 }
 
-void Callbacks::add(nb::object function, CallId& call, Requests requests) {
+void Callbacks::add(nb::object function, CallId& call, Requests requests, bool may_run_here) {
   Threads& threads = Threads::instance();
   if (!is_collective_lane(call.lane) && call.transfer_ordinal == 0)
     call.transfer_ordinal = ++transfers_with_callbacks_;
@@ -99,6 +100,7 @@ void Callbacks::add(nb::object function, CallId& call, Requests requests) {
       position,
       Entry{std::move(function), call, {requests.begin(), requests.end()}, this, id, position});
   if (line.is_running || entry != line.entries.begin() || !entry->second.is_due()) return;
+  if (!may_run_here) return start_due();
   line.is_running = true;
   ++threads.running;
   run_line(id, 1);
@@ -107,13 +109,14 @@ void Callbacks::add(nb::object function, CallId& call, Requests requests) {
 void Callbacks::start_due() {
   for (auto& [id, line] : lines_) {
     if (line.is_running || !line.entries.begin()->second.is_due()) continue;
-    Threads::instance().run_soon([this, id = id, owner = nb::borrow(comm_.object)] {
+    const auto job = [this, id = id, owner = nb::borrow(comm_.object)] {
       try {
         run_line(id, SIZE_MAX);
       } catch (nb::python_error& error) {
         error.discard_as_unraisable(owner);
       }
-    });
+    };
+    if (!Threads::instance().run_soon(job)) return;
     line.is_running = true;
     ++Threads::instance().running;
   }
@@ -127,7 +130,7 @@ void Callbacks::run_line(LaneId id, size_t most) {
   for (; most != 0 && !thrown && !line.entries.empty() && line.entries.begin()->second.is_due();
        --most) {
     const auto entry = line.entries.begin();
-    entry->second.outer = std::exchange(current_, &entry->second);
+    const Entry* const outer = std::exchange(current_, &entry->second);
     ++entered_;
     try {
       call_or_park(nb::object(std::move(entry->second.function)));
@@ -135,7 +138,7 @@ void Callbacks::run_line(LaneId id, size_t most) {
       thrown = std::current_exception();
     }
     --entered_;
-    current_ = entry->second.outer;
+    current_ = outer;
     line.entries.erase(entry);
     ++threads.ended;
     CompletionThread::instance().announce_change();
@@ -144,26 +147,20 @@ void Callbacks::run_line(LaneId id, size_t most) {
   --threads.running;
   if (line.entries.empty()) lines_.erase(id);
   if (lines_.empty()) threads.owners.erase(this);
-  start_due();
+  for (const auto& [callbacks, owner] : threads.owners) callbacks->start_due();
   if (thrown) std::rethrow_exception(thrown);
 }
 
-bool Callbacks::precedes_call_on(const CommState& target) const {
-  if (comm_.device != target.device) return false;
-  const auto is_on_stack = [](const Entry& entry) {
-    const Entry* running = current_;
-    while (running != nullptr && running != &entry) running = running->outer;
-    return running != nullptr;
-  };
-  for (const auto& [id, line] : lines_) {
-    for (const auto& [position, entry] : line.entries) {
-      if (current_ != nullptr && position >= current_->position) break;
+bool Callbacks::is_turn_of(const Entry* callback) const {
+  for (const auto& [other, owner] : Threads::instance().owners) {
+    if (other->comm_.device != comm_.device) continue;
+    for (const auto& [position, entry] : other->lines_.at(LaneId::kCollectives).entries) {
+      if (callback != nullptr && position >= callback->position) break;
       // A receive may stand for as long as the job, so its callback holds up no other communicator.
-      if (!is_on_stack(entry) && (&comm_ == &target || is_collective_lane(entry.call.lane)))
-        return true;
+      if (other == this || is_collective_lane(entry.call.lane)) return false;
     }
   }
-  return false;
+  return true;
 }
 
 void Callbacks::check_may_use(const CommState& target) {
@@ -180,8 +177,8 @@ uint32_t Callbacks::origin_on(const CommState& target) {
   if (backend().has_one_order) return 0;
   const CommState& source = current_->owner->comm_;
   const CallId& call = current_->call;
-  // Which communicator the call was on. The ranks of a column may each come from a row of their
-  // own, and then only the order in which they made the two is the same.
+  // Which communicator the call was on. The ranks of a column each come from a row of their own.
+  // All that they share is how far apart they made the two: -1, if the row came just before.
   uint64_t place = 0;
   if (&source != &target) {
     const std::set<uint32_t> members(source.job_ranks.begin(), source.job_ranks.end());

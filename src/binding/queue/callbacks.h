@@ -18,29 +18,28 @@ class Callbacks {
  public:
   explicit Callbacks(const CommState& comm) : comm_(comm) {}
 
-  // Runs it here if its call has finished and its line is free.
-  void add(nb::object function, CallId& call, Requests requests);
+  // If `may_run_here`, runs it at once where its call has finished and its turn has come.
+  void add(nb::object function, CallId& call, Requests requests, bool may_run_here);
   // Comes after a request has finished.
   void start_due();
   bool is_empty() const { return lines_.empty(); }
   bool is_any_running() const;
-  // Whether one of them could make a call on `target` that belongs before this thread's next.
-  bool precedes_call_on(const CommState& target) const;
+  // With one order: whether no callback could still make a call that belongs before this thread's.
+  bool is_turn_of_caller() const { return is_turn_of(current_); }
 
   static bool is_inside_one() { return entered_ != 0 && current_ != nullptr; }
   // These two are for a collective that this thread makes on `target`, inside a callback.
   static void check_may_use(const CommState& target);
   static uint32_t origin_on(const CommState& target);
-  // These three are of the whole process.
+  // These two are of the whole process.
   static size_t running_count();
   static uint64_t ended_count();
-  static std::vector<std::pair<const Callbacks*, nb::object>> all_unfinished();
   // Returns once the idle threads have ended. The interpreter must not be finalised under them.
   static void stop_threads();
 
  private:
   class Threads;
-  // What a callback adds comes straight after that callback, which the second number provides for.
+  // What a callback adds has that callback's first number, and so precedes later calls' callbacks.
   using Position = std::pair<uint64_t, uint64_t>;
 
   struct Entry {
@@ -50,7 +49,6 @@ class Callbacks {
     const Callbacks* owner;
     LaneId line;
     Position position;
-    const Entry* outer = nullptr;  // The callback inside which it runs.
 
     bool is_due() const;
   };
@@ -60,6 +58,7 @@ class Callbacks {
     bool is_running = false;
   };
 
+  bool is_turn_of(const Entry* callback) const;  // Null stands for the program.
   void run_line(LaneId id, size_t most);
 
   static inline size_t entered_ = 0;  // By any thread. It spares the others a thread-local lookup.

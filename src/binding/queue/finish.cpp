@@ -46,6 +46,7 @@ void RequestQueue::conclude(Request& request) {
         HCCL_E_UNAVAIL,
         "a call's results could not be put in place: " + text_of(nb::repr(error.value()))));
     finish(request, true);
+    cancel(*comm_.failure);
     throw;
   }
   if (failure) comm_.note_failure(*failure);
@@ -119,6 +120,7 @@ bool RequestQueue::advance(const Request& request) {
 
 void RequestQueue::advance_all() {
   for (const RequestPtr& request : ordering_.newest()) advance(*request);
+  callbacks_.start_due();
 }
 
 void RequestQueue::cancel(const Failure& reason) {

@@ -31,10 +31,11 @@ void RequestQueue::abort() {
 // One queue's part in leave().
 class RequestQueue::Departure {
  public:
-  Departure(RequestQueue& queue, Leaving how)
+  Departure(RequestQueue& queue, bool is_clean, bool is_exit, bool& has_given_up)
       : queue_(queue),
-        is_patient_(how == Leaving::kCleanly ||
-                    (how == Leaving::kCleanProcess && !has_peer_in_process())) {
+        is_patient_(is_clean && !(is_exit && has_peer_in_process())),
+        is_crash_(is_exit && !is_clean),
+        has_given_up_(has_given_up) {
     const UseScope in_use(queue_);
     horizon_ = queue_.ordering_.last_number();
   }
@@ -43,7 +44,7 @@ class RequestQueue::Departure {
   bool wait() {
     const UseScope in_use(queue_);
     queue_.advance_all();
-    return wait_for_requests() || wait_for_callbacks();
+    return wait_for_requests() || (queue_.callbacks_.is_any_running() && wait_for_callbacks());
   }
 
   void close() {
@@ -91,15 +92,16 @@ class RequestQueue::Departure {
     if (std::exchange(progress_, progress) != progress) progressed_at_ = Clock::now();
 
     const auto needed = std::ranges::find(due, false, &Request::is_receive);
+    const bool has_callbacks_call = std::ranges::any_of(due, &Request::is_from_callback);
+    const bool is_patient = is_patient_ || (has_callbacks_call && !is_crash_);
     const bool has_stalled = Clock::now() - progressed_at_ > kGrace &&
-                             (needed == due.end() || !is_patient_ || is_deadlocked());
+                             (needed == due.end() || !is_patient || is_deadlocked());
     // A running callback may yet make calls, unless it is waiting for one of these.
-    const bool awaits_callback = Callbacks::running_count() != 0 && !Callbacks::is_inside_one() &&
-                                 !has_given_up_ &&
-                                 std::ranges::none_of(due, &Request::is_from_callback);
-    if (queue_.comm_.failure || (has_stalled && !awaits_callback)) {
+    if (has_stalled && !has_callbacks_call && !queue_.comm_.failure && wait_for_callbacks())
+      return true;
+    if (queue_.comm_.failure || has_stalled) {
       close();
-    } else if (!has_stalled || !wait_for_callbacks()) {
+    } else {
       queue_.sleep_on(needed != due.end() ? **needed : *due.front(), kSliceMs);
       queue_.check_interrupts();
       if (needed != due.end()) queue_.check_stall({needed, due.end()}, stall_clock_);
@@ -108,32 +110,36 @@ class RequestQueue::Departure {
   }
 
   bool wait_for_callbacks() {
-    if (has_given_up_ || !queue_.callbacks_.is_any_running() || Callbacks::is_inside_one())
+    if (has_given_up_ || Callbacks::running_count() == 0 || Callbacks::is_inside_one())
       return false;
     CompletionThread::instance().await_change(kSliceMs);
     queue_.check_interrupts();
-    if (const std::optional<Failure> expired = callback_clock_.check(queue_)) {
+    const std::optional<Failure> expired = callback_clock_.check(queue_);
+    has_given_up_ = expired || (is_crash_ && Clock::now() - progressed_at_ > kGrace);
+    if (has_given_up_) {
       PySys_FormatStderr("hccl4py: rank %u left its communicator, having %s\n", queue_.comm_.rank,
-                         expired->what());
-      has_given_up_ = true;
+                         expired ? expired->what() : "failed while a callback was running");
     }
     return true;
   }
 
   RequestQueue& queue_;
   const bool is_patient_;
+  const bool is_crash_;
+  bool& has_given_up_;  // On the callbacks, which all the departures wait for.
   uint64_t horizon_ = 0;
   uint64_t progress_ = 0;
   Clock::time_point progressed_at_ = Clock::now();
   StallClock stall_clock_;
   CallbackClock callback_clock_;
-  bool has_given_up_ = false;  // On the callbacks.
 };
 
-void leave(std::span<RequestQueue* const> queues, Leaving how) {
+void leave(std::span<RequestQueue* const> queues, bool is_clean, bool is_exit) {
+  bool has_given_up = false;
   std::vector<RequestQueue::Departure> departures;
   for (RequestQueue* queue : queues) {
-    if (!queue->comm().is_inherited()) departures.emplace_back(*queue, how);
+    if (!queue->comm().is_inherited())
+      departures.emplace_back(*queue, is_clean, is_exit, has_given_up);
   }
   const auto wait_for_all = [&] {
     // A callback of one communicator may use another, so none is closed while it has nothing to do.

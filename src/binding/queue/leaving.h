@@ -4,15 +4,10 @@
 
 namespace hccl4py {
 
-enum class Leaving : uint8_t {
-  kAtOnce,        // After an exception, or when torch destroys a group.
-  kCleanly,       // One communicator, by sys.exit(0).
-  kCleanProcess,  // All those of the process.
-};
-
 // Closes the communicators once their callbacks have run, and their unfinished calls have ended or
-// have made no progress for 2 s. In leaving cleanly, a send or a collective is dropped only if it
-// can never end. Whatever is dropped, and a failure that nobody has seen, is reported on stderr.
-void leave(std::span<RequestQueue* const> queues, Leaving how);
+// have made no progress for 2 s. If `is_clean`, a send or a collective is dropped only if it can
+// never end. At an exit that is not clean, callbacks get only the 2 s too. Whatever is dropped, and
+// a failure that nobody has seen, is reported on stderr.
+void leave(std::span<RequestQueue* const> queues, bool is_clean, bool is_exit);
 
 }  // namespace hccl4py

@@ -71,8 +71,8 @@ struct Request : std::enable_shared_from_this<Request> {
   std::vector<Operand> operands;
   std::vector<MemoryHold> holds;
   std::vector<StagingLease> buffers;
-  nb::object
-      epilogue;  // Called once the results are in place. The memory that it writes is in `uses`.
+  // Called once the results are in place. The memory that it writes is in `uses`.
+  nb::object epilogue;
   bool has_host_work = false;  // Before its launch or after its event: copies, or the epilogue.
   bool is_refused = false;     // So it has no results.
   bool is_queued_in_part = false;

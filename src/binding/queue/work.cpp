@@ -48,9 +48,9 @@ uint64_t watch(Work& self, nb::object notice) {
   return self.queue.watch(self.requests, std::move(notice));
 }
 
-void add_callback(Work& self, nb::object function) {
+void add_callback(Work& self, nb::object function, bool may_run_here) {
   if (self.queue.comm().is_inherited()) self.queue.comm().refuse_use();
-  self.queue.callbacks().add(std::move(function), self.id, self.requests);
+  self.queue.callbacks().add(std::move(function), self.id, self.requests, may_run_here);
 }
 
 // As wait, for a call that has finished, but the program does not count as having seen a failure.
@@ -59,9 +59,11 @@ nb::object peek(const Work& self) {
   return self.result;
 }
 
-// Has it end only once `other`, of the same communicator, has too.
-void include(Work& self, const Work& other) {
-  self.requests.insert(self.requests.end(), other.requests.begin(), other.requests.end());
+// A Work like `self` that ends only once `other`, of the same communicator, has too.
+Work joined(const Work& self, const Work& other) {
+  Work both{self.queue, self.communicator, self.result, self.id, other.requests};
+  both.requests.insert(both.requests.end(), self.requests.begin(), self.requests.end());
+  return both;
 }
 
 // A program may keep a Work on its own array or communicator.
@@ -114,11 +116,11 @@ void bind_work(nb::module_& module) {
           .def("_watch", watch, "notice"_a)
           .def(
               "_unwatch", [](Work& self, uint64_t id) { self.queue.unwatch(id); }, "id"_a)
-          .def("_add_callback", add_callback, "callback"_a)
+          .def("_add_callback", add_callback, "callback"_a, "may_run_here"_a = true)
           .def("_peek", peek)
           .def("_acknowledge_failure",
                [](const Work& self) { self.queue.comm().is_failure_known = true; })
-          .def("_include", include, "other"_a);
+          .def("_joined", joined, "other"_a);
   define<wait_for>(type, "wait", "timeout=None",
                    "Wait for the call, and return what its blocking form returns.\n\n"
                    "Raises HcclError if it failed. After `timeout` seconds it raises TimeoutError, "

@@ -78,8 +78,8 @@ void Collective::check_closely(const Topology& topology, Rank peer, const Signat
   if (theirs.origin != signature.origin) {
     blame({self, peer}, HCCL_E_PARA, "the ranks made ", signature.name_by_number(),
           " in different callbacks: ", both_calls(topology, signature_for(peer), peer, theirs),
-          ". Add each callback as soon as its call is made, and let only the callbacks of one "
-          "communicator's collectives, or of one peer's transfers, make collectives at a time");
+          ". The callbacks that make collectives must follow the same calls on every rank, and "
+          "run in the same order");
   }
   std::string counts;
   // These are in HCCL's units, which the program may not know.

@@ -70,25 +70,30 @@ class Submission {
   // Either may be called once, and last.
   void queue(Collective&& call) {
     const TaskGroup::Line line{communicator_->number(), call.signature.sequence()};
-    queue(line, std::make_unique<CollectiveOperation>(std::move(communicator_), std::move(call)));
+    queue(line, std::make_unique<CollectiveOperation>(std::move(communicator_), std::move(call)),
+          operands_.uses());
   }
   void queue(std::span<const Transfer> transfers) {
     if (Group::open() == nullptr)
-      return queue({}, std::make_unique<TransferOperation>(std::move(communicator_), transfers));
+      return queue({}, std::make_unique<TransferOperation>(std::move(communicator_), transfers),
+                   operands_.uses());
+    std::span<const Use> uses = operands_.uses();  // The group keeps them all, so once is enough.
     for (const Transfer& transfer : transfers) {
       queue({communicator_->number(), 2 + TransferOrder::line_of(transfer)},
-            std::make_unique<TransferOperation>(communicator_, std::span(&transfer, 1)));
+            std::make_unique<TransferOperation>(communicator_, std::span(&transfer, 1)),
+            std::exchange(uses, {}));
     }
   }
 
  private:
   // `line` counts only in a group.
-  void queue(TaskGroup::Line line, std::unique_ptr<Operation> operation) {
+  void queue(TaskGroup::Line line, std::unique_ptr<Operation> operation,
+             std::span<const Use> uses) {
     if (chip_ != Chip::kNone) [[unlikely]]
-      operation->rehearse(operands_.uses());
+      operation->rehearse(uses);
     if (Group* const group = Group::open()) [[unlikely]]
-      return group->add(kind_, stream_, line, std::move(operation), operands_.uses());
-    stream_->enqueue(std::move(operation), operands_.uses());
+      return group->add(kind_, stream_, line, std::move(operation), uses);
+    stream_->enqueue(std::move(operation), uses);
   }
 
   Operator kind_;

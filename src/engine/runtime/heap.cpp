@@ -99,13 +99,22 @@ bool Heap::is_shadow(const void* address) {
 void Heap::copy_for_child() {
   size_t room = 64 * kMiB;
   const std::lock_guard lock(mutex_);
+  const std::byte* copied_end = nullptr;  // Small allocations share pages.
   for (const auto& [address, allocation] : allocations_) {
-    const size_t before = allocation.offset % page_bytes();
-    const size_t bytes = round_up(before + allocation.bytes, page_bytes());
-    if (bytes > room || (allocation.kind == MemoryKind::kDevice && rehearsing())) continue;
+    std::byte* first = allocation.data - allocation.offset % page_bytes();
+    std::byte* const end =
+        first + round_up(allocation.data + allocation.bytes - first, page_bytes());
+    if (first + page_bytes() == copied_end) first += page_bytes();
+    const auto bytes = static_cast<size_t>(end - first);
+    if (bytes == 0 || bytes > room || (allocation.kind == MemoryKind::kDevice && rehearsing()))
+      continue;
+    try {
+      copies_for_child.emplace_back(first, std::vector(first, end));
+    } catch (const std::bad_alloc&) {
+      return;
+    }
     room -= bytes;
-    std::byte* const first = allocation.data - before;
-    copies_for_child.emplace_back(first, std::vector(first, first + bytes));
+    copied_end = end;
   }
 }
 
