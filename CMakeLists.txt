@@ -62,5 +62,6 @@ if(HCCL4PY_TESTS OR HCCL4PY_FUZZERS)
   add_subdirectory(tests/cpp)
   # Known to the linter, though only a test builds them.
   add_library(c_programs OBJECT EXCLUDE_FROM_ALL examples/all_reduce.cpp tests/support/doubles/vendor_habits.cpp)
+  set_target_properties(c_programs PROPERTIES UNITY_BUILD OFF)
   target_link_libraries(c_programs PRIVATE hccl4py_common)
 endif()

@@ -5,7 +5,7 @@ BUILD := build/python
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 WERROR := $(if $(CI),ON,OFF)
 
-SOURCES := $(shell find include src python cmake tests/cpp -type f -not -name '*.pyc' -not -name _core.pyi) CMakeLists.txt pyproject.toml
+SOURCES := $(shell find include src python cmake tests/cpp -type f -not -name '*.pyc' -not -path "python/*.pyi") CMakeLists.txt pyproject.toml
 C_FILES := $(shell find include src tests examples benchmarks -name '*.cpp' -o -name '*.c' -o -name '*.h')
 INSTALL := pip install --quiet --no-build-isolation --no-deps -Cbuild-dir=$(BUILD) \
 	-Ccmake.define.HCCL4PY_WERROR=$(WERROR)
@@ -33,7 +33,7 @@ lint: $(VENV)/.tested $(VENV)/.group-lint
 	clang-format --dry-run --Werror $(C_FILES)
 	ruff check .
 	ruff format --check .
-	cp $(BUILD)/src/binding/_core.pyi python/hccl4py
+	cp $(BUILD)/src/binding/*.pyi python/hccl4py
 	mypy
 	tools/tidy $(BUILD)
 

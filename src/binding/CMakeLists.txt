@@ -10,8 +10,10 @@ install(TARGETS _core LIBRARY DESTINATION hccl4py)
 
 # Python cannot load a sanitized module by itself.
 if(NOT HCCL4PY_SANITIZE)
-  add_custom_command(OUTPUT _core.pyi DEPENDS _core stub/generate.py stub/declarations.pyi
-    COMMAND Python::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/stub/generate.py $<TARGET_FILE:_core> _core.pyi)
-  add_custom_target(stub ALL DEPENDS _core.pyi)
-  install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_core.pyi DESTINATION hccl4py)
+  set(enums ${PROJECT_SOURCE_DIR}/python/hccl4py/_enums.py)
+  set(stubs ${CMAKE_CURRENT_BINARY_DIR}/_core.pyi ${CMAKE_CURRENT_BINARY_DIR}/types.pyi)
+  add_custom_command(OUTPUT ${stubs} DEPENDS _core stub/generate.py stub/declarations.pyi ${enums}
+    COMMAND Python::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/stub/generate.py $<TARGET_FILE:_core> ${enums})
+  add_custom_target(stubs ALL DEPENDS ${stubs})
+  install(FILES ${stubs} DESTINATION hccl4py)
 endif()

@@ -46,6 +46,16 @@ NB_MODULE(_core, module) {
   nb::register_exception_translator(translate_failure);
   count_forks();
 
+  bind_config(module);
+  flat::bind_communicator_calls(module);
+  flat::bind_management_calls(module);
+  flat::bind_operators(module);
+  nb::list flat_api;
+  for (const nb::handle name : module.attr("__dict__")) {
+    if (!text_of(name).starts_with('_')) flat_api.append(name);
+  }
+  module.attr("__all__") = flat_api;
+
   module.attr("__version__") = HCCL4PY_VERSION;
   module.def("attach_library", attach_library, "handles"_a);
   module.def("current_device", current_device);
@@ -56,10 +66,6 @@ NB_MODULE(_core, module) {
     Callbacks::stop_threads();
   });
   module.def("set_hooks", set_hooks, "hooks"_a);
-  bind_config(module);
-  flat::bind_communicator_calls(module);
-  flat::bind_management_calls(module);
-  flat::bind_operators(module);
   flat::bind_acl(module);
   flat::bind_engine_calls(module);
   bind_communicator(module);

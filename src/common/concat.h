@@ -15,7 +15,7 @@ class Printable {
       : value_(reinterpret_cast<const void*>(&manipulator)), print_(manipulate) {}
   template <class T>
     requires(!std::is_array_v<T> && !std::is_function_v<T>)
-  Printable(const T& value) : value_(&value), print_(print_value<T>) {}
+  Printable(const T& value) : value_(static_cast<const void*>(&value)), print_(print_value<T>) {}
 
   [[gnu::noinline]] static std::string join(std::initializer_list<Printable> parts) {
     std::ostringstream text;

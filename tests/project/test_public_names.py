@@ -88,6 +88,24 @@ def test_a_wrong_name_parameter_or_default_in_the_stub_is_found(right, wrong):
         compare(ast.parse(STUB.replace(right, wrong)), _core)
 
 
+def test_the_stub_of_types_has_every_name_of_the_module():
+    stub = {}
+    exec(
+        Path(hccl4py.types.__file__).with_suffix(".pyi").read_text(),
+        {"__package__": "hccl4py"},
+        stub,
+    )
+    assert "HCCL_E_PARA" in stub
+    assert stub == {
+        name: it for name, it in vars(hccl4py.types).items() if not name.startswith("_")
+    }
+
+
+def test_the_package_exports_the_whole_flat_api():
+    assert "all_reduce" in _core.__all__
+    assert set(_core.__all__) <= set(hccl4py.__all__)
+
+
 def test_every_public_name_has_a_docstring():
     things = [getattr(module, name) for module in (hccl4py, hccl4py.acl) for name in module.__all__]
     for kind in (

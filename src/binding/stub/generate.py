@@ -1,7 +1,8 @@
-"""Usage: generate.py MODULE STUB
+"""Usage: generate.py MODULE ENUMS
 
-Writes the type stub of the compiled module. For what `define` binds, the parameters are read from
-the module, and their types from the tables here. The rest is in declarations.pyi.
+Writes the type stubs of the compiled module and of hccl4py.types. For what `define` binds, the
+parameters are read from the module, and their types from the tables here. The rest is in
+declarations.pyi.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ from __future__ import annotations
 import importlib.machinery
 import importlib.util
 import inspect
+import runpy
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -132,6 +134,14 @@ def lines_of(core: Any) -> Iterator[str]:
         if inspect.isbuiltin(function):
             parameters = ", ".join(parameters_of(function, FLAT_PARAMETERS))
             yield f"def {name}({parameters}) -> {FLAT_RESULTS.get(name, 'HcclResult')}: ..."
+    yield f"__all__ = {core.__all__}"
+
+
+def lines_of_types(core: Any, enums: dict[str, Any]) -> Iterator[str]:
+    yield from (f"from ._core import {n} as {n}" for n in core.__all__ if n.startswith("Hccl"))
+    for name in filter(lambda each: each.startswith("Hccl"), enums):
+        yield f"from ._enums import {name} as {name}"
+        yield from (f"{member} = {name}.{member}" for member in enums[name].__members__)
 
 
 if __name__ == "__main__":
@@ -140,4 +150,6 @@ if __name__ == "__main__":
         importlib.machinery.ModuleSpec("_core", loader, origin=sys.argv[1])
     )
     loader.exec_module(module)
-    Path(sys.argv[2]).write_text("\n".join(lines_of(module)) + "\n")
+    Path("_core.pyi").write_text("\n".join(lines_of(module)) + "\n")
+    types = lines_of_types(module, runpy.run_path(sys.argv[2]))
+    Path("types.pyi").write_text("\n".join(types) + "\n")

@@ -166,10 +166,11 @@ size_t Transfers::bytes() const {
 
 Stall Transfers::inspect(Mesh& mesh, TransferOrder& order) const {
   Stall stall{first(), kNoRank, {}, {}};
-  for (size_t first = 0; first < items_.size(); first += items_[first].run_length) {
-    const Item& head = items_[first];
+  for (size_t start = 0, next = 0; start < items_.size(); start = next) {
+    const Item& head = items_[start];
+    next = start + head.run_length;
     if (head.run_done == head.run_length) continue;
-    const Item& item = items_[first + head.run_done];
+    const Item& item = items_[start + head.run_done];
     if (!order.has_turn(item.transfer) || item.awaited == kNoRank ||
         item.awaited == mesh.topology().rank())
       continue;
