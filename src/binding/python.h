@@ -36,6 +36,15 @@ class WithoutGil {
   PyThreadState* state_;
 };
 
+// For a library's callback in a thread of Python's, inside a WithoutGil.
+class WithGil {
+ public:
+  explicit WithGil(PyThreadState* state) { take_gil(state); }
+  WithGil(const WithGil&) = delete;
+  WithGil& operator=(const WithGil&) = delete;
+  ~WithGil() { PyEval_SaveThread(); }
+};
+
 // For objects kept until the process ends.
 inline nb::handle immortal(nb::object object) { return object.release(); }
 

@@ -101,6 +101,21 @@ def test_a_chip_runs_the_callbacks_of_two_communicators_in_one_order():
         assert sums == [[{2}, {20}, {200}]] * 2
 
 
+@on("a3")
+def test_leaving_a_chip_waits_for_a_callback_whose_turn_has_not_come():
+    def body(a):
+        b = a.split(0)
+        time.sleep(0.1 * a.rank)
+        works = b.barrier(async_op=True), a.barrier(async_op=True)
+        then(works[0], lambda: time.sleep(0.5))
+        total = then(works[1], lambda: a.all_reduce(1))
+        works[1].wait()
+        a.__exit__(SystemExit, SystemExit(0), None)
+        return total.result(PATIENCE)
+
+    assert comm_threads(2, body) == [2, 2]
+
+
 @pytest.mark.parametrize("count", [0, 2])
 def test_every_collective_carries_its_callbacks_origin(count):
     x, out, half = floats(2 * count), floats(2 * count), floats(count)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import resource
 import signal
 import socket
 import sys
@@ -300,6 +301,57 @@ def test_ranks_meet_however_often_each_has_tried():
             ranks[-1].hear()
         [rank.say() for rank in ranks]
         assert [rank.result()[:2] for rank in ranks] == [(rank, 3) for rank in range(3)]
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+def test_the_others_wait_for_a_rank_0_that_is_started_again(number, capfd):
+    shared = {"WORLD_SIZE": "3", "HCCL4PY_JOB_ID": os.urandom(8).hex()}
+    with contextlib.ExitStack() as stack:
+
+        def start(rank, **more):
+            return stack.enter_context(Child(describe, RANK=str(rank), **shared, **more))
+
+        first, second = start(0, HCCL4PY_STALL_WARNING="1"), start(1)
+        eventually(lambda: "missing: rank 2" in capfd.readouterr().err)
+        first.signal(number)
+        first.process.wait(PATIENCE)
+        ranks = start(0), second, start(2)
+        assert [rank.result()[:2] for rank in ranks] == [(rank, 3) for rank in range(3)]
+
+
+def init_with_few_descriptors():
+    failure_of(hccl4py.init, timeout=0.05)
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    used = len(os.listdir("/proc/self/fd"))
+    for spare in (0, 1, 2, 3, 50):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (used + spare, most))
+        error = failure_of(hccl4py.init, timeout=0.05)
+    return error
+
+
+def test_a_failed_init_of_rank_0_leaves_no_server():
+    place = {"RANK": "0", "WORLD_SIZE": "2", "HCCL4PY_JOB_ID": os.urandom(8).hex()}
+    assert_error(fresh(init_with_few_descriptors, **place), TIMEOUT, "missing: rank 1")
+
+
+def test_a_daemon_thread_in_init_does_not_spoil_the_exit():
+    program = """
+import sys, threading, time, hccl4py
+class Slow:
+    def __del__(self, sleep=time.sleep):
+        sleep(0.3)
+sys.modules["slow"] = Slow()
+threading.Thread(target=hccl4py.init, daemon=True).start()
+time.sleep(1)
+"""
+    place = {"RANK": "0", "WORLD_SIZE": "2", "HCCL4PY_JOB_ID": os.urandom(8).hex()}
+    assert run(sys.executable, "-c", program, **place).returncode == 0
+
+
+def test_every_rank_learns_why_rank_0_has_no_root_info():
+    with job(2, failure_of, hccl4py.init, HCCL_SOCKET_IFNAME="nowhere0") as ranks:
+        for rank in ranks:
+            assert_error(rank.result(), PARA, "HCCL_SOCKET_IFNAME")
 
 
 def interrupt_init():

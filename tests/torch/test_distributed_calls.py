@@ -4,6 +4,7 @@ import functools
 import itertools
 import time
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -385,6 +386,13 @@ def callbacks_that_wait(rank, size):
     both = torch.futures.collect_all([nested, own]).then(lambda _: 7)
     own.set_result(None)
     assert both.wait() == 7
+
+    tensors = []
+    for _ in range(10):
+        tensors.append(weakref.ref(x := torch.ones(2)))
+        both = torch.futures.collect_all([both, summed(x)]).then(lambda _: None)
+        both.wait()
+    assert tensors[0]() is None
 
     if rank == 0:
         received = dist.irecv(torch.zeros(1), 1).get_future().then(lambda _: 8)

@@ -95,7 +95,7 @@ class Rendezvous:
             choose_address(self._own, peer := peer_of_first(entries))
             masked = self._secret.mask(bytes(_core.get_root_info()), name).hex()
         except HcclError as error:
-            self._end(opened, _failure(error))
+            self._end(opened, for_peers(error))
             raise
         ending = {"root_info": masked, "proof": self._secret.proof(name + masked), "peer": peer}
         return self._outcome(self._end(opened, {**ending, "local_ranks": local_ranks(entries)}))
@@ -118,7 +118,7 @@ class Rendezvous:
                     error = self._time_out(self._missing(state["round"]) if is_joined else [0])
                     if not is_joined:
                         raise error
-                    if (state := self._end(stored, _failure(error))).get("round") == joined:
+                    if (state := self._end(stored, for_peers(error))).get("round") == joined:
                         return self._outcome(state)
                 else:
                     if not is_joined and self._rank == 1 and self._deadline.is_warning_due():
@@ -142,7 +142,7 @@ class Rendezvous:
             # A rank that gives up ends the round before it leaves, so this is looked at first.
             have_stayed = self._store.check([keys[rank] for rank in entries if rank])
             if (state := self._read(_STATE)) != opened:
-                raise _error_in(json.loads(state or "{}"))
+                raise error_in(json.loads(state or "{}"))
             if objection := self._read(f"{self._nonce}/objection"):
                 raise bad_environment(objection)
             if not have_stayed:
@@ -197,7 +197,7 @@ class Rendezvous:
 
     def _outcome(self, state: dict[str, Any]) -> Outcome:
         if "root_info" not in state:
-            raise _error_in(state)
+            raise error_in(state)
         if self._key.endswith("/objection"):  # It came too late.
             raise _repeated(self._rank)
         self._check_proof(state)
@@ -235,13 +235,15 @@ def _repeated(rank: int) -> HcclError:
     )
 
 
-def _failure(error: HcclError) -> dict[str, Any]:
+def for_peers(error: HcclError) -> dict[str, Any]:
+    """Return what the other ranks are told of rank 0's error."""
     is_shared = error.result in (HcclResult.HCCL_E_PARA, HcclResult.HCCL_E_TIMEOUT)
     result = error.result if is_shared else HcclResult.HCCL_E_REMOTE
     return {"result": int(result), "explanation": error.explanation, "peers": error.peers}
 
 
-def _error_in(state: dict[str, Any]) -> HcclError:
+def error_in(state: dict[str, Any]) -> HcclError:
+    """Return the error that `for_peers` described."""
     if "result" not in state:
         return _repeated(0)
     return HcclError(state["result"], explanation=state["explanation"], peers=state["peers"])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import time
 
 from .. import _core, _devices
@@ -12,7 +13,7 @@ from . import addresses, launchers, machines
 from .deadline import Deadline
 from .launchers import Placement
 from .machines import Entry, Outcome
-from .rendezvous import Rendezvous, secret_for_torchs_store
+from .rendezvous import Rendezvous, error_in, for_peers, secret_for_torchs_store
 from .variables import bad_environment, number, text
 
 _from_table: Communicator | None = None
@@ -128,11 +129,16 @@ def _meet_at(host: str, port: int, place: Placement, deadline: Deadline) -> Outc
 
 def _introduce(ip: str, port: int, own: Entry, place: Placement, deadline: Deadline) -> Outcome:
     entries: list[Entry] = []
+    failures: list[HcclError] = []
 
     def answer(lines: str) -> str:
         entries.extend(Entry(*line.split(" ")) for line in lines.splitlines())
         machines.choose_address(own, machines.peer_of_first(entries))
-        return "" if place.rank else bytes(_core.get_root_info()).hex()
+        try:
+            return "" if place.rank else bytes(_core.get_root_info()).hex()
+        except HcclError as error:
+            failures.append(error)
+            return json.dumps(for_peers(error))
 
     seconds, setting = deadline.remaining(), deadline.setting
     root_info = _core.introduce(
@@ -147,6 +153,8 @@ def _introduce(ip: str, port: int, own: Entry, place: Placement, deadline: Deadl
         " ".join(own),
         answer,
     )
+    if root_info.startswith("{"):
+        raise failures[0] if failures else error_in(json.loads(root_info))
     return Outcome(bytes.fromhex(root_info), machines.local_ranks(entries)[place.rank])
 
 

@@ -22,8 +22,8 @@ from ._translation import Translation, this_thread
 
 Callback = Callable[[Any], Any]
 
-# The calls that each future follows; its callbacks count as the latest call's. A future shares the
-# list with those that `then` makes of it.
+# The latest call that each future follows, whose callbacks its own are. The list holds that call or
+# none, and a future shares it with those that `then` makes of it.
 _calls: WeakKeyDictionary[Any, list[Translation]] = WeakKeyDictionary()
 _MOST_NESTED = 32  # A callback that adds itself again must not recurse without end.
 
@@ -61,7 +61,7 @@ def follow_callbacks() -> None:
 
     def set_followed_result(future: Any, result: Any) -> None:
         if this_thread.call is not None:  # A hook's own future, which a callback completes.
-            _calls.setdefault(future, []).append(this_thread.call)
+            _calls.setdefault(future, [])[:] = [this_thread.call]
         set_result(future, result)
 
     torch._C.Future.set_result = set_followed_result
@@ -93,7 +93,8 @@ def _resolve(call: Translation, promise: Any) -> None:
 
 def _derived(future: Any, sources: list[Any]) -> Any:
     if future is not None:
-        _calls[future] = [call for each in sources for call in _calls.get(each, ())]
+        calls = [call for each in sources for call in _calls.get(each, ())]
+        _calls[future] = sorted(calls, key=lambda call: call.tick)[-1:]
     return future
 
 
@@ -101,7 +102,7 @@ def _adding_in_turn(add: Callable[[Any, Callback], Any]) -> Callable[[Any, Callb
     @functools.wraps(add)
     def add_in_turn(future: Any, callback: Callback) -> Any:
         calls = _calls.setdefault(future, [])
-        call = max(calls, key=lambda each: each.tick, default=None)
+        call = calls[0] if calls else None
         if call is None or call.work is None:
             chained = add(future, callback)
         elif _is_own_collective(call) and this_thread.depth < _MOST_NESTED:

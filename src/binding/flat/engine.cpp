@@ -34,7 +34,7 @@ bool chip_supports(const std::string& chip, const std::string& name, uint32_t ty
 struct Introducer {
   template <class Action>
   bool run(const Action& action) {
-    const nb::gil_scoped_acquire gil;
+    const WithGil gil(thread);
     try {
       action();
     } catch (const nb::python_error&) {
@@ -45,12 +45,13 @@ struct Introducer {
   static bool goes_on(void* self) { return static_cast<Introducer*>(self)->run(check_signals); }
   static const char* answer(void* argument, const char* entries) {
     auto& self = *static_cast<Introducer*>(argument);
-    return self.run([&] { self.text = text_of(self.make_answer(decode(entries))); })
+    return self.run([&] { self.text = text_of(call_or_park(self.make_answer, decode(entries))); })
                ? self.text.c_str()
                : nullptr;
   }
 
   nb::handle make_answer;
+  PyThreadState* thread = PyThreadState_Get();
   std::string text{};
   std::exception_ptr thrown{};
 };

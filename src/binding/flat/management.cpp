@@ -36,8 +36,8 @@ nb::object group_start() {
 }
 
 // The engine polls this in the caller's thread, while the group's inits wait for their peers.
-HcclResult interruption(void* /*argument*/) {
-  const nb::gil_scoped_acquire gil;
+HcclResult interruption(void* thread) {
+  const WithGil gil(static_cast<PyThreadState*>(thread));
   return PyErr_CheckSignals() != 0 ? HCCL_E_UNAVAIL : HCCL_SUCCESS;
 }
 
@@ -45,8 +45,8 @@ nb::object group_end() {
   const auto& function = library().HcclGroupEnd;
   const std::unique_ptr<OpenGroup> kept = OpenGroup::leave();
   const HcclResult code = [&] {
+    const Hccl4pyInitOptions options{interruption, PyThreadState_Get(), -1, nullptr, nullptr, 0};
     const WithoutGil released;
-    const Hccl4pyInitOptions options{interruption, nullptr, -1, nullptr, nullptr, 0};
     the_library.Hccl4pySetInitOptions(&options);
     const HcclResult result = function();
     the_library.Hccl4pySetInitOptions(nullptr);

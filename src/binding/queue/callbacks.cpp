@@ -76,10 +76,6 @@ bool Callbacks::Entry::is_due() const {
          (!backend().has_one_order || owner->is_turn_of(this));
 }
 
-bool Callbacks::is_any_running() const {
-  return std::ranges::any_of(lines_, [](const auto& line) { return line.second.is_running; });
-}
-
 void Callbacks::add(nb::object function, CallId& call, Requests requests, bool may_run_here) {
   Threads& threads = Threads::instance();
   if (!is_collective_lane(call.lane) && call.transfer_ordinal == 0)

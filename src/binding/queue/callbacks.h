@@ -23,7 +23,6 @@ class Callbacks {
   // Comes after a request has finished.
   void start_due();
   bool is_empty() const { return lines_.empty(); }
-  bool is_any_running() const;
   // With one order: whether no callback could still make a call that belongs before this thread's.
   bool is_turn_of_caller() const { return is_turn_of(current_); }
 

@@ -34,6 +34,7 @@ class RequestQueue::Departure {
   Departure(RequestQueue& queue, bool is_clean, bool is_exit, bool& has_given_up)
       : queue_(queue),
         is_patient_(is_clean && !(is_exit && has_peer_in_process())),
+        is_exit_(is_exit),
         is_crash_(is_exit && !is_clean),
         has_given_up_(has_given_up) {
     const UseScope in_use(queue_);
@@ -44,7 +45,7 @@ class RequestQueue::Departure {
   bool wait() {
     const UseScope in_use(queue_);
     queue_.advance_all();
-    return wait_for_requests() || (queue_.callbacks_.is_any_running() && wait_for_callbacks());
+    return wait_for_requests() || (!queue_.callbacks_.is_empty() && wait_for_callbacks());
   }
 
   void close() {
@@ -93,7 +94,7 @@ class RequestQueue::Departure {
 
     const auto needed = std::ranges::find(due, false, &Request::is_receive);
     const bool has_callbacks_call = std::ranges::any_of(due, &Request::is_from_callback);
-    const bool is_patient = is_patient_ || (has_callbacks_call && !is_crash_);
+    const bool is_patient = is_patient_ || (has_callbacks_call && !is_exit_);
     const bool has_stalled = Clock::now() - progressed_at_ > kGrace &&
                              (needed == due.end() || !is_patient || is_deadlocked());
     // A running callback may yet make calls, unless it is waiting for one of these.
@@ -125,6 +126,7 @@ class RequestQueue::Departure {
 
   RequestQueue& queue_;
   const bool is_patient_;
+  const bool is_exit_;
   const bool is_crash_;
   bool& has_given_up_;  // On the callbacks, which all the departures wait for.
   uint64_t horizon_ = 0;

@@ -150,10 +150,9 @@ void RequestQueue::start(const RequestPtr& request, bool blocks) {
   // Another thread may have closed it during the launch.
   if (is_aborted_ || comm_.is_closed)
     cancel(comm_.own_failure(HCCL_E_UNAVAIL, "the communicator was aborted"));
-  if (refusal && request->is_queued_in_part) cancel(*refusal);
   if (refusal) {
     // Its uploads may go on, but need only their buffers.
-    if (!may_still_run_)
+    if (!may_still_run_ && !request->is_queued_in_part)
       std::ignore =
           std::pair(std::exchange(request->operands, {}), std::exchange(request->holds, {}));
     throw Failure(*refusal);
@@ -172,8 +171,8 @@ void RequestQueue::await_turn_on_device() {
   }
 }
 
-// Needs the back end's lock on launches. Returns the library's refusal, if it refuses the call.
-// The request then has an event only if some of it is under way.
+// Needs the back end's lock on launches. Returns the library's refusal, if it refuses the call: the
+// communicator is then still usable, and the request has an event only if some of it is under way.
 std::optional<Failure> RequestQueue::launch(Request& request, bool releases_gil) {
   std::vector<SharedEvent> awaited;
   const auto follow = [&](const Request* earlier) {

@@ -93,7 +93,8 @@ bool RendezvousClient::try_connect(const Endpoint& endpoint) {
   }
   if (is_standing && error_number == ECONNREFUSED) fail_used_up();
   // Rank 0's machine may be late, but waiting brings no route.
-  if (endpoint.remote && (is_standing ? error_number != 0 : error_number == ENETUNREACH)) {
+  const bool has_no_route = error_number == ENETUNREACH || error_number == EINVAL;
+  if (endpoint.remote && (is_standing ? error_number != 0 : has_no_route)) {
     fail(HCCL_E_TCP_CONNECT, "cannot reach ",
          is_standing ? "the maker of root_info" : "rank 0's host_ip", " at ",
          describe(*endpoint.remote), ": ", std::generic_category().message(error_number));

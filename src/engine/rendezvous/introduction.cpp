@@ -15,7 +15,7 @@ namespace {
 
 constexpr const char* kAdviceOnRepeats =
     "; if they are of two jobs, give each its own HCCL4PY_JOB_ID";
-constexpr Duration kLongestAttempt = 10s;
+constexpr Duration kLongestAttempt = 4s;
 
 Endpoint endpoint_for(const Hccl4pyIntroduction& given) {
   const Digest job = Digest().add("introduction").add(given.job);
@@ -36,7 +36,7 @@ Endpoint endpoint_for(const Hccl4pyIntroduction& given) {
 }
 
 // Afterwards the endpoint is the one by which rank 0 reaches its own server.
-void serve(Endpoint& endpoint) {
+ServerLease serve(Endpoint& endpoint) {
   std::vector<Descriptor> listeners(1);
   // The server of a try that was interrupted takes a moment to end.
   for (const Instant end = Clock::now() + 500ms;; std::this_thread::sleep_for(10ms)) {
@@ -51,14 +51,14 @@ void serve(Endpoint& endpoint) {
     endpoint.place = Digest::random();
     listeners.push_back(try_listen(endpoint.local()));
   }
-  start_server(std::move(listeners), endpoint);
+  return start_server(std::move(listeners), endpoint);
 }
 
 }  // namespace
 
 std::string introduce(const Hccl4pyIntroduction& given) {
   Endpoint endpoint = endpoint_for(given);
-  if (given.rank == 0) serve(endpoint);
+  const ServerLease lease = given.rank == 0 ? serve(endpoint) : nullptr;
   const Duration limit = std::chrono::milliseconds(given.timeoutMs);
   bool is_admitted = false;
   InitDeadline deadline{.limit = {limit, given.setting}, .watch = {}};
@@ -71,7 +71,13 @@ std::string introduce(const Hccl4pyIntroduction& given) {
   RendezvousClient client(endpoint, given.size, given.rank, deadline);
   is_admitted = true;
   std::string entries;
-  for (const std::string& entry : client.gather(given.entry)) entries += entry + "\n";
+  try {
+    for (const std::string& entry : client.gather(given.entry)) entries += entry + "\n";
+  } catch (const Error& error) {
+    const bool is_rank_0s = error.peers().empty() || error.peers().front() == 0;
+    if (error.result() != HCCL_E_REMOTE || !is_rank_0s || given.rank == 0) throw;
+    fail(HCCL_E_AGAIN, "it came and left, and may be started again");
+  }
   const char* const answer = given.answer(given.argument, entries.c_str());
   if (answer == nullptr) {
     const Error failure(HCCL_E_UNAVAIL, "its init failed");

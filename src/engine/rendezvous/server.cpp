@@ -27,9 +27,10 @@ constexpr uint32_t kMostIntroduced = 65536;
 
 class Server {
  public:
-  Server(std::vector<Descriptor> listeners, Endpoint endpoint)
+  Server(std::vector<Descriptor> listeners, Endpoint endpoint, const ServerLease& lease)
       : listeners_(std::move(listeners)),
         endpoint_(std::move(endpoint)),
+        lease_(lease),
         end_(Clock::now() + connect_limit().duration.value_or(Duration::zero())) {}
 
   void run() {
@@ -56,7 +57,10 @@ class Server {
   bool is_introduction() const { return endpoint_.serving == Endpoint::Serving::kIntroduction; }
 
   // Once a client is in, the clients' own limits end the rendezvous.
-  bool is_over() const { return clients_.empty() && (listeners_.empty() || Clock::now() > end_); }
+  bool is_over() const {
+    if (is_introduction() && lease_.expired() && !clients_.contains(0)) return true;
+    return clients_.empty() && (listeners_.empty() || Clock::now() > end_);
+  }
 
   void serve() {
     std::vector<pollfd> watched;
@@ -68,7 +72,7 @@ class Server {
     for (const Descriptor& listener : listeners_) {
       if (is_accepting) watched.push_back({listener.get(), POLLIN, 0});
     }
-    poll(watched.data(), watched.size(), is_accepting ? 500 : 20);
+    poll(watched.data(), watched.size(), is_accepting ? 200 : 20);
 
     size_t index = 0;
     for (auto& [rank, client] : clients_) {
@@ -79,8 +83,9 @@ class Server {
     for (size_t i = 0; i < listeners_.size(); ++i) accept_from(i);
     if (size_ != 0 && absentees().empty()) gather();
     if (!clients_.empty() && warning_.is_due(Clock::now() - first_arrival_)) {
-      warn(concat("init has waited ", whole_seconds(Clock::now() - first_arrival_), " s for ",
-                  name_ranks(absentees()), endpoint_.source_of_ranks));
+      warn(concat("init has waited ", whole_seconds(Clock::now() - first_arrival_),
+                  is_introduction() ? " s; missing: " : " s for ", name_ranks(absentees()),
+                  endpoint_.source_of_ranks));
     }
   }
 
@@ -235,6 +240,7 @@ class Server {
 
   std::vector<Descriptor> listeners_;
   const Endpoint endpoint_;
+  std::weak_ptr<const void> lease_;
   Instant end_;
   // Given up when descriptors run out, so that the clients can still be told so.
   Descriptor spare_ = create_memory_file("hccl4py-spare");
@@ -252,9 +258,11 @@ class Server {
 
 }  // namespace
 
-void start_server(std::vector<Descriptor> listeners, const Endpoint& endpoint) {
-  const auto server = std::make_shared<Server>(std::move(listeners), endpoint);
+ServerLease start_server(std::vector<Descriptor> listeners, const Endpoint& endpoint) {
+  ServerLease lease = std::make_shared<char>();
+  const auto server = std::make_shared<Server>(std::move(listeners), endpoint, lease);
   start_thread("hccl4py-server", [server] { server->run(); }).detach();
+  return lease;
 }
 
 }  // namespace hccl4py::engine

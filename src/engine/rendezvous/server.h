@@ -2,6 +2,7 @@
 // It ends with the rendezvous, or after HCCL_CONNECT_TIMEOUT if nobody comes.
 #pragma once
 
+#include <memory>
 #include <vector>
 
 #include "rendezvous/endpoint.h"
@@ -9,6 +10,8 @@
 
 namespace hccl4py::engine {
 
-void start_server(std::vector<Descriptor> listeners, const Endpoint& endpoint);
+// An introduction's server also ends once rank 0 is not there and has dropped the returned lease.
+using ServerLease = std::shared_ptr<const void>;
+ServerLease start_server(std::vector<Descriptor> listeners, const Endpoint& endpoint);
 
 }  // namespace hccl4py::engine

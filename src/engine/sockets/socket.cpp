@@ -49,6 +49,11 @@ Descriptor try_listen(const SocketAddress& address) {
     fail(HCCL_E_PARA, "cannot listen at ", describe(address),
          ", since that is not an address of this machine; check rank 0's host_ip");
   }
+  if (errno == EACCES && address.family() != AF_UNIX) {
+    fail(HCCL_E_PARA, "cannot listen at ", describe(address),
+         ", since that port is reserved for root; choose one from 1024 on (HCCL4PY_PORT, or "
+         "host_port in a rank table)");
+  }
   if (errno != EADDRINUSE) fail_system(errno, "listen on a socket");
   return {};
 }
