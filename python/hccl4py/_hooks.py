@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+import importlib
 from collections.abc import Callable
 from typing import Any
 
-from . import _arrays, _backend, _core, _errors, _futures, _numbers, _tensors, _uneven
+from . import _arrays, _backend, _core, _errors, _numbers, _tensors, _uneven
 from ._enums import HcclResult
 
 # The forms of a method that are written in Python: on a number, or with no counts.
@@ -15,6 +17,13 @@ _CONVENIENCES: dict[str, Callable[..., Any]] = {
     "broadcast": _numbers.broadcast,
     "all_gather_v": _uneven.all_gather,
 }
+
+
+@functools.cache
+def _futures() -> Any:
+    """Imported late, since concurrent.futures is slow to import and few programs need it."""
+    with _backend.loading:
+        return importlib.import_module("._futures", __package__)
 
 
 class _Hooks:
@@ -32,8 +41,8 @@ class _Hooks:
     unpack_on_npu = _tensors.unpack_on_npu
     stream_address = _tensors.stream_address
     drain_torch_npu = _tensors.drain_torch_npu
-    make_future = _futures.WorkFuture
-    make_awaitable = _futures.completion
+    make_future = staticmethod(lambda work: _futures().WorkFuture(work))
+    make_awaitable = staticmethod(lambda work: _futures().completion(work))
 
     @staticmethod
     def open_engine() -> int:
