@@ -94,7 +94,7 @@ def pose_as_rank_0(opening):
             rank.sendall(opening)
             hello = rank.recv(1000)
             engines_welcome = np.array([1, 0, 32], np.uint32).tobytes() + bytes(32)
-            rank.sendall(b"0" * 64 + b"\n" if opening.isascii() else engines_welcome)
+            rank.sendall(engines_welcome)
             return hello
 
 

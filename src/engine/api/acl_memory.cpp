@@ -9,6 +9,7 @@
 #include "runtime/device_failures.h"
 #include "runtime/devices.h"
 #include "runtime/heap.h"
+#include "support/control_groups.h"
 
 using namespace hccl4py::engine;
 
