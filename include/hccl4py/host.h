@@ -58,6 +58,12 @@ HCCL4PY_API uint32_t Hccl4pyGetRecentPeers(const uint32_t** ranks);
  * waited for `stream`. The explanation names who is missing, and `setting` as the limit. */
 HCCL4PY_API HcclResult Hccl4pyCommExpire(HcclComm comm, aclrtStream stream, const char* setting);
 
+/* Makes a receive match the oldest send that has its tag (see Hccl4pyCallDescription), and lets it
+ * name HCCL4PY_ANY_SOURCE as its peer. Every rank calls this before its first send or receive. The
+ * calls on one stream still run in order. Rehearsal gives HCCL_E_NOT_SUPPORT. */
+HCCL4PY_API HcclResult Hccl4pyCommSelectByTag(HcclComm comm);
+#define HCCL4PY_ANY_SOURCE UINT32_MAX
+
 /* Whether a call that this rank waits for has been in a cycle of waits for a second. */
 HCCL4PY_API HcclResult Hccl4pyCommIsDeadlocked(HcclComm comm, bool* isDeadlocked);
 
@@ -118,6 +124,7 @@ typedef struct Hccl4pyCallDescription {
   /* Unless 0, which callback makes this collective. The collectives of callbacks are matched among
    * themselves, so they need no order against the program's. */
   uint32_t origin;
+  uint32_t* source; /* Unless null, gets the sender of a receive from HCCL4PY_ANY_SOURCE. */
 } Hccl4pyCallDescription;
 
 /* Describes this thread's operator calls, until it is called again with NULL. A batch has one
@@ -147,8 +154,11 @@ typedef struct Hccl4pyIntroduction {
 HCCL4PY_API HcclResult Hccl4pyIntroduce(const Hccl4pyIntroduction* introduction,
                                         const char** answer);
 
-/* Makes later inits span machines through this local address, unless HCCL_IF_IP or
- * HCCL_SOCKET_IFNAME chooses one. */
+/* Whether ranks on other machines can use the root info. */
+HCCL4PY_API HcclResult Hccl4pyRootInfoOpensPort(const HcclRootInfo* rootInfo, bool* opensPort);
+
+/* Makes later inits span machines through this local address, or the interface of this name, unless
+ * HCCL_IF_IP or HCCL_SOCKET_IFNAME chooses one. */
 HCCL4PY_API HcclResult Hccl4pySetDefaultAddress(const char* ip);
 
 /* What ranks on different machines prove to one another: HCCL4PY_SECRET, or the user's key file,

@@ -49,6 +49,7 @@ struct Signature {
 
   // The collectives of callbacks are a *sequence* of their own, apart from the program's.
   size_t sequence() const { return origin != 0 ? 1 : 0; }
+  bool is_from_any() const { return kind == Operator::kRecv && detail == kNoRank; }
   void set_count(uint64_t value) { count = value & kCountMask; }
   HcclReduceOp op() const {
     constexpr std::array kBases{HCCL_REDUCE_SUM, HCCL_REDUCE_PROD, HCCL_REDUCE_MAX,
@@ -129,9 +130,11 @@ struct Transfer {
   const std::byte* send = nullptr;
   std::byte* recv = nullptr;
   size_t bytes = 0;
+  uint32_t* source = nullptr;  // Where a receive from any source reports its sender.
 
   Rank peer() const { return signature.detail; }
   bool is_send() const { return signature.kind == Operator::kSend; }
+  bool is_from_any() const { return signature.is_from_any(); }
 
   void check_against(const Topology& topology, const Header& theirs) const;
 };

@@ -95,7 +95,7 @@ std::string Signature::describe() const {
     if (method != 0) arguments.add("part of a method that this process does not know");
     add_operator_arguments(*this, arguments);
   }
-  if (is_point_to_point(kind)) arguments.add("peer=", detail);
+  if (is_point_to_point(kind)) arguments.add("peer=", is_from_any() ? "any" : concat(detail));
   if (is_point_to_point(kind) && tag != 0) arguments.add("tag=", tag);
   return concat(name(), "(", arguments.text(), ")");
 }
@@ -107,6 +107,7 @@ std::string Signature::name_by_number() const {
 
 std::string Signature::describe_numbered() const {
   if (kind == Operator::kNone) return "none yet";
+  if (is_from_any()) return describe();  // It is numbered among the receives from its sender.
   return name_by_number() + ", " + describe();
 }
 

@@ -216,6 +216,18 @@ HcclResult Hccl4pyCommExpire(HcclComm comm, aclrtStream stream, const char* sett
       [&] { communicator_at(comm)->expire(*own_stream_at(stream), required(setting, "setting")); });
 }
 
+HcclResult Hccl4pyCommSelectByTag(HcclComm comm) {
+  return hccl_call([&] {
+    if (rehearsing()) fail(HCCL_E_NOT_SUPPORT, "a chip has no tags, nor receives from any source");
+    communicator_at(comm)->select_by_tag();
+  });
+}
+
+HcclResult Hccl4pyRootInfoOpensPort(const HcclRootInfo* rootInfo, bool* opensPort) {
+  return hccl_call(
+      [&] { *required(opensPort, "opensPort") = opens_port(*required(rootInfo, "root_info")); });
+}
+
 HcclResult Hccl4pyCommIsDeadlocked(HcclComm comm, bool* isDeadlocked) {
   return hccl_call(
       [&] { *required(isDeadlocked, "isDeadlocked") = communicator_at(comm)->is_deadlocked(); });

@@ -5,6 +5,8 @@
 
 using namespace hccl4py::engine;
 
+static_assert(HCCL4PY_ANY_SOURCE == kNoRank);
+
 namespace {
 
 struct Names {
@@ -22,7 +24,11 @@ Transfer make_transfer(Submission& submission, Operator kind, const Names& names
     Submission::check_count(names.count, count);
     transfer.bytes = count * submission.check_type(type, HCCL_REDUCE_SUM, names.type);
   }
-  submission.check_rank(names.peer, peer);
+  if (!transfer.is_from_any() || !submission.selects_by_tag() || submission.size() == 1) {
+    submission.check_rank(names.peer, peer);
+  } else if (call_descriptions != nullptr) {
+    transfer.source = call_descriptions[item].source;
+  }
   if (kind == Operator::kSend) {
     transfer.send = submission.input(names.buffer, buffer, transfer.bytes, 1);
   } else {
@@ -36,7 +42,9 @@ void queue_single(Operator kind, const Names& names, void* buffer, uint64_t coun
   // Huawei's library accepts any empty transfer. Here one that can be matched must be.
   if (count == 0 && (comm == nullptr || stream == nullptr)) return;
   Submission submission(kind, comm, stream);
-  if (count == 0 && (peer >= submission.size() || peer == submission.rank())) return;
+  const bool may_match =
+      peer != submission.rank() && (peer < submission.size() || submission.selects_by_tag());
+  if (count == 0 && !may_match) return;
   const Transfer transfer = make_transfer(submission, kind, names, buffer, count, type, peer);
   if (peer == submission.rank()) {
     fail(chip_profile().send_to_self, names.peer, " is ", peer,

@@ -37,6 +37,7 @@ class Submission {
   const Topology& layout() const { return communicator_->layout(); }
   Rank rank() const { return communicator_->rank(); }
   Rank size() const { return communicator_->size(); }
+  bool selects_by_tag() const { return communicator_->selects_by_tag(); }
 
   static void check_count(const char* name, uint64_t count) {
     if (count > kMostElements)

@@ -59,6 +59,10 @@ class Communicator {
   // Such as `communicator "row" (ranks 2, 3)`.
   std::string describe() const;
 
+  // As in Hccl4pyCommSelectByTag.
+  void select_by_tag() { transfer_order_.select_by_tag(); }
+  bool selects_by_tag() { return transfer_order_.matcher() != nullptr; }
+
   // Returns at once; the sub-communicator connects in the background.
   std::unique_ptr<Communicator> make_sub(Identity identity, std::span<const Rank> ranks,
                                          uint64_t id);

@@ -270,6 +270,19 @@ Stall CollectiveOperation::inspect(Mesh& mesh) {
   });
 }
 
+// A receive claims its send when it is queued, so that no later receive from any source takes that.
+TransferOperation::TransferOperation(Ref<Communicator> communicator,
+                                     std::span<const Transfer> transfers)
+    : Operation(std::move(communicator)), transfers_(transfers) {
+  TagMatcher* const matcher = communicator_->transfer_order_.matcher();
+  if (matcher == nullptr) return;
+  const std::lock_guard lock(communicator_->lock_);
+  for (const Transfer& transfer : transfers) {
+    if (!transfer.is_send() && !transfer.is_from_any())
+      matcher->claim(transfer.peer(), transfer.signature.tag);
+  }
+}
+
 void TransferOperation::on_queued(uint64_t /*position*/) noexcept {
   transfers_.number(communicator_->transfer_order_);
 }

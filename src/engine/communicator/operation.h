@@ -96,8 +96,7 @@ class CollectiveOperation final : public Operation {
 
 class TransferOperation final : public Operation {
  public:
-  TransferOperation(Ref<Communicator> communicator, std::span<const Transfer> transfers)
-      : Operation(std::move(communicator)), transfers_(transfers) {}
+  TransferOperation(Ref<Communicator> communicator, std::span<const Transfer> transfers);
 
   void on_queued(uint64_t position) noexcept override;
 

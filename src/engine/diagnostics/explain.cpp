@@ -110,6 +110,11 @@ void note_wait(Mesh& mesh, const Stall& stall, Duration waited, JournalSlot& slo
 
 Explanation explain(Mesh& mesh, const Stall& stall, const WaitChain& chain) {
   const std::string opening = concat("in ", stall.call.describe_numbered(), ". ");
+  if (stall.call.is_from_any()) {
+    return {concat(opening, "No rank has sent a message with its tag. ",
+                   list_last_calls(mesh.topology(), last_calls(mesh, stall))),
+            {}};
+  }
   if (stall.awaited == kNoRank)
     return {
         opening + "It waits for an earlier call of this communicator, on another stream" +

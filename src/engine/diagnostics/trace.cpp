@@ -39,8 +39,9 @@ TracedCall::TracedCall(const TraceContext& context, const Topology& topology, co
           .call = file_.intern(call.origin != 0 ? call.name() + " in a callback" : call.name()),
           .number = call.number,
           .rank = topology.job_rank(topology.rank()),
-          .peer =
-              is_point_to_point(call.kind) ? topology.job_rank(call.detail) : TraceRecord::kNobody,
+          .peer = is_point_to_point(call.kind) && !call.is_from_any()
+                      ? topology.job_rank(call.detail)
+                      : TraceRecord::kNobody,
           .kind = is_point_to_point(call.kind) ? TraceRecord::kTransfer : TraceRecord::kCollective},
       place_(file_.add(record_)) {}
 

@@ -11,12 +11,13 @@ namespace hccl4py::engine {
 // Each method takes an item as far as it can go, and says whether that is the end.
 class Transfers::Pass {
  public:
-  Pass(Mesh& mesh, size_t& budget_bytes)
-      : mesh_(mesh), self_(mesh.topology().rank()), budget_bytes_(budget_bytes) {}
+  Pass(Mesh& mesh, TransferOrder& order, size_t& budget_bytes)
+      : mesh_(mesh), order_(order), self_(mesh.topology().rank()), budget_bytes_(budget_bytes) {}
 
   bool has_moved() const { return moved_; }
 
   bool run(Item& item) {
+    if (item.transfer.is_from_any() && !find_source(item.transfer)) return false;
     item.awaited = item.transfer.peer();
     if (item.transfer.peer() == self_) return copy(item);
     return item.transfer.is_send() ? send(item) : receive(item);
@@ -53,18 +54,57 @@ class Transfers::Pass {
     return true;
   }
 
-  bool send(Item& item) {
+  bool find_source(Transfer& receive) {
+    receive.signature.detail = order_.matcher()->claim_any(mesh_, receive.signature.tag);
+    if (receive.is_from_any()) return false;
+    order_.number(receive);
+    if (receive.source != nullptr) *receive.source = receive.peer();
+    return true;
+  }
+
+  // Tells the peer that this side has begun.
+  bool announce(Item& item) {
+    if (item.is_started) return true;
+    Link& link = mesh_.link(item.transfer.peer(), LinkKind::kMatching);
+    if (!link.has_room()) return false;
+    link.send(item.transfer.signature.header(), {});
+    item.is_started = moved_ = true;
+    return true;
+  }
+
+  bool match_in_order(Item& item) {
     const Transfer& transfer = item.transfer;
     if (transfer.bytes <= kInlineBytes && !item.is_started) {
       if (!send_chunk(item)) return false;
       item.is_started = true;
     }
-    Link& ready = mesh_.link(transfer.peer(), LinkKind::kRecvReady);
+    Link& ready = mesh_.link(transfer.peer(), LinkKind::kMatching);
+    const Message* const message = ready.peek();
+    if (message == nullptr) return false;
+    transfer.check_against(mesh_.topology(), message->header);
+    ready.pop();
+    return true;
+  }
+
+  bool match_by_tag(Item& item, TagMatcher& matcher) {
+    Transfer& transfer = item.transfer;
+    matcher.collect(mesh_, transfer.peer());
+    if (!announce(item)) return false;
+    if (!item.has_receive) {
+      const std::optional<Signature> ready = matcher.take_ready(transfer);
+      if (!ready) return false;
+      transfer.signature.number = ready->number;
+      transfer.check_against(mesh_.topology(), ready->header());
+      item.has_receive = true;
+    }
+    return send_chunk(item);  // Even an empty send has one chunk.
+  }
+
+  bool send(Item& item) {
+    const Transfer& transfer = item.transfer;
     if (!item.is_matched) {
-      const Message* const message = ready.peek();
-      if (message == nullptr) return false;
-      transfer.check_against(mesh_.topology(), message->header);
-      ready.pop();
+      TagMatcher* const matcher = order_.matcher();
+      if (!(matcher != nullptr ? match_by_tag(item, *matcher) : match_in_order(item))) return false;
       item.is_matched = moved_ = true;
     }
     while (item.done_bytes < transfer.bytes) {
@@ -90,16 +130,17 @@ class Transfers::Pass {
 
   bool receive(Item& item) {
     const Transfer& transfer = item.transfer;
-    Link& ready = mesh_.link(transfer.peer(), LinkKind::kRecvReady);
-    if (!item.is_started) {
-      if (!ready.has_room()) return false;
-      ready.send(transfer.signature.header(), {});
-      item.is_started = moved_ = true;
-    }
+    TagMatcher* const matcher = order_.matcher();
+    if (matcher != nullptr) matcher->collect(mesh_, transfer.peer());
+    if (!announce(item)) return false;
     Link& data = mesh_.link(transfer.peer(), LinkKind::kSendData);
     while (!item.is_matched || item.done_bytes < transfer.bytes) {
       const Message* const message = data.peek();
       if (message == nullptr) return false;
+      // A chunk for another receive, which has begun on another stream and will take it.
+      if (matcher != nullptr &&
+          Signature::from(message->header).number != transfer.signature.number)
+        return false;
       transfer.check_against(mesh_.topology(), message->header);
       const size_t bytes = next_bytes(item);
       if (message->bytes != bytes || message->data == nullptr) fail_corrupt(transfer.peer());
@@ -112,10 +153,11 @@ class Transfers::Pass {
       item.is_matched = true;
       count(item, bytes);
     }
-    return ready.is_settled();
+    return mesh_.link(transfer.peer(), LinkKind::kMatching).is_settled();
   }
 
   Mesh& mesh_;
+  TransferOrder& order_;
   Rank self_;
   size_t& budget_bytes_;
   bool moved_ = false;
@@ -141,7 +183,7 @@ void Transfers::number(TransferOrder& order) noexcept {
 }
 
 Progress Transfers::advance(Mesh& mesh, TransferOrder& order, size_t& budget_bytes) {
-  Pass pass(mesh, budget_bytes);
+  Pass pass(mesh, order, budget_bytes);
   bool all_done = true;
   bool any_done = false;
   for (size_t first = 0; first < items_.size(); first += items_[first].run_length) {
@@ -171,6 +213,13 @@ Stall Transfers::inspect(Mesh& mesh, TransferOrder& order) const {
     next = start + head.run_length;
     if (head.run_done == head.run_length) continue;
     const Item& item = items_[start + head.run_done];
+    if (item.transfer.is_from_any()) {
+      // One sender is enough, so the receive needs nobody in particular until all have gone.
+      const std::span<const Rank> others = mesh.topology().others();
+      if (std::ranges::none_of(
+              others, [&](Rank peer) { return mesh.state_of(peer) == PeerState::kPresent; }))
+        stall.needed.assign(others.begin(), others.end());
+    }
     if (!order.has_turn(item.transfer) || item.awaited == kNoRank ||
         item.awaited == mesh.topology().rank())
       continue;

@@ -3,13 +3,16 @@
 // A receive begins by telling its sender that it is ready, and the sender streams chunks only after
 // that. So a send ends only once matched, and no unmatched send can fill the staging ring. A
 // payload that fits in a cache line goes ahead of the match, which it then waits for.
+//
+// The transfers of a pair of ranks match in order, unless tags select (tag_matcher.h). Then several
+// may be under way at once, and each chunk carries the number of the receive that it is for.
 #pragma once
 
 #include <atomic>
 #include <vector>
 
 #include "diagnostics/stall.h"
-#include "transport/mesh.h"
+#include "executor/tag_matcher.h"
 
 namespace hccl4py::engine {
 
@@ -22,12 +25,19 @@ class TransferOrder {
     return size_t{2} * transfer.peer() + (transfer.is_send() ? 1 : 0);
   }
   void number(Transfer& transfer) {
+    if (transfer.is_from_any()) return;
     transfer.signature.number =
         lines_[line_of(transfer)].queued.fetch_add(1, std::memory_order_relaxed) + 1;
   }
+
+  // Comes before the first transfer.
+  void select_by_tag() { matcher_ = std::make_unique<TagMatcher>(); }
+  // Null unless tags select.
+  TagMatcher* matcher() { return matcher_.get(); }
+
   // These two need the communicator's lock.
   bool has_turn(const Transfer& transfer) {
-    return lines_[line_of(transfer)].finished + 1 == transfer.signature.number;
+    return matcher_ || lines_[line_of(transfer)].finished + 1 == transfer.signature.number;
   }
   void finish(const Transfer& transfer) { ++lines_[line_of(transfer)].finished; }
 
@@ -38,6 +48,7 @@ class TransferOrder {
   };
 
   std::vector<Line> lines_;
+  std::unique_ptr<TagMatcher> matcher_;
 };
 
 // The transfers of one call. Those with the same peer and direction go in order; the rest progress
@@ -59,8 +70,9 @@ class Transfers {
   struct Item {
     Transfer transfer;
     size_t done_bytes = 0;
-    bool is_started = false;  // A receive has said that it is ready; a send has posted a message.
-    bool is_matched = false;  // The peer's signature has come, and agrees.
+    bool is_started = false;   // A receive has said that it is ready; a send has posted a message.
+    bool has_receive = false;  // Where tags select: a send has taken a ready receive.
+    bool is_matched = false;   // The peer's signature has come, and agrees.
     Rank awaited = kNoRank;
     // In the first item of a run with one peer and direction: its length, and how much is over.
     size_t run_length = 0;

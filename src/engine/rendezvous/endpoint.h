@@ -47,6 +47,8 @@ struct Endpoint {
 
 // Starts a server in this process.
 HcclRootInfo make_root_info();
+// Whether ranks on other machines can use the root info.
+bool opens_port(const HcclRootInfo& info);
 // Fails with PARA for anything that make_root_info did not make.
 Endpoint read_root_info(const HcclRootInfo& info);
 

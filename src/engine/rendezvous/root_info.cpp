@@ -58,6 +58,10 @@ HcclRootInfo make_root_info() {
   return info;
 }
 
+bool opens_port(const HcclRootInfo& info) {
+  return from_bytes<RootInfoContent>({info.internal, sizeof(RootInfoContent)}).address_bytes != 0;
+}
+
 Endpoint read_root_info(const HcclRootInfo& info) {
   if (std::ranges::all_of(info.internal, [](char byte) { return byte == 0; })) {
     fail(HCCL_E_PARA,

@@ -80,7 +80,7 @@ Interface interface_with_ip(const char* variable, const std::string& ip) {
 }
 
 // A list of prefixes. A leading ^ excludes them, and a leading = makes them whole names.
-Interface interface_named(const std::string& pattern) {
+Interface interface_named(const char* variable, const std::string& pattern) {
   const std::string family_name = environment_text("HCCL_SOCKET_FAMILY").value_or("AF_INET");
   if (family_name != "AF_INET" && family_name != "AF_INET6") {
     fail(HCCL_E_PARA, "HCCL_SOCKET_FAMILY is ", in_quotes(family_name),
@@ -105,7 +105,7 @@ Interface interface_named(const std::string& pattern) {
     }
   }
   if (excludes && !candidates.empty()) return candidates.front();
-  fail_unmatched("HCCL_SOCKET_IFNAME", pattern);
+  fail_unmatched(variable, pattern);
 }
 
 void add_ports(std::vector<uint16_t>& ports, uint64_t first, uint64_t last) {
@@ -150,11 +150,13 @@ std::string describe(const SocketAddress& address) {
 
 std::optional<Interface> chosen_interface() {
   if (const auto ip = environment_text("HCCL_IF_IP")) return interface_with_ip("HCCL_IF_IP", *ip);
-  if (const auto pattern = environment_text("HCCL_SOCKET_IFNAME")) return interface_named(*pattern);
+  if (const auto pattern = environment_text("HCCL_SOCKET_IFNAME"))
+    return interface_named("HCCL_SOCKET_IFNAME", *pattern);
   auto& fallback = per_process<DefaultAddress>();
   const std::lock_guard lock(fallback.mutex);
-  if (const auto& ip = fallback.ip) return interface_with_ip("the default address", *ip);
-  return std::nullopt;
+  if (!fallback.ip) return std::nullopt;
+  return parse_ip(*fallback.ip) ? interface_with_ip("the default address", *fallback.ip)
+                                : interface_named("the default interface", "=" + *fallback.ip);
 }
 
 void set_default_address(const std::string& ip) {

@@ -14,7 +14,7 @@ using Rank = uint32_t;
 inline constexpr Rank kNoRank = UINT32_MAX;
 
 // Each pair of ranks has one link of each kind, so the kinds of traffic never block one another.
-enum class LinkKind : uint8_t { kCollective, kCallbackCollective, kSendData, kRecvReady };
+enum class LinkKind : uint8_t { kCollective, kCallbackCollective, kSendData, kMatching };
 inline constexpr size_t kLinkKinds = 4;
 
 // Travels with every message. Transports do not look inside.

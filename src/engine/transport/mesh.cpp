@@ -8,7 +8,7 @@ Mesh::Mesh(std::shared_ptr<const Topology> topology, const std::shared_ptr<const
       local_(segment, *topology_, probes),
       remote_(std::move(remote)),
       links_{make_links(LinkKind::kCollective), make_links(LinkKind::kCallbackCollective),
-             make_links(LinkKind::kSendData), make_links(LinkKind::kRecvReady)},
+             make_links(LinkKind::kSendData), make_links(LinkKind::kMatching)},
       senders_{make_sender(segment, LinkKind::kCollective),
                make_sender(segment, LinkKind::kCallbackCollective),
                make_sender(segment, LinkKind::kSendData)} {}
