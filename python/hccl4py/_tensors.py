@@ -67,8 +67,11 @@ def _check_not_followed(tensor: Any, name: str) -> None:
             "pass it detached or call under torch.no_grad(); else make the call in a "
             "torch.autograd.Function"
         )
-    if torch.jit.is_tracing():
-        raise ValueError("torch.jit.trace cannot record this call; use torch.compile")
+    if tracer := active_tracer():
+        raise ValueError(
+            f"{tracer} cannot record this call; use torch.compile, or make the call in a "
+            "torch.library.custom_op"
+        )
     if not isinstance(tensor, torch.Tensor):
         return
     if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
@@ -78,6 +81,18 @@ def _check_not_followed(tensor: Any, name: str) -> None:
             f"{name} has a forward-mode tangent, which would not go through this call; "
             "make the call on its primal, and again on its tangent"
         )
+
+
+def active_tracer() -> str:
+    """Return the name of the tracer whose graph would leave out this thread's call, or ""."""
+    if sys.modules["torch"].jit.is_tracing():
+        return "torch.jit.trace"
+    proxies: Any = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    if getattr(proxies, "_CURRENT_MAKE_FX_TRACER", None) is not None:
+        # The mode is off in other threads, and inside an operator that has been recorded.
+        return "" if proxies.get_proxy_mode() is None else "make_fx or torch.export"
+    is_symbolic = getattr(sys.modules.get("torch.fx._symbolic_trace"), "CURRENT_PATCHER", None)
+    return "torch.fx" if is_symbolic else ""
 
 
 def _memory_of(tensor: Any, name: str, begin: int, end: int) -> tuple[int, object]:

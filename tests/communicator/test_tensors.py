@@ -191,6 +191,33 @@ def test_tracing_cannot_miss_a_call():
         torch.jit.trace(lambda x: comm.all_reduce(x * 1), torch.ones(2))
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_no_graph_leaves_out_a_call_unless_an_operator_has_it():
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    constant, x = torch.ones(2), torch.ones(2)
+    with hccl4py.Communicator(1, hccl4py.get_root_info(), 0) as comm:
+
+        class Model(torch.nn.Module):
+            def forward(self, x):
+                return x + comm.all_gather(constant)
+
+        for trace in (
+            lambda: make_fx(lambda x: comm.all_reduce(x * 1))(x),
+            lambda: make_fx(lambda x: comm.all_reduce(x * 1), pre_dispatch=True)(x),
+            lambda: torch.fx.symbolic_trace(Model()),
+            lambda: torch.export.export(Model(), (x,), strict=False),
+        ):
+            with pytest.raises(ValueError, match="cannot record this call"):
+                trace()
+
+        @torch.library.custom_op("hccl4py_test::gather", mutates_args=())
+        def gather(x: torch.Tensor) -> torch.Tensor:
+            return comm.all_gather(x)
+
+        assert make_fx(lambda x: gather(x))(x)(x * 3).tolist() == [3, 3]
+
+
 def test_a_queued_tensor_cannot_be_resized_until_the_work_is_over():
     with two_ranks() as (comm, peer):
         x = torch.ones(1000)

@@ -8,7 +8,8 @@ namespace hccl4py {
 namespace {
 
 constinit ForeignType parameter_type("torch.nn", "Parameter");
-constinit Name data_ptr("data_ptr"), nbytes("nbytes"), current_level("_current_level");
+constinit Name data_ptr("data_ptr"), nbytes("nbytes"), current_level("_current_level"),
+    current_patcher("CURRENT_PATCHER");
 
 // Looked up once, since a lookup costs as much as the call.
 struct TorchInterface {
@@ -18,7 +19,8 @@ struct TorchInterface {
   PyObject* requires_grad = nullptr;  // The descriptor.
   PyObject* is_grad_enabled = nullptr;
   PyObject* is_tracing = nullptr;
-  PyObject* forward_ad = nullptr;  // The module.
+  PyObject* forward_ad = nullptr;  // This and the next are modules.
+  PyObject* fx_tracing = nullptr;
 };
 
 TorchInterface find_torch_interface() {
@@ -32,7 +34,8 @@ TorchInterface find_torch_interface() {
                        attribute(type, "requires_grad"),
                        attribute(nb::module_::import_("torch"), "is_grad_enabled"),
                        attribute(nb::module_::import_("torch._C"), "_is_tracing"),
-                       immortal(nb::module_::import_("torch.autograd.forward_ad")).ptr()};
+                       immortal(nb::module_::import_("torch.autograd.forward_ad")).ptr(),
+                       immortal(nb::module_::import_("torch.fx._symbolic_trace")).ptr()};
   const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
   if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") != 0) {
     const auto* const api = static_cast<dlpack::ExchangeApi*>(
@@ -60,9 +63,10 @@ bool loses_gradient(nb::handle tensor) {
          nb::handle(torch().is_grad_enabled)().is(Py_True);
 }
 
-// Whether torch.jit.trace or forward-mode differentiation may be following the tensors.
+// Whether a tracer or forward-mode differentiation may be following the tensors.
 bool may_be_transformed() {
   return nb::cast<int>(nb::handle(torch().forward_ad).attr(*current_level)) >= 0 ||
+         !nb::getattr(torch().fx_tracing, *current_patcher, Py_True).is_none() ||
          nb::handle(torch().is_tracing)().is(Py_True);
 }
 
