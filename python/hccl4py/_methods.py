@@ -17,6 +17,7 @@ GATHER_OBJECT = _Method("gather_object", shows_root=True)
 SCATTER_OBJECT = _Method("scatter_object", shows_root=True)
 SEND_OR_RECV_OBJECT = _Method("_object")
 SPLIT = _Method("split")
+SPARSE_ALL_REDUCE = _Method("all_reduce", "a sparse tensor")
 TORCH_REDUCTIONS = {
     (name, op): _Method(name, f"op={op}", shows_elements=True, shows_root=name == "reduce")
     for name in ("all_reduce", "reduce", "reduce_scatter")

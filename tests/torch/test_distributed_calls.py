@@ -325,7 +325,7 @@ def later_calls_follow_earlier_readers(rank, size):
 def late_refusals(rank, size):
     """They reach whoever waits, and later calls still work."""
     x = torch.ones(2)
-    with pytest.raises(DistBackendError, match="sparse"):
+    with pytest.raises(RuntimeError, match="(?i)sparse"):
         dist.batch_isend_irecv([P2POp(dist.isend, x.to_sparse(), (rank + 1) % size)])
 
     def exchange_with_itself():
@@ -343,9 +343,9 @@ def late_refusals(rank, size):
 def refusals(rank, size):
     x = torch.ones(size)
     for kind, phrase, call in [
-        (DistBackendError, "any source", lambda: dist.recv(x)),
-        (DistBackendError, "sparse", lambda: dist.all_reduce(x.to_sparse())),
-        (DistBackendError, "on meta", lambda: dist.all_reduce(x.to("meta"))),
+        (RuntimeError, "(?i)sparse", lambda: dist.broadcast(x.to_sparse(), 0)),
+        (ValueError, "not a list of 2", lambda: dist.group.WORLD.allreduce([x, x])),
+        (ValueError, "tag is -1", lambda: dist.send(x, (rank + 1) % size, tag=-1)),
         (DistBackendError, "BOR takes integers", lambda: dist.all_reduce(x, ReduceOp.BOR)),
         (ValueError, "has 1 tensors", lambda: dist.all_gather([x], x)),
         (ValueError, "this rank's entry", lambda: dist.all_gather([x[:1]] * size, x)),
@@ -448,6 +448,8 @@ def chip_refusals(rank, size):
     for name, call in {
         "float64": lambda: dist.all_reduce(whole().double()),
         "integer AVG": lambda: dist.all_reduce(whole(), ReduceOp.AVG),
+        "any source": lambda: dist.recv(whole()),
+        "sparse": lambda: dist.all_reduce(whole().to_sparse()),
         "BAND": lambda: dist.all_reduce(whole(), ReduceOp.BAND),
         "bool scatter": lambda: dist.reduce_scatter_single(whole().bool()[:1], whole().bool()),
         "uint8 scatter": lambda: dist.reduce_scatter_single(whole().byte()[:1], whole().byte()),
@@ -456,10 +458,13 @@ def chip_refusals(rank, size):
             call()
         except DistBackendError:
             refused.append(name)
+    with pytest.raises(DistBackendError, match=r"disagree.*tag=1"):
+        (dist.recv if rank else dist.send)(whole(), 1 - rank, dist.new_group(), tag=rank)
     return refused
 
 
 @pytest.mark.parametrize(("chip", "more"), [("a2", ["float64", "integer AVG"]), ("950", [])])
 def test_a_rehearsed_chip_takes_what_torch_npu_does(chip, more):
     outcomes = torch_jobs.run(2, *EVERYWHERE, chip_reductions, chip_refusals, HCCL4PY_CHIP=chip)
-    assert [each[-1] for each in outcomes] == [[*more, "BAND", "bool scatter", "uint8 scatter"]] * 2
+    always = ["any source", "sparse", "BAND", "bool scatter", "uint8 scatter"]
+    assert [each[-1] for each in outcomes] == [more + always] * 2

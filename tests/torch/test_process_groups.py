@@ -17,12 +17,13 @@ import torch.distributed as dist
 from torch.distributed import DistBackendError, ReduceOp
 
 import harness
+import hccl4py
 import torch_jobs
 from codes import PARA
 from harness import COMMAND, in_threads, listen, output_of, tell
 from hccl4py._bootstrap.deadline import Deadline
 from hccl4py._bootstrap.rendezvous import Rendezvous, Secret
-from hosts import spread
+from hosts import spread_results
 
 
 def total(rank, group=None):
@@ -107,7 +108,7 @@ def mismatches(rank, size):
         in_pair(lambda pair: dist.all_reduce(torch.ones(rank), group=pair)),
         in_pair(with_future),
         in_pair(lambda pair: dist.all_reduce(x, op, pair)),
-        in_pair(lambda pair: transfer(x.mul_(rank), 3 - rank, pair, tag=rank)),
+        in_pair(lambda pair: transfer(x.mul_(rank)[:rank], 3 - rank, pair, tag=7)),
     ]
     assert rank != 2 or x.tolist() == [2, 2]
     assert total(rank) == 6
@@ -163,12 +164,12 @@ def aborts(rank, size):
 
 def test_failures_are_torchs_errors_with_our_explanation():
     outcomes = torch_jobs.run(3, mismatches, time_outs, aborts)
-    for (sizes, later, ops, tags), *_ in outcomes[1:]:
+    for (sizes, later, ops, sent), *_ in outcomes[1:]:
         assert "all_reduce failed in process group '1' (tensor), of the job's ranks 1, 2:" in sizes
         assert "rank 2 called all_reduce" in sizes
-        assert all(f"count={count}" in text for count in (1, 2) for text in (sizes, later))
+        assert all(f"count={count}" in text for count in (1, 2) for text in (sizes, later, sent))
         assert all(f"op={name}" in ops for name in ("BOR", "BAND"))
-        assert all(f"tag={tag}" in tags for tag in (1, 2))
+        assert sent.count("tag=7") == 2
     still_queued, *expired = outcomes[0][1]
     assert "timed out after 0.05 s" in still_queued
     for text in expired:
@@ -275,7 +276,7 @@ def test_torch_is_imported_only_on_request_and_must_be_recent():
 
 
 def beside_another_back_end(rank, size):
-    from hccl4py.torch._adapters import Backend
+    from hccl4py.torch._torch_2_14 import Backend
 
     mixed = dist.new_group(backend="cpu:hccl4py,cuda:gloo")
     assert isinstance(mixed._get_backend(torch.device("cpu")), Backend)
@@ -283,7 +284,8 @@ def beside_another_back_end(rank, size):
     out = torch.empty(1)
     batch = [dist.P2POp(dist.irecv, out, 1 - rank, mixed)]
     batch += [dist.P2POp(dist.isend, torch.tensor([1.0 * rank]), 1 - rank, mixed)]
-    dist.batch_isend_irecv(batch)[0].wait()
+    for work in dist.batch_isend_irecv(batch):
+        work.wait()
     dist.monitored_barrier(mixed)
     dist.monitored_barrier()
     return total(rank, mixed), out.item()
@@ -297,29 +299,51 @@ def test_it_can_serve_the_cpu_of_a_group_with_other_devices():
     ]
 
 
-def meet(store, rank, size=2, secret=b"ours", timeout=None):
-    rendezvous = Rendezvous(
-        store, "", rank, range(size), Deadline(timeout), Secret(secret, "Advice")
+def meet(store, rank, size=2, secret=b"ours", host="localhost"):
+    meeting = Rendezvous(
+        store, host, rank, range(size), Deadline(None), secret=lambda: Secret(secret, "Advice")
     )
-    return (rendezvous.follow() if rank else rendezvous.lead()).root_info
+    return (meeting.follow() if rank else meeting.lead()).root_info
 
 
-def test_a_stranger_at_torchs_store_is_told_so_and_cannot_read_the_root_info():
+def test_a_stranger_at_torchs_store_is_told_so_and_cannot_read_the_root_info(monkeypatch):
+    monkeypatch.setenv("HCCL_IF_IP", "127.0.0.1")  # So that the root info has a port.
     store = dist.HashStore()
     with ThreadPoolExecutor() as pool:
         first = pool.submit(meet, store, 0)
         error = harness.failure_of(meet, store, 1, secret=b"theirs")
         harness.assert_error(error, PARA, "different secrets. Advice")
-        root_info = meet(store, 1)
-        assert root_info == first.result()
-    assert root_info[:40].hex().encode() not in store.get("state")
+        assert first.result()[:40].hex().encode() not in store.get("state")
+        # One rank's distrust is enough, whichever it is.
+        for hosts in (("", "localhost"), ("localhost", "")):
+            first = pool.submit(meet, store, 0, host=hosts[0])
+            assert meet(store, 1, host=hosts[1]) == first.result()
+            assert first.result()[:40].hex().encode() not in store.get("state")
+
+
+def test_a_rank_refuses_a_root_info_from_afar_that_comes_without_proof(monkeypatch):
+    monkeypatch.setenv("HCCL_IF_IP", "127.0.0.1")
+    store, state = dist.HashStore(), {"round": "r", "size": 2, "machine": "", "is_wary": False}
+    store.set("state", json.dumps(state))
+    with ThreadPoolExecutor() as pool:
+        follower = pool.submit(harness.failure_of, meet, store, 1)
+        harness.eventually(lambda: store.check(["r/1"]))
+        ending = {"root_info": bytes(hccl4py.get_root_info()).hex(), "peer": None}
+        store.set("state", json.dumps(state | ending))
+        harness.assert_error(follower.result(), PARA, "different secrets")
+
+
+def test_ranks_on_one_machine_need_no_secret():
+    store = dist.HashStore()
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(meet, store, 0)
+        assert meet(store, 1, secret=b"theirs") == first.result()
 
 
 @pytest.mark.parametrize("size", [3, 4])
 def test_a_round_that_killed_ranks_left_in_the_store_does_no_harm(size):
     store = dist.HashStore()
-    proof = Secret(b"ours").proof("old")
-    store.set("state", json.dumps({"round": "old", "size": size, "proof": proof}))
+    store.set("state", json.dumps({"round": "old", "size": size, "machine": "", "is_wary": True}))
     store.set("old/1", "an entry")
     with ThreadPoolExecutor() as pool:
         others = [pool.submit(meet, store, rank, 3) for rank in (1, 2)]
@@ -335,5 +359,22 @@ def join_with_a_key_file(home):
 
 
 def test_without_torchrun_machines_need_the_same_key(hosts, tmp_path):
-    with spread(hosts, (0, 1), join_with_a_key_file, tmp_path, HCCL4PY_SECRET="") as (_, other):
-        assert "different secrets. This rank's is the key file" in other.result()
+    for text in spread_results(hosts, (0, 1), join_with_a_key_file, tmp_path, HCCL4PY_SECRET=""):
+        assert "rank 1 and rank 0 have different secrets. This rank's is the key file" in text
+
+
+def join_a_side_group(master):
+    """The first rank is under torchrun and calls the master by another name."""
+    import hccl4py.torch
+
+    rank = int(os.environ["RANK"])
+    if rank == 0:
+        os.environ.update(TORCHELASTIC_USE_AGENT_STORE="True", LOCAL_WORLD_SIZE="1", WORLD_SIZE="1")
+    store = dist.TCPStore(master if rank else "localhost", 29420, 2, is_master=rank == 0)
+    return total(rank, hccl4py.torch.process_group(store, rank, 2))
+
+
+def test_ranks_that_were_launched_apart_agree_on_the_secret(hosts, tmp_path):
+    variables = {"HCCL4PY_SECRET": "", "HOME": str(tmp_path)}
+    outcomes = spread_results(hosts, (0, 1), join_a_side_group, hosts.addresses[0], **variables)
+    assert outcomes == [3, 3]

@@ -52,11 +52,11 @@ def peer_of_first(entries: list[Entry]) -> str | None:
     )
 
 
-def choose_address(own: Entry, peer: str | None) -> None:
+def choose_address(own: Entry, peer: str | None, interface: str = "") -> None:
     """Tell the host engine. A machine's own name may mean loopback there, but `peer` does not."""
     if peer is None or not _backend.load().is_engine:
         return
-    if address := own.address or addresses.towards(peer):
+    if address := interface or own.address or addresses.towards(peer):
         _core.set_default_address(address)
     elif not first_set("HCCL_IF_IP", "HCCL_SOCKET_IFNAME"):
         raise bad_environment(

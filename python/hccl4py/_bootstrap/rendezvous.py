@@ -10,6 +10,10 @@ and they may have tried before, so each try of the first rank is a round with a 
 A rank joins whichever round is open. The root info is made only when all have, since an init on a
 chip can neither be cancelled nor say who is missing. A round ends by one compare-and-set, so all
 its ranks see the same end.
+
+Anyone who can reach the store can read it. So if the root info can be used from other machines, and
+any rank distrusts the store, the root info is encrypted and authenticated with the secret. The
+first rank decides that for all, since the ranks may have been launched in different ways.
 """
 
 from __future__ import annotations
@@ -19,10 +23,10 @@ import hmac
 import json
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from .. import _core
+from .. import _backend, _core
 from .._enums import HcclResult
 from .._errors import HcclError
 from .._words import name_ranks
@@ -42,10 +46,10 @@ class Store(Protocol):
 
 
 class Secret(NamedTuple):
-    """Protects the root info in a store that anyone can reach. A private store needs none."""
+    """What protects the root info in the store."""
 
-    value: bytes = b""
-    advice: str = "This rank uses none; set HCCL4PY_SECRET to the same text on every rank"
+    value: bytes
+    advice: str
 
     def proof(self, message: str) -> str:
         """Return what only those who have the secret can say of the message."""
@@ -57,11 +61,26 @@ class Secret(NamedTuple):
         return (int.from_bytes(data, "big") ^ int.from_bytes(pad, "big")).to_bytes(len(data), "big")
 
 
-NO_SECRET = Secret()
+def own_secret() -> Secret:
+    """Return HCCL4PY_SECRET, or else the user's key file, which is made if need be."""
+    return Secret(*_core.secret())
+
+
+class _Member(NamedTuple):
+    """What a rank tells the first."""
+
+    entry: Entry
+    is_wary: bool
+    """It distrusts the store."""
+    proof: str = ""
+    """Of its secret, if it can tell that the round will need that."""
 
 
 class Rendezvous:
-    """One rank's part. `ranks` are the members' ranks in the job, and `host` has the store."""
+    """One rank's part. `ranks` are the members' ranks in the job, and `host` has the store.
+
+    `interface` names the network's, if the ranks span machines and the route is not to choose it.
+    """
 
     def __init__(
         self,
@@ -70,13 +89,18 @@ class Rendezvous:
         rank: int,
         ranks: Sequence[int],
         deadline: Deadline,
-        secret: Secret = NO_SECRET,
+        interface: str = "",
+        secret: Callable[[], Secret] = own_secret,
     ) -> None:
         self._store = store
         self._rank = rank
         self._ranks = ranks
         self._deadline = deadline
+        self._interface = interface
         self._secret = secret
+        # Under torchrun, access to its store stands for the key file.
+        is_torchruns = text("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        self._is_wary = bool(host) and bool(text("HCCL4PY_SECRET") or not is_torchruns)
         self._own = Entry.own(host)
         self._nonce = os.urandom(8).hex()
         self._key = ""
@@ -84,21 +108,20 @@ class Rendezvous:
 
     def lead(self) -> Outcome:
         """Do the first rank's part."""
-        name = self._nonce
-        opened = json.dumps(
-            {"round": name, "size": len(self._ranks), "proof": self._secret.proof(name)}
-        )
+        own = {"size": len(self._ranks), "machine": self._own.machine, "is_wary": self._is_wary}
+        opened = json.dumps({"round": self._nonce, **own})
         while self._store.compare_set(_STATE, self._read(_STATE), opened) != opened.encode():
             pass  # A rank has just ended an old round.
         try:
-            entries = self._collect(opened)
-            choose_address(self._own, peer := peer_of_first(entries))
-            masked = self._secret.mask(bytes(_core.get_root_info()), name).hex()
+            members = self._collect(opened)
+            entries = [member.entry for member in members]
+            choose_address(self._own, peer := peer_of_first(entries), self._interface)
+            ending = self._seal(bytes(_core.get_root_info()), peer, members)
         except HcclError as error:
             self._end(opened, for_peers(error))
             raise
-        ending = {"root_info": masked, "proof": self._secret.proof(name + masked), "peer": peer}
-        return self._outcome(self._end(opened, {**ending, "local_ranks": local_ranks(entries)}))
+        ending |= {"peer": peer, "local_ranks": local_ranks(entries)}
+        return self._outcome(self._end(opened, ending))
 
     def follow(self) -> Outcome:
         """Do the part of any other rank."""
@@ -131,13 +154,35 @@ class Rendezvous:
         """On the first rank, once the communicator has been made: leave nothing in the store."""
         self._store.delete_key(_STATE)
 
-    def _collect(self, opened: str) -> list[Entry]:
-        entries = {0: self._own}
+    def _seal(self, root_info: bytes, peer: str | None, members: list[_Member]) -> dict[str, Any]:
+        if not (any(member.is_wary for member in members) and _is_exposed(root_info, peer)):
+            return {"root_info": root_info.hex()}
+        secret = self._secret()
+        for rank, member in enumerate(members):
+            if member.proof and member.proof != secret.proof(f"join {self._nonce}"):
+                cause = f"rank {self._ranks[rank]} and rank {self._ranks[0]} have different secrets"
+                return {**for_peers(bad_environment(cause)), "blames_secret": True}
+        masked = secret.mask(root_info, self._nonce).hex()
+        return {"root_info": masked, "proof": secret.proof(f"end {self._nonce} {masked}")}
+
+    def _unseal(self, state: dict[str, Any]) -> bytes:
+        root_info = bytes.fromhex(state["root_info"])
+        if "proof" not in state and not (self._is_wary and _is_exposed(root_info, state["peer"])):
+            return root_info
+        secret = self._secret()
+        expected = secret.proof(f"end {state['round']} {state['root_info']}")
+        if not hmac.compare_digest(state.get("proof", ""), expected):
+            raise bad_environment(f"this rank and rank 0 have different secrets. {secret.advice}")
+        return secret.mask(root_info, state["round"])
+
+    def _collect(self, opened: str) -> list[_Member]:
+        entries = {0: _Member(self._own, self._is_wary)}
         keys = {rank: f"{self._nonce}/{rank}" for rank in range(1, len(self._ranks))}
         while True:
             for rank in keys.keys() - entries.keys():
                 if entry := self._read(keys[rank]):
-                    entries[rank] = Entry(*json.loads(entry)[1:])
+                    _, place, *trust = json.loads(entry)
+                    entries[rank] = _Member(Entry(*place), *trust)
                     self._deadline.note_progress()
             # A rank that gives up ends the round before it leaves, so this is looked at first.
             have_stayed = self._store.check([keys[rank] for rank in entries if rank])
@@ -163,8 +208,10 @@ class Rendezvous:
 
     def _join(self, state: dict[str, Any]) -> None:
         self._leave()
-        self._check_proof(state)
-        key, entry = f"{state['round']}/{self._rank}", json.dumps([self._nonce, *self._own])
+        is_sealed = state["machine"] != self._own.machine and (self._is_wary or state["is_wary"])
+        proof = self._secret().proof(f"join {state['round']}") if is_sealed else ""
+        key = f"{state['round']}/{self._rank}"
+        entry = json.dumps([self._nonce, *_Member(self._own, self._is_wary, proof)])
         objection = ""
         if state["size"] != len(self._ranks):
             objection = (
@@ -183,13 +230,6 @@ class Rendezvous:
             self._store.delete_key(self._key)
         self._key = ""
 
-    def _check_proof(self, state: dict[str, Any]) -> None:
-        expected = self._secret.proof(state["round"] + state.get("root_info", ""))
-        if not hmac.compare_digest(state["proof"], expected):
-            raise bad_environment(
-                f"this rank and rank 0 have different secrets. {self._secret.advice}"
-            )
-
     def _end(self, opened: str, ending: dict[str, Any]) -> dict[str, Any]:
         """End the round unless another rank has, and return the state."""
         ended = json.dumps(json.loads(opened) | ending)
@@ -197,12 +237,14 @@ class Rendezvous:
 
     def _outcome(self, state: dict[str, Any]) -> Outcome:
         if "root_info" not in state:
-            raise error_in(state)
+            error = error_in(state)
+            if state.get("blames_secret"):
+                error.explanation += f". {self._secret().advice}"
+            raise error
         if self._key.endswith("/objection"):  # It came too late.
             raise _repeated(self._rank)
-        self._check_proof(state)
-        choose_address(self._own, state["peer"])
-        root_info = self._secret.mask(bytes.fromhex(state["root_info"]), state["round"])
+        root_info = self._unseal(state)
+        choose_address(self._own, state["peer"], self._interface)
         return Outcome(root_info, state["local_ranks"][self._rank])
 
     def _read(self, key: str) -> str:
@@ -221,12 +263,11 @@ class Rendezvous:
         return self._deadline.error(self._name(missing), missing)
 
 
-def secret_for_torchs_store(spans_machines: bool) -> Secret:
-    """Under torchrun, access to its store stands for the key file."""
-    is_torchruns = text("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    if spans_machines and (text("HCCL4PY_SECRET") or not is_torchruns):
-        return Secret(*_core.secret())
-    return NO_SECRET
+def _is_exposed(root_info: bytes, peer: str | None) -> bool:
+    """Return whether other machines can use it. Huawei's root info does not show that."""
+    if not _backend.load().is_engine:
+        return peer is not None
+    return _core.opens_port(_core.HcclRootInfo(root_info))
 
 
 def _repeated(rank: int) -> HcclError:

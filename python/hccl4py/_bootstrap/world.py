@@ -13,7 +13,7 @@ from . import addresses, launchers, machines
 from .deadline import Deadline
 from .launchers import Placement
 from .machines import Entry, Outcome
-from .rendezvous import Rendezvous, error_in, for_peers, secret_for_torchs_store
+from .rendezvous import Rendezvous, error_in, for_peers
 from .variables import bad_environment, number, text
 
 _from_table: Communicator | None = None
@@ -84,12 +84,7 @@ def _meet_under_torchrun(host: str, place: Placement, deadline: Deadline) -> Out
             host, port, timeout=timedelta(seconds=min(max(deadline.remaining(), 1), 3600))
         )
         rendezvous = Rendezvous(
-            dist.PrefixStore("hccl4py/init", client),
-            host,
-            place.rank,
-            range(place.size),
-            deadline,
-            secret_for_torchs_store(spans_machines=True),
+            dist.PrefixStore("hccl4py/init", client), host, place.rank, range(place.size), deadline
         )
         return rendezvous.follow() if place.rank else rendezvous.lead()
     except dist.DistError as error:

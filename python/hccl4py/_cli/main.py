@@ -6,6 +6,7 @@ import argparse
 import math
 import os
 import re
+import site
 import sys
 import tempfile
 from collections.abc import Callable
@@ -60,6 +61,9 @@ def _add_run_arguments(command: argparse.ArgumentParser) -> None:
         "--chip", choices=_CHIPS, type=str.lower, help="rehearse on CPUs, as strictly as this chip"
     )
     command.add_argument(
+        "--as-gloo", action="store_true", help="serve torch.distributed wherever it asks for Gloo"
+    )
+    command.add_argument(
         "--grace",
         type=_seconds,
         default=30.0,
@@ -82,6 +86,16 @@ def _add_run_arguments(command: argparse.ArgumentParser) -> None:
     command.add_argument("script", nargs=argparse.REMAINDER, help="a script, and its arguments")
 
 
+def _check_start_up_hook(parser: argparse.ArgumentParser) -> None:
+    """Without it, the ranks would run on Gloo itself."""
+    folders = [*site.getsitepackages(), site.getusersitepackages()]
+    if not any(Path(folder, "hccl4py_as_gloo.pth").exists() for folder in folders):
+        parser.error(
+            "--as-gloo needs hccl4py installed in this Python's site-packages, and not only on "
+            "PYTHONPATH"
+        )
+
+
 def _run_command(arguments: argparse.Namespace) -> int:
     command = arguments.module if arguments.module is not None else arguments.script
     if command[:1] == ["--"]:
@@ -101,6 +115,9 @@ def _run_command(arguments: argparse.Namespace) -> int:
         arguments.max_failures,
         {"HCCL4PY_CHIP": arguments.chip, "HCCL4PY_BACKEND": "host"} if arguments.chip else {},
     )
+    if arguments.as_gloo:
+        _check_start_up_hook(arguments.parser)
+        options.environment["HCCL4PY_AS_GLOO"] = "1"
     if arguments.trace is None:
         return run.run(options)
     # `--trace train.py data` has left the file out, and must not cost the script.

@@ -14,8 +14,12 @@ if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 13):
 if not torch.distributed.is_available():
     raise ImportError("hccl4py.torch needs torch.distributed, which this build of torch lacks")
 
-from ._adapters import register
+from _hccl4py_as_gloo import is_asked_for
 
-__all__ = ["register"]
+from ._groups import answer_to_gloo, process_group, register
+
+__all__ = ["process_group", "register"]
 
 register()
+if is_asked_for():
+    answer_to_gloo()

@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import math
+import operator
 from typing import Any
 
 from torch import Tensor
 
 from .._core import _Joined
-from . import _reductions
+from . import _reductions, _sparse
 from ._translation import Translation
 
 Tensors = list[Tensor]
 
 
 def allreduce(call: Translation, tensors: Tensors, opts: Any) -> None:
-    x, op = _output(call, tensors), opts.reduceOp
+    tensor, op = one_tensor(tensors), opts.reduceOp
+    if tensor.is_sparse:
+        _sparse.all_reduce(call, tensor, op)
+        return
+    call.outputs.append(tensor)
+    x = call.take(tensor)
     # The commonest call of all, and the smallest, goes the shortest way.
     if not call.is_async and (name := _reductions.direct_name(call, op, x.dtype)):
         call.comm.all_reduce(x, op=name)
@@ -24,7 +30,7 @@ def allreduce(call: Translation, tensors: Tensors, opts: Any) -> None:
 
 
 def allreduce_coalesced(call: Translation, tensors: Tensors, opts: Any) -> None:
-    call.outputs = tensors
+    call.outputs = list(tensors)
     op, taken = opts.reduceOp, [call.take(tensor) for tensor in tensors]
     names = {_reductions.direct_name(call, op, x.dtype) for x in taken}
     if len(names) == 1 and None not in names:
@@ -81,7 +87,7 @@ def gather(call: Translation, outputs: list[Tensors], tensors: Tensors, opts: An
     joined = counts = None
     if opts.rootRank == call.group.rank:
         blocks = _blocks(call, _one_list(outputs), x, "the gather list", has_own=True)
-        call.outputs = _one_list(outputs)
+        call.outputs = list(_one_list(outputs))
         joined, counts = _Joined(blocks), _counts(blocks)
     call.run(call.comm.gather_v, x, joined, counts, root=opts.rootRank)
 
@@ -150,24 +156,19 @@ def all_to_all_single(
 def alltoall(call: Translation, outputs: Tensors, tensors: Tensors, opts: Any) -> None:
     sent = _blocks(call, tensors, tensors[0] if tensors else None, "the input list")
     received = _blocks(call, outputs, sent[0], "the output list")
-    call.outputs = outputs
+    call.outputs = list(outputs)
     call.run(
         call.comm.all_to_all_v, _Joined(sent), _Joined(received), _counts(sent), _counts(received)
     )
 
 
 def barrier(call: Translation, opts: Any) -> None:
-    seconds = opts.timeout.total_seconds()
-    if seconds <= 0 or call.is_async:
-        call.run(call.comm.barrier)
-        return
-    with call.group.timeout_of(seconds):
-        call.run(call.comm.barrier)
+    call.run(call.comm.barrier)
 
 
 def one_tensor(given: Tensors | Tensor) -> Tensor:
     """torch wraps it in a list, from when a process had several devices. A program may not."""
-    if not isinstance(given, list):
+    if isinstance(given, Tensor):
         return given
     if len(given) != 1:
         raise ValueError(f"the call takes one tensor on each rank, not a list of {len(given)}")
@@ -218,6 +219,7 @@ def _apart(x: Tensor, out: Tensor, in_place_offset: int | None = None) -> Tensor
 def _split_counts(call: Translation, tensor: Tensor, rows: list[int], name: str) -> list[int]:
     """torch's split sizes are rows, and none means equal parts."""
     size, (length, *rest) = call.group.size, tensor.shape or (1,)
+    rows = list(map(operator.index, rows if rows is not None else ()))
     if not rows and length % size:
         raise ValueError(f"the {name} has {length} rows, which do not divide among {size} ranks")
     rows = rows or [length // size] * size

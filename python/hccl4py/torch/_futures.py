@@ -17,7 +17,6 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from ._transfers import Transfers
 from ._translation import Translation, this_thread
 
 Callback = Callable[[Any], Any]
@@ -45,13 +44,6 @@ def future_of(call: Translation) -> Any:
     return future
 
 
-def hand_out(future: Any) -> Any:
-    """Return the future, to a caller that may be C++; see follow_futures_through_cpp."""
-    if this_thread.handed_out is not None:
-        this_thread.handed_out.append(future)
-    return future
-
-
 def follow_callbacks() -> None:
     """Have the queue run the callbacks of our futures."""
     torch._C.Future.then = _adding_in_turn(torch._C.Future.then)
@@ -67,22 +59,10 @@ def follow_callbacks() -> None:
     torch._C.Future.set_result = set_followed_result
 
 
-@functools.cache
-def follow_futures_through_cpp() -> None:
-    """Where torch wraps our Work in its own, the program gets a new object for our future."""
-    get_future = torch.distributed.Work.get_future
-
-    def get_followed_future(work: Any) -> Any:
-        ours = this_thread.handed_out = []
-        try:
-            return _derived(get_future(work), ours)
-        finally:
-            this_thread.handed_out = None
-
-    torch.distributed.Work.get_future = get_followed_future
-
-
 def _resolve(call: Translation, promise: Any) -> None:
+    if call.sequel is not None and not call.sequel.is_completed():
+        call.sequel._watch(functools.partial(_resolve, call, promise))
+        return
     try:
         Translation.wait(call)  # Transfers.wait could block the completion thread.
     except Exception as error:
@@ -125,7 +105,7 @@ def _adding_in_turn(add: Callable[[Any, Callback], Any]) -> Callable[[Any, Callb
 
 def _is_own_collective(call: Translation) -> bool:
     is_own = call.maker is not None and call.maker is this_thread.token
-    return is_own and not isinstance(call, Transfers)
+    return is_own and call.name not in ("send", "recv", "batch_isend_irecv")
 
 
 def _run(callback: Callback, future: Any, **state: object) -> Any:

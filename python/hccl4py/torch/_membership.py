@@ -2,72 +2,115 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import Any
 
-from torch.distributed import DistBackendError, PrefixStore, TCPStore
+from torch._C import _distributed_c10d as c10d
+from torch.distributed import DistBackendError, PrefixStore
 
 from .. import _core, _devices
-from .._bootstrap import addresses, variables
+from .._bootstrap import variables
 from .._bootstrap.deadline import Deadline
-from .._bootstrap.rendezvous import Rendezvous, secret_for_torchs_store
+from .._bootstrap.rendezvous import Rendezvous
 from .._communicator import Communicator
 from .._errors import HcclError
 from .._words import name_ranks
+from ._stores import host_of, with_all_calls
 
 
 class Membership:
-    """Made from what torch gives a back end's creator. Raises DistBackendError."""
+    """`ranks` are the members' ranks in the job. Raises DistBackendError."""
 
-    def __init__(self, options: Any) -> None:
-        self.name = str(options.group_id)
-        self.description = ""
-        self.rank: int = options.group_rank
-        self.size: int = options.group_size
-        self.ranks: list[int] = list(options.global_ranks_in_group or range(self.size))
-        self.kept: deque[object] = deque(maxlen=1024)
-        """Works that C++ may still need."""
+    def __init__(
+        self,
+        store: Any,
+        rank: int,
+        ranks: Sequence[int],
+        name: str,
+        timeout: timedelta,
+        backend_name: str = "hccl4py",
+        is_world: bool = True,
+    ) -> None:
+        self.store = store
+        self.rank = rank
+        self.ranks = list(ranks)
+        self.size = len(ranks)
+        self.name = name
+        self.backend_name = backend_name
+        self.describe: Callable[[], str] = str
+        """Returns torch's description of the group, which is set after the group is made."""
+        self.calls = 0
         self.batch: Any = None
         """The Transfers between start_coalescing and end_coalescing."""
         try:
-            self.comm = self._open(options)
+            self.comm = self._open(timeout.total_seconds() or None, is_world)
         except HcclError as error:
             raise self.explain(error, "init") from error
         self.chip = _devices.chip_of(_core.soc_name())
         """As in HCCL4PY_CHIP: "" on the plain engine, None for an unknown chip."""
 
-    def _open(self, options: Any) -> Communicator:
-        timeout = options.timeout.total_seconds() or None
-        if (local_rank := variables.number("LOCAL_RANK")) is not None:
-            device = _devices.thread_device(local_rank, "LOCAL_RANK")
+    def _open(self, timeout: float | None, is_world: bool) -> Communicator:
+        # Programs also set it to -1, for none.
+        if (local_rank := variables.text("LOCAL_RANK")).isdecimal():
+            device = _devices.thread_device(int(local_rank), "LOCAL_RANK")
         else:
             device = _devices.thread_device(self.ranks[self.rank], "with no LOCAL_RANK, the rank")
-        config = _core.config_init()
-        if not _core.needs_device_memory():  # A chip refuses a name that a device has already.
-            config.hcclCommName = f"process group {self.name}"[:64]
-        # A job has one world, but may have dozens of other groups.
-        is_world = not options.global_ranks_in_group
-        if not (is_world or _core.needs_device_memory() or variables.text("HCCL_BUFFSIZE")):
-            config.hcclBufferSize = max(2, self.size // 4)
         # Disjoint groups may share a name, and so a store.
-        store = PrefixStore(f"hccl4py/{self.ranks[0]}", options.store)
-        host = _host_of(store)
-        secret = secret_for_torchs_store(_may_span_machines(host))
-        rendezvous = Rendezvous(store, host, self.rank, self.ranks, Deadline(timeout), secret)
+        store = with_all_calls(PrefixStore(f"hccl4py/{self.ranks[0]}", self.store))
+        interface = variables.text("GLOO_SOCKET_IFNAME") if self.backend_name == "gloo" else ""
+        rendezvous = Rendezvous(
+            store, host_of(self.store), self.rank, self.ranks, Deadline(timeout), interface
+        )
         root_info, _ = rendezvous.follow() if self.rank else rendezvous.lead()
         comm = Communicator._of_job(
-            self.ranks, self.rank, device, timeout, config, root_info=root_info
+            self.ranks, self.rank, device, timeout, self._config(is_world), root_info=root_info
         )
-        comm._holds_tensors = False
+        comm._serve_torch()
         if self.rank == 0:
             rendezvous.forget()
         return comm
 
+    def _config(self, is_world: bool) -> _core.HcclCommConfig:
+        config = _core.config_init()
+        if _core.needs_device_memory():
+            return config  # With no name, since a chip refuses one that a device has already.
+        config.hcclCommName = f"process group {self.name}".encode()[:64].decode(errors="ignore")
+        # A job has one world, but may have dozens of other groups.
+        if not (is_world or variables.text("HCCL_BUFFSIZE")):
+            config.hcclBufferSize = max(2, self.size // 4)
+        # The group's own time-out bounds every wait, and the program may raise that later.
+        if not variables.text("HCCL_EXEC_TIMEOUT"):
+            config.hcclExecTimeOut = 0
+        return config
+
+    def like(
+        self, store: Any, rank: int, ranks: Sequence[int], name: str, timeout: timedelta
+    ) -> Membership:
+        """Return a new group, whose back end has the same name."""
+        return Membership(store, rank, ranks, name, timeout, self.backend_name, is_world=False)
+
+    def split(
+        self, store: Any, members: list[int], name: str, timeout: timedelta
+    ) -> Membership | None:
+        """Return a group of some of the members; None on any other."""
+        if len(set(members) & set(range(self.size))) != len(members):
+            raise ValueError(f"{members} are not distinct ranks of a group of {self.size}")
+        if self.rank not in members:
+            return None
+        ranks = [self.ranks[member] for member in members]
+        return self.like(store, members.index(self.rank), ranks, name, timeout)
+
+    def options(self) -> Any:
+        """Return a description of the group, as Backend.options has it."""
+        options = c10d.Backend.Options(self.backend_name, timedelta(seconds=self.comm.timeout or 0))
+        options.global_ranks_in_group, options.group_name = self.ranks, self.name
+        return options
+
     def error(self, call: str, cause: str) -> Exception:
         """Return the error for a call that failed."""
-        description = f" ({self.description})" if self.description not in ("", "undefined") else ""
+        description = self.describe()
+        description = f" ({description})" if description not in ("", "undefined") else ""
         error: Exception = DistBackendError(
             f"hccl4py: {call} failed in process group {self.name!r}{description}, "
             f"of the job's {name_ranks(self.ranks)}: {cause}"
@@ -78,29 +121,6 @@ class Membership:
         """Return torch's error for one of ours."""
         return self.error(call, str(error))
 
-    @contextlib.contextmanager
-    def timeout_of(self, seconds: float) -> Iterator[None]:
-        """Use another time-out within the block."""
-        usual = self.comm.timeout
-        self.comm._set_timeout(seconds)
-        try:
-            yield
-        finally:
-            self.comm._set_timeout(usual)
-
     def leave(self) -> None:
         """Free the communicator. A call that nobody answers does not keep it."""
         _core.leave([self.comm], is_clean=False)
-        self.kept.clear()
-
-
-def _host_of(store: Any) -> str:
-    while isinstance(store, PrefixStore):
-        store = store.underlying_store
-    return str(store.host) if isinstance(store, TCPStore) else ""
-
-
-def _may_span_machines(host: str) -> bool:
-    if host and (here := variables.number("LOCAL_WORLD_SIZE")):
-        return here != variables.number("WORLD_SIZE")
-    return bool(host) and not addresses.is_loopback(host)

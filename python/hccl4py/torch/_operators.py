@@ -6,83 +6,72 @@ import contextlib
 import inspect
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
-from torch._C._dynamo import eval_frame
+from torch._C import _len_torch_dispatch_stack
+from torch._C._profiler import _RecordFunctionFast
 from torch.autograd import _profiler_enabled
 from torch.distributed import DistBackendError
-from torch.profiler import record_function
 
 from .._errors import HcclError
-from . import _collectives, _transfers
+from . import _arguments, _collectives, _transfers
 from ._membership import Membership
 from ._transfers import Transfers, deferred
 from ._translation import Translation
-from ._work import FINISHED, Work
+from ._work import Work, not_compiled
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 _NO_EVENT = contextlib.nullcontext()
-_OpKind = c10d.ReduceOp.RedOpType
+_NO_TIME = timedelta()
 
 
-def _not_compiled(function: _Function) -> _Function:
-    """As torch.compiler.disable, which would import Dynamo and add a microsecond to each call."""
-    skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
-    function.__dict__["_torchdynamo_disable"] = True
-    return function
+def _event(name: str, inputs: Any) -> Any:
+    """Return the profiler's event for a call. Like Gloo's, it has the shapes of the inputs."""
+    while isinstance(inputs, list) and inputs and isinstance(inputs[0], list):
+        inputs = inputs[0]
+    return _RecordFunctionFast(
+        f"hccl4py:{name}", [inputs] if isinstance(inputs, Tensor) else inputs
+    )
 
 
 def _collective(operator: Callable[..., None], name: str, options_type: type) -> Any:
     """Return the method for one of _collectives. `name` is torch.distributed's."""
     operands = len(inspect.signature(operator).parameters) - 2
-    label = f"hccl4py:{name}"
 
-    def run(self: Operators, arguments: tuple[Any, ...]) -> Any:
-        group = self._group
+    def run(self: Operators, arguments: tuple[Any, ...]) -> Work:
+        group, opts = self._group, arguments[-1]
+        group.calls += 1
         if deferred:
             _transfers.start_deferred()
-        call = Translation(group, name, arguments[-1].asyncOp)
+        if _len_torch_dispatch_stack():
+            self._check_dispatch_modes(name)
+        is_async, timeout = opts.asyncOp, opts.timeout
+        # Only a queued call can have a time-out of its own.
+        call = Translation(group, name, is_async or timeout > _NO_TIME)
         try:
             operator(call, *arguments)
         except HcclError as error:
             raise group.explain(error, name) from error
-        if not call.is_async:
-            return FINISHED
-        if group.batch is not None:
-            group.batch.follow(call)
-        return Work(call)
+        if call.work is not None:
+            if timeout > _NO_TIME:
+                call.work._set_timeout(timeout.total_seconds())
+            if not is_async:
+                call.wait()
+            elif group.batch is not None:
+                group.batch.follow(call)
+        return self._hand_out(Work(call)) if is_async else Work(call)
 
-    @_not_compiled
-    def method(self: Operators, *arguments: Any, **keywords: Any) -> Any:
+    @not_compiled
+    def method(self: Operators, *arguments: Any, **keywords: Any) -> Work:
         if len(arguments) != operands + 1 or type(arguments[-1]) is not options_type:
-            if len(arguments) < operands:
-                raise TypeError(f"hccl4py's {operator.__name__} takes its tensors by position")
-            opts = _options_from((*arguments[operands:], *keywords.values()), options_type)
-            arguments = (*arguments[:operands], opts)
+            arguments = _arguments.in_full(arguments, keywords, operands, options_type)
         if not _profiler_enabled():
             return run(self, arguments)
-        with record_function(label):
+        with _event(name, arguments[min(operands, 2) - 1] if operands else []):
             return run(self, arguments)
 
     return method
-
-
-def _options_from(extras: tuple[Any, ...], options_type: type) -> Any:
-    """A group's own methods have short forms, such as allreduce(tensor, op) and barrier()."""
-    opts = options_type()
-    for extra in extras:
-        if isinstance(extra, options_type):
-            return extra
-        if isinstance(extra, int):
-            opts.rootRank = extra
-        elif isinstance(extra, timedelta):
-            opts.timeout = extra
-        elif extra is not None:
-            opts.reduceOp = c10d.ReduceOp(extra) if isinstance(extra, _OpKind) else extra
-    return opts
 
 
 def _started(batch: Transfers) -> Work:
@@ -96,7 +85,7 @@ class Operators:
     """The part of a Backend or a ProcessGroup that is the same in both."""
 
     _group: Membership
-    _is_told_of_batches = True
+    _is_told_of_batches: bool
 
     allreduce = _collective(_collectives.allreduce, "all_reduce", c10d.AllreduceOptions)
     allreduce_coalesced = _collective(
@@ -134,46 +123,80 @@ class Operators:
     )
     barrier = _collective(_collectives.barrier, "barrier", c10d.BarrierOptions)
 
-    @_not_compiled
-    def send(self, tensors: list[Tensor], peer: int, tag: int = 0) -> Any:
-        return self._transfer("send", tensors, peer, tag)
+    @not_compiled
+    def send(self, tensors: list[Tensor], dstRank: int, tag: int = 0) -> Work:  # noqa: N803
+        return self._transfer("send", tensors, dstRank, tag)
 
-    @_not_compiled
-    def recv(self, tensors: list[Tensor], peer: int, tag: int = 0) -> Any:
-        return self._transfer("recv", tensors, peer, tag)
+    @not_compiled
+    def recv(self, tensors: list[Tensor], srcRank: int, tag: int = 0) -> Work:  # noqa: N803
+        return self._transfer("recv", tensors, srcRank, tag)
 
-    def recv_anysource(self, tensors: list[Tensor], tag: int) -> Any:
-        raise self._group.error("recv", "HCCL cannot receive from any source; give src")
+    @not_compiled
+    def recv_anysource(self, tensors: list[Tensor], tag: int) -> Work:
+        return self._transfer("recvAnySource", tensors, None, tag)
 
-    def _transfer(self, name: str, tensors: list[Tensor], peer: int, tag: int) -> Any:
-        group = self._group
-        transfer = _collectives.one_tensor(tensors), peer, tag, name == "send"
-        with record_function(f"hccl4py:{name}") if _profiler_enabled() else _NO_EVENT:
-            if (batch := group.batch) is not None:
+    def _transfer(self, name: str, tensors: list[Tensor], peer: int | None, tag: int) -> Work:
+        group, tensor, is_send = self._group, _collectives.one_tensor(tensors), name == "send"
+        group.calls += 1
+        if _len_torch_dispatch_stack():
+            self._check_dispatch_modes(name)
+        if tag < 0:
+            raise ValueError(f"tag is {tag}, but must not be negative")
+        with _event(name, tensor) if _profiler_enabled() else _NO_EVENT:
+            if peer is None:
+                return self._hand_out(Work(*_transfers.recv_from_any(group, tensor, tag)))
+            call: Translation
+            if (call := group.batch) is not None:
                 try:
-                    batch.add(*transfer)
+                    group.batch.add(tensor, peer, tag, is_send)
                 except DistBackendError as error:
                     # torch would never end its batch, and would swallow later calls.
-                    batch.failure = error
-                return Work(batch)
-            if not self._is_told_of_batches and (group.chip != "" or peer == group.rank):
-                return Work(_transfers.defer(group, *transfer))
-            batch = Transfers(group, name)
-            batch.add(*transfer)
-            return _started(batch)
+                    call.failure = error
+            elif peer == group.rank or (group.chip != "" and not self._is_told_of_batches):
+                call = _transfers.defer(group, tensor, peer, tag, is_send)
+            else:
+                call = _transfers.start(group, tensor, peer, tag, is_send)
+        return self._hand_out(Work(call, None if is_send else [peer]))
+
+    def _check_dispatch_modes(self, name: str) -> None:
+        """Refuse a call that an active mode has not seen, where that would matter."""
+
+    def _hand_out(self, work: Work) -> Work:
+        """Return an asynchronous call's Work, having done with it what the dispatcher has not."""
+        return work
+
+    def _monitored_barrier(self, timeout: timedelta | None) -> None:
+        """Any barrier of ours names the ranks that are missing."""
+        opts = c10d.BarrierOptions()
+        opts.asyncOp = False
+        if timeout is not None:
+            opts.timeout = max(timeout, timedelta(milliseconds=1))
+        self.barrier(opts)
 
     def start_coalescing(self) -> None:
         self._group.batch = Transfers(self._group, "batch_isend_irecv")
 
-    @_not_compiled
+    @not_compiled
     def end_coalescing(self) -> Any:
         batch, self._group.batch = self._group.batch, None
         if batch is None:
             raise self._group.error("end_coalescing", "no batch has been started")
         return _started(batch)
 
+    @property
+    def options(self) -> Any:
+        return self._group.options()
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._group.calls
+
+    def _set_sequence_number_for_group(self) -> None:
+        """The count starts at 0 on every rank."""
+
     def set_timeout(self, timeout: timedelta) -> None:
         self._group.comm._set_timeout(timeout.total_seconds() or None)
+
+    _set_default_timeout = set_timeout
 
     def shutdown(self) -> None:
         _transfers.start_deferred()
@@ -184,4 +207,10 @@ class Operators:
         self._group.comm.abort()
 
     def getBackendName(self) -> str:  # noqa: N802
+        """For C++, never "gloo": DDP's logger would take this object for Gloo's own class."""
         return "hccl4py"
+
+    def name(self) -> str:
+        return self._group.backend_name
+
+    _get_backend_name = name

@@ -52,8 +52,10 @@ def reduce(
         _reduce_bits(call, method, x, out, op.op, root)
     elif op.op == ReduceOp.PREMUL_SUM:
         _reduce_scaled(call, method, x, out, op.factor, root)
+    elif op.op == ReduceOp.AVG:
+        _average_integers(call, method, x, out, root)
     else:
-        _reduce_integers(call, method, x, out, op.op, root)
+        _reduce_as_int32(call, method, x, out, op.op, root)
 
 
 def _reduce_bits(
@@ -83,27 +85,44 @@ def _reduce_scaled(
     )
 
 
-def _reduce_integers(
+def _average_integers(
+    call: Translation, method: str, x: Any, out: Tensor, root: dict[str, int]
+) -> None:
+    """Truncated. The sum may not fit any type, so int64 is summed as quotients and remainders."""
+    chip, size = call.group.chip, call.group.size
+    if out.dtype in (torch.bool, torch.uint64) or chip not in ("", "950"):
+        raise call.refusal(f"AVG does not take {out.dtype}{' on this chip' if chip != '' else ''}")
+    if chip != "" and out.dtype in _WIDENED_ON_CHIPS and method == "reduce_scatter":
+        raise call.refusal(f"a chip cannot reduce and scatter {out.dtype}")
+    is_split = out.dtype is torch.int64
+
+    def widen(copy: Tensor) -> Tensor:
+        return torch.stack((copy // size, copy % size), dim=1) if is_split else copy
+
+    def divide() -> Tensor:
+        if not is_split:
+            return total.div_(size, rounding_mode="trunc")
+        floor = total[:, 0] + total[:, 1] // size
+        return floor + ((floor < 0) & (total[:, 1] % size != 0))
+
+    dtype, width = torch.int32 if out.dtype.itemsize == 1 else torch.int64, 1 + is_split
+    wide = _converted(call, method, x, out, dtype, widen, width)
+    total = wide.new_empty(out.numel(), width)
+    name, epilogue = TORCH_REDUCTIONS[method, "AVG"], _writing(call, out, divide, root)
+    call.run(getattr(call.comm, method), wide, total, **root, _as=name, _then=epilogue)
+
+
+def _reduce_as_int32(
     call: Translation, method: str, x: Any, out: Tensor, kind: Any, root: dict[str, int]
 ) -> None:
-    """An average, which truncates; or a type that a chip reduces only as int32."""
-    chip, dtype, is_average = call.group.chip, out.dtype, kind == ReduceOp.AVG
+    """For a type that a chip does not reduce."""
     if kind.value not in _NAMES:
         raise call.refusal(f"{kind.name} is not a reduction")
-    if is_average and (dtype is torch.bool or chip not in ("", "950")):
-        raise call.refusal(f"AVG does not take {dtype}{' on this chip' if chip != '' else ''}")
-    widens = chip != "" and dtype in _WIDENED_ON_CHIPS
-    if widens and method == "reduce_scatter":
-        raise call.refusal(f"a chip cannot reduce and scatter {dtype}")
-    if widens or (is_average and chip == "" and dtype.itemsize < 4):
-        x = _converted(call, method, x, out, dtype := torch.int32, lambda copy: copy)
-    total, size = out.new_empty(out.numel(), dtype=dtype), call.group.size
-    run = functools.partial(call.run, getattr(call.comm, method), x, total, **root)
-    if is_average:
-        divide = _writing(call, out, lambda: total.div_(size, rounding_mode="trunc"), root)
-        run(_as=TORCH_REDUCTIONS[method, "AVG"], _then=divide)
-    else:
-        run(op=_NAMES[kind.value], _then=_writing(call, out, lambda: total, root))
+    if method == "reduce_scatter":
+        raise call.refusal(f"a chip cannot reduce and scatter {out.dtype}")
+    wide = _converted(call, method, x, out, torch.int32, lambda copy: copy)
+    epilogue = _writing(call, out, lambda: wide, root)
+    call.run(getattr(call.comm, method), wide, wide, op=_NAMES[kind.value], **root, _then=epilogue)
 
 
 def _converted(
@@ -113,10 +132,11 @@ def _converted(
     out: Tensor,
     dtype: torch.dtype,
     convert: Callable[[Tensor], Tensor],
+    width: int = 1,
 ) -> Tensor:
-    """Return a tensor that will hold `convert(x)`, once the calls that write `x` are over."""
+    """Return a tensor, `width` times as large, that gets `convert(x)` once earlier calls allow."""
     copy = out.new_empty(out.numel() * (call.group.size if method == "reduce_scatter" else 1))
-    converted, rank = torch.empty_like(copy, dtype=dtype), call.group.rank
+    converted, rank = copy.new_empty(len(copy), width, dtype=dtype), call.group.rank
     epilogue = _writing(call, converted, lambda: convert(copy), {})
     call.run(call.comm.batch_send_recv, [(x, rank)], [(copy, rank)], _then=epilogue)
     return converted

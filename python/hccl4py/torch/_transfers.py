@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import threading
+from array import array
 from typing import Any
 
 from torch import Tensor
@@ -12,6 +13,34 @@ from .. import _core
 from .._errors import HcclError
 from ._membership import Membership
 from ._translation import Translation
+
+
+def start(group: Membership, tensor: Tensor, peer: int, tag: int, is_send: bool) -> Translation:
+    """Queue one send or receive."""
+    name, method = ("send", group.comm.send) if is_send else ("recv", group.comm.recv)
+    return _queued(group, name, method, tensor, peer, tag)
+
+
+def recv_from_any(group: Membership, tensor: Tensor, tag: int) -> tuple[Translation, array[int]]:
+    """Queue a receive. Return it, and an array in which its sender's rank will be."""
+    if group.chip != "":
+        raise group.error("recv", "a chip cannot receive from any source; give src")
+    if group.size == 1:
+        raise group.error("recv", "the group has no other rank")
+    source = array("i", [-1])
+    return _queued(group, "recv", group.comm._recv_from_any, tensor, source, tag), source
+
+
+def _queued(
+    group: Membership, name: str, method: Any, tensor: Tensor, peer: object, tag: int
+) -> Translation:
+    call = Translation(group, name, True)
+    call.outputs.append(tensor)
+    try:
+        call.run(method, call.take(tensor), peer, tag=tag)
+    except HcclError as error:
+        raise group.explain(error, name) from error
+    return call
 
 
 class Transfers(Translation):
@@ -64,7 +93,7 @@ class Transfers(Translation):
         super().wait(seconds)
 
 
-# torch 2.13 does not say where a batch ends. So transfers that could not run one by one (on a chip,
+# torch does not always say where a batch ends. So transfers that could not run one by one (on a chip,
 # or to this rank itself) are deferred until the program next waits, or makes a collective.
 deferred: dict[Membership, Transfers] = {}
 _lock = threading.RLock()

@@ -25,7 +25,6 @@ class _ThreadState(threading.local):
     """Stands for that one callback."""
     depth = 0
     """How many more run inside it."""
-    handed_out: list[Any] | None = None
 
 
 this_thread = _ThreadState()
@@ -34,7 +33,18 @@ this_thread = _ThreadState()
 class Translation:
     """An operator fills it in. If it is not asynchronous, every step runs at once."""
 
-    __slots__ = ("comm", "failure", "group", "is_async", "maker", "name", "outputs", "tick", "work")
+    __slots__ = (
+        "comm",
+        "failure",
+        "group",
+        "is_async",
+        "maker",
+        "name",
+        "outputs",
+        "sequel",
+        "tick",
+        "work",
+    )
 
     def __init__(self, group: Membership, name: str, is_async: bool) -> None:
         self.group = group
@@ -45,6 +55,8 @@ class Translation:
         self.outputs: list[Tensor] = []
         self.work: _core.Work[Any] | None = None
         """That of the last step, which includes the earlier ones."""
+        self.sequel: _core.Work[Any] | None = None
+        """Steps that depend on that one's results. Its epilogue queues them."""
         self.failure: Exception | None = None
         """A refusal that came after the caller had its Work."""
         self.tick = 0
@@ -57,7 +69,7 @@ class Translation:
         if not tensor.is_cpu:
             raise self.refusal(f"it serves CPU tensors, but this one is on {tensor.device}")
         if tensor.layout is not torch.strided:
-            raise self.refusal("HCCL has no sparse tensors; pass a dense one")
+            raise self.refusal("this call takes no sparse tensor; pass a dense one")
         return tensor.data
 
     def refusal(self, reason: str) -> Exception:
@@ -78,7 +90,9 @@ class Translation:
 
     def has_ended(self) -> bool:
         """Return whether `wait` would return or raise at once."""
-        return self.work is None or self.work.is_completed()
+        if self.work is not None and not self.work.is_completed():
+            return False
+        return self.sequel is None or self.sequel.is_completed()
 
     def wait(self, seconds: float | None = None) -> None:
         """Wait for the results. Raises DistBackendError."""
@@ -86,6 +100,8 @@ class Translation:
         try:
             if self.work is not None:
                 self.work.wait(seconds if seconds is None else max(seconds, 0))
+            if self.sequel is not None:
+                self.sequel.wait(deadline and max(deadline - time.monotonic(), 0))
         except HcclError as error:
             raise self.group.explain(error, self.name) from error
         except TimeoutError as error:

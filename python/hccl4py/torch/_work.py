@@ -2,28 +2,61 @@
 
 from __future__ import annotations
 
+import threading
+from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch._C._dynamo import eval_frame
 
-from ._futures import future_of, hand_out
+from ._futures import future_of
 from ._translation import Translation
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_NO_FUTURE = torch.futures.Future()
+
+
+def not_compiled(function: _Function) -> _Function:
+    """As torch.compiler.disable, which would import Dynamo and add a microsecond to each call."""
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    function.__dict__["_torchdynamo_disable"] = True
+    return function
+
+
+class _Search(threading.local):
+    found: list[Work] | None = None
+
+
+_search = _Search()
+
+
+def find_inside(holder: Any, get_future: Callable[[Any], Any]) -> tuple[Work | None, Any]:
+    """Return our Work, if torch's `holder` wraps one; or else None and the holder's future.
+
+    A holder does not show what it wraps, but it passes `get_future` on.
+    """
+    outer, found = _search.found, []
+    _search.found = found
+    try:
+        future = get_future(holder)
+    finally:
+        _search.found = outer
+    return (found[0], None) if found else (None, future)
 
 
 class Work(dist.Work):
-    """An asynchronous call."""
+    """A call. `source` has, or will have, the rank that a receive is from."""
 
-    def __init__(self, call: Translation) -> None:
-        super().__init__()
+    def __init__(self, call: Translation, source: Sequence[int] | None = None) -> None:
+        dist.Work.__init__(self)
         self._call = call
+        self._source = source
         self._future: Any = None
-        # DDP's join() gives such a Work to C++, and drops it. torch then keeps only its C++ half,
-        # whose own wait never returns. Nothing tells when C++ lets go, so the latest are kept.
-        if call.name == "all_reduce" and call.outputs[0].numel() == 1:
-            call.group.kept.append(self)
 
+    @not_compiled
     def wait(self, timeout: timedelta | None = None) -> bool:
         """Wait for the call. As in torch, a `timeout` of 0 is none. Raises DistBackendError."""
         self._call.wait(timeout.total_seconds() if timeout else None)
@@ -51,21 +84,21 @@ class Work(dist.Work):
         self._call.wait()
         return self._call.outputs
 
+    def source_rank(self) -> int:
+        """Wait for a receive, and return its sender's rank in the group."""
+        if self._source is None:
+            raise RuntimeError(f"only a receive has a source, and this is {self._call.name}")
+        self._call.wait()
+        return int(self._source[0])
+
+    _source_rank = source_rank
+
+    @not_compiled
     def get_future(self) -> Any:
         """Return a future of the outputs."""
+        if _search.found is not None:
+            _search.found.append(self)
+            return _NO_FUTURE
         if self._future is None:
             self._future = future_of(self._call)
-        return hand_out(self._future)
-
-
-class _Finished(dist.Work):
-    """What a blocking call returns. torch 2.13 crashes on None."""
-
-    def wait(self, timeout: timedelta | None = None) -> bool:
-        return True
-
-    def is_completed(self) -> bool:
-        return True
-
-
-FINISHED = _Finished()
+        return self._future

@@ -14,6 +14,13 @@ namespace {
 void close_method(Communicator& self) { self.close(); }
 void abort_method(Communicator& self) { self.abort(); }
 
+// Gives it Gloo's rules, as far as the back end can have them.
+void serve_torch(Communicator& self) {
+  self.holds_tensors = false;
+  self.selects_by_tag = !backend().has_one_order;
+  if (self.selects_by_tag) call(the_library.Hccl4pyCommSelectByTag, self.pointer());
+}
+
 void leave_all(const std::vector<Communicator*>& communicators, bool is_clean, bool is_exit) {
   std::vector<RequestQueue*> queues;
   queues.reserve(communicators.size());
@@ -61,7 +68,7 @@ void bind_communicator(nb::module_& module) {
               "The longest that a caller waits with no progress, in seconds, or None.")
       .def_ro("handle", &Communicator::handle_object, "The HcclComm, for the flat API.")
       .def_rw("_job_ranks", &Communicator::job_ranks)
-      .def_rw("_holds_tensors", &Communicator::holds_tensors)
+      .def("_serve_torch", serve_torch)
       .def("_shrink", &Communicator::shrink)
       .def_prop_ro(
           "_is_closed",

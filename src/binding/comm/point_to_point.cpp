@@ -8,15 +8,14 @@ using Object = nb::handle;
 
 // One send or receive, but for its buffer, which is the launch's operand.
 struct Item {
-  Item(const Communicator& self, const Mode& mode, const Operand& operand, Object peer_object,
-       Object tag)
-      : direction(operand.is_written ? HCCL_RECV : HCCL_SEND),
-        peer(to_member(peer_object, "peer", self.size)),
-        how(operand, mode) {
+  Item(const Mode& mode, const Operand& operand, uint32_t other, Object tag)
+      : direction(operand.is_written ? HCCL_RECV : HCCL_SEND), peer(other), how(operand, mode) {
     if (tag) how.description.tag = to_unsigned<uint32_t>(tag, "tag");
   }
 
-  LaneId lane() const { return lane_for(direction, peer); }
+  LaneId lane(const Communicator& self) const {
+    return lane_for(direction, peer, self.selects_by_tag ? how.description.tag : 0);
+  }
   void operator()(const Operand* at, HcclComm comm, aclrtStream on) const {
     how.launch(direction == HCCL_SEND ? the_library.HcclSend : the_library.HcclRecv, comm, on,
                at[0].address(), how.count, how.type, peer);
@@ -47,11 +46,11 @@ auto batch_launch(std::vector<Item> batch) {
 
 nb::object transfer(Communicator& self, Operand operand, Object peer, Object tag,
                     const Mode& mode) {
-  const Item item(self, mode, operand, peer, tag);
+  const Item item(mode, operand, to_member(peer, "peer", self.size), tag);
   if (item.peer == self.rank)
     raise(PyExc_ValueError, "peer is ", item.peer,
           ", this rank itself; only batch_send_recv can send to oneself");
-  return self.queue.submit(item.lane(), {&operand, 1},
+  return self.queue.submit(item.lane(self), {&operand, 1},
                            operand.is_written ? result_of(operand) : nb::none(), mode, item);
 }
 
@@ -61,6 +60,21 @@ nb::object send(Communicator& self, const Mode& mode, Object x, Object peer, Obj
 
 nb::object recv(Communicator& self, const Mode& mode, Object out, Object peer, Object tag) {
   return transfer(self, output(out), peer, tag, mode);
+}
+
+nb::object recv_from_any(Communicator& self, const Mode& mode, Object out, Object source,
+                         Object tag) {
+  std::array operands{output(out), Operand(source, "source", Role::kOutput)};
+  if (operands[1].array.bytes() != sizeof(uint32_t))
+    raise(PyExc_ValueError, "source must be an array of one 32-bit integer");
+  const Item item(mode, operands[0], HCCL4PY_ANY_SOURCE, tag);
+  return self.queue.submit(item.lane(self), operands, out, mode,
+                           [item](const Operand* at, HcclComm comm, aclrtStream on) {
+                             Item reporting = item;
+                             reporting.how.description.source =
+                                 reinterpret_cast<uint32_t*>(at[1].address());
+                             reporting(at, comm, on);
+                           });
 }
 
 // A call for each item, in its own lane, so that none holds up a later send or receive.
@@ -74,7 +88,7 @@ nb::object submit_apart(Communicator& self, Operands operands, std::span<const I
       own_operands.push_back(std::move(operands[i]));
       own_items.push_back(items[i]);
     } else {
-      calls.push_back({items[i].lane(), operands.subspan(i, 1), items[i]});
+      calls.push_back({items[i].lane(self), operands.subspan(i, 1), items[i]});
     }
   }
   // First, because the library refuses these unless they pair up.
@@ -101,7 +115,7 @@ nb::object batch_send_recv(Communicator& self, const Mode& mode, Object sends, O
       const nb::object array = entry[0];
       operands.emplace_back(array, is_send ? "an array in sends" : "an array in recvs",
                             is_send ? Role::kInput : Role::kOutput);
-      items.emplace_back(self, mode, operands.back(), nb::object(entry[1]),
+      items.emplace_back(mode, operands.back(), to_member(nb::object(entry[1]), "peer", self.size),
                          nb::len(entry) == 3 ? nb::object(entry[2]) : nb::object());
       if (!is_send) outputs.append(array);
     }
@@ -125,6 +139,8 @@ void bind_point_to_point(nb::handle type) {
       "Transfers match in order. The host engine checks that their tags are equal.");
   bind_method<recv>(type, "recv", "out, peer, *, tag=0",
                     "Fill `out` from `peer`, who sends exactly that many elements, and return it.");
+  bind_method<recv_from_any>(type, "_recv_from_any", "out, source, *, tag=0",
+                             "Fill `out` from any rank, and put that rank in `source`.");
   bind_method<batch_send_recv>(
       type, "batch_send_recv", "sends=(), recvs=(), *",
       "Run sends and receives together, so that their order cannot deadlock.\n\n"

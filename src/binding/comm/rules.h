@@ -71,7 +71,7 @@ void check_entry(const Operand& own, const char* list, uint32_t rank, uint64_t e
 // What the host engine is told beside an operator's arguments.
 struct Described {
   explicit Described(const Mode& mode)
-      : description{0, 0, 0, HCCL4PY_REDUCE_AS_GIVEN, mode.origin} {
+      : description{0, 0, 0, HCCL4PY_REDUCE_AS_GIVEN, mode.origin, nullptr} {
     if (mode.method != nullptr) [[unlikely]]
       belongs_to(*mode.method, mode.method->root);
   }
@@ -81,8 +81,8 @@ struct Described {
 
   template <class... Arguments>
   void launch(const Arguments&... arguments) const {
-    const auto& [method, element, tag, reduction, origin] = description;
-    if ((method | element | tag | reduction | origin) == 0) [[likely]]
+    const auto& [method, element, tag, reduction, origin, source] = description;
+    if ((method | element | tag | reduction | origin) == 0 && source == nullptr) [[likely]]
       return hccl4py::launch(arguments...);
     launch_described(&description, arguments...);
   }

@@ -121,6 +121,14 @@ void bind_engine_calls(nb::module_& module) {
   module.def("introduce", introduce, "job"_a, "ip"_a, "port"_a, "rank"_a, "size"_a, "seconds"_a,
              "setting"_a, "source"_a, "entry"_a, "answer"_a);
   module.def("secret", secret);
+  module.def(
+      "opens_port",
+      [](const HcclRootInfo& root_info) {
+        bool opens = false;
+        check_engine(engine_library().Hccl4pyRootInfoOpensPort(&root_info, &opens));
+        return opens;
+      },
+      "root_info"_a);
   module.def("cpu_quota_millicores", cpu_quota_millicores);
   module.def("launchers", launchers);
   module.def("hydra_proxy", hydra_proxy);

@@ -8,11 +8,6 @@
 #include "queue/completion_thread.h"
 
 namespace hccl4py {
-namespace {
-
-bool is_collective_lane(LaneId id) { return id <= LaneId::kCallbackCollectives; }
-
-}  // namespace
 
 // A callback may block, so each line that is running has a thread.
 class Callbacks::Threads {

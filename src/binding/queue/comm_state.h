@@ -40,6 +40,7 @@ struct CommState {
   bool owns_handle = true;
   // Or else, as torch's own back ends do, it keeps only a reference to a tensor.
   bool holds_tensors = true;
+  bool selects_by_tag = false;
   const unsigned forks = fork_count;
 
   bool is_closed = false;

@@ -132,7 +132,7 @@ void RequestQueue::fail_direct_call(DirectCall& call, const Failure& failure) {
 // The call's own thread still has the operands.
 void RequestQueue::promote_direct_call() {
   const auto request = std::make_shared<Request>();
-  request->lane = &ordering_.lane(direct_->lane);
+  request->lane = ordering_.lane(direct_->lane).shared_from_this();
   request->stream = direct_->stream;
   request->is_receive = is_receive_lane(direct_->lane);
   request->is_from_callback = direct_->is_from_callback;

@@ -56,6 +56,7 @@ void RequestQueue::conclude(Request& request) {
 // The arrays are let go, and only then has the request finished.
 void RequestQueue::finish(Request& request, bool is_failure) {
   ordering_.remove(request);
+  request.lane.reset();
   request.state = Request::State::kReleasing;
   const bool was_launched = std::exchange(request.event, nullptr) != nullptr;
   request.prerequisites.clear();

@@ -16,10 +16,20 @@ RequestPtr unmet_prerequisite(const Request& request) {
 
 }  // namespace
 
-Lane& Ordering::make_lane(size_t index) {
-  if (index >= lanes_.size()) lanes_.resize(index + 1);
-  lanes_[index] = std::make_unique<Lane>(Lane{static_cast<LaneId>(index), create_stream()});
-  return *lanes_[index];
+Lane& Ordering::find_or_make_lane(size_t index) {
+  if (index <= UINT32_MAX) {
+    if (index >= lanes_.size()) lanes_.resize(index + 1);
+    return *(lanes_[index] = std::make_shared<Lane>(LaneId{index}));
+  }
+  if (const auto found = tagged_lanes_.find(index); found != tagged_lanes_.end())
+    return *found->second;
+  // A program may use a new tag for every message. A lane that no request refers to is idle.
+  if (tagged_lanes_.size() >= most_tagged_lanes_) {
+    constexpr size_t kSpareLanes = 32;
+    std::erase_if(tagged_lanes_, [](const auto& each) { return each.second.use_count() == 1; });
+    most_tagged_lanes_ = 2 * tagged_lanes_.size() + kSpareLanes;
+  }
+  return *tagged_lanes_.emplace(index, std::make_shared<Lane>(LaneId{index})).first->second;
 }
 
 void Ordering::choose_stream(Request& request) {
@@ -38,7 +48,8 @@ RequestPtr Ordering::what_defers(const Request& request) const {
   if (deferred_ != 0) {
     // The engine matches transfers in the order of their launches, and a batch may have any peer.
     for (const Lane* lane : busy_) {
-      if (lane->deferred != 0 && (lane == request.lane || request.lane->id == LaneId::kBatches))
+      if (lane->deferred != 0 &&
+          (lane == request.lane.get() || request.lane->id == LaneId::kBatches))
         return lane->requests.back();
     }
   }
@@ -88,13 +99,13 @@ RequestPtr Ordering::next_to_launch() const {
 
 // Each step leads to an older request at the head of another lane, so there are few.
 RequestPtr Ordering::obstacle_of(const Request& request) {
-  for (const Lane* lane = request.lane;;) {
+  for (const Lane* lane = request.lane.get();;) {
     const RequestPtr& head = lane->requests.front();
     std::vector<Prerequisite>& prerequisites = head->prerequisites;
     while (!prerequisites.empty() && !prerequisites.back().request->is_outstanding())
       prerequisites.pop_back();
     if (prerequisites.empty()) return head;
-    lane = prerequisites.back().request->lane;
+    lane = prerequisites.back().request->lane.get();
   }
 }
 
@@ -128,12 +139,14 @@ uint64_t Ordering::progress(uint64_t horizon) const {
 
 std::vector<OwnedStream> Ordering::take_streams() {
   std::vector<OwnedStream> streams;
-  for (const auto& lane : lanes_) {
-    if (!lane || !lane->stream) continue;
+  const auto take = [&](const std::shared_ptr<Lane>& lane) {
+    if (!lane || !lane->stream) return;
     streams.push_back(std::move(lane->stream));
     for (OwnedStream& stream : std::exchange(lane->more_streams, {}))
       streams.push_back(std::move(stream));
-  }
+  };
+  std::ranges::for_each(lanes_, take);
+  for (const auto& [id, lane] : tagged_lanes_) take(lane);
   return streams;
 }
 

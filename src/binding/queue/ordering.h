@@ -2,48 +2,57 @@
 //
 // A *lane* is a queue of requests that run one after another, with a stream of its own. The
 // program's collectives share one, the callbacks' collectives another, and each peer has one for
-// sends and one for receives. Between lanes, a request waits only for earlier ones that use its
-// memory. A chip has a single lane, because HCCL runs a communicator's calls one after another.
+// sends and one for receives; where tags select, for each tag. Between lanes, a request waits only
+// for earlier ones that use its memory. A chip has a single lane, because HCCL runs a
+// communicator's calls one after another.
 #pragma once
 
 #include <deque>
+#include <unordered_map>
 
 #include "queue/memory_index.h"
 
 namespace hccl4py {
 
-enum class LaneId : uint32_t {
+// The upper half is a tag that selects.
+enum class LaneId : uint64_t {
   kCollectives,
   kCallbackCollectives,
   kBatches,  // Those that go whole on one stream. The engine keeps their items in order.
   kToSelf,
-  kFirstPeer,
+  kFirstTransfer,
 };
-inline LaneId lane_for(HcclSendRecvType direction, uint32_t peer) {
-  return LaneId{static_cast<uint32_t>(LaneId::kFirstPeer) + 2 * peer + direction};
+inline bool is_collective_lane(LaneId id) { return id <= LaneId::kCallbackCollectives; }
+inline LaneId lane_for(HcclSendRecvType direction, uint32_t peer, uint32_t tag) {
+  const uint64_t pair = peer == HCCL4PY_ANY_SOURCE ? 0 : peer + 1;
+  return LaneId{(uint64_t{tag} << 32) + static_cast<uint64_t>(LaneId::kFirstTransfer) + 2 * pair +
+                direction};
 }
 inline bool is_receive_lane(LaneId id) {
-  return id >= LaneId::kFirstPeer &&
-         (static_cast<uint32_t>(id) - static_cast<uint32_t>(LaneId::kFirstPeer)) % 2 == HCCL_RECV;
+  return id >= LaneId::kFirstTransfer &&
+         (static_cast<uint64_t>(id) - static_cast<uint64_t>(LaneId::kFirstTransfer)) % 2 ==
+             HCCL_RECV;
 }
 
 // Which of its communicator's calls a method made.
 struct CallId {
   LaneId lane;
-  uint64_t number;                // In that lane.
+  uint64_t number;                // Rises within that lane.
   uint64_t transfer_ordinal = 0;  // Among the transfers that have been given a callback.
 };
 
-struct Lane {
+struct Lane : std::enable_shared_from_this<Lane> {
+  explicit Lane(LaneId own) : id(own), stream(create_stream()) {}
+
   LaneId id;
   OwnedStream stream;
-  std::deque<RequestPtr> requests{};
+  std::deque<RequestPtr> requests;
   size_t deferred = 0;  // How many of the last requests have yet to be launched.
 
-  uint64_t calls = 0;  // How many methods have begun in it, with a request or without.
+  uint64_t calls = 0;  // How many collectives have begun in it, with a request or without.
 
   // Where the back end has several streams for a lane, events keep the requests in order.
-  std::vector<OwnedStream> more_streams{};
+  std::vector<OwnedStream> more_streams;
   size_t turn = 0;
 
   // The one that the next launch follows, if it is still outstanding.
@@ -57,7 +66,7 @@ class Ordering {
   // Makes it on first use, in the current context.
   Lane& lane(LaneId id) {
     const auto index = backend().has_one_order ? 0 : static_cast<size_t>(id);
-    return index < lanes_.size() && lanes_[index] ? *lanes_[index] : make_lane(index);
+    return index < lanes_.size() && lanes_[index] ? *lanes_[index] : find_or_make_lane(index);
   }
 
   bool is_idle() const { return busy_.empty(); }
@@ -66,7 +75,7 @@ class Ordering {
 
   CallId count_call(LaneId id) {
     ++calls_;
-    return {id, ++lane(id).calls};
+    return {id, is_collective_lane(id) ? ++lane(id).calls : calls_};
   }
   uint64_t calls() const { return calls_; }
 
@@ -95,10 +104,12 @@ class Ordering {
   std::vector<OwnedStream> take_streams();
 
  private:
-  Lane& make_lane(size_t index);
+  Lane& find_or_make_lane(size_t index);
 
-  std::vector<std::unique_ptr<Lane>> lanes_;  // By LaneId.
-  std::vector<Lane*> busy_;                   // Those with requests.
+  std::vector<std::shared_ptr<Lane>> lanes_;  // By LaneId.
+  std::unordered_map<size_t, std::shared_ptr<Lane>> tagged_lanes_;
+  size_t most_tagged_lanes_ = 0;  // Before the idle ones are freed.
+  std::vector<Lane*> busy_;       // Those with requests.
   MemoryIndex memory_;
   size_t deferred_ = 0;
   uint64_t last_number_ = 0;

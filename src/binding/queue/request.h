@@ -62,8 +62,8 @@ struct Request : std::enable_shared_from_this<Request> {
   bool is_finished() const { return state >= State::kDone; }
 
   State state = State::kDeferred;
-  uint64_t number = 0;  // Among its communicator's, in the order made.
-  Lane* lane = nullptr;
+  uint64_t number = 0;         // Among its communicator's, in the order made.
+  std::shared_ptr<Lane> lane;  // While it is outstanding.
   std::vector<MemoryUse> uses;
   std::vector<Prerequisite> prerequisites;
 

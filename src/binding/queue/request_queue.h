@@ -59,8 +59,8 @@ class RequestQueue {
   bool wait(Requests requests, StallClock& clock, Timeout limit = {});
 
   // Gives the completion thread `notice` once the requests have finished. Until then the program
-  // counts as waiting.
-  uint64_t watch(Requests requests, nb::object notice);
+  // counts as waiting, under `limit` if there is one, and else the communicator's time-out.
+  uint64_t watch(Requests requests, nb::object notice, Timeout limit);
   void unwatch(uint64_t id) { watches_.extract(id); }
 
   // For the completion thread: finishes what is over, and says how soon it should look again.
@@ -136,6 +136,9 @@ class RequestQueue {
   void sleep_on(Request& request, int32_t milliseconds);
   void check_interrupts();
   void note_interruption();
+  Timeout limit_of(const StallClock& clock) const {
+    return clock.own_limit ? clock.own_limit : comm_.timeout;
+  }
   void check_stall(Requests requests, StallClock& clock);
 
   // leaving.cpp
@@ -153,6 +156,7 @@ class RequestQueue {
   RetainedMemory retained_;
   DirectCall* direct_ = nullptr;
   std::map<uint64_t, Watch> watches_;  // The oldest first.
+  std::vector<uint64_t> watches_with_limits_;
   uint64_t last_watch_ = 0;
 };
 

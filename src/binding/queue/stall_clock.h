@@ -11,6 +11,8 @@ namespace hccl4py {
 // Later calls do not count, so a communicator in constant use cannot keep a lost call alive.
 class StallClock {
  public:
+  Timeout own_limit;  // The call's, in place of its communicator's.
+
   // The caller begins to block. What it did since its last look was no waiting.
   void resume(const Ordering& ordering) {
     if (!horizon_) {

@@ -10,7 +10,8 @@ namespace hccl4py {
 
 bool RequestQueue::takes_whole_batch(Operands operands, const Mode& mode) const {
   return backend().has_one_order || !mode.stream.is_none() ||
-         (!mode.is_async && is_free_for(operands, mode)) || has_npu_tensor(operands);
+         (!mode.is_async && !comm_.selects_by_tag && is_free_for(operands, mode)) ||
+         has_npu_tensor(operands);
 }
 
 nb::object RequestQueue::submit(std::span<Call> calls, nb::handle result, const Mode& mode) {
@@ -118,7 +119,7 @@ RequestPtr RequestQueue::make_request(Call& call, const Mode& mode, nb::handle e
   request->operands.assign(std::make_move_iterator(call.operands.begin()),
                            std::make_move_iterator(call.operands.end()));
   request->launch = std::move(call.launch);
-  request->lane = &ordering_.lane(call.lane);
+  request->lane = ordering_.lane(call.lane).shared_from_this();
   request->is_receive = is_receive_lane(call.lane);
   request->is_from_callback = Callbacks::is_inside_one();
   return request;

@@ -40,11 +40,12 @@ void RequestQueue::note_interruption() {
 }
 
 void RequestQueue::check_stall(Requests requests, StallClock& clock) {
-  if (!comm_.timeout || !clock.has_run_out(ordering_, *comm_.timeout)) return;
+  const Timeout limit = limit_of(clock);
+  if (!limit || !clock.has_run_out(ordering_, *limit)) return;
   const auto stalled = std::ranges::find_if(requests, &Request::is_outstanding);
   if (stalled == requests.end()) return;
   aclrtStream stream = Ordering::obstacle_of(**stalled)->stream;
-  const std::string setting = text_of(nb::str("timeout={:g} s").format(*comm_.timeout));
+  const std::string setting = text_of(nb::str("timeout={:g} s").format(*limit));
   // The engine can say who is missing, and tells the other ranks.
   std::optional<Failure> explained;
   if (the_library.Hccl4pyCommExpire(comm_.pointer(), stream, setting.c_str()) == HCCL_SUCCESS)
@@ -71,7 +72,7 @@ bool RequestQueue::wait(Requests requests, StallClock& clock, Timeout limit) {
   if (comm_.is_inherited()) comm_.refuse_use();
   const UseScope in_use(*this);
   const Deadline deadline(limit);
-  if (comm_.timeout && !limit) clock.resume(ordering_);
+  if (limit_of(clock) && !limit) clock.resume(ordering_);
   for (const RequestPtr& request : requests) {
     for (bool has_slept = false; !advance(*request); has_slept = true) {
       if (has_slept) check_interrupts();
@@ -89,11 +90,12 @@ void RequestQueue::wait(const RequestPtr& request) {
   wait({&request, 1}, clock);
 }
 
-uint64_t RequestQueue::watch(Requests requests, nb::object notice) {
+uint64_t RequestQueue::watch(Requests requests, nb::object notice, Timeout limit) {
   if (comm_.is_inherited()) comm_.refuse_use();
   const UseScope in_use(*this);
   CompletionThread::instance().start();
   Watch watch{{requests.begin(), requests.end()}, 0, std::move(notice)};
+  watch.clock.own_limit = limit;
   const uint64_t id = ++last_watch_;
   for (const RequestPtr& request : requests) {
     if (request->is_finished()) continue;
@@ -104,7 +106,8 @@ uint64_t RequestQueue::watch(Requests requests, nb::object notice) {
   if (watch.unfinished == 0) {
     CompletionThread::instance().call_soon(std::move(watch.notice));
   } else {
-    if (comm_.timeout) watch.clock.resume(ordering_);
+    if (limit_of(watch.clock)) watch.clock.resume(ordering_);
+    if (limit) watches_with_limits_.push_back(id);
     watches_.emplace(id, std::move(watch));
   }
   return id;
@@ -115,10 +118,15 @@ RequestQueue::Urgency RequestQueue::collect() {
   const UseScope in_use(*this);
   pool_.trim();
   advance_all();
-  // Progress for the oldest watch is progress for the others, so its time runs out first.
-  if (comm_.timeout && !watches_.empty()) {
-    Watch& oldest = watches_.begin()->second;
-    check_stall(std::vector(oldest.requests), oldest.clock);
+  // Progress for the oldest watch is progress for the others, so with one limit it expires first.
+  std::erase_if(watches_with_limits_, [&](uint64_t id) { return !watches_.contains(id); });
+  std::vector<uint64_t> timed = watches_with_limits_;
+  const auto oldest =
+      std::ranges::find_if(watches_, [](const auto& each) { return !each.second.clock.own_limit; });
+  if (oldest != watches_.end()) timed.push_back(oldest->first);
+  for (const uint64_t id : timed) {
+    if (const auto watch = watches_.find(id); watch != watches_.end())
+      check_stall(std::vector(watch->second.requests), watch->second.clock);
   }
   const bool is_urgent = !watches_.empty() || ordering_.has_deferred();
   return needs_polling_ && is_urgent ? Urgency::kPolling : Urgency::kOccasional;

@@ -45,7 +45,7 @@ nb::object future(Work& self) {
 
 uint64_t watch(Work& self, nb::object notice) {
   self.is_watched = true;
-  return self.queue.watch(self.requests, std::move(notice));
+  return self.queue.watch(self.requests, std::move(notice), self.clock.own_limit);
 }
 
 void add_callback(Work& self, nb::object function, bool may_run_here) {
@@ -117,6 +117,9 @@ void bind_work(nb::module_& module) {
           .def(
               "_unwatch", [](Work& self, uint64_t id) { self.queue.unwatch(id); }, "id"_a)
           .def("_add_callback", add_callback, "callback"_a, "may_run_here"_a = true)
+          .def(
+              "_set_timeout", [](Work& self, double seconds) { self.clock.own_limit = seconds; },
+              "seconds"_a)
           .def("_peek", peek)
           .def("_acknowledge_failure",
                [](const Work& self) { self.queue.comm().is_failure_known = true; })

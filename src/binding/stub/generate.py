@@ -56,6 +56,7 @@ FLAT_RESULTS = by_name({
 })  # fmt: skip
 METHOD_PARAMETERS = by_name({
     "_Op": "op",
+    "_Array": "source",
     "_List": "counts displs send_counts recv_counts send_displs recv_displs",
     "_List | None": "gather_v.counts scatter_v.counts",
     "_Matrix": "matrix",
@@ -77,7 +78,8 @@ FORMS = {
         Form("_As", "_As", "_As"): "all_reduce broadcast",
         Form("_A", "_A", "_A"): "all_gather reduce_scatter all_to_all",
         Form("_A", "_A", "_A | None"): "reduce gather",
-        Form("_Array", "_A", "_A"): "all_gather_v reduce_scatter_v all_to_all_v all_to_all_vc recv",
+        Form("_Array", "_A", "_A"): "all_gather_v reduce_scatter_v all_to_all_v all_to_all_vc recv "
+        "_recv_from_any",
         Form("_Array | None", "_A", "_A"): "scatter scatter_v",
         Form("_Array", "_A | None", "_A | None"): "gather_v",
         Form("_Array", "", "None"): "send barrier",
