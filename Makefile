@@ -15,7 +15,7 @@ SANITIZED_TESTS := $(addprefix tests/communicator/test_,arrays.py work.py orderi
 	lifetimes.py callbacks.py exit.py random_programs.py tensors.py shrink.py) tests/network/test_machines.py \
 	-k 'not operator_suite and not torchrun and not launcher'
 
-.PHONY: demo prepare test newest-ucx lint format sanitize bench release-check clean
+.PHONY: demo prepare test newest-ucx dispatching-torch lint format sanitize bench release-check clean
 
 demo: $(VENV)/.demo
 	hccl4py run -n 4 examples/hello.py
@@ -28,6 +28,11 @@ test: $(VENV)/.tested build/torch_npu
 
 newest-ucx: $(VENV)/.tested
 	tools/newest-ucx
+
+# From 2.14 the back end is behind torch's dispatcher. It is a large build, so it has its own folder.
+dispatching-torch: $(VENV)/.tested build/torch-2.14
+	PYTHONPATH=$(CURDIR)/build/torch-2.14 python -c 'import torch; assert torch.__version__ >= "2.14"'
+	PYTHONPATH=$(CURDIR)/build/torch-2.14 pytest -q -n 2 tests/torch tests/communicator/test_tensors.py
 
 lint: $(VENV)/.tested $(VENV)/.group-lint
 	clang-format --dry-run --Werror $(C_FILES)
@@ -68,6 +73,11 @@ $(VENV)/.group-%: pyproject.toml $(VENV)/.created
 # where it does not install.
 build/torch_npu: $(VENV)/.created
 	pip install --quiet --no-deps --target $@ torch-npu==2.13.0 pyyaml $(if $(CI),,|| mkdir -p $@)
+	touch $@
+
+build/torch-2.14: $(VENV)/.created
+	rm -rf $@
+	pip install --quiet --no-compile --target $@ torch==2.14.1
 	touch $@
 
 $(VENV)/.debian: Makefile $(VENV)/.created

@@ -38,6 +38,12 @@ def compare() -> str:
     """Return the table."""
     ours, gloo = measure()
     labels = {size: f"`dist.all_reduce`, {size} (µs)" for size in ("8 B", "1 MiB", "16 MiB")}
+    labels |= {
+        "future": "The same through a future, 8 B (µs)",
+        "callback": "With a callback (µs)",
+        "futures": "Each of 100 futures at once (µs)",
+        "round trip": "A round trip with tags and any source, 8 B (µs)",
+    }
     labels |= {name: f"A {name} step, beyond its computing (µs)" for name in ("DDP", "FSDP2")}
     rows = [
         (label, *map(peers.name_time, (ours[case], gloo[case])), f"{gloo[case] / ours[case]:.1f}")

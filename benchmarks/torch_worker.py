@@ -33,12 +33,37 @@ def microseconds(prepare: Callable[[], object], timed: Callable[[], object], cal
     return mean.item()
 
 
-def all_reduce(size_bytes: int) -> float:
+def all_reduce(size_bytes: int, call: Callable[[torch.Tensor], object] = dist.all_reduce) -> float:
     x = torch.empty(size_bytes // 4)
     calls = min(2000, (1 << 29) // size_bytes)
-    taken = microseconds(lambda: x.fill_(dist.get_rank() + 1), lambda: dist.all_reduce(x), calls)
+    taken = microseconds(lambda: x.fill_(dist.get_rank() + 1), lambda: call(x), calls)
     assert x.eq(sum(range(dist.get_world_size() + 1))).all()
     return taken
+
+
+def future_of(x: torch.Tensor) -> torch.futures.Future:
+    return dist.all_reduce(x, async_op=True).get_future()
+
+
+def many_futures() -> float:
+    """Return the time for each of 100 that are outstanding at once."""
+    xs = torch.empty(100, 2)
+    return microseconds(xs.normal_, lambda: torch.futures.wait_all([*map(future_of, xs)]), 10) / 100
+
+
+def round_trip() -> float:
+    """With a tag, and back to a receive from any source."""
+    x = torch.empty(2)
+
+    def exchange() -> None:
+        if dist.get_rank() == 0:
+            dist.send(x, 1, tag=1)
+            dist.recv(x, tag=2)
+        else:
+            dist.recv(x, 0, tag=1)
+            dist.send(x, 0, tag=2)
+
+    return microseconds(x.normal_, exchange, 1000)
 
 
 def network() -> nn.Module:
@@ -90,6 +115,10 @@ def token(layers: int = 12, width: int = 512, head: int = 64, context: int = 128
 def main() -> None:
     dist.init_process_group(sys.argv[1])
     times = {name: all_reduce(size) for name, size in SIZES.items()}
+    times["future"] = all_reduce(8, lambda x: future_of(x).wait())
+    times["callback"] = all_reduce(8, lambda x: future_of(x).then(torch.Future.value).wait())
+    times["futures"] = many_futures()
+    times["round trip"] = round_trip()
     times["computing"] = step(network())
     times["DDP"] = step(nn.parallel.DistributedDataParallel(network())) - times["computing"]
     times["FSDP2"] = step(sharded(network())) - times["computing"]
