@@ -2,7 +2,7 @@ find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
-nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
+nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS ${sources} ../common/layout.cpp)
 target_include_directories(_core PRIVATE .)
 target_link_libraries(_core PRIVATE hccl4py_common)
 target_compile_definitions(_core PRIVATE HCCL4PY_VERSION="${SKBUILD_PROJECT_VERSION_FULL}")

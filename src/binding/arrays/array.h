@@ -7,7 +7,7 @@
 #include "abi/buffer.h"
 #include "arrays/dlpack.h"
 #include "arrays/element.h"
-#include "arrays/layout.h"
+#include "layout.h"
 #include "python.h"
 
 namespace hccl4py {

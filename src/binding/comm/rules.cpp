@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <array>
 
-#include "arrays/region_set.h"
 #include "data_types.h"
+#include "region_set.h"
 
 namespace hccl4py {
 namespace {

@@ -3,8 +3,8 @@
 
 #include <map>
 
-#include "arrays/region_set.h"
 #include "queue/request.h"
+#include "region_set.h"
 
 namespace hccl4py {
 

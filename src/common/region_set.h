@@ -8,7 +8,7 @@
 #include <bit>
 #include <map>
 
-#include "arrays/layout.h"
+#include "layout.h"
 
 namespace hccl4py {
 

@@ -1,4 +1,4 @@
-#include "arrays/layout.h"
+#include "layout.h"
 
 #include <algorithm>
 #include <cstring>
