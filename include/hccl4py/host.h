@@ -89,6 +89,30 @@ HCCL4PY_API aclError Hccl4pyStreamGetMoves(aclrtStream stream, uint64_t* moves);
  * not block, nor call the engine. */
 HCCL4PY_API aclError Hccl4pyEventNotify(aclrtEvent event, void (*callback)(void));
 
+/* As aclrtQueryEventStatus, for a library that polls on its own account, such as an allocator. In
+ * rehearsal the answer is "no" until the program has waited for the event, or this thread has done
+ * nothing but ask for a while. So such polls hide no race. */
+HCCL4PY_API aclError Hccl4pyQueryEventForLibrary(aclrtEvent event, bool* isComplete);
+
+typedef struct Hccl4pyKernelOperand {
+  const char* name;
+  const void* address; /* Of its first element, on a device. */
+  uint64_t elementBytes;
+  const int64_t* shape;
+  const int64_t* strides; /* In elements. */
+  int32_t dimensions;
+  bool isWritten;
+  void* data; /* Is set to where the host can reach the first element, if there is one. */
+} Hccl4pyKernelOperand;
+
+/* In rehearsal, lets the caller compute a kernel in the stream's order. It checks the operands for
+ * races, and waits for the stream, which does not count as a synchronise. If that takes longer than
+ * timeoutMs (-1 for no limit), it returns ACL_ERROR_RT_STREAM_SYNC_TIMEOUT and may be repeated. All
+ * the names must last as long as the process. */
+HCCL4PY_API aclError Hccl4pyBeginKernel(aclrtStream stream, const char* name,
+                                        Hccl4pyKernelOperand* operands, uint32_t count,
+                                        int32_t timeoutMs);
+
 /* Gives a number to an element type that HCCL lacks; the same name has the same one on every rank.
  * An element has `bytes` bytes, and is reduced as `parts` numbers. */
 HCCL4PY_API HcclResult Hccl4pyRegisterElement(const char* name, uint64_t bytes, uint32_t parts,

@@ -15,6 +15,7 @@ from ._core import __version__ as __version__
 from ._enums import HcclDataType, HcclReduceOp, HcclResult, HcclSendRecvType
 from ._errors import AclError, HcclError
 from ._launch import spawn
+from ._npu import npu_kernel
 
 __all__ = [
     "AclError",
@@ -75,6 +76,7 @@ __all__ = [
     "init_cluster_config",
     "init_rank",
     "init_rank_config",
+    "npu_kernel",
     "recv",
     "reduce",
     "reduce_scatter",

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 _COMPILED = os.path.dirname(_core.__file__)
 ENGINE_PATH = os.path.join(_COMPILED, "libhccl4py_engine.so")
 SDK_PATH = os.path.join(_COMPILED, "sdk")
+NPU_ROOT = os.path.join(_COMPILED, "npu_root")
 
 _HCCL_NAMES = ("libhccl.so",)
 _ACL_NAMES = ("libascendcl.so", "libacl_rt.so")

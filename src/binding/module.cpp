@@ -7,6 +7,7 @@
 #include "arrays/device_memory.h"
 #include "comm/methods.h"
 #include "flat/flat.h"
+#include "npu/kernel.h"
 #include "queue/completion_thread.h"
 #include "queue/work.h"
 
@@ -71,6 +72,7 @@ NB_MODULE(_core, module) {
   bind_communicator(module);
   bind_work(module);
   bind_method_class(module);
+  bind_kernel(module);
   nb::class_<JoinedArrays>(module, "_Joined", nb::is_final()).def(nb::init<nb::list>());
   bind_device_memory(module).def("__init__", make_device_memory, "comm"_a, "count"_a, "type"_a,
                                  "itemsize"_a);

@@ -20,6 +20,33 @@ class RegionSet {
     by_shape_[shape].emplace(shape.place_of(region), std::pair(region, std::move(value)));
   }
 
+  // As insert, but it takes the place of an entry for this very region whose value matches.
+  template <class Predicate>
+  void replace(const Region& region, const Value& value, const Predicate& matches) {
+    const Shape shape(region);
+    auto& entries = by_shape_[shape];
+    const Place place = shape.place_of(region);
+    auto entry = entries.lower_bound(place);
+    for (; entry != entries.end() && entry->first == place; ++entry) {
+      if (entry->second.first != region || !matches(entry->second.second)) continue;
+      entry->second.second = value;
+      return;
+    }
+    entries.emplace_hint(entry, place, std::pair(region, value));
+  }
+
+  // Removes the entries whose value matches, and returns how many are left.
+  template <class Predicate>
+  size_t erase_all_if(const Predicate& matches) {
+    size_t left = 0;
+    for (auto& [shape, entries] : by_shape_) {
+      std::erase_if(entries, [&](const auto& entry) { return matches(entry.second.second); });
+      left += entries.size();
+    }
+    std::erase_if(by_shape_, [](const auto& shelf) { return shelf.second.empty(); });
+    return left;
+  }
+
   // Removes the entries for this very region whose value matches.
   template <class Predicate>
   void erase_if(const Region& region, const Predicate& matches) {

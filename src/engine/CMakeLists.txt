@@ -4,7 +4,9 @@ file(GLOB control CONFIGURE_DEPENDS
   chip/*.cpp diagnostics/*.cpp rank_table/*.cpp recovery/*.cpp rehearsal/*.cpp rendezvous/*.cpp
   sockets/*.cpp communicator/creation.cpp communicator/shrink.cpp)
 list(FILTER control EXCLUDE REGEX "/(journal|trace).cpp$")  # Every call writes these.
+list(FILTER control EXCLUDE REGEX "/(races|kernel_launch).cpp$")  # Every kernel runs these.
 list(REMOVE_ITEM data_path ${kernels} ${control})
+list(APPEND data_path ../common/layout.cpp)
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   list(FILTER kernels EXCLUDE REGEX "kernels/neon")
   set_source_files_properties(kernels/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mf16c")

@@ -37,9 +37,15 @@ struct Shape<R(Parameters...)> {
 #define LIST_9(item, name) LIST_8(item, name), item(name, 8)
 #define LIST_10(item, name) LIST_9(item, name), item(name, 9)
 
-// The types come from the public declaration, so a wrong arity does not compile.
-#define FORWARD(name, arity)                                                                       \
-  hccl4py::Shape<decltype(name)>::Result name(LIST_##arity(PARAMETER, name)) {                     \
+// The engine's own function of that name.
+#define IN_ENGINE(name)                                                                            \
+  [] {                                                                                             \
     static const auto target = reinterpret_cast<decltype(&(name))>(hccl4py::engine_symbol(#name)); \
-    return target(LIST_##arity(ARGUMENT, name));                                                   \
+    return target;                                                                                 \
+  }()
+
+// The types come from the public declaration, so a wrong arity does not compile.
+#define FORWARD(name, arity)                                                   \
+  hccl4py::Shape<decltype(name)>::Result name(LIST_##arity(PARAMETER, name)) { \
+    return IN_ENGINE(name)(LIST_##arity(ARGUMENT, name));                      \
   }

@@ -32,7 +32,7 @@ find_events = distributed_test.get_profiling_event
 def find_our_events(name, *arguments, **options):
     events = find_events(name.replace("gloo:", "hccl4py:"), *arguments, **options)
     for event in events:
-        event.is_async = True
+        event.name, event.is_async = event.name.replace("hccl4py:", "gloo:"), True
     return events
 
 

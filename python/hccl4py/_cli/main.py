@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import importlib.util
 import math
 import os
 import re
+import shutil
+import signal
 import site
 import sys
 import tempfile
@@ -16,6 +19,7 @@ from .. import _backend, _core, _trace
 from .._enums import HcclResult
 from .._errors import HcclError
 from .._launch import processes, run
+from .._npu import loading
 from . import bench, exercise, info, selftest, status
 
 _CHIPS = ("a2", "a3", "950")
@@ -49,6 +53,51 @@ def _size(text: str) -> int:
     return size
 
 
+def _add_rehearsal_arguments(command: argparse.ArgumentParser, is_required: bool) -> None:
+    command.add_argument(
+        "--chip",
+        choices=_CHIPS,
+        type=str.lower,
+        required=is_required,
+        help="rehearse this chip on CPUs, torch_npu's programs too",
+    )
+    command.add_argument(
+        "--memory",
+        type=_size,
+        metavar="SIZE",
+        help="each device's memory, such as 32G (the chip's)",
+    )
+    command.add_argument(
+        "--races",
+        choices=("error", "warn", "off"),
+        help="what to do when two streams use the same memory in no order (error)",
+    )
+
+
+def _rehearsal_variables(arguments: argparse.Namespace) -> dict[str, str]:
+    options = {"HCCL4PY_DEVICE_MEMORY": arguments.memory, "HCCL4PY_RACES": arguments.races}
+    chosen = {name: str(value) for name, value in options.items() if value is not None}
+    if not arguments.chip:
+        if chosen:
+            arguments.parser.error("--memory and --races need --chip")
+        return {}
+    if importlib.util.find_spec("torch_npu") is not None:
+        _check_start_up_hook(arguments.parser, "rehearsing torch_npu")
+    return {**loading.environment(arguments.chip), **chosen}
+
+
+def _rehearse_command(arguments: argparse.Namespace) -> int:
+    command = arguments.command[arguments.command[:1] == ["--"] :]
+    if not command:
+        arguments.parser.error("give a command, such as: python train.py")
+    if shutil.which(command[0]) is None:
+        hint = f"; try: python {command[0]}" if command[0].endswith(".py") else ""
+        arguments.parser.error(f"there is no command {command[0]!r}{hint}")
+    for inherited in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these.
+        signal.signal(inherited, signal.SIG_DFL)
+    os.execvpe(command[0], command, {**os.environ, **_rehearsal_variables(arguments)})
+
+
 def _add_run_arguments(command: argparse.ArgumentParser) -> None:
     command.usage = "%(prog)s -n RANKS [options] (script.py | -m module) [arguments]"
     command.add_argument(
@@ -57,9 +106,7 @@ def _add_run_arguments(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--tag", action="store_true", help="start each line of output with its rank"
     )
-    command.add_argument(
-        "--chip", choices=_CHIPS, type=str.lower, help="rehearse on CPUs, as strictly as this chip"
-    )
+    _add_rehearsal_arguments(command, is_required=False)
     command.add_argument(
         "--as-gloo", action="store_true", help="serve torch.distributed wherever it asks for Gloo"
     )
@@ -86,12 +133,12 @@ def _add_run_arguments(command: argparse.ArgumentParser) -> None:
     command.add_argument("script", nargs=argparse.REMAINDER, help="a script, and its arguments")
 
 
-def _check_start_up_hook(parser: argparse.ArgumentParser) -> None:
-    """Without it, the ranks would run on Gloo itself."""
+def _check_start_up_hook(parser: argparse.ArgumentParser, purpose: str) -> None:
+    """Without it, the ranks would not look at our variables."""
     folders = [*site.getsitepackages(), site.getusersitepackages()]
-    if not any(Path(folder, "hccl4py_as_gloo.pth").exists() for folder in folders):
+    if not any(Path(folder, "hccl4py_startup.pth").exists() for folder in folders):
         parser.error(
-            "--as-gloo needs hccl4py installed in this Python's site-packages, and not only on "
+            f"{purpose} needs hccl4py installed in this Python's site-packages, and not only on "
             "PYTHONPATH"
         )
 
@@ -113,10 +160,10 @@ def _run_command(arguments: argparse.Namespace) -> int:
         arguments.tag,
         arguments.grace,
         arguments.max_failures,
-        {"HCCL4PY_CHIP": arguments.chip, "HCCL4PY_BACKEND": "host"} if arguments.chip else {},
+        _rehearsal_variables(arguments),
     )
     if arguments.as_gloo:
-        _check_start_up_hook(arguments.parser)
+        _check_start_up_hook(arguments.parser, "--as-gloo")
         options.environment["HCCL4PY_AS_GLOO"] = "1"
     if arguments.trace is None:
         return run.run(options)
@@ -236,6 +283,11 @@ def _make_parser() -> argparse.ArgumentParser:
 
     command = add("run", "start a Python program as several ranks on this machine", _run_command)
     _add_run_arguments(command)
+
+    command = add("rehearse", "run any command as if this machine had NPUs", _rehearse_command)
+    command.usage = "%(prog)s --chip CHIP [options] command [arguments]"
+    _add_rehearsal_arguments(command, is_required=True)
+    command.add_argument("command", nargs=argparse.REMAINDER, help="such as torchrun or pytest")
 
     command = add(
         "status",

@@ -14,12 +14,12 @@ if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 13):
 if not torch.distributed.is_available():
     raise ImportError("hccl4py.torch needs torch.distributed, which this build of torch lacks")
 
-from _hccl4py_as_gloo import is_asked_for
+from _hccl4py_startup import is_on
 
 from ._groups import answer_to_gloo, process_group, register
 
 __all__ = ["process_group", "register"]
 
 register()
-if is_asked_for():
+if is_on("HCCL4PY_AS_GLOO"):
     answer_to_gloo()

@@ -15,12 +15,13 @@ from torch._C._profiler import _RecordFunctionFast
 from torch.autograd import _profiler_enabled
 from torch.distributed import DistBackendError
 
+from .._dynamo import not_compiled
 from .._errors import HcclError
 from . import _arguments, _collectives, _transfers
 from ._membership import Membership
 from ._transfers import Transfers, deferred
 from ._translation import Translation
-from ._work import Work, not_compiled
+from ._work import Work
 
 _NO_EVENT = contextlib.nullcontext()
 _NO_TIME = timedelta()

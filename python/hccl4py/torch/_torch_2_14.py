@@ -13,9 +13,10 @@ import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
+from .._dynamo import not_compiled
 from ._membership import Membership
 from ._operators import Operators
-from ._work import Work, find_inside, not_compiled
+from ._work import Work, find_inside
 
 SHARES_GROUPS = True
 _CPU = torch.device("cpu")

@@ -5,25 +5,16 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._dynamo import eval_frame
 
+from .._dynamo import not_compiled
 from ._futures import future_of
 from ._translation import Translation
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 _NO_FUTURE = torch.futures.Future()
-
-
-def not_compiled(function: _Function) -> _Function:
-    """As torch.compiler.disable, which would import Dynamo and add a microsecond to each call."""
-    skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
-    function.__dict__["_torchdynamo_disable"] = True
-    return function
 
 
 class _Search(threading.local):

@@ -28,7 +28,7 @@ struct VersionedTensor {
   uint32_t major;
   uint32_t minor;
   void* context;
-  void* deleter;
+  void (*deleter)(VersionedTensor* self);
   uint64_t flags;
   Tensor tensor;
 };
@@ -40,7 +40,7 @@ struct ExchangeApi {
   void* previous;
   void* allocate;
   void* export_managed;
-  void* import_managed;
+  int (*import_managed)(VersionedTensor* tensor, void** object);
   int (*view)(void* object, Tensor* tensor);
 };
 

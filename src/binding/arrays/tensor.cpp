@@ -86,6 +86,10 @@ bool fits_storage(const Array& array) {
 
 }  // namespace
 
+const dlpack::ExchangeApi* torch_exchange_api() {
+  return tensor_type.find() != nullptr ? torch().api : nullptr;
+}
+
 std::byte* address_of_storage(nb::handle storage) {
   return reinterpret_cast<std::byte*>(nb::cast<uintptr_t>(storage.attr(*data_ptr)()));
 }

@@ -2,8 +2,12 @@
 #pragma once
 
 #include "arrays/array.h"
+#include "arrays/dlpack.h"
 
 namespace hccl4py {
+
+// torch's C interface; null if its release has none.
+const dlpack::ExchangeApi* torch_exchange_api();
 
 inline constinit ForeignType tensor_type("torch", "Tensor");
 

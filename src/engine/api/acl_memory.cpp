@@ -34,9 +34,11 @@ void release(const char* call, void* address, MemoryKind kind) {
          kind == MemoryKind::kDevice ? "aclrtMalloc" : "aclrtMallocHost",
          " in this process, or has been freed");
   }
-  Hazards::instance().check({allocation->address, allocation->address,
-                             allocation->address + allocation->bytes, Access::kWrite, call,
-                             "the address"});
+  if (rehearsing()) {
+    const auto whole = hccl4py::Region::of(static_cast<std::byte*>(address), allocation->bytes, nullptr);
+    RaceChecker::instance().check(std::array{Use{whole, Access::kWrite, call, "its memory"}},
+                                  RaceChecker::kHost);
+  }
   Heap::instance().release(*allocation);
 }
 
@@ -141,7 +143,13 @@ aclError aclrtPointerGetAttributes(const void* ptr, aclrtPtrAttributes* attribut
 
 aclError aclrtGetMemInfo(aclrtMemAttr /*attr*/, size_t* freeBytes, size_t* totalBytes) {
   return acl_call([&] {
-    *required(totalBytes, "total") = static_cast<size_t>(sysconf(_SC_PHYS_PAGES)) * page_bytes();
+    required(totalBytes, "total");
+    if (rehearsing()) {
+      *totalBytes = device_memory_bytes();
+      *required(freeBytes, "free") = *totalBytes - Heap::instance().bytes_on(bound_device());
+      return;
+    }
+    *totalBytes = static_cast<size_t>(sysconf(_SC_PHYS_PAGES)) * page_bytes();
     *required(freeBytes, "free") = std::min(*totalBytes, available_memory_bytes());
   });
 }

@@ -6,6 +6,7 @@
 
 #include "api/boundary.h"
 #include "api/group.h"
+#include "rehearsal/kernel_launch.h"
 #include "rehearsal/rules.h"
 #include "runtime/device_failures.h"
 #include "runtime/devices.h"
@@ -203,4 +204,21 @@ aclError Hccl4pyStreamGetMoves(aclrtStream stream, uint64_t* moves) {
 
 aclError Hccl4pyEventNotify(aclrtEvent event, void (*callback)()) {
   return acl_call([&] { event_at(event)->notify(required(callback, "callback")); });
+}
+
+aclError Hccl4pyQueryEventForLibrary(aclrtEvent event, bool* isComplete) {
+  return acl_call(
+      [&] { *required(isComplete, "isComplete") = event_at(event)->query_for_library(); });
+}
+
+aclError Hccl4pyBeginKernel(aclrtStream stream, const char* name, Hccl4pyKernelOperand* operands,
+                            uint32_t count, int32_t timeoutMs) {
+  bool has_begun = false;
+  const aclError result = acl_call([&] {
+    const Ref<Stream> found = HandleTable<Stream>::instance().at(required(stream, "stream"));
+    has_begun =
+        rehearsal::begin_kernel(*found, required(name, "name"), {operands, count},
+                                timeoutMs < 0 ? Timeout() : std::chrono::milliseconds(timeoutMs));
+  });
+  return result == ACL_SUCCESS && !has_begun ? ACL_ERROR_RT_STREAM_SYNC_TIMEOUT : result;
 }

@@ -9,7 +9,7 @@ namespace hccl4py::engine {
 thread_local std::unique_ptr<Group> Group::owned_;
 
 Group::~Group() {
-  if (rehearsing()) Hazards::instance().forget(number(), std::array<uint64_t, 1>{});
+  if (rehearsing()) RaceChecker::instance().remove(number());
   if (depth_ != 0 && !(calls_.empty() && inits_.empty()))
     warn("a thread ended inside a group, whose calls never ran; end the group");
 }
@@ -52,7 +52,9 @@ void Group::add(Operator kind, const Ref<Stream>& stream, TaskGroup::Line line,
   if (queued == queued_.end()) queued = queued_.insert(queued, {stream});
   calls_.push_back(task.get());
   queued->tasks->add(line, std::move(task));
-  if (!uses.empty()) Hazards::instance().record(uses, number(), 0);
+  if (!uses.empty()) {
+    RaceChecker::instance().record(uses, number(), RaceChecker::Holder::kOpenGroup);
+  }
   queued->uses.insert(queued->uses.end(), uses.begin(), uses.end());
 }
 
@@ -95,7 +97,7 @@ void Group::launch(const std::function<void()>& watch) {
   }
   // The ranks match calls in the order made, whichever streams they are on.
   for (Task* const call : calls_) call->on_queued(0);
-  if (rehearsing()) Hazards::instance().forget(number(), std::array<uint64_t, 1>{});
+  if (rehearsing()) RaceChecker::instance().remove(number());
   for (Queued& each : queued_) each.stream->enqueue(std::move(each.tasks), each.uses);
 }
 

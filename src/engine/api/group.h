@@ -37,6 +37,9 @@ class Group {
   // still there.
   void note_array(const char* name, const void* address, size_t bytes);
 
+  // In rehearsal, the memory of the calls is on record under this until they are queued.
+  uint64_t number() const { return reinterpret_cast<uintptr_t>(this); }
+
  private:
   enum class Kind : uint8_t { kCommunicators, kCollectives, kTransfers };
   struct Queued {
@@ -50,8 +53,6 @@ class Group {
     std::string copy;
   };
 
-  // In rehearsal, the memory of the calls is on record under this until they are queued.
-  uint64_t number() const { return reinterpret_cast<uintptr_t>(this); }
   void check_kind(Kind kind);
   void refuse_wait_for(const Stream& stream) const;
   void launch(const std::function<void()>& watch);

@@ -70,11 +70,13 @@ class Submission {
 
   // Either may be called once, and last.
   void queue(Collective&& call) {
+    check_races();
     const TaskGroup::Line line{communicator_->number(), call.signature.sequence()};
     queue(line, std::make_unique<CollectiveOperation>(std::move(communicator_), std::move(call)),
           operands_.uses());
   }
   void queue(std::span<const Transfer> transfers) {
+    check_races();
     if (Group::open() == nullptr)
       return queue({}, std::make_unique<TransferOperation>(std::move(communicator_), transfers),
                    operands_.uses());
@@ -87,6 +89,14 @@ class Submission {
   }
 
  private:
+  void check_races() const {
+    if (operands_.uses().empty()) [[likely]]
+      return;
+    const Group* const group = Group::open();
+    RaceChecker::instance().check(operands_.uses(), stream_->identity(),
+                                  group != nullptr ? group->number() : RaceChecker::kHost);
+  }
+
   // `line` counts only in a group.
   void queue(TaskGroup::Line line, std::unique_ptr<Operation> operation,
              std::span<const Use> uses) {

@@ -18,7 +18,8 @@ struct ChipProfile {
   const char* setting;  // The value of HCCL4PY_CHIP.
   const char* product;
   const char* soc;
-  uint32_t devices = 8;  // In one server.
+  uint32_t devices = 8;      // In one server.
+  uint64_t memory_gib = 64;  // Of one device.
   uint32_t config_capability = HCCL_COMM_CONFIG_RESERVED;
   HcclResult null_config = HCCL_E_PARA;
   HcclResult send_to_self = HCCL_E_PARA;
@@ -38,6 +39,9 @@ inline Chip rehearsed_chip() {
   static const Chip chip = chip_in_environment();
   return chip;
 }
+
+// A device's memory in rehearsal: HCCL4PY_DEVICE_MEMORY, or else the chip's.
+uint64_t device_memory_bytes();
 
 inline bool rehearsing() { return rehearsed_chip() != Chip::kNone; }
 inline const ChipProfile& chip_profile() { return profile_of(rehearsed_chip()); }

@@ -33,11 +33,11 @@ std::shared_ptr<QueuedCall> QueuedCall::make(int32_t device, uint64_t communicat
 
 void QueuedCall::note_abort() const {
   if (rehearsed_chip() != Chip::kA2)
-    Hazards::instance().record(uses_, communicator_, Hazards::kUntilDestroyed);
+    RaceChecker::instance().record(uses_, communicator_, RaceChecker::Holder::kAbortedCommunicator);
 }
 
 void QueuedCall::note_destroyed(uint64_t communicator) {
-  if (rehearsing()) Hazards::instance().learn({{communicator, Hazards::kUntilDestroyed}});
+  if (rehearsing()) RaceChecker::instance().remove(communicator);
 }
 
 InitTurn::InitTurn(int32_t device, const Digest& rendezvous) : device_(device) {

@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "chip/hazards.h"
+#include "chip/races.h"
 #include "support/digest.h"
 
 namespace hccl4py::engine::rehearsal {

@@ -116,8 +116,11 @@ void check_queued_copy(const void* to, const void* from, aclrtMemcpyKind kind) {
     fail(HCCL_E_NOT_SUPPORT, "a chip cannot queue a copy from host to host");
   for (const void* address : {to, from}) {
     if (reinterpret_cast<uintptr_t>(address) % 64 != 0 && Heap::instance().find(address)) {
-      fail(ACL_ERROR_RT_PARAM_INVALID, address == to ? "dst (" : "src (", address,
-           ") is not aligned to 64 bytes, which CANN 8.5 and 9.0 need for a queued copy");
+      static std::once_flag warned;
+      std::call_once(warned, warn,
+                     "a queued copy has an address that is not aligned to 64 bytes. The manuals of "
+                     "CANN 8.5 and 9.0 forbid that, though their runtime does not check it, and "
+                     "9.1 has dropped the rule");
     }
   }
 }

@@ -31,19 +31,9 @@ struct Write {
 
 class WriteTask : public Task {
  public:
-  WriteTask(Stream& stream, Write write, std::span<const Use> uses)
-      : stream_(stream), write_(write) {
-    for (const Use& use : uses) {
-      for (const auto& earlier : Hazards::instance().conflicts(use))
-        conflicts_.emplace_back(earlier, use);
-    }
-  }
+  explicit WriteTask(Write write) : write_(write) {}
 
   Progress advance(size_t& budget_bytes) override {
-    // Only now is it known which events the stream has waited for.
-    for (const auto& [earlier, use] : std::exchange(conflicts_, {})) {
-      if (!earlier.is_covered_by(stream_.knowledge_at(UINT64_MAX))) earlier.refuse(use);
-    }
     const size_t part_bytes = std::min(write_.bytes - write_.done_bytes, budget_bytes);
     write_.perform(part_bytes);
     budget_bytes -= part_bytes;
@@ -51,18 +41,16 @@ class WriteTask : public Task {
   }
 
  private:
-  Stream& stream_;
   Write write_;
-  std::vector<std::pair<Hazards::Entry, Use>> conflicts_;
 };
 
 void submit(Write write, const Operands& operands, Stream* stream) {
   if (write.bytes == 0) return;
-  if (stream != nullptr) {
-    return stream->enqueue(std::make_unique<WriteTask>(*stream, write, operands.uses()),
-                           operands.uses());
-  }
-  for (const Use& use : operands.uses()) Hazards::instance().check(use);
+  if (!operands.uses().empty())
+    RaceChecker::instance().check(operands.uses(),
+                                  stream != nullptr ? stream->identity() : RaceChecker::kHost);
+  if (stream != nullptr)
+    return stream->enqueue(std::make_unique<WriteTask>(write), operands.uses());
   write.perform(write.bytes);
 }
 

@@ -1,5 +1,7 @@
 #include "runtime/event.h"
 
+#include <thread>
+
 #include "chip/chip.h"
 #include "runtime/device_failures.h"
 
@@ -8,13 +10,15 @@ namespace hccl4py::engine {
 struct Mark {
   Ref<Stream> stream;
   uint64_t position = 0;
+  VectorClock clock;  // The stream's, in rehearsal.
   // Written by the record task; to be read once the stream has reached `position`.
   Instant time;
   std::optional<Error> failure;
-  Knowledge known;
   // Guarded by the event's mutex.
   bool is_over = false;
   void (*callback)() = nullptr;
+  // By thread: how many operations it had made when it began to poll, and when that was.
+  std::map<std::thread::id, std::pair<uint64_t, Instant>> pollers;
 
   bool is_reached() const { return stream->has_reached(position); }
 };
@@ -44,7 +48,6 @@ class Event::RecordTask : public Task {
   void complete() {
     mark_->time = Clock::now();
     mark_->failure = mark_->stream->failures().take_for_event(queuing_thread());
-    if (rehearsing()) mark_->known = mark_->stream->knowledge_at(mark_->position);
     const std::lock_guard lock(state_->mutex);
     state_->latched = mark_;
   }
@@ -55,12 +58,8 @@ class Event::RecordTask : public Task {
 
 class Event::WaitTask : public Task {
  public:
-  WaitTask(Stream& stream, Event& event, Timeout limit)
-      : stream_(stream),
-        mark_(event.latest()),
-        state_(event.state_),
-        latching_(event.latching_),
-        limit_(limit) {
+  WaitTask(Event& event, Timeout limit)
+      : mark_(event.latest()), state_(event.state_), latching_(event.latching_), limit_(limit) {
     state_->waits.fetch_add(1, std::memory_order_relaxed);
   }
   ~WaitTask() override { state_->waits.fetch_sub(1, std::memory_order_release); }
@@ -78,14 +77,11 @@ class Event::WaitTask : public Task {
     if (latching_) {
       const std::lock_guard lock(state_->mutex);
       if (!state_->latched) return Progress::kStalled;
-      mark_ = state_->latched;
     }
-    if (mark_ && !mark_->known.empty()) stream_.inherit(mark_->known);
     return Progress::kDone;
   }
 
  private:
-  Stream& stream_;
   std::shared_ptr<Mark> mark_;
   std::shared_ptr<State> state_;
   bool latching_;
@@ -115,13 +111,24 @@ std::shared_ptr<Mark> Event::latest() {
 void Event::record(const Ref<Stream>& stream) {
   auto mark = std::make_shared<Mark>();
   mark->stream = stream;
+  if (rehearsing()) mark->clock = RaceChecker::instance().clock_of(stream->identity());
   stream->enqueue(std::make_unique<RecordTask>(state_, mark));
   const std::lock_guard lock(state_->mutex);
+  for (const uint64_t waiter : std::exchange(state_->early_waiters, {}))
+    RaceChecker::instance().end_blind_wait(waiter, mark->clock);
+  state_->is_reset = false;
   state_->latest = std::move(mark);
 }
 
 void Event::hold_back(Stream& stream, Timeout limit) {
-  stream.enqueue(std::make_unique<WaitTask>(stream, *this, limit));
+  stream.enqueue(std::make_unique<WaitTask>(*this, limit));
+  if (!rehearsing()) return;
+  const std::lock_guard lock(state_->mutex);
+  if (state_->latest) RaceChecker::instance().merge(stream.identity(), state_->latest->clock);
+  if (latching_ && state_->is_reset) {
+    state_->early_waiters.push_back(stream.identity());
+    RaceChecker::instance().begin_blind_wait(stream.identity());
+  }
 }
 
 void Event::reset(Stream& stream) {
@@ -130,6 +137,8 @@ void Event::reset(Stream& stream) {
          "only an event from aclrtCreateEventWithFlag(ACL_EVENT_SYNC) can be reset");
   }
   stream.enqueue(std::make_unique<ResetTask>(state_));
+  const std::lock_guard lock(state_->mutex);
+  state_->is_reset = true;
 }
 
 bool Event::query() {
@@ -137,7 +146,28 @@ bool Event::query() {
   if (!mark) return true;
   if (!mark->is_reached()) mark->stream->poke(mark->position);
   if (!mark->is_reached()) return false;
-  if (rehearsing()) Hazards::instance().learn(mark->known);
+  if (rehearsing()) RaceChecker::instance().merge(RaceChecker::kHost, mark->clock);
+  return true;
+}
+
+// A chip may always be slower, so "not yet" is never wrong. But a thread that does nothing else
+// than poll must get its answer. That counts as the program's wait, unless the thread has never
+// made an operation, as with a watchdog.
+bool Event::query_for_library() {
+  constexpr Duration kInsistence = 100ms;
+  RaceChecker& races = RaceChecker::instance();
+  const auto mark = latest();
+  if (!mark || !races.is_on()) return query();
+  if (!mark->is_reached()) return false;
+  if (races.has_host_merged(mark->clock)) return true;
+  const uint64_t operations = RaceChecker::operations_of_this_thread();
+  const Instant now = Clock::now();
+  const std::lock_guard lock(state_->mutex);
+  auto& [made, since] =
+      mark->pollers.try_emplace(std::this_thread::get_id(), operations, now).first->second;
+  if (std::exchange(made, operations) != operations) since = now;
+  if (now - since < kInsistence) return false;
+  if (operations != 0) races.merge(RaceChecker::kHost, mark->clock);
   return true;
 }
 
@@ -145,7 +175,7 @@ bool Event::synchronize(Timeout timeout) {
   const auto mark = latest();
   if (!mark) return true;
   if (!mark->stream->wait(mark->position, timeout)) return false;
-  if (rehearsing()) Hazards::instance().learn(mark->known);
+  if (rehearsing()) RaceChecker::instance().merge(RaceChecker::kHost, mark->clock);
   if (!mark->failure || rehearsal::only_streams_report_failures(mark->stream->device()))
     return true;
   mark->stream->failures().mark_seen(mark->position);

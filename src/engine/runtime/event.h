@@ -28,6 +28,8 @@ class Event {
 
   // An event that was never recorded is complete.
   bool query();
+  // As in Hccl4pyQueryEventForLibrary.
+  bool query_for_library();
   // False if the time ran out. Throws the failure of the work that the event follows.
   bool synchronize(Timeout timeout);
 
@@ -43,6 +45,9 @@ class Event {
     std::mutex mutex;              // Guards the rest.
     std::shared_ptr<Mark> latest;
     std::shared_ptr<Mark> latched;  // The last record to have run, until a reset runs.
+    bool is_reset = true;  // As the calls were made: no record has followed the last reset.
+    std::vector<uint64_t>
+        early_waiters;  // In rehearsal, the streams that wait for the next record.
   };
   class RecordTask;
   class WaitTask;

@@ -13,6 +13,9 @@ namespace hccl4py::engine {
 namespace {
 
 constexpr size_t kGranule = 512;
+constexpr size_t kCommittedBlockBytes = 64 * kKiB;
+// On a chip, new memory holds anything. Zeros, or what was freed there, would hide a missing copy.
+constexpr int kFirstContents = 0xFF;
 
 // Whole pages and their addresses, while this thread forks.
 thread_local std::vector<std::pair<std::byte*, std::vector<std::byte>>> copies_for_child;
@@ -33,33 +36,67 @@ void* Heap::allocate(size_t bytes, MemoryKind kind, int32_t device) {
     fail(HCCL_E_MEMORY, "cannot allocate ", bytes, " bytes: the limit is ",
          arena_bytes(kArenas - 1));
   }
-  check_available(bytes);
+  const bool is_on_chip = kind == MemoryKind::kDevice && rehearsing();
+  if (!is_on_chip) check_available(bytes);
   const size_t padded = round_up(bytes, kGranule);
   const std::lock_guard lock(mutex_);
+  if (is_on_chip && device_bytes_[device] + padded > device_memory_bytes()) {
+    fail(HCCL_E_MEMORY, "device ", device, " is out of memory: ", bytes,
+         " bytes were asked for, and ", device_bytes_[device], " of its ", device_memory_bytes(),
+         " are in use (HCCL4PY_DEVICE_MEMORY)");
+  }
   const uint64_t offset = take(padded);
   try {
-    reserve_pages(file_, offset, padded);
+    if (!is_on_chip) reserve_pages(file_, offset, padded);
   } catch (const Error&) {
     give_back(offset, padded);
     throw;
   }
   const Arena& arena = arenas_[arena_at(offset)];
   const uint64_t inside = offset - arena_offset(arena_at(offset));
-  const Mapping& visible =
-      kind == MemoryKind::kDevice && rehearsing() ? arena.shadow : arena.memory;
-  const auto address = reinterpret_cast<uintptr_t>(visible.data() + inside);
-  // On a chip, new memory holds anything. Zeros, or what was freed there, would hide a missing
-  // copy.
-  if (rehearsing()) std::memset(arena.memory.data() + inside, 0xFF, bytes);
+  std::byte* const visible = (is_on_chip ? arena.shadow : arena.memory).data() + inside;
+  const auto address = reinterpret_cast<uintptr_t>(visible);
+  if (is_on_chip) {
+    device_bytes_[device] += padded;
+    committed_[address].resize(round_up(bytes, kCommittedBlockBytes) / kCommittedBlockBytes);
+  } else if (rehearsing()) {
+    std::memset(visible, kFirstContents, bytes);
+  }
   allocations_[address] = {address, arena.memory.data() + inside, offset, bytes, kind, device};
-  return visible.data() + inside;
+  return visible;
 }
 
 void Heap::release(const Allocation& allocation) {
+  const size_t padded = round_up(allocation.bytes, kGranule);
   const std::lock_guard lock(mutex_);
-  if (allocations_.erase(allocation.address) != 0) {
-    give_back(allocation.offset, round_up(allocation.bytes, kGranule));
+  if (committed_.erase(allocation.address) != 0) device_bytes_[allocation.device] -= padded;
+  if (allocations_.erase(allocation.address) != 0) give_back(allocation.offset, padded);
+}
+
+void Heap::commit(const Allocation& allocation, size_t offset, size_t bytes) {
+  const std::lock_guard lock(mutex_);
+  const auto found = committed_.find(allocation.address);
+  if (found == committed_.end()) return;
+  const auto blocks = found->second.begin();
+  const auto block_at = [&](size_t place) {
+    return blocks + static_cast<ptrdiff_t>(place / kCommittedBlockBytes);
+  };
+  const auto end = block_at(offset + bytes - 1) + 1;
+  for (auto first = std::find(block_at(offset), end, false); first != end;
+       first = std::find(first, end, false)) {
+    const auto last = std::find(first, end, true);
+    const size_t from = (first - blocks) * kCommittedBlockBytes;
+    const size_t length = std::min((last - blocks) * kCommittedBlockBytes, allocation.bytes) - from;
+    check_available(length);
+    reserve_pages(file_, allocation.offset + from, length);
+    std::memset(allocation.data + from, kFirstContents, length);
+    std::fill(first, last, true);
   }
+}
+
+uint64_t Heap::bytes_on(int32_t device) {
+  const std::lock_guard lock(mutex_);
+  return device_bytes_[device];
 }
 
 std::optional<Heap::Allocation> Heap::find(const void* address) {

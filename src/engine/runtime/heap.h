@@ -3,7 +3,8 @@
 // It is one sparse file per process, mapped in arenas that double in size. A peer can map the same
 // arenas, and then reads a buffer where it lies. Arenas are never unmapped, so a late read of a
 // freed buffer is harmless. In rehearsal, device addresses point into an unreadable shadow of the
-// arena, so host code that touches them crashes as it would on a chip.
+// arena, so host code that touches them crashes as it would on a chip. There a device has
+// a chip's worth of memory, so its pages are *committed* only as they are first used.
 #pragma once
 
 #include <array>
@@ -13,6 +14,7 @@
 #include <mutex>
 #include <optional>
 #include <set>
+#include <vector>
 
 #include "support/memory_file.h"
 
@@ -48,6 +50,10 @@ class Heap {
 
   void* allocate(size_t bytes, MemoryKind kind, int32_t device);
   void release(const Allocation& allocation);
+  // Comes before each use of a range, in rehearsal. New memory gets its first contents here.
+  void commit(const Allocation& allocation, size_t offset, size_t bytes);
+  // What has been allocated on a device, in rehearsal.
+  uint64_t bytes_on(int32_t device);
 
   // The allocation that holds this address.
   std::optional<Allocation> find(const void* address);
@@ -95,6 +101,8 @@ class Heap {
   std::array<Arena, kArenas> arenas_;
   std::atomic<uint32_t> mapped_{0};  // A bit per arena. Set under mutex_; its release publishes it.
   std::map<uintptr_t, Allocation> allocations_;
+  std::map<uintptr_t, std::vector<bool>> committed_;  // By allocation, for each of its blocks.
+  std::map<int32_t, uint64_t> device_bytes_;
   std::map<uint64_t, uint64_t> gaps_;                     // Offset to bytes.
   std::set<std::pair<uint64_t, uint64_t>> gaps_by_size_;  // Bytes, offset.
   ForkHook fork_hook_{[this] { replace_in_child(); }};

@@ -51,6 +51,7 @@ void Stream::enqueue(std::unique_ptr<Task> task, std::span<const Use> uses) {
   task->queuing_thread_ = thread.identity;
   if (thread.first_stream == nullptr) thread.first_stream = this;
   thread.has_several_streams |= thread.first_stream != this;
+  if (!uses.empty()) task->operation_ = RaceChecker::instance().record(uses, identity_);
   uint64_t position = 0;
   bool is_head = false;
   {
@@ -68,7 +69,6 @@ void Stream::enqueue(std::unique_ptr<Task> task, std::span<const Use> uses) {
     }
     tail_ = added;
   }
-  if (!uses.empty()) Hazards::instance().record(uses, identity_, position);
   advance(kQueuingBytes);
   ProgressThread::instance().nudge(!has_reached(position));
 }
@@ -195,13 +195,13 @@ void Stream::abort() {
     drop_all(aborted());
   }
   failures_.forget(this_thread());
-  if (rehearsing()) Hazards::instance().learn({{identity_, queued()}});
+  if (rehearsing()) learn({{identity_, clock()[identity_]}});
   wake_sleepers();
   ProgressThread::instance().nudge(false);
 }
 
 void Stream::abort(const std::function<bool(const Task&)>& matches) {
-  std::vector<uint64_t> dropped;
+  std::set<uint64_t> dropped;
   {
     const std::lock_guard driver(driver_lock_);
     const std::lock_guard queue(queue_lock_);
@@ -210,13 +210,13 @@ void Stream::abort(const std::function<bool(const Task&)>& matches) {
          task = task->next_, ++position) {
       if (!matches(*task) || std::exchange(task->is_dropped_, true)) continue;
       if (dropped.empty()) aborts_.fetch_add(1, std::memory_order_relaxed);
-      dropped.push_back(position);
+      dropped.insert(task->operation_);
       if (task->queuing_thread_ != this_thread())
         failures_.note(task->queuing_thread_, position, aborted(), false);
       task->cancel(aborted());
     }
   }
-  if (rehearsing()) Hazards::instance().forget(identity_, dropped);
+  if (rehearsing()) RaceChecker::instance().drop(identity_, dropped);
   advance(kQueuingBytes);
   ProgressThread::instance().nudge(!is_idle());
 }
@@ -228,9 +228,10 @@ void Stream::visit_head(const std::function<void(Task*)>& visit) {
 
 bool Stream::synchronize(Timeout timeout) {
   const uint64_t aborts = aborts_.load(std::memory_order_relaxed);
+  const VectorClock earlier = clock();
   const uint64_t position = queued();
   if (!has_reached(position) && !wait(position, timeout)) return false;
-  if (rehearsing()) Hazards::instance().learn(knowledge_at(position));
+  learn(earlier);
   if (!failures_.is_empty()) [[unlikely]]
     throw_if(failures_.take_for_synchronise(this_thread()));
   if (aborts_.load(std::memory_order_relaxed) != aborts) [[unlikely]]
@@ -239,30 +240,32 @@ bool Stream::synchronize(Timeout timeout) {
 }
 
 void Stream::drain() {
-  const uint64_t position = queued();
-  wait(position, std::nullopt);
-  if (rehearsing()) Hazards::instance().learn(knowledge_at(position));
-  throw_if(failures_.peek(this_thread()));
+  const VectorClock earlier = clock();
+  wait(queued(), std::nullopt);
+  learn(earlier);
+  throw_failure();
+}
+
+void Stream::throw_failure() {
+  if (!failures_.is_empty()) throw_if(failures_.peek(this_thread()));
 }
 
 bool Stream::query() {
+  const VectorClock earlier = clock();
   const uint64_t position = queued();
   if (!has_reached(position)) poke(position);
   if (!has_reached(position)) return false;
-  if (rehearsing()) Hazards::instance().learn(knowledge_at(position));
+  learn(earlier);
   return true;
 }
 
-Knowledge Stream::knowledge_at(uint64_t position) {
-  const std::lock_guard lock(mutex_);
-  Knowledge known = inherited_;
-  known[identity_] = position;
-  return known;
+VectorClock Stream::clock() const {
+  return rehearsing() ? RaceChecker::instance().clock_of(identity_) : VectorClock();
 }
 
-void Stream::inherit(const Knowledge& known) {
-  const std::lock_guard lock(mutex_);
-  merge(inherited_, known);
+void Stream::learn(const VectorClock& clock) {
+  if (!clock.empty()) [[unlikely]]
+    RaceChecker::instance().merge(RaceChecker::kHost, clock);
 }
 
 bool uses_several_streams() { return thread_state().has_several_streams; }
@@ -282,7 +285,11 @@ Ref<Stream> create_stream(int32_t device) {
 void destroy_stream(const Ref<Stream>& stream) {
   if (!stream.retire()) return;
   stream->abort();
-  if (rehearsing()) Hazards::instance().learn(stream->knowledge_at(stream->queued()));
+  if (rehearsing()) {
+    RaceChecker& races = RaceChecker::instance();
+    races.merge(RaceChecker::kHost, races.clock_of(stream->identity()));
+    races.remove(stream->identity());
+  }
   ProgressThread::instance().remove_user();
 }
 

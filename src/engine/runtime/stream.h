@@ -11,7 +11,7 @@
 #include <optional>
 #include <span>
 
-#include "chip/hazards.h"
+#include "chip/races.h"
 #include "runtime/failure_log.h"
 #include "runtime/task.h"
 #include "support/handle_table.h"
@@ -33,6 +33,7 @@ class Stream {
   ~Stream();
 
   int32_t device() const { return device_; }
+  uint64_t identity() const { return identity_; }  // Never reused.
 
   // Positions count tasks from 1.
   uint64_t queued() const { return queued_.load(); }
@@ -45,6 +46,7 @@ class Stream {
   // Changes whenever a task moves data or ends.
   uint64_t moves() const { return moves_.load(std::memory_order_relaxed); }
 
+  // In rehearsal, `uses` go on record. The caller has checked them.
   void enqueue(std::unique_ptr<Task> task, std::span<const Use> uses = {});
 
   // Each of these does nothing if another thread is driving the stream.
@@ -61,6 +63,8 @@ class Stream {
   bool synchronize(Timeout timeout);
   // The same with no limit, but the next synchronise still reports the failure.
   void drain();
+  // Throws the failure that the next synchronise will report, if there is one.
+  void throw_failure();
   // Whether all that is queued has finished.
   bool query();
 
@@ -72,10 +76,6 @@ class Stream {
   void visit_head(const std::function<void(Task*)>& visit);
   FailureLog& failures() { return failures_; }
 
-  // Rehearsal: what is known to have finished once `position` has.
-  Knowledge knowledge_at(uint64_t position);
-  void inherit(const Knowledge& known);
-
  private:
   class Deadline;
 
@@ -83,6 +83,9 @@ class Stream {
   Progress drive(size_t budget_bytes);
   template <class Action>
   void drive_head(const Action& action);
+  // In rehearsal: all that is queued, and the host's learning that this is over.
+  VectorClock clock() const;
+  static void learn(const VectorClock& clock);
   void finish_head();
   void fail_head(const Error& error);
   void drop_if_stopped(Task& task);
@@ -120,8 +123,6 @@ class Stream {
 
   std::mutex mutex_;  // Guards the rest.
   std::condition_variable moved_;
-
-  Knowledge inherited_;
 };
 
 // Whether this thread has queued work on more than one stream.

@@ -66,6 +66,7 @@ class Task {
   friend class Stream;
   Task* next_ = nullptr;
   uint64_t queuing_thread_ = 0;
+  uint64_t operation_ = 0;   // Its number in the race checker.
   bool is_dropped_ = false;  // Guarded by the stream's driver lock.
 };
 

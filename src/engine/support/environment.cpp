@@ -27,6 +27,21 @@ std::optional<uint64_t> parse_number(std::string_view text) {
   return error == std::errc() && end == text.end() ? std::optional(number) : std::nullopt;
 }
 
+std::optional<uint64_t> parse_size(std::string_view text) {
+  const std::string size = lowered(trimmed(text));
+  double number = 0;
+  const auto [rest, error] = std::from_chars(size.data(), size.data() + size.size(), number);
+  const std::string_view unit = trimmed(rest);
+  for (const std::string_view prefix : {"", "k", "m", "g"}) {
+    const bool is_unit =
+        unit == prefix || unit == concat(prefix, "b") || unit == concat(prefix, "ib");
+    if (is_unit && error == std::errc() && number >= 0 && number <= 0x1p40)
+      return static_cast<uint64_t>(number);
+    number *= 1024;
+  }
+  return std::nullopt;
+}
+
 std::optional<std::string> environment_text(const char* name) {
   const char* value = std::getenv(name);
   if (value == nullptr || trimmed(value).empty()) return std::nullopt;

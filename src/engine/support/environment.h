@@ -13,6 +13,9 @@ std::string lowered(std::string_view text);
 // Decimal digits and nothing else, apart from space around them.
 std::optional<uint64_t> parse_number(std::string_view text);
 
+// Bytes, up to 1 TiB, from a text such as "4096", "512M", "1.5G" or "64 GiB". K is 1024.
+std::optional<uint64_t> parse_size(std::string_view text);
+
 // A variable that is empty counts as not set.
 std::optional<std::string> environment_text(const char* name);
 

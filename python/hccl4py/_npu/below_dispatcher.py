@@ -1,0 +1,80 @@
+"""What torch_npu does without torch's dispatcher; see src/sdk/torch_npu/stand_in.h."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+import torch_npu
+
+_Integers = ctypes.POINTER(ctypes.c_int64)
+_TYPES = {
+    **{0: torch.float32, 1: torch.float16, 11: torch.float64, 27: torch.bfloat16},
+    **{2: torch.int8, 6: torch.int16, 3: torch.int32, 9: torch.int64, 12: torch.bool},
+    **{4: torch.uint8, 7: torch.uint16, 8: torch.uint32, 10: torch.uint64},
+    **{33: torch.complex32, 16: torch.complex64, 17: torch.complex128},
+    **{35: torch.float8_e5m2, 36: torch.float8_e4m3fn, 37: torch.float8_e8m0fnu},
+}
+
+
+class _HostTensor(ctypes.Structure):
+    _fields_: ClassVar = [
+        ("data", ctypes.c_void_p),
+        ("type", ctypes.c_int32),
+        ("dimensions", ctypes.c_int32),
+        ("shape", _Integers),
+        ("strides", _Integers),
+    ]
+
+    def view(self) -> torch.Tensor:
+        shape, strides = self.shape[: self.dimensions], self.strides[: self.dimensions]
+        dtype = _TYPES[self.type]
+        if not self.data:
+            return torch.empty(shape, dtype=dtype, device="cpu")
+        count = 1 + sum((length - 1) * step for length, step in zip(shape, strides, strict=True))
+        memory = (ctypes.c_char * (count * dtype.itemsize)).from_address(self.data)
+        return torch.frombuffer(memory, dtype=dtype).as_strided(shape, strides)
+
+
+_Tensor = ctypes.POINTER(_HostTensor)
+
+
+@ctypes.CFUNCTYPE(ctypes.c_bool, _Tensor, _Tensor, _Integers, ctypes.c_uint64)
+def _copy(out: Any, x: Any, padding: Any, count: int) -> bool:
+    source = x.contents.view()
+    out.contents.view().copy_(torch.constant_pad_nd(source, padding[:count]) if count else source)
+    return True
+
+
+class _Depth(threading.local):
+    waits = 0
+
+
+def install(runtime: ctypes.CDLL, operators: ctypes.CDLL) -> None:
+    """Compute its own copies, and tell the race checker which polls are the program's."""
+    operators.Hccl4pySetCopyFunction(_copy)
+    runtime.Hccl4pyExpectLibraryPolls()
+    depth = _Depth()
+
+    def as_programs(method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def ask(*arguments: Any, **keywords: Any) -> Any:
+            depth.waits += 1
+            runtime.Hccl4pySetProgramPolls(True)
+            try:
+                return method(*arguments, **keywords)
+            finally:
+                depth.waits -= 1
+                runtime.Hccl4pySetProgramPolls(depth.waits != 0)
+
+        return ask
+
+    work = torch.distributed.Work
+    for owner, name in ((torch_npu.npu.Event, "query"), (work, "is_completed"), (work, "wait")):
+        setattr(owner, name, as_programs(getattr(owner, name)))
+    # Compiled operators would go round our kernels.
+    torch.npu.set_compile_mode = torch_npu.npu.set_compile_mode = lambda jit_compile=False: None

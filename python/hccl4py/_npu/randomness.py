@@ -1,0 +1,76 @@
+"""Random operators. An NPU's generator is a seed and an offset, and each draw seeds the CPU's.
+
+The numbers are not a chip's. But they repeat when the generator's state does, as checkpointing needs.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+
+class _Draw(threading.local):
+    state = (0, 0)
+    """The seed and the offset of the operator that this thread is running."""
+
+
+_draw = _Draw()
+_lock = threading.RLock()
+
+
+def next_state(device: torch.device, generator: Any = None) -> tuple[int, int]:
+    """Return the seed and the offset for one operator, and move the generator on."""
+    if generator is None:
+        index = torch.npu.current_device() if device.index is None else device.index
+        generator = torch.npu.default_generators[index]
+    if generator.device.type != "npu":
+        raise RuntimeError(f"Expected an 'npu' generator, but got one of {generator.device}")
+    with _lock:
+        offset = generator.get_offset()
+        generator.set_offset(offset + 4)
+    return generator.initial_seed(), offset
+
+
+def generator_at(seed: int, offset: int) -> torch.Generator:
+    """Return a CPU generator for that state."""
+    return torch.Generator().manual_seed(hash((seed % 2**64, offset)) % 2**63)
+
+
+def with_npu_generator(run: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a kernel, on the NPU's side."""
+
+    def run_with_state(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        given = tree_leaves((arguments, keywords))
+        generator = next((each for each in given if isinstance(each, torch.Generator)), None)
+        devices = (each.device if isinstance(each, torch.Tensor) else each for each in given)
+        device = next(d for d in devices if isinstance(d, torch.device) and d.type == "npu")
+        _draw.state = next_state(device, generator)
+        return run(arguments, keywords)
+
+    return run_with_state
+
+
+def drawing_from_npu(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap its function, on the CPU's side."""
+
+    def compute(*arguments: Any, **keywords: Any) -> Any:
+        own = generator_at(*_draw.state)
+        if any(isinstance(each, torch.Generator) for each in (*arguments, *keywords.values())):
+
+            def swap(value: Any) -> Any:
+                return own if isinstance(value, torch.Generator) else value
+
+            return function(*map(swap, arguments), **{k: swap(v) for k, v in keywords.items()})
+        with _lock:  # Not every operator takes a generator, so the host's is borrowed.
+            host_state = torch.get_rng_state()
+            torch.set_rng_state(own.get_state())
+            try:
+                return function(*arguments, **keywords)
+            finally:
+                torch.set_rng_state(host_state)
+
+    return compute
