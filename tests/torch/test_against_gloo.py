@@ -154,7 +154,7 @@ def all_gather(step):
 
 @drawn
 def all_gather_single(step):
-    step.run(dist.all_gather_single, step.rows(2 * step.size), step.rows(2), shows_future=False)
+    step.run(dist.all_gather_single, step.rows(2 * step.size), step.rows(2))
 
 
 @drawn

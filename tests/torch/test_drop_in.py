@@ -23,6 +23,7 @@ from hosts import spread_results
 
 HAS_DISPATCHER = torch.__version__ >= "2.14"
 CPU = torch.device("cpu")
+set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
 
 
 def on_both(check):
@@ -173,10 +174,49 @@ def events_of_the_profiler(rank, size, group):
     assert events == {f"{prefix}all_reduce": [[2, 3]], f"{prefix}all_gather": [[4]]}
 
 
+@on_both
+def patience(rank, size, group):
+    """Neither a late rank 0, nor a receive that is only polled, runs out of time."""
+    time.sleep(0.5 * (rank == 0))
+    group.monitored_barrier(timedelta(seconds=0.3))
+    set_timeout(timedelta(seconds=1), group)
+    x = torch.ones(1)
+    work = None if rank else dist.irecv(x, 1, group, tag=3)
+    for _ in range(15):
+        time.sleep(0.1)
+        dist.barrier(group)
+        assert rank or not work.is_completed()
+    dist.barrier(group)
+    dist.send(x, 0, group, tag=3) if rank else work.wait()
+
+
+@on_both
+def autograd_notices_a_gather(rank, size, group):
+    for gather in (dist.all_gather_single, lambda out, *rest: dist.all_gather(list(out), *rest)):
+        saved = torch.ones(2, 1)
+        loss = (torch.ones(1, requires_grad=True) * saved).sum()
+        gather(
+            saved, torch.ones(1, 1) if gather is dist.all_gather_single else torch.ones(1), group
+        )
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+@on_both
+def a_sparse_sum_is_covered(rank, size, group):
+    """By a barrier, and by destroying its group."""
+    for cover in (dist.barrier, lambda g: dist.barrier(g, True).wait(), dist.destroy_process_group):
+        time.sleep(0.1 * rank)
+        work = dist.all_reduce(x := torch.ones(2).to_sparse(), group=group, async_op=True)
+        cover(group)
+        if cover is dist.destroy_process_group:
+            work.wait()
+        assert x.to_dense().tolist() == [2, 2]
+
+
 def time_outs(rank, size):
     """Each way to shorten a wait, and each way to lengthen it."""
     short, long = timedelta(seconds=0.2), timedelta(seconds=90)
-    set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
 
     def call(group, timeout, is_async=True):
         opts = dist.AllreduceOptions()
@@ -215,6 +255,9 @@ def integer_averages(rank, size):
         dist.reduce_scatter_single(out := x.new_empty(3), x, ReduceOp.AVG)
         dist.all_reduce(x, ReduceOp.AVG)
         assert (x.tolist(), out.tolist()) == (means, means[3 * rank : 3 * rank + 3])
+    x = torch.tensor([2**64 - 1 - 3 * rank, rank, (2**64 - 1) * rank], dtype=torch.uint64)
+    dist.all_reduce(x, ReduceOp.AVG)
+    assert x.tolist() == [2**64 - 3, 0, 2**63 - 1]
 
 
 class SmallestStore(dist.Store):
@@ -246,6 +289,8 @@ def groups_of_their_own(rank, size):
         torch.nn.parallel.DistributedDataParallel(model, process_group=group)(x + 1.0).backward()
         assert model.weight.grad.item() == 2
         group.shutdown()
+        with pytest.raises(DistBackendError, match="has been destroyed"):
+            dist.all_reduce(x, group=group)
         dist.barrier()
     with pytest.raises(DistBackendError, match="init timed out.*missing: rank 1"):
         hccl4py.torch.process_group(dist.HashStore(), 0, 2, timedelta(seconds=0.1))
@@ -264,6 +309,9 @@ def test_it_does_what_gloo_does():
         parts_of_a_work,
         nothing_is_kept_after_wait,
         events_of_the_profiler,
+        patience,
+        autograd_notices_a_gather,
+        a_sparse_sum_is_covered,
         time_outs,
         integer_averages,
         groups_of_their_own,

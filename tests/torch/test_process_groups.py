@@ -299,9 +299,16 @@ def test_it_can_serve_the_cpu_of_a_group_with_other_devices():
     ]
 
 
-def meet(store, rank, size=2, secret=b"ours", host="localhost"):
+def meet(store, rank, size=2, secret=b"ours", is_private=False):
     meeting = Rendezvous(
-        store, host, rank, range(size), Deadline(None), secret=lambda: Secret(secret, "Advice")
+        store,
+        "",
+        rank,
+        range(size),
+        Deadline(None),
+        "",
+        is_private,
+        secret=lambda: Secret(secret, "Advice"),
     )
     return (meeting.follow() if rank else meeting.lead()).root_info
 
@@ -315,9 +322,10 @@ def test_a_stranger_at_torchs_store_is_told_so_and_cannot_read_the_root_info(mon
         harness.assert_error(error, PARA, "different secrets. Advice")
         assert first.result()[:40].hex().encode() not in store.get("state")
         # One rank's distrust is enough, whichever it is.
-        for hosts in (("", "localhost"), ("localhost", "")):
-            first = pool.submit(meet, store, 0, host=hosts[0])
-            assert meet(store, 1, host=hosts[1]) == first.result()
+        monkeypatch.delenv("HCCL4PY_SECRET")
+        for is_private in (True, False):
+            first = pool.submit(meet, store, 0, is_private=is_private)
+            assert meet(store, 1, is_private=not is_private) == first.result()
             assert first.result()[:40].hex().encode() not in store.get("state")
 
 

@@ -80,6 +80,7 @@ class Rendezvous:
     """One rank's part. `ranks` are the members' ranks in the job, and `host` has the store.
 
     `interface` names the network's, if the ranks span machines and the route is not to choose it.
+    A store `is_private` if strangers cannot reach it.
     """
 
     def __init__(
@@ -90,6 +91,7 @@ class Rendezvous:
         ranks: Sequence[int],
         deadline: Deadline,
         interface: str = "",
+        is_private: bool = False,
         secret: Callable[[], Secret] = own_secret,
     ) -> None:
         self._store = store
@@ -99,8 +101,8 @@ class Rendezvous:
         self._interface = interface
         self._secret = secret
         # Under torchrun, access to its store stands for the key file.
-        is_torchruns = text("TORCHELASTIC_USE_AGENT_STORE") == "True"
-        self._is_wary = bool(host) and bool(text("HCCL4PY_SECRET") or not is_torchruns)
+        is_torchruns = bool(host) and text("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        self._is_wary = bool(text("HCCL4PY_SECRET")) or not (is_private or is_torchruns)
         self._own = Entry.own(host)
         self._nonce = os.urandom(8).hex()
         self._key = ""
@@ -116,7 +118,7 @@ class Rendezvous:
             members = self._collect(opened)
             entries = [member.entry for member in members]
             choose_address(self._own, peer := peer_of_first(entries), self._interface)
-            ending = self._seal(bytes(_core.get_root_info()), peer, members)
+            ending = self._seal(bytes(_core.get_root_info()), members)
         except HcclError as error:
             self._end(opened, for_peers(error))
             raise
@@ -154,8 +156,8 @@ class Rendezvous:
         """On the first rank, once the communicator has been made: leave nothing in the store."""
         self._store.delete_key(_STATE)
 
-    def _seal(self, root_info: bytes, peer: str | None, members: list[_Member]) -> dict[str, Any]:
-        if not (any(member.is_wary for member in members) and _is_exposed(root_info, peer)):
+    def _seal(self, root_info: bytes, members: list[_Member]) -> dict[str, Any]:
+        if not (any(member.is_wary for member in members) and _is_exposed(root_info)):
             return {"root_info": root_info.hex()}
         secret = self._secret()
         for rank, member in enumerate(members):
@@ -167,7 +169,7 @@ class Rendezvous:
 
     def _unseal(self, state: dict[str, Any]) -> bytes:
         root_info = bytes.fromhex(state["root_info"])
-        if "proof" not in state and not (self._is_wary and _is_exposed(root_info, state["peer"])):
+        if "proof" not in state and not (self._is_wary and _is_exposed(root_info)):
             return root_info
         secret = self._secret()
         expected = secret.proof(f"end {state['round']} {state['root_info']}")
@@ -263,11 +265,9 @@ class Rendezvous:
         return self._deadline.error(self._name(missing), missing)
 
 
-def _is_exposed(root_info: bytes, peer: str | None) -> bool:
-    """Return whether other machines can use it. Huawei's root info does not show that."""
-    if not _backend.load().is_engine:
-        return peer is not None
-    return _core.opens_port(_core.HcclRootInfo(root_info))
+def _is_exposed(root_info: bytes) -> bool:
+    """Return whether other machines may be able to use it."""
+    return not _backend.load().is_engine or _core.opens_port(_core.HcclRootInfo(root_info))
 
 
 def _repeated(rank: int) -> HcclError:

@@ -7,6 +7,7 @@ import operator
 from typing import Any
 
 from torch import Tensor
+from torch._C import _increment_version  # Gloo's all-gathers tell autograd, and its others do not.
 
 from .._core import _Joined
 from . import _reductions, _sparse
@@ -52,6 +53,7 @@ def broadcast(call: Translation, tensors: Tensors, opts: Any) -> None:
 def all_gather_single(call: Translation, output: Tensor, tensor: Tensor, opts: Any) -> None:
     x, out = call.take(tensor), call.take(output)
     call.outputs.append(output)
+    _increment_version([output])
     call.run(call.comm.all_gather, _apart(x, out, call.group.rank * x.nbytes), out)
 
 
@@ -66,6 +68,7 @@ def allgather(call: Translation, outputs: list[Tensors], tensors: Tensors, opts:
     x = _input(call, tensors)
     blocks = _blocks(call, _one_list(outputs), x, "the output list", has_own=True)
     call.outputs.extend(_one_list(outputs))
+    _increment_version(list(_one_list(outputs)))
     if all(block.numel() == x.numel() for block in blocks):
         call.run(call.comm.all_gather, x, _Joined(blocks))
         return
@@ -163,7 +166,10 @@ def alltoall(call: Translation, outputs: Tensors, tensors: Tensors, opts: Any) -
 
 
 def barrier(call: Translation, opts: Any) -> None:
-    call.run(call.comm.barrier)
+    if call.group.sparse_sums:
+        _sparse.barrier(call)
+    else:
+        call.run(call.comm.barrier)
 
 
 def one_tensor(given: Tensors | Tensor) -> Tensor:

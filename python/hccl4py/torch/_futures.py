@@ -32,7 +32,7 @@ def future_of(call: Translation) -> Any:
     future = promise = torch.futures.Future()
     if call.has_ended() or call.work is None:
         call.wait()
-        promise.set_result(call.outputs)
+        promise.set_result(call.results())
     else:
         # set_exception only stores a value, which C++ would take for the result.
         future = promise.then(lambda done: done.value())
@@ -68,7 +68,7 @@ def _resolve(call: Translation, promise: Any) -> None:
     except Exception as error:
         promise.set_exception(error)
     else:
-        promise.set_result(call.outputs)
+        promise.set_result(call.results())
 
 
 def _derived(future: Any, sources: list[Any]) -> Any:

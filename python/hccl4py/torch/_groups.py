@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import operator
 import warnings
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -44,6 +45,7 @@ def process_group(
     """
     if not isinstance(timeout, timedelta):
         raise TypeError(f"timeout must be a timedelta, not {type(timeout).__name__}")
+    rank, size = operator.index(rank), operator.index(size)
     if not 0 <= rank < size:
         raise ValueError(f"rank is {rank}, but must be at least 0 and below the size, {size}")
     _transfers.start_deferred()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -9,14 +10,17 @@ from typing import Any
 from torch._C import _distributed_c10d as c10d
 from torch.distributed import DistBackendError, PrefixStore
 
+from _hccl4py_startup import is_on
+
 from .. import _core, _devices
 from .._bootstrap import variables
 from .._bootstrap.deadline import Deadline
 from .._bootstrap.rendezvous import Rendezvous
 from .._communicator import Communicator
+from .._enums import HcclResult
 from .._errors import HcclError
 from .._words import name_ranks
-from ._stores import host_of, with_all_calls
+from ._stores import host_of, is_private, with_all_calls
 
 
 class Membership:
@@ -30,7 +34,7 @@ class Membership:
         name: str,
         timeout: timedelta,
         backend_name: str = "hccl4py",
-        is_world: bool = True,
+        is_world: bool = False,
     ) -> None:
         self.store = store
         self.rank = rank
@@ -41,12 +45,14 @@ class Membership:
         self.describe: Callable[[], str] = str
         """Returns torch's description of the group, which is set after the group is made."""
         self.calls = 0
+        self.sparse_sums: set[Any] = set()
+        """The Translations of those that are under way."""
         self.batch: Any = None
         """The Transfers between start_coalescing and end_coalescing."""
         try:
             self.comm = self._open(timeout.total_seconds() or None, is_world)
         except HcclError as error:
-            raise self.explain(error, "init") from error
+            raise self.error("init", str(error)) from error
         self.chip = _devices.chip_of(_core.soc_name())
         """As in HCCL4PY_CHIP: "" on the plain engine, None for an unknown chip."""
 
@@ -58,9 +64,15 @@ class Membership:
             device = _devices.thread_device(self.ranks[self.rank], "with no LOCAL_RANK, the rank")
         # Disjoint groups may share a name, and so a store.
         store = with_all_calls(PrefixStore(f"hccl4py/{self.ranks[0]}", self.store))
-        interface = variables.text("GLOO_SOCKET_IFNAME") if self.backend_name == "gloo" else ""
+        interface = variables.text("GLOO_SOCKET_IFNAME") if is_on("HCCL4PY_AS_GLOO") else ""
         rendezvous = Rendezvous(
-            store, host_of(self.store), self.rank, self.ranks, Deadline(timeout), interface
+            store,
+            host_of(self.store),
+            self.rank,
+            self.ranks,
+            Deadline(timeout),
+            interface,
+            is_private(self.store),
         )
         root_info, _ = rendezvous.follow() if self.rank else rendezvous.lead()
         comm = Communicator._of_job(
@@ -88,7 +100,7 @@ class Membership:
         self, store: Any, rank: int, ranks: Sequence[int], name: str, timeout: timedelta
     ) -> Membership:
         """Return a new group, whose back end has the same name."""
-        return Membership(store, rank, ranks, name, timeout, self.backend_name, is_world=False)
+        return Membership(store, rank, ranks, name, timeout, self.backend_name)
 
     def split(
         self, store: Any, members: list[int], name: str, timeout: timedelta
@@ -119,8 +131,15 @@ class Membership:
 
     def explain(self, error: HcclError, call: str) -> Exception:
         """Return torch's error for one of ours."""
+        if error.result == HcclResult.HCCL_E_PTR and self.comm._is_closed:
+            return self.error(
+                call, "the group has been destroyed; destroy it only after its last use"
+            )
         return self.error(call, str(error))
 
     def leave(self) -> None:
         """Free the communicator. A call that nobody answers does not keep it."""
+        while self.sparse_sums:  # Each has yet to queue its last calls.
+            with contextlib.suppress(DistBackendError):
+                self.sparse_sums.pop().wait(2)
         _core.leave([self.comm], is_clean=False)

@@ -102,7 +102,9 @@ class Operators:
         _collectives.all_gather_single, "all_gather_single", c10d.AllgatherOptions
     )
     all_gather_single_coalesced = allgather_into_tensor_coalesced = _collective(
-        _collectives.all_gather_single_coalesced, "all_gather_single", c10d.AllgatherOptions
+        _collectives.all_gather_single_coalesced,
+        "all_gather_single_coalesced",
+        c10d.AllgatherOptions,
     )
     gather = _collective(_collectives.gather, "gather", c10d.GatherOptions)
     gather_single = _collective(_collectives.gather_single, "gather_single", c10d.GatherOptions)
@@ -167,10 +169,10 @@ class Operators:
         return work
 
     def _monitored_barrier(self, timeout: timedelta | None) -> None:
-        """Any barrier of ours names the ranks that are missing."""
+        """Any barrier of ours names the missing ranks. As on Gloo, only rank 0 keeps the time."""
         opts = c10d.BarrierOptions()
         opts.asyncOp = False
-        if timeout is not None:
+        if timeout is not None and self._group.rank == 0:
             opts.timeout = max(timeout, timedelta(milliseconds=1))
         self.barrier(opts)
 
@@ -183,6 +185,14 @@ class Operators:
         if batch is None:
             raise self._group.error("end_coalescing", "no batch has been started")
         return _started(batch)
+
+    @property
+    def supports_coalescing(self) -> bool:
+        return self._is_told_of_batches
+
+    @property
+    def supports_splitting(self) -> bool:
+        return True
 
     @property
     def options(self) -> Any:

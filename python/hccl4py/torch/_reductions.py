@@ -90,19 +90,23 @@ def _average_integers(
 ) -> None:
     """Truncated. The sum may not fit any type, so int64 is summed as quotients and remainders."""
     chip, size = call.group.chip, call.group.size
-    if out.dtype in (torch.bool, torch.uint64) or chip not in ("", "950"):
+    if out.dtype is torch.bool or chip not in ("", "950"):
         raise call.refusal(f"AVG does not take {out.dtype}{' on this chip' if chip != '' else ''}")
     if chip != "" and out.dtype in _WIDENED_ON_CHIPS and method == "reduce_scatter":
         raise call.refusal(f"a chip cannot reduce and scatter {out.dtype}")
-    is_split = out.dtype is torch.int64
+    is_split, is_unsigned = out.dtype.itemsize == 8, out.dtype is torch.uint64
+    lowest = torch.iinfo(torch.int64).min  # torch computes little in uint64, so that is shifted.
 
     def widen(copy: Tensor) -> Tensor:
+        copy = copy.view(torch.int64) ^ lowest if is_unsigned else copy
         return torch.stack((copy // size, copy % size), dim=1) if is_split else copy
 
     def divide() -> Tensor:
         if not is_split:
             return total.div_(size, rounding_mode="trunc")
         floor = total[:, 0] + total[:, 1] // size
+        if is_unsigned:
+            return (floor ^ lowest).view(torch.uint64)
         return floor + ((floor < 0) & (total[:, 1] % size != 0))
 
     dtype, width = torch.int32 if out.dtype.itemsize == 1 else torch.int64, 1 + is_split

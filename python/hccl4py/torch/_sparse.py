@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
+from .. import _core
 from .._errors import HcclError
 from .._methods import SPARSE_ALL_REDUCE
 from ._translation import Translation
@@ -41,6 +42,7 @@ def all_reduce(call: Translation, tensor: Tensor, op: Any) -> None:
                 f"this rank's sparse tensor is {kind}, but that of rank "
                 f"{call.group.ranks[others[0]]} is not"
             )
+            call.group.sparse_sums.discard(call)
             return
         try:
             _exchange(call, tensor, indices, values, counts, _FIRST_TAG + numbers[0] % _FIRST_TAG)
@@ -49,7 +51,20 @@ def all_reduce(call: Translation, tensor: Tensor, op: Any) -> None:
 
     call.is_async = True
     call.outputs.append(tensor)
+    call.group.sparse_sums.add(call)
     call.run(call.comm.all_gather, header, headers, _as=SPARSE_ALL_REDUCE, _then=(exchange, []))
+
+
+def barrier(call: Translation) -> None:
+    """Queue a barrier that, like Gloo's, ends only after the earlier sums."""
+    earlier = list(call.group.sparse_sums)
+
+    def follow() -> None:
+        if sequels := [each.sequel for each in earlier if each.sequel is not None]:
+            call.sequel = functools.reduce(_core.Work._joined, sequels)
+
+    call.is_async = True
+    call.run(call.comm.barrier, _then=(follow, []))
 
 
 def _exchange(
@@ -66,13 +81,16 @@ def _exchange(
     recvs = [(each, peer, tag) for peer in peers for each in parts[peer]]
     transfers = comm.batch_send_recv(sends, recvs, async_op=True)
     # A copy to oneself carries the epilogue, which follows all that uses the parts.
-    epilogue = functools.partial(_add_up, tensor, parts), [each for part in parts for each in part]
+    epilogue = (
+        functools.partial(_add_up, call, tensor, parts),
+        [each for part in parts for each in part],
+    )
     copy: Any = comm.batch_send_recv
     last = copy([(bytearray(1), rank)], [(bytearray(1), rank)], async_op=True, _then=epilogue)
     call.sequel = last._joined(transfers)
 
 
-def _add_up(tensor: Tensor, parts: list[tuple[Tensor, Tensor]]) -> None:
+def _add_up(call: Translation, tensor: Tensor, parts: list[tuple[Tensor, Tensor]]) -> None:
     """In rank order, as Gloo does, so that the bits are the same."""
     with torch.inference_mode(tensor.is_inference()), torch.no_grad():
         terms = [
@@ -80,3 +98,4 @@ def _add_up(tensor: Tensor, parts: list[tuple[Tensor, Tensor]]) -> None:
             for part in parts
         ]
         tensor.copy_(functools.reduce(torch.add, terms).coalesce())
+    call.group.sparse_sums.discard(call)

@@ -15,6 +15,11 @@ def host_of(store: Any) -> str:
     return str(store.host) if isinstance(store, TCPStore) else ""
 
 
+def is_private(store: Any) -> bool:
+    """Return whether the store is known not to be on the network."""
+    return isinstance(_innermost(store), FileStore | HashStore)
+
+
 def with_all_calls(store: Any) -> Store:
     """A store that a program has written may have only the calls that Gloo needs."""
     is_torchs = isinstance(_innermost(store), TCPStore | FileStore | HashStore)

@@ -35,14 +35,6 @@ class Backend(Operators, c10d.Backend):
         if dist.get_debug_level() == dist.DebugLevel.DETAIL:
             _wrapped.add(self)
 
-    @property
-    def supports_coalescing(self) -> bool:
-        return self._is_told_of_batches
-
-    @property
-    def supports_splitting(self) -> bool:
-        return True
-
     def split(self, store: Any, ranks: list[int], opts: Any) -> Backend | None:
         part = self._group.split(store, ranks, opts.group_name, opts._timeout)
         return part and Backend(part)

@@ -88,9 +88,17 @@ class Translation:
         self.work = work if self.work is None else work._joined(self.work)
         self.tick = next(_ticks)
 
+    def results(self) -> list[Tensor]:
+        """Return the value of its future. Gloo has all_gather_single's in a part for each rank."""
+        if self.name == "all_gather_single":
+            return list(self.outputs[0].chunk(self.group.size))
+        return self.outputs
+
     def has_ended(self) -> bool:
         """Return whether `wait` would return or raise at once."""
-        if self.work is not None and not self.work.is_completed():
+        # A receive may stand for as long as the job, so asking after one is no waiting.
+        ask = _core.Work._is_over if self.name == "recv" else _core.Work.is_completed
+        if self.work is not None and not ask(self.work):
             return False
         return self.sequel is None or self.sequel.is_completed()
 

@@ -73,7 +73,7 @@ class Work(dist.Work):
     def result(self) -> list[torch.Tensor]:
         """Wait for the call, and return its outputs."""
         self._call.wait()
-        return self._call.outputs
+        return self._call.results()
 
     def source_rank(self) -> int:
         """Wait for a receive, and return its sender's rank in the group."""

@@ -60,7 +60,9 @@ nb::object RequestQueue::run_directly(LaneId lane, Operands operands, nb::handle
                                       bool is_async, const Launch& launch) {
   comm_.check_usable();
   const UseScope in_use(*this);
-  DirectCall call{lane, operands, ordering_.lane(lane).stream.get(), Callbacks::is_inside_one()};
+  Lane& own_lane = ordering_.lane(lane);
+  DirectCall call{own_lane.shared_from_this(), operands, own_lane.stream.get(),
+                  Callbacks::is_inside_one()};
   call.has_tensors = std::ranges::any_of(operands, is_tensor);
   // A torch.multiprocessing queue moves a tensor's memory from a thread of its own.
   call.may_move = call.has_tensors && comm_.holds_tensors && has_other_threads();
@@ -132,9 +134,9 @@ void RequestQueue::fail_direct_call(DirectCall& call, const Failure& failure) {
 // The call's own thread still has the operands.
 void RequestQueue::promote_direct_call() {
   const auto request = std::make_shared<Request>();
-  request->lane = ordering_.lane(direct_->lane).shared_from_this();
+  request->lane = direct_->lane;
   request->stream = direct_->stream;
-  request->is_receive = is_receive_lane(direct_->lane);
+  request->is_receive = is_receive_lane(direct_->lane->id);
   request->is_from_callback = direct_->is_from_callback;
   request->add_uses(direct_->operands);
   request->event = record_event(request->stream);

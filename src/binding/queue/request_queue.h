@@ -83,7 +83,7 @@ class RequestQueue {
 
   // A call that has no request, since nothing else was under way.
   struct DirectCall {
-    LaneId lane;
+    std::shared_ptr<Lane> lane;
     Operands operands;
     aclrtStream stream;
     bool is_from_callback;

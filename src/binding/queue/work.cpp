@@ -24,6 +24,12 @@ nb::object wait_for(Work& self, nb::handle timeout) { return self.wait(to_wait_l
 
 bool is_completed(Work& self) { return self.queue.poll(self.requests, self.clock); }
 
+// The same, but it does not count towards the time-out.
+bool is_over(Work& self) {
+  StallClock unused;
+  return self.queue.poll(self.requests, unused);
+}
+
 bool has_failed(const Work& work) {
   return std::ranges::any_of(work.requests, &Request::has_failed);
 }
@@ -120,6 +126,7 @@ void bind_work(nb::module_& module) {
           .def(
               "_set_timeout", [](Work& self, double seconds) { self.clock.own_limit = seconds; },
               "seconds"_a)
+          .def("_is_over", is_over)
           .def("_peek", peek)
           .def("_acknowledge_failure",
                [](const Work& self) { self.queue.comm().is_failure_known = true; })

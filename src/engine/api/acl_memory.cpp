@@ -35,7 +35,8 @@ void release(const char* call, void* address, MemoryKind kind) {
          " in this process, or has been freed");
   }
   if (rehearsing()) {
-    const auto whole = hccl4py::Region::of(static_cast<std::byte*>(address), allocation->bytes, nullptr);
+    const auto whole =
+        hccl4py::Region::of(static_cast<std::byte*>(address), allocation->bytes, nullptr);
     RaceChecker::instance().check(std::array{Use{whole, Access::kWrite, call, "its memory"}},
                                   RaceChecker::kHost);
   }
