@@ -50,7 +50,7 @@ sanitize: $(VENV)/.tested
 	tools/address-sanitizer $(SANITIZED_TESTS)
 	tools/engine-tests tsan -DHCCL4PY_SANITIZE=thread
 
-bench: $(VENV)/.tested $(VENV)/.group-bench
+bench: $(VENV)/.tested $(VENV)/.group-bench build/torch_npu
 	python benchmarks/report.py
 
 release-check: $(VENV)/.tested

@@ -25,6 +25,7 @@ import growth
 import network
 import overheads
 import peers
+import rehearsal
 import torch_backend
 from cases import CASES, HEADLINE, Case, name_size
 
@@ -150,6 +151,7 @@ def main() -> None:
     write(page, "comparison", comparison(runs, CASES))
     write(page, "growth", growth.measure())
     write(page, "torch", torch_backend.compare())
+    write(page, "rehearsal", rehearsal.compare())
     write(page, "calls", overheads.flat_api())
     write(page, "overheads", overheads.others())
     write(page, "diagnosis", diagnosis.costs())

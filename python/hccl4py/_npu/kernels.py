@@ -55,7 +55,7 @@ def kernel_for(name: str) -> Run:
 
 
 def _cpu_form(name: str, operator: Any) -> Function:
-    if found := supplied.get(name) or REFERENCES.get(name.replace("aten::npu_", "npu::npu_")):
+    if found := supplied.get(name) or REFERENCES.get(name):
         return found
     if name.startswith("aten::") and torch._C._dispatch_has_computed_kernel_for_dispatch_key(
         name, "CPU"

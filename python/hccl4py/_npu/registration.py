@@ -13,10 +13,11 @@ from torch._C import DispatchKey
 
 from .._dynamo import not_compiled
 from . import kernels, supplied
+from .references import REFERENCES
 
 # These move no data themselves, or reach a kernel through the dispatcher.
 _KEPT = re.compile(
-    r"aten::(_?empty\w*|new_empty\w*|set_|resize_|resize_as_|_to_copy|to|contiguous|view|as_strided|"
+    r"aten::(_?empty\w*|new_empty\w*|set_|resize_|resize_as_|_to_copy|to|contiguous|view|as_strided_?|"
     r"_reshape_alias|unfold|view_as_(real|complex)|squeeze|unsqueeze|_local_scalar_dense|is_set_to|"
     r"is_pinned|_?pin_memory|record_stream|(un)?flatten_dense_tensors|_copy_from\w*|"
     r"_has_compatible_shallow_copy_type|scaled_dot_product_attention|_fused_sdp_choice)|"
@@ -32,7 +33,7 @@ def install() -> None:
     on_device, with_derivatives = (
         set(registered(k)) for k in ("PrivateUse1", "AutogradPrivateUse1")
     )
-    composites = set(registered("CompositeImplicitAutograd"))
+    composites = set(registered("CompositeImplicitAutograd")) - set(registered("CPU"))
     own_copy = torch.library.get_kernel("aten::copy_", "PrivateUse1")
     for name in sorted(on_device | with_derivatives):
         is_torchs = name.startswith("aten::")
@@ -49,7 +50,7 @@ def install() -> None:
             # Its own derivatives call operators that only a chip has.
             _register(name, "AutogradPrivateUse1", _lazily(_derivative, name), with_keyset=True)
     _register("aten::copy_", "PrivateUse1", kernels.copy_around(own_copy), with_keyset=True)
-    for name in supplied:
+    for name in (REFERENCES.keys() - on_device) | supplied.keys():
         serve(name)
 
 

@@ -50,7 +50,7 @@ struct Operand {
 
   // Set when the call is launched, if it is staged. The request owns the memory.
   std::byte* staged_address = nullptr;
-  std::byte* staged_on_host = nullptr;
+  std::byte* staged_on_host = nullptr;  // Null if the array is copied straight to the device.
 };
 
 using Operands = std::span<Operand>;

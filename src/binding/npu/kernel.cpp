@@ -188,7 +188,8 @@ class KernelCall {
       code = attempt(kSliceMs);
     }
     // A RuntimeError, as torch_npu's own kernels raise.
-    if (code != ACL_SUCCESS) raise(PyExc_RuntimeError, kernel_.name, ": ", recent_explanation());
+    if (code != ACL_SUCCESS)
+      raise(PyExc_RuntimeError, recent_explanation(), " [", kernel_.name, "]");
   }
 
   nb::object to_cpu(nb::handle value) {
@@ -208,7 +209,14 @@ class KernelCall {
     if (is_sequence(result)) return each_of(result, &KernelCall::to_npu);
     if (!tensor_type.includes(result)) return nb::borrow(result);
     for (const Tensor& tensor : tensors_) {
-      if (result.is(tensor.on_cpu)) return nb::borrow(tensor.on_npu);
+      if (!result.is(tensor.on_cpu)) continue;
+      const dlpack::Tensor before = dlpack_of(tensor.on_npu);
+      const dlpack::Tensor after = dlpack_of(result);
+      if (!std::ranges::equal(std::span(before.shape, before.dimensions),
+                              std::span(after.shape, after.dimensions)))
+        raise(PyExc_NotImplementedError, kernel_.name,
+              " reshapes an argument, which rehearsal cannot follow");
+      return nb::borrow(tensor.on_npu);
     }
     return copy_to_npu(result);
   }

@@ -16,6 +16,15 @@ size_t staged_bytes(const Operand& operand) {
 
 bool is_out_of_reach(const Array& array) { return array.device && !backend().reaches_host_memory; }
 
+// Packing a large array into pinned memory, if that is all, would only add a copy.
+bool is_copied_directly(const Operand& operand) {
+  constexpr size_t kLeastBytes = size_t{256} << 10;
+  const Array& array = operand.array;
+  return !backend().reaches_host_memory && array && !array.device && array.is_packed() &&
+         array.bytes() >= kLeastBytes && !operand.parts && !operand.widens &&
+         operand.divisor == 1 && !operand.is_truth;
+}
+
 void check_whole(Array& array) {
   if (!follow_storage(array))
     throw Failure{HCCL_E_PARA, "",
@@ -26,6 +35,8 @@ void read_into_buffer(Operand& operand) {
   std::byte* next = operand.staged_on_host;
   for (Array& piece : operand.array.pieces()) {
     if (!piece.is_held) check_whole(piece);
+    if (next == nullptr)
+      return copy_now(operand.staged_address, piece.data, piece.bytes(), ACL_MEMCPY_HOST_TO_DEVICE);
     if (is_out_of_reach(piece)) {
       copy_now(next, piece.data, piece.bytes(), ACL_MEMCPY_DEVICE_TO_HOST);
     } else {
@@ -41,6 +52,8 @@ void read_into_buffer(Operand& operand) {
 }
 
 void copy_result(const Operand& operand, const Array& piece, const std::byte* result) {
+  if (result == nullptr)
+    return copy_now(piece.data, operand.staged_address, piece.bytes(), ACL_MEMCPY_DEVICE_TO_HOST);
   if (is_out_of_reach(piece))
     return copy_now(piece.data, result, piece.bytes(), ACL_MEMCPY_HOST_TO_DEVICE);
   if (!operand.parts) return piece.unpack(result);
@@ -60,7 +73,7 @@ void write_from_buffer(Operand& operand) {
     if (held != nullptr) copy_result(operand, piece, next);
     check_whole(piece);
     if (piece.data != held) copy_result(operand, piece, next);
-    next += piece.bytes();
+    if (next != nullptr) next += piece.bytes();
   }
 }
 
@@ -70,7 +83,6 @@ StagingBuffer::StagingBuffer(size_t size) : bytes(size) {
   void* address = nullptr;
   call(the_library.aclrtMalloc, &address, bytes, ACL_MEM_MALLOC_HUGE_FIRST);
   device.reset(address);
-  pinned = backend().allocate_pinned(bytes);
 }
 
 StagingLease StagingPool::take(size_t bytes) {
@@ -99,7 +111,10 @@ void StagingPool::give_back(std::vector<StagingLease>& buffers) {
   constexpr size_t kMostIdle = 8;
   constexpr size_t kMostOlderBytes = size_t{32} << 20;
   if (buffers.empty()) return;
-  while (idle_bytes() > kMostOlderBytes) idle_.erase(idle_.begin());
+  // A small call between two large ones leaves them their buffers.
+  const bool is_large = std::ranges::any_of(
+      buffers, [](const StagingLease& each) { return each->bytes > size_t{1} << 20; });
+  while (is_large && idle_bytes() > kMostOlderBytes) idle_.erase(idle_.begin());
   for (StagingLease& buffer : buffers) {
     if (idle_.size() == kMostIdle) idle_.erase(idle_.begin());
     buffer->idle_since = Clock::now();
@@ -131,10 +146,13 @@ void stage(Operands operands, StagingPool& pool, std::vector<StagingLease>& buff
     const size_t bytes = staged_bytes(operand);
     if (bytes == 0) continue;
     StagingBuffer& buffer = *buffers.emplace_back(pool.take(bytes));
-    buffer.upload_bytes = buffer.pinned && operand.is_read ? bytes : 0;
-    buffer.download_bytes = buffer.pinned && operand.is_written ? bytes : 0;
+    const bool passes_host = is_staged(operand) && !is_copied_directly(operand);
+    if (passes_host && !buffer.pinned) buffer.pinned = backend().allocate_pinned(buffer.bytes);
+    const size_t queued_bytes = passes_host && buffer.pinned ? bytes : 0;
+    buffer.upload_bytes = operand.is_read ? queued_bytes : 0;
+    buffer.download_bytes = operand.is_written ? queued_bytes : 0;
     operand.staged_address = buffer.on_device();
-    operand.staged_on_host = buffer.on_host();
+    operand.staged_on_host = passes_host ? buffer.on_host() : nullptr;
     if (operand.is_read) read_into_buffer(operand);
   }
 }
@@ -151,7 +169,8 @@ void queue_copies(std::span<const StagingLease> buffers, aclrtMemcpyKind kind, a
 
 void deliver(Operands operands) {
   for (Operand& operand : operands) {
-    if (operand.is_written && operand.staged_on_host != nullptr) write_from_buffer(operand);
+    if (operand.is_written && operand.staged_address != nullptr && is_staged(operand))
+      write_from_buffer(operand);
   }
 }
 

@@ -11,7 +11,7 @@
 
 namespace hccl4py {
 
-// Device memory, and beside a chip as much pinned host memory to fill it from.
+// Device memory, and beside a chip as much pinned host memory to fill it from, once that is needed.
 struct StagingBuffer {
   explicit StagingBuffer(size_t size);
 
