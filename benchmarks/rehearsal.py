@@ -1,4 +1,4 @@
-"""What rehearsal costs beside the plain CPU: torch_npu's operators, a training step, a collective."""
+"""What rehearsal costs beside the plain CPU: operators, a training step and a collective."""
 
 from __future__ import annotations
 

@@ -6,7 +6,9 @@ import textwrap
 import pytest
 from hypothesis import HealthCheck, settings
 
+import harness
 import hccl4py
+import npu_jobs
 from hccl4py import acl
 from hosts import Hosts
 
@@ -59,6 +61,12 @@ def hosts():
         pytest.skip(f"network namespaces are not permitted here: {error}")
     with made:
         yield made
+
+
+@pytest.fixture(scope="module")
+def npu_process():
+    with harness.Child(npu_jobs.serve_tests, **npu_jobs.rehearsing()) as child:
+        yield child
 
 
 @pytest.fixture

@@ -55,7 +55,7 @@ def test_an_aborted_calls_memory_is_in_use_until_the_communicator_is_destroyed()
     stream, buffer = acl.create_stream(), acl.malloc(4)
     hccl4py.all_reduce(comm, buffer, buffer, 1, FP32, SUM, stream)
     assert runtime().aclrtStreamAbort(Pointer(stream)) == 0
-    assert_error(failure_of(acl.free, buffer), RUNTIME, "a late peer can still complete")
+    assert_error(failure_of(acl.free, buffer), RUNTIME, "A late peer can still complete")
     hccl4py.destroy_comm(comm)
     acl.free(buffer)
 
@@ -183,20 +183,20 @@ def test_hccls_barrier_never_times_out_and_ours_does():
     assert status.value == 1
 
 
-@on("a2")
-def test_a_queued_copy_needs_aligned_addresses():
+def queued_copies(*offsets):
     acl.set_device(0)
-    stream, a, b, size = (
-        Pointer(acl.create_stream()),
-        acl.malloc(256),
-        acl.malloc(256),
-        ctypes.c_size_t(8),
-    )
-    codes = [
+    stream, a, b = Pointer(acl.create_stream()), acl.malloc(256), acl.malloc(256)
+    size = ctypes.c_size_t(8)
+    return [
         runtime().aclrtMemcpyAsync(Pointer(a + to), size, Pointer(b + source), size, 3, stream)
-        for to, source in ((64, 128), (8, 0), (0, 32))
+        for to, source in offsets
     ]
-    assert codes == [0, ACL_ERROR_RT_PARAM_INVALID, ACL_ERROR_RT_PARAM_INVALID]
+
+
+def test_a_queued_copy_that_is_not_aligned_is_made_with_one_warning(capfd):
+    for offsets, warnings in ([(64, 128)], 0), ([(8, 0), (8, 0)], 1), ([(0, 32)], 1):
+        assert fresh(queued_copies, *offsets, HCCL4PY_CHIP="a2") == [0] * len(offsets)
+        assert capfd.readouterr().err.count("64 bytes") == warnings
 
 
 @on("a2")

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import itertools
+import re
 import signal
 import sys
 
@@ -172,13 +173,19 @@ def unsynchronised_use():
 
         hccl4py.all_reduce(comm, a, b, 8, FP32, SUM, stream)
         size = ctypes.c_size_t(32)
-        assert runtime.aclrtMemcpyAsync(pointer(c), size, pointer(b), size, 3, pointer(other)) == 0
-        return str(failure_of(acl.synchronize_stream, other))
+        assert runtime.aclrtMemcpyAsync(pointer(c), size, pointer(b), size, 3, pointer(other)) != 0
+        runtime.aclGetRecentErrMsg.restype = ctypes.c_char_p
+        explanation = runtime.aclGetRecentErrMsg().decode()
+        acl.synchronize_stream(other)
+        acl.copy_to_host(host, c)
+        assert host == b"\xff" * 64
+        return explanation
 
 
 def test_memory_in_use_is_off_limits_until_the_program_knows_that_the_work_is_over():
-    assert "src of aclrtMemcpyAsync is memory that a queued all_reduce writes" in fresh(
-        unsynchronised_use, HCCL4PY_CHIP="950"
+    assert re.search(
+        r"race: aclrtMemcpyAsync on stream \d+ reads src, which a queued all_reduce on .* writes",
+        fresh(unsynchronised_use, HCCL4PY_CHIP="950"),
     )
 
 

@@ -1,8 +1,4 @@
-"""Beside Huawei's real torch_npu, which runs on the host engine in rehearsal.
-
-It has no kernels there. So tensors are filled and read by copies, and where the binding has torch
-convert or divide one, that is done on the CPU.
-"""
+"""`Communicator` on NPU tensors, beside Huawei's real torch_npu in rehearsal."""
 
 import ctypes
 import gc
@@ -14,46 +10,15 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import harness
 import hccl4py
-import torch_npu_root
-
-
-@pytest.fixture(scope="module")
-def environment(tmp_path_factory):
-    if torch.version.cuda or torch.version.hip or not torch.__version__.startswith("2.13."):
-        pytest.skip(f"torch_npu 2.13 needs a CPU build of torch 2.13, not {torch.__version__}")
-    if not (torch_npu_root.PACKAGES / "torch_npu").exists():
-        assert not os.environ.get("CI")
-        pytest.skip("torch_npu is not installed; `make test` does that")
-    return torch_npu_root.build(tmp_path_factory.mktemp("cann"))
+from hccl4py import _backend, _core
+from npu_jobs import rehearsing
 
 
 def npu(values, dtype=torch.float32):
     return torch.tensor(values, dtype=dtype).npu()
-
-
-def whole(tensor):
-    """Its storage, as a flat tensor."""
-    return tensor.as_strided((tensor.untyped_storage().nbytes() // tensor.element_size(),), (1,), 0)
-
-
-def read(tensor):
-    on_cpu = whole(tensor).cpu()
-    return on_cpu.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-
-
-class KernelsOnCpu(TorchDispatchMode):
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        if function.overloadpacket not in (torch.ops.aten.copy_, torch.ops.aten.div_):
-            return function(*args, **(kwargs or {}))
-        target, other = args
-        on_cpu = read(target)
-        function(on_cpu, read(other) if isinstance(other, torch.Tensor) else other)
-        whole(target).copy_(whole(on_cpu))
-        return target
 
 
 def every_method(comm):
@@ -63,7 +28,7 @@ def every_method(comm):
         return npu([[1, 2], [10, 20]][rank])
 
     def check(result, *by_rank):
-        assert (result if result is None else read(result).tolist()) == by_rank[rank]
+        assert (result if result is None else result.tolist()) == by_rank[rank]
         assert result is None or result.device == torch.device("npu", rank)
 
     check(comm.all_reduce(own()), [11, 22], [11, 22])
@@ -90,13 +55,12 @@ def every_method(comm):
     half = npu([40000, 5, 40000], torch.float16)
     several = [npu([rank, 1]), npu([2, 3, 4])[::2]]
     mean = own()
-    with KernelsOnCpu():
-        comm.all_reduce(mean, op="avg")
-        comm.all_reduce(half[::2], op="avg", async_op=True).wait()
-        comm.all_reduce(several)
+    comm.all_reduce(mean, op="avg")
+    comm.all_reduce(half[::2], op="avg", async_op=True).wait()
+    comm.all_reduce(several)
     check(mean, [5.5, 11], [5.5, 11])
-    assert read(half).tolist() == [40000, 5, 40000]
-    assert [read(each).tolist() for each in several] == [[1, 2], [4, 8]]
+    assert half.tolist() == [40000, 5, 40000]
+    assert [each.tolist() for each in several] == [[1, 2], [4, 8]]
 
 
 def refusals(comm):
@@ -112,7 +76,7 @@ def refusals(comm):
         comm.all_reduce(torch.ones(1).to("npu:5"))
 
 
-def streams_and_the_task_queue(comm):
+def streams(comm):
     source = torch.full((1 << 16,), comm.rank + 1.0).pin_memory()
     result = torch.zeros(1 << 16).pin_memory()
     side = torch.npu.Stream()
@@ -120,7 +84,7 @@ def streams_and_the_task_queue(comm):
         for scale in range(1, 6):
             with torch.npu.stream(stream):
                 x = torch.empty(1 << 16, device="npu")
-                # The copies go through torch_npu's queue, and nothing waits for the call.
+                # Nothing waits for the call.
                 x.copy_(source.fill_(scale * (comm.rank + 1.0)), non_blocking=True)
                 comm.all_reduce(x, async_op=True)
                 result.copy_(x, non_blocking=True)
@@ -129,7 +93,7 @@ def streams_and_the_task_queue(comm):
     x = npu([comm.rank])
     work = comm.broadcast(x, root=1, stream=side)
     side.synchronize()
-    assert read(x).tolist() == [1]
+    assert x.tolist() == [1]
     work.wait()
 
 
@@ -137,7 +101,7 @@ def dropped_in_flight(comm):
     if comm.rank == 1:
         harness.listen()
         comm.all_reduce(npu([1] * 64))
-        assert read(comm.all_reduce(npu([1] * 64))).tolist() == [8] * 64
+        assert comm.all_reduce(npu([1] * 64)).tolist() == [8] * 64
         return
     x, out = npu([7] * 64), npu([0] * 64)
     side = torch.npu.Stream()
@@ -149,7 +113,7 @@ def dropped_in_flight(comm):
     # torch's allocator would hand out the block again at once.
     assert torch.empty(64, device="npu").data_ptr() != address
     harness.tell()
-    assert read(work.wait()).tolist() == [8] * 64
+    assert work.wait().tolist() == [8] * 64
     assert alive() is None
 
 
@@ -163,21 +127,22 @@ def beside_its_process_group(comm):
         work = dist.all_reduce(x, async_op=True)
         comm.all_reduce(on_host)
         work.wait()
-    assert (read(x).tolist(), on_host.tolist()) == ([512, 1024], [8, 8])
+    assert (x.tolist(), on_host.tolist()) == ([512, 1024], [8, 8])
 
     backend = dist.group.WORLD._get_backend(torch.device("npu"))
     handle = hccl4py.comm_get_handle_with_name(backend.get_hccl_comm_name(comm.rank))
     with hccl4py.Communicator.from_handle(handle) as borrowed:
         assert (borrowed.rank, borrowed.size, borrowed.device) == (comm.rank, 2, comm.rank)
-        assert read(borrowed.all_gather(npu([comm.rank]))).tolist() == [0, 1]
+        assert borrowed.all_gather(npu([comm.rank])).tolist() == [0, 1]
     dist.all_reduce(x)
-    assert read(x).tolist() == [1024, 2048]
+    assert x.tolist() == [1024, 2048]
     dist.destroy_process_group()
 
 
 def under_graph_capture(comm):
     """The engine has no graphs, so the calls that a graph would record run at once."""
-    runtime = ctypes.CDLL(f"{os.environ['ASCEND_HOME_PATH']}/lib64/libascendcl.so")
+    runtime = ctypes.CDLL(os.environ["CAPTURING"])
+    _core.attach_library([runtime._handle, ctypes.CDLL(_backend.ENGINE_PATH)._handle])
     x = npu([1])
     ctypes.c_int.in_dll(runtime, "is_capturing").value = 1
     if comm.rank == 1:
@@ -189,7 +154,7 @@ def under_graph_capture(comm):
     with pytest.raises(ValueError, match="being captured in a graph"):
         comm.all_reduce(x, np.zeros(1, np.float32))
     ctypes.c_int.in_dll(runtime, "is_capturing").value = 0
-    assert read(x).tolist() == [2]
+    assert x.tolist() == [2]
 
 
 def one_rank():
@@ -197,18 +162,33 @@ def one_rank():
         assert torch.npu.current_device() == comm.device == comm.rank
         every_method(comm)
         refusals(comm)
-        streams_and_the_task_queue(comm)
+        streams(comm)
         dropped_in_flight(comm)
         under_graph_capture(comm)
         beside_its_process_group(comm)
 
 
-def test_npu_tensors_streams_and_its_process_group(environment, tmp_path):
-    with harness.job(2, one_rank, STORE=str(tmp_path / "store"), **environment) as (first, second):
+def test_npu_tensors_streams_and_its_process_group(tmp_path):
+    paths = {"STORE": str(tmp_path / "store"), "CAPTURING": str(tmp_path / "capturing.so")}
+    source = harness.TESTS / "support/doubles/capturing.c"
+    harness.output_of("cc", "-shared", "-fPIC", source, "-o", paths["CAPTURING"])
+    with harness.job(2, one_rank, **paths, **rehearsing()) as (first, second):
         for _ in range(2):
             first.hear()
             second.say()
         first.result(), second.result()
+
+
+def with_the_task_queue():
+    with hccl4py.init() as comm:
+        torch.npu.set_device(comm.device)
+        streams(comm)
+
+
+def test_calls_keep_their_place_among_the_copies_in_torch_npus_task_queue():
+    """Without our kernels, which need that queue off."""
+    variables = rehearsing() | {"HCCL4PY_REHEARSE": "0", "TASK_QUEUE_ENABLE": "1"}
+    harness.results(2, with_the_task_queue, **variables)
 
 
 def real_device_of(tensor):
@@ -237,5 +217,5 @@ def with_a_chosen_device():
     check(5)
 
 
-def test_no_call_changes_the_device_that_torch_has_chosen(environment):
-    harness.fresh(with_a_chosen_device, LOCAL_RANK="0", RANK="0", WORLD_SIZE="1", **environment)
+def test_no_call_changes_the_device_that_torch_has_chosen():
+    harness.fresh(with_a_chosen_device, LOCAL_RANK="0", RANK="0", WORLD_SIZE="1", **rehearsing())

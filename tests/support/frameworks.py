@@ -1,7 +1,7 @@
-"""Real frameworks train on Gloo and then under HCCL4PY_AS_GLOO, and must reach the same weights.
+"""Real frameworks train on Gloo and then on hccl4py, and must reach the same weights.
 
-Usage: frameworks.py [NAME...], in a network namespace that has only loopback. Each recipe is what a
-user of that framework writes for CPUs, and names no back end but Gloo.
+Usage: frameworks.py (as-gloo | FOLDER_OF_TORCH_NPU) [NAME...], in a network namespace that has only
+loopback. Each recipe is what a user of that framework writes, and names no back end but Gloo.
 """
 
 import json
@@ -24,8 +24,8 @@ QUIET = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    "DS_ACCELERATOR": "cpu",
 }
+ON_CPU = not hasattr(torch, "npu")
 
 
 def recipe(launches_itself=False):
@@ -61,14 +61,15 @@ def step(model, optimizer, batch, backward=torch.Tensor.backward):
 
 @recipe()
 def trainer():
-    from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+    from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
 
     torch.manual_seed(0)
-    model = GPT2LMHeadModel(GPT2Config(vocab_size=50, n_embd=16, n_layer=2, n_head=2))
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=50, **sizes, **heads))
     data = [{"input_ids": row, "labels": row} for row in torch.randint(50, (32, 12))]
-    arguments = TrainingArguments(
-        "out", use_cpu=True, ddp_backend="gloo", per_device_train_batch_size=4, report_to=[]
-    )
+    on_cpu = {"use_cpu": True, "ddp_backend": "gloo"} if ON_CPU else {}
+    arguments = TrainingArguments("out", per_device_train_batch_size=4, report_to=[], **on_cpu)
     training = Trainer(model, arguments, train_dataset=data, eval_dataset=data)
     training.train()
     training.evaluate()
@@ -79,7 +80,7 @@ def trainer():
 def accelerate():
     from accelerate import Accelerator
 
-    accelerator, model = Accelerator(cpu=True), network()
+    accelerator, model = Accelerator(cpu=ON_CPU), network()
     model, optimizer, loader = accelerator.prepare(
         model, torch.optim.Adam(model.parameters()), DataLoader(samples(), 4)
     )
@@ -132,19 +133,25 @@ def ignite():
 def deepspeed():
     import deepspeed
 
-    model = network()
-    config = {
-        "train_micro_batch_size_per_gpu": 4,
-        "zero_optimization": {"stage": 2},
-        "zero_allow_untested_optimizer": True,
-    }
-    engine, *_ = deepspeed.initialize(
-        model=model, optimizer=torch.optim.Adam(model.parameters()), config=config
-    )
-    for x, y in DataLoader(samples(), 4, sampler=DistributedSampler(samples())):
-        engine.backward(nn.functional.mse_loss(engine(x), y))
-        engine.step()
-    report(model.parameters())
+    weights = []
+    for stage, overlaps in ((1, False), (2, False), (2, True), (3, False), (3, True)):
+        model = network()
+        config = {
+            "train_micro_batch_size_per_gpu": 4,
+            "zero_optimization": {"stage": stage, "overlap_comm": overlaps},
+            "zero_allow_untested_optimizer": True,
+        }
+        engine, *_ = deepspeed.initialize(
+            model=model, optimizer=torch.optim.Adam(model.parameters()), config=config
+        )
+        for x, y in DataLoader(samples(), 4, sampler=DistributedSampler(samples())):
+            engine.backward(
+                nn.functional.mse_loss(engine(x.to(engine.device)), y.to(engine.device))
+            )
+            engine.step()
+        with deepspeed.zero.GatheredParameters(list(model.parameters())):
+            weights += [each.detach().clone() for each in model.parameters()]
+    report(weights)
 
 
 @recipe(launches_itself=True)
@@ -168,21 +175,48 @@ def ray_train():
     ray.shutdown()
 
 
-def outcomes_of(name, as_gloo):
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    command = [sys.executable, *([] if RECIPES[name][1] else torchrun), __file__, "--train", name]
+def torchrun(*arguments):
+    return (
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+        *arguments,
+    )
+
+
+def rehearse(*arguments):
+    return "-m", "hccl4py", "rehearse", "--chip", "a2", sys.executable, *arguments
+
+
+def run_in(folder, arguments, **variables):
+    environment = {**os.environ, **QUIET, **variables, "OUTCOMES": folder}
+    done = subprocess.run(
+        [sys.executable, *arguments],
+        cwd=folder,
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def outcomes_of(name, around=lambda *arguments: arguments, **variables):
+    arguments = __file__, "--train", name
     with tempfile.TemporaryDirectory() as folder:
-        environment = {**os.environ, **QUIET, "HCCL4PY_AS_GLOO": as_gloo, "OUTCOMES": folder}
-        done = subprocess.run(
-            command, cwd=folder, env=environment, capture_output=True, text=True, timeout=900
+        run_in(
+            folder, around(*(arguments if RECIPES[name][1] else torchrun(*arguments))), **variables
         )
-        assert done.returncode == 0, done.stdout + done.stderr
-        return [json.loads(Path(folder, f"{rank}.json").read_text()) for rank in range(2)]
+        outcomes = [json.loads(Path(folder, f"{rank}.json").read_text()) for rank in range(2)]
+    assert outcomes[0]["weights"] == outcomes[1]["weights"], "the ranks were not synchronised"
+    return outcomes
 
 
-def compare(name):
-    gloo, ours = outcomes_of(name, "0"), outcomes_of(name, "1")
-    assert gloo[0]["weights"] == gloo[1]["weights"], "the ranks were not synchronised"
+def compare_as_gloo(name):
+    gloo, ours = (outcomes_of(name, HCCL4PY_AS_GLOO=on, DS_ACCELERATOR="cpu") for on in "01")
     for theirs, own in zip(gloo, ours, strict=True):
         assert (theirs["is_ours"], theirs["has_gloo"]) == (False, True)
         assert (own["is_ours"], own["has_gloo"]) == (True, False)
@@ -190,9 +224,37 @@ def compare(name):
     print(f"{name}: the same {len(ours[0]['weights'])} weights as on Gloo", flush=True)
 
 
-if __name__ == "__main__":
-    if sys.argv[1:2] == ["--train"]:
-        RECIPES[sys.argv[2]][0]()
+def compare_with_npu(name, with_torch_npu):
+    cpu = outcomes_of(name, DS_ACCELERATOR="cpu")[0]
+    npu = outcomes_of(name, rehearse, **with_torch_npu)[0]
+    assert (cpu["backend"], npu["backend"], npu["is_ours"]) == ("gloo", "hccl", True)
+    gap = (torch.tensor(cpu["weights"]) - torch.tensor(npu["weights"])).abs().max().item()
+    assert gap < 1e-5, gap
+    print(f"{name}: {len(npu['weights'])} weights within {gap:.1e} of the CPU's", flush=True)
+
+
+def accelerates_own_tests(with_torch_npu):
+    for name in ("test_script", "test_ops", "test_sync"):
+        with tempfile.TemporaryDirectory() as folder:
+            module = f"accelerate.test_utils.scripts.{name}"
+            output = run_in(folder, rehearse(*torchrun("-m", module)), **with_torch_npu)
+        assert name != "test_script" or "MULTI_NPU" in output, output
+        print(f"{module} passes", flush=True)
+
+
+def main(mode, *names):
+    if mode == "--train":
+        RECIPES[names[0]][0]()
+    elif mode == "as-gloo":
+        for name in names or RECIPES:
+            compare_as_gloo(name)
     else:
-        for each in sys.argv[1:] or RECIPES:
-            compare(each)
+        with_torch_npu = {"PYTHONPATH": os.path.abspath(mode)}
+        for name in names or ("trainer", "accelerate", "deepspeed"):
+            compare_with_npu(name, with_torch_npu)
+        if not names:
+            accelerates_own_tests(with_torch_npu)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -73,7 +73,7 @@ def disagreement_of(operator):
         try:
             expected = results_of(operator, sample, "cpu")
         except (RuntimeError, TypeError, AssertionError):
-            continue  # The CPU lacks the operator or its derivative, or the sample does not survive a copy.
+            continue  # The CPU lacks the operator or its derivative.
         try:
             found = results_of(operator, sample, "npu")
             torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4, equal_nan=True)

@@ -54,12 +54,12 @@ class Suite(distributed_test.TestDistBackend, distributed_test.DistributedTest._
 
     def assertRaisesRegex(self, kind, pattern, *arguments):  # noqa: N802
         is_eased = IS_OURS and "barrier" in self._testMethodName
-        return super().assertRaisesRegex(kind, "" if is_eased else pattern, *arguments)
+        return super().assertRaisesRegex(kind, "" if is_eased else pattern, *arguments)  # noqa: PT027
 
     def assertEqual(self, found, expected, *arguments, **options):  # noqa: N802
         is_eased = IS_OURS and self._testMethodName == "test_ddp_logging_data_cpu"
         if not (is_eased and found in ("hccl4py", "custom") and expected == "gloo"):
-            super().assertEqual(found, expected, *arguments, **options)
+            super().assertEqual(found, expected, *arguments, **options)  # noqa: PT009
 
 
 if IS_OURS:

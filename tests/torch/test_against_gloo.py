@@ -232,7 +232,7 @@ def hook(step):
 
 
 def transfers_of(step):
-    """Between any pairs, with some tags repeated. Each rank makes its own in an order of its own."""
+    """Between any pairs, with some tags repeated. Each rank makes them in an order of its own."""
     tags = [step.choose.choice((0, 1, 2, 2**31 - 1)) for _ in range(6)]
     drawn = [(tag, *step.choose.sample(range(step.size), 2)) for tag in tags]
     own = [(dist.isend, peer, tag) for tag, rank, peer in drawn if rank == step.rank]

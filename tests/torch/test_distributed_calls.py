@@ -325,7 +325,7 @@ def later_calls_follow_earlier_readers(rank, size):
 def late_refusals(rank, size):
     """They reach whoever waits, and later calls still work."""
     x = torch.ones(2)
-    with pytest.raises(RuntimeError, match="(?i)sparse"):
+    with pytest.raises(RuntimeError, match=r"(?i)sparse"):
         dist.batch_isend_irecv([P2POp(dist.isend, x.to_sparse(), (rank + 1) % size)])
 
     def exchange_with_itself():

@@ -290,9 +290,9 @@ def groups_of_their_own(rank, size):
         assert model.weight.grad.item() == 2
         group.shutdown()
         with pytest.raises(DistBackendError, match="has been destroyed"):
-            dist.all_reduce(x, group=group)
+            group.allreduce([x])
         dist.barrier()
-    with pytest.raises(DistBackendError, match="init timed out.*missing: rank 1"):
+    with pytest.raises(DistBackendError, match=r"init timed out.*missing: rank 1"):
         hccl4py.torch.process_group(dist.HashStore(), 0, 2, timedelta(seconds=0.1))
     with pytest.raises(ValueError, match="rank is 2"):
         hccl4py.torch.process_group(inner, 2, 2)

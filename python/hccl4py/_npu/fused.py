@@ -1,4 +1,4 @@
-"""The fused operators that transformers, verl and LLaMA-Factory use. Half types compute in float32."""
+"""The fused operators of transformers, verl and LLaMA-Factory. Half types compute in float32."""
 
 from __future__ import annotations
 
@@ -82,9 +82,8 @@ def _rotary_mul_backward(
     grad: Tensor, x: Tensor, cos: Tensor, sin: Tensor, rotary_mode: str = "half"
 ) -> tuple[Tensor, ...]:
     grad = grad.float()
-    d_x = grad * cos - _rotated(
-        grad * sin, rotary_mode
-    )  # The rotation's transpose is its negative.
+    # The rotation's transpose is its negative.
+    d_x = grad * cos - _rotated(grad * sin, rotary_mode)
     found = (d_x, x), (grad * x, cos), (grad * _rotated(x, rotary_mode), sin)
     return tuple(each.sum_to_size(like.shape).to(like.dtype) for each, like in found)
 

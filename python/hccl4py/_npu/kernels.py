@@ -1,4 +1,4 @@
-"""An operator's kernel: the generic one of src/binding/npu/kernel.cpp, and what some need around it."""
+"""Each operator's kernel: that of src/binding/npu/kernel.cpp, and what some need around it."""
 
 from __future__ import annotations
 
@@ -22,8 +22,9 @@ Function = Callable[..., Any]
 _MODULES = attention, fused, torch_operators  # Importing them has filled in the references.
 _ON_HOST = {"seed", "offset", "actual_seq_qlen", "actual_seq_kvlen", "scalars", "lengths"}
 _ON_HOST |= {"indices", "batch_sizes", "input_lengths", "target_lengths"}
-# Huawei's pages for aclnnMatmul, aclnnMm, aclnnAddmm, aclnnConvolution and their kin list no float64.
+# Huawei's pages for aclnnMatmul, aclnnAddmm, aclnnConvolution and their kin list no float64.
 _NO_FLOAT64 = re.compile(r"aten::(b?mm|addb?mm_?|baddbmm_?|(add)?mv_?|_?convolution(_backward)?)")
+_UPDATES_STATISTICS = re.compile(r"aten::(native_batch_norm|batch_norm_(gather|update)_stats\w*)")
 _AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
 
 
@@ -42,16 +43,31 @@ def kernel_for(name: str) -> Run:
     if _NO_FLOAT64.fullmatch(base):
         function = _refusing_float64(base, function)
     written = [each for each in arguments if each.alias_info and each.alias_info.is_write]
-    parameters = [(each.name, each in written, each.name in _ON_HOST) for each in arguments]
     outputs = [each.name for each in written if each.kwarg_only]
     if outputs:
         function = _on_private_outputs(function, outputs)
     if torch.Tag.nondeterministic_seeded in operator.tags:
         function = randomness.drawing_from_npu(function)
-    run = _Kernel(base, _without_autocast(function), parameters).run
+    run = _writing(base, _without_autocast(function), arguments, {each.name for each in written})
     if torch.Tag.nondeterministic_seeded in operator.tags:
         run = randomness.with_npu_generator(run)
     return _resizing(run, outputs, len(operator._schema.returns)) if outputs else run
+
+
+def _writing(name: str, function: Function, arguments: list[Any], written: set[str]) -> Run:
+    """Batch normalisation writes its running statistics in training, whatever its schema says."""
+    names = [each.name for each in arguments]
+
+    def kernel(written: set[str]) -> Run:
+        return _Kernel(name, function, [(n, n in written, n in _ON_HOST) for n in names]).run
+
+    if not _UPDATES_STATISTICS.fullmatch(name):
+        return kernel(written)
+    kernels = kernel(written), kernel(written | {"running_mean", "running_var"})
+    if "training" not in names:
+        return kernels[True]
+    place = names.index("training")
+    return lambda arguments, keywords: kernels[bool(arguments[place])](arguments, keywords)
 
 
 def _cpu_form(name: str, operator: Any) -> Function:

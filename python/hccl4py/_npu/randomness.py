@@ -1,6 +1,6 @@
 """Random operators. An NPU's generator is a seed and an offset, and each draw seeds the CPU's.
 
-The numbers are not a chip's. But they repeat when the generator's state does, as checkpointing needs.
+The numbers are not a chip's, but they repeat with the generator's state, as checkpointing needs.
 """
 
 from __future__ import annotations

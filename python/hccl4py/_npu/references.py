@@ -1,7 +1,7 @@
 """The table of references: CPU forms of the operators for which torch has none.
 
-Each has its operator's parameters, takes and returns CPU tensors, and follows Huawei's page for that
-operator. An argument that a reference does not cover is refused.
+Each has its operator's parameters, takes and returns CPU tensors, and follows Huawei's page for
+that operator. An argument that a reference does not cover is refused.
 """
 
 from __future__ import annotations

@@ -9,6 +9,13 @@ from torch import Tensor
 
 from .references import reference, refuse_any
 
+# torch's numbers. torch_npu numbers its own types from 256.
+_NUMBERED_TYPES = {
+    **{0: torch.uint8, 1: torch.int8, 2: torch.int16, 3: torch.int32, 4: torch.int64},
+    **{5: torch.float16, 6: torch.float32, 7: torch.float64, 15: torch.bfloat16},
+    **{8: torch.complex32, 9: torch.complex64, 10: torch.complex128, 11: torch.bool},
+}
+
 
 @reference("npu::_npu_dtype_cast", "npu::_npu_dtype_cast_backward")
 def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -17,24 +24,9 @@ def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 @reference("npu::npu_dtype_cast", "npu::npu_dtype_cast_backward")
 def _cast_to_numbered_type(x: Tensor, dtype: int | torch.dtype, *others: int | None) -> Tensor:
-    """torch numbers its types from uint8, and torch_npu its own from 256."""
-    numbered = [
-        "uint8",
-        "int8",
-        "int16",
-        "int32",
-        "int64",
-        "half",
-        "float",
-        "double",
-        "chalf",
-        "cfloat",
-        "cdouble",
-        "bool",
-    ]
     if isinstance(dtype, int):
-        refuse_any("npu_dtype_cast", dtype=dtype != 15 and dtype >= len(numbered))
-        dtype = torch.bfloat16 if dtype == 15 else getattr(torch, numbered[dtype])
+        refuse_any("npu_dtype_cast", dtype=dtype not in _NUMBERED_TYPES)
+        dtype = _NUMBERED_TYPES[dtype]
     refuse_any("npu_dtype_cast", input_dtype=any((each or 0) >= 256 for each in others))
     return _cast(x, dtype)
 

@@ -93,8 +93,8 @@ class Transfers(Translation):
         super().wait(seconds)
 
 
-# torch does not always say where a batch ends. So transfers that could not run one by one (on a chip,
-# or to this rank itself) are deferred until the program next waits, or makes a collective.
+# torch does not always say where a batch ends. So transfers that could not run one by one (on a
+# chip, or to this rank itself) are deferred until the program next waits, or makes a collective.
 deferred: dict[Membership, Transfers] = {}
 _lock = threading.RLock()
 

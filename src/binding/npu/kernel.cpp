@@ -18,7 +18,7 @@ namespace {
 struct NpuInterface {
   const dlpack::ExchangeApi* api;
   nb::handle device_type, cpu, empty, empty_keywords, current_stream, current_device;
-  nb::handle is_neg, is_conj, is_contiguous;
+  nb::handle is_neg, is_conj, is_contiguous, storage, storage_offset;
   std::vector<nb::handle> devices{};
 
   nb::handle device(int32_t index) {
@@ -41,7 +41,8 @@ NpuInterface& npu() {
                immortal(runtime.attr("_npu_getCurrentRawStreamNoWait")),
                immortal(nb::module_::import_("torch_npu.npu").attr("current_device")),
                immortal(tensor.attr("is_neg")), immortal(tensor.attr("is_conj")),
-               immortal(tensor.attr("is_contiguous"))});
+               immortal(tensor.attr("is_contiguous")), immortal(tensor.attr("untyped_storage")),
+               immortal(tensor.attr("storage_offset"))});
 }
 
 // The engine keeps the names of operations.
@@ -50,9 +51,24 @@ const char* lasting(const std::string& text) {
   return texts.insert(text).first->c_str();
 }
 
-bool holds(nb::handle method, nb::handle tensor) {
+nb::object ask(nb::handle method, nb::handle tensor) {
   PyObject* const object = tensor.ptr();
-  return steal_or_raise(PyObject_Vectorcall(method.ptr(), &object, 1, nullptr)).is(Py_True);
+  return steal_or_raise(PyObject_Vectorcall(method.ptr(), &object, 1, nullptr));
+}
+
+bool holds(nb::handle method, nb::handle tensor) { return ask(method, tensor).is(Py_True); }
+
+// torch_npu makes a device's streams when the device is first used.
+aclrtStream current_stream(int32_t device) {
+  auto address = nb::cast<uintptr_t>(npu().current_stream(device));
+  if (address == 0) {
+    const nb::object runtime = nb::module_::import_("torch_npu.npu");
+    const nb::object before = npu().current_device();
+    runtime.attr("set_device")(device);
+    address = nb::cast<uintptr_t>(runtime.attr("current_stream")().attr("npu_stream"));
+    runtime.attr("set_device")(before);
+  }
+  return reinterpret_cast<aclrtStream>(address);
 }
 
 dlpack::Tensor dlpack_of(nb::handle tensor) {
@@ -110,7 +126,7 @@ class KernelCall {
     for (size_t i = 0; i < arguments.size(); ++i) find_tensors(arguments[i], kernel_.parameters[i]);
     for (const auto [name, value] : keywords) find_tensors(value, parameter_named(name));
     if (device_ < 0) device_ = nb::cast<int32_t>(npu().current_device());
-    stream_ = reinterpret_cast<aclrtStream>(nb::cast<uintptr_t>(npu().current_stream(device_)));
+    stream_ = current_stream(device_);
     begin(operands_);
 
     const nb::object on_cpu = each_of(arguments, &KernelCall::to_cpu);
@@ -174,6 +190,23 @@ class KernelCall {
     device_ = found.device_id;
     tensors_.push_back({tensor, found});
     operands_.push_back(operand_of(found, parameter.name, parameter.is_written));
+    check_storage(tensor, operands_.back());
+  }
+
+  // FSDP shrinks storages under their tensors. The engine knows only the allocator's segments.
+  void check_storage(nb::handle tensor, const Hccl4pyKernelOperand& operand) const {
+    static constinit Name nbytes("nbytes");
+    auto last = nb::cast<int64_t>(ask(npu().storage_offset, tensor));
+    for (int32_t i = 0; i < operand.dimensions; ++i) {
+      if (operand.shape[i] == 0) return;
+      last += (operand.shape[i] - 1) * operand.strides[i];
+    }
+    const uint64_t needed = (last + 1) * operand.elementBytes;
+    if (const auto bytes = nb::cast<uint64_t>(ask(npu().storage, tensor).attr(*nbytes)());
+        bytes < needed) {
+      raise(PyExc_RuntimeError, operand.name, " of ", kernel_.name, " needs ", needed,
+            " bytes, but its storage has been resized to ", bytes);
+    }
   }
 
   void begin(std::span<Hccl4pyKernelOperand> operands) const {

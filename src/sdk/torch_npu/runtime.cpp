@@ -13,6 +13,7 @@ namespace {
 std::atomic<bool> expects_library_polls{false};  // Set once, by Python; relaxed.
 thread_local bool is_program_asking = false;
 
+// As in ascend_toolkit_install.info, which torch_npu reads too.
 constexpr std::array<std::string_view, 4> kCannVersion{"9.1.0", "9", "1", "0"};
 
 constexpr std::string_view kJitCompile = "disable";  // The one option that torch_npu reads.
