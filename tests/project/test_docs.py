@@ -3,6 +3,7 @@
 A page's blocks run in order, in one directory. A Python block that starts with `# name.py`, and a
 JSON block, are saved for the shell blocks that follow; any other Python block runs as two ranks.
 Each line of a text block must be in the output of the block before it, where `...` is any text.
+A translation must have its page's blocks, and a block that installs from the network is not run.
 """
 
 import inspect
@@ -15,8 +16,11 @@ import pytest
 
 import hccl4py
 from harness import COMMAND, ROOT, in_threads, output_of
+from npu_jobs import with_torch_npu
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+TRANSLATED = [page for page in PAGES if page.with_suffix(".zh-CN.md").exists()]
+ORIGINALS = [page for page in PAGES if ".zh-CN" not in page.suffixes]
 PATH = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
 # The suite itself runs under `make test`, so here make only shows that it knows the target.
 PRELUDE = 'make() { command make --dry-run -C "$CHECKOUT" "$@"; }\n'
@@ -48,10 +52,11 @@ def on_two_hosts(hosts, code, directory):
     return "".join(in_threads(2, node))
 
 
-@pytest.mark.parametrize("page", list(filter(blocks_of, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(blocks_of, ORIGINALS)), ids=lambda page: page.name)
 def test_code_blocks(page, tmp_path, request):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     output, unused = None, set()
+    variables = with_torch_npu() if page.stem == "torch_npu" else {}
     for language, code in blocks_of(page):
         named = re.match(r"# (\w+\.py)\n", code)
         if language == "json" or named:
@@ -62,11 +67,11 @@ def test_code_blocks(page, tmp_path, request):
             (tmp_path / "block.py").write_text(code)
             output = output_of(*COMMAND, "run", "-n", 2, "block.py", cwd=tmp_path, **bare(tmp_path))
         elif language == "sh":
-            output = shell(code, tmp_path)
+            output = shell(code, tmp_path, **variables)
             unused -= set(code.split())
         elif language == "sh two-hosts":
             output = on_two_hosts(request.getfixturevalue("hosts"), code, tmp_path)
-        else:
+        elif language != "sh install":
             assert language == "text"
             # With no block before it, it is a diagram.
             for line in code.splitlines() if output is not None else []:
@@ -74,13 +79,20 @@ def test_code_blocks(page, tmp_path, request):
     assert not unused
 
 
-def test_both_readmes_have_the_same_code_and_figures():
-    def essentials(name):
-        text = (ROOT / name).read_text()
-        code = [re.sub(r" +#.*", "", code) for _, code in blocks_of(ROOT / name)]
-        return code, sorted(re.findall(r"\d+\.\d+", text)), re.findall(r"\(docs/.*?\)", text)
+@pytest.mark.parametrize("page", TRANSLATED, ids=lambda page: page.name)
+def test_a_translation_has_the_same_code_figures_and_links(page):
+    def essentials(path):
+        text = path.read_text().replace(".zh-CN", "")
+        code = [re.sub(r" +#.*", "", code) for _, code in blocks_of(path)]
+        names = set(re.findall(r"`([^`\n]+)`", text))
+        return (
+            code,
+            names,
+            sorted(re.findall(r"\d+\.\d+", text)),
+            re.findall(r"\]\([^#].*?\)", text),
+        )
 
-    assert essentials("README.md") == essentials("README.zh-CN.md")
+    assert essentials(page) == essentials(page.with_suffix(".zh-CN.md"))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

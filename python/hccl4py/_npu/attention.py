@@ -10,7 +10,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ from .references import reference, refuse_any
 _NAME = "npu_fusion_attention"
 _ALL = 2**31 - 1
 _COMPRESSED_MASK = (2048, 2048)
-Lengths = Sequence[int] | Tensor | None
+Lengths: TypeAlias = Sequence[int] | Tensor | None
 
 
 @dataclass
@@ -147,6 +147,11 @@ class _Attention:
         return hidden
 
 
+def _exp_(x: Tensor) -> Tensor:
+    """torch's exp_ is ten times slower, on scores of which many are minus infinity."""
+    return x.mul_(math.log2(math.e)).exp2_()
+
+
 def _forward(call: _Attention) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     query, key, value = call.inputs()
     width = value.shape[-1] * (call.heads if "H" in call.layout else 1)
@@ -157,7 +162,7 @@ def _forward(call: _Attention) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         scores = call.scores(query[:, :, rows], key[:, :, columns])
         # A row that is wholly hidden gives zeros.
         maximum = scores.amax(-1, keepdim=True).clamp_(min=torch.finfo(torch.float32).min)
-        total = scores.sub_(maximum).exp_().sum(-1, keepdim=True)
+        total = _exp_(scores.sub_(maximum)).sum(-1, keepdim=True)
         call.statistics(maxima, rows).copy_(maximum)
         call.statistics(sums, rows).copy_(total)
         if (dropout := call.dropout(scores)) is not None:
@@ -178,7 +183,7 @@ def _backward(
     for rows, columns in call.sequences():
         q, k, v, g = query[:, :, rows], key[:, :, columns], value[:, :, columns], grad[:, :, rows]
         maximum, total = (call.statistics(each, rows)[..., :1] for each in (maxima, sums))
-        weights = call.scores(q, k).sub_(maximum).exp_().div_(total.where(total != 0, 1))
+        weights = _exp_(call.scores(q, k).sub_(maximum)).div_(total.where(total != 0, 1))
         dropout, d_scores = call.dropout(weights), g @ v.mT
         if dropout is not None:
             d_scores *= dropout

@@ -43,11 +43,13 @@ class _HostTensor(ctypes.Structure):
 _Tensor = ctypes.POINTER(_HostTensor)
 
 
-@ctypes.CFUNCTYPE(ctypes.c_bool, _Tensor, _Tensor, _Integers, ctypes.c_uint64)
 def _copy(out: Any, x: Any, padding: Any, count: int) -> bool:
     source = x.contents.view()
     out.contents.view().copy_(torch.constant_pad_nd(source, padding[:count]) if count else source)
     return True
+
+
+_COPY = ctypes.CFUNCTYPE(ctypes.c_bool, _Tensor, _Tensor, _Integers, ctypes.c_uint64)(_copy)
 
 
 class _Depth(threading.local):
@@ -56,7 +58,7 @@ class _Depth(threading.local):
 
 def install(runtime: ctypes.CDLL, operators: ctypes.CDLL) -> None:
     """Compute its own copies, and tell the race checker which polls are the program's."""
-    operators.Hccl4pySetCopyFunction(_copy)
+    operators.Hccl4pySetCopyFunction(_COPY)
     runtime.Hccl4pyExpectLibraryPolls()
     depth = _Depth()
 

@@ -23,7 +23,7 @@ def is_private(store: Any) -> bool:
 def with_all_calls(store: Any) -> Store:
     """A store that a program has written may have only the calls that Gloo needs."""
     is_torchs = isinstance(_innermost(store), TCPStore | FileStore | HashStore)
-    return store if is_torchs else _VersionedStore(store)  # type: ignore[no-any-return]
+    return store if is_torchs else _VersionedStore(store)
 
 
 def _innermost(store: Any) -> Any:

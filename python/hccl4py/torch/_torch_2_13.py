@@ -78,7 +78,7 @@ class ProcessGroup(Operators, dist.ProcessGroup):
         name = group_name or f"{self._group.name}:split:{sorted(ranks)}"
         store = dist.PrefixStore(f"{name}/", self._group.store)
         part = self._group.split(store, sorted(ranks), name, timeout or self.options._timeout)
-        return part and _described(part, group_desc)
+        return None if part is None else _described(part, group_desc)
 
     def merge_remote_group(
         self,

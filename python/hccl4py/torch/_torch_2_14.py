@@ -37,7 +37,7 @@ class Backend(Operators, c10d.Backend):
 
     def split(self, store: Any, ranks: list[int], opts: Any) -> Backend | None:
         part = self._group.split(store, ranks, opts.group_name, opts._timeout)
-        return part and Backend(part)
+        return None if part is None else Backend(part)
 
     def merge(self, store: Any, opts: Any, rank: int, size: int) -> Backend:
         return Backend(self._group.like(store, rank, range(size), opts.group_name, opts._timeout))

@@ -29,8 +29,8 @@ def find_inside(holder: Any, get_future: Callable[[Any], Any]) -> tuple[Work | N
 
     A holder does not show what it wraps, but it passes `get_future` on.
     """
-    outer, found = _search.found, []
-    _search.found = found
+    found: list[Work] = []
+    outer, _search.found = _search.found, found
     try:
         future = get_future(holder)
     finally:
