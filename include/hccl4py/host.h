@@ -89,10 +89,11 @@ HCCL4PY_API aclError Hccl4pyStreamGetMoves(aclrtStream stream, uint64_t* moves);
  * not block, nor call the engine. */
 HCCL4PY_API aclError Hccl4pyEventNotify(aclrtEvent event, void (*callback)(void));
 
-/* As aclrtQueryEventStatus, for a library that polls on its own account, such as an allocator. In
- * rehearsal the answer is "no" until the program has waited for the event, or this thread has done
- * nothing but ask for a while. So such polls hide no race. */
-HCCL4PY_API aclError Hccl4pyQueryEventForLibrary(aclrtEvent event, bool* isComplete);
+/* As aclrtQueryEventStatus, for a library that also polls on its own account: in threads that are
+ * not the program's, and on events made with ACL_EVENT_CAPTURE_STREAM_PROGRESS alone, as an
+ * allocator's are. In rehearsal such a poll gets its "yes" a little late. It lets the memory be
+ * overwritten, as it is when reused, but not read. */
+HCCL4PY_API aclError Hccl4pyPollEvent(aclrtEvent event, bool isProgramThread, bool* isComplete);
 
 typedef struct Hccl4pyKernelOperand {
   const char* name;
@@ -101,6 +102,7 @@ typedef struct Hccl4pyKernelOperand {
   const int64_t* shape;
   const int64_t* strides; /* In elements. */
   int32_t dimensions;
+  bool isRead;
   bool isWritten;
   void* data; /* Is set to where the host can reach the first element, if there is one. */
 } Hccl4pyKernelOperand;

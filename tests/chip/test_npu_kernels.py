@@ -1,5 +1,7 @@
 """torch's operators on NPU tensors in rehearsal, and the races between them."""
 
+import functools
+import threading
 import time
 
 import pytest
@@ -28,6 +30,38 @@ def test_views_scalars_indices_and_outputs():
         return [each.cpu() for each in found]
 
     torch.testing.assert_close(program("npu"), program("cpu"), rtol=0, atol=0)
+
+
+@on_npu
+def test_an_operand_that_overlaps_the_result_is_read_first():
+    def check(update):
+        x, expected = torch.arange(16.0).view(4, 4).npu(), torch.arange(16.0).view(4, 4)
+        update(x, x), update(expected, expected.clone())
+        assert x.cpu().equal(expected)
+
+    check(lambda x, same: x.add_(same.T))
+    check(lambda x, same: x.sub_(same[1]))
+    check(lambda x, same: x.mul_(same))
+    check(lambda x, same: x[:, 1:].copy_(same[:, :-1]))
+    check(lambda x, same: x.index_put_((torch.tensor([3, 0, 1, 2]),), same))
+    x = torch.arange(4.0).npu()
+    with pytest.raises(RuntimeError, match="single memory location"):
+        x[1:] = x[:-1]
+
+
+@on_npu
+def test_the_devices_strides_and_types_of_results():
+    x = torch.arange(6.0).view(2, 3)
+    own = x.npu()
+    assert own.T.clone().stride() == (1, 3)
+    assert torch.ones_like(own, device="cpu").equal(torch.ones(2, 3))
+    moved = own.T.to("npu:1", torch.float16) + torch.ones_like(own.T, device="npu:1")
+    assert (moved.device.index, moved.tolist()) == (1, (x.T + 1).tolist())
+    packed = nn.utils.rnn.pack_padded_sequence(own, [3, 1], batch_first=True)
+    assert (packed.data.tolist(), packed.batch_sizes.is_cpu) == ([0, 3, 1, 2], True)
+    assert torch.tensor([2**60 + 2, -7]).npu().div_(2).tolist() == [2**59 + 1, -3]
+    pooled = nn.functional.avg_pool3d(own.half().view(1, 1, 2, 3), (1, 2, 3))
+    assert (pooled.dtype, pooled.item()) == (torch.float16, 2.5)
 
 
 @on_npu
@@ -68,7 +102,19 @@ def test_random_numbers_follow_the_npus_generator():
     y.sum().backward()
     assert 400 < y.count_nonzero() < 600
     assert x.grad.equal(2 * y)
+    assert torch.randperm(9, device="npu").sort().values.tolist() == [*range(9)]
     assert torch.get_rng_state().equal(host_state)
+
+
+@on_npu
+def test_the_hosts_random_numbers_do_not_depend_on_another_threads_kernels():
+    expected = [torch.rand(1) for _ in range(10000)]
+    torch.manual_seed(0)
+    thread = threading.Thread(target=lambda: [torch.randn(1 << 20, device="npu") for _ in range(9)])
+    thread.start()
+    found = [torch.rand(1) for _ in expected]
+    thread.join()
+    assert found == expected
 
 
 @on_npu
@@ -78,6 +124,8 @@ def test_what_a_chip_refuses():
         x + torch.ones(2)
     with pytest.raises(RuntimeError, match="same device"):
         x + torch.ones(2, device="npu:1")
+    with pytest.raises(RuntimeError, match="indices of aten::embedding is on cpu"):
+        nn.functional.embedding(torch.tensor([0]), x)
     wide = torch.ones(2, 2, dtype=torch.float64, device="npu")
     assert (wide + wide).exp().dtype == torch.float64
     with pytest.raises(RuntimeError, match="does not take float64"):
@@ -154,13 +202,19 @@ def test_each_way_to_order_two_streams():
         (third := torch.npu.Stream()).wait_stream(side)
         main.wait_stream(third)
 
-    def poll(side):
-        event = side.record_event()
+    def poll(side, event):
+        event.record(side)
         while not event.query():
-            pass
+            torch.ones(1, device="npu")
+
+    def need_a_shape(side):
+        with torch.npu.stream(side):
+            torch.ones(1, device="npu").nonzero()
 
     for order in (
-        *(main.wait_stream, torch.npu.Stream.synchronize, through_a_third, poll),
+        *(main.wait_stream, torch.npu.Stream.synchronize, through_a_third, need_a_shape),
+        lambda side: poll(side, torch.npu.Event()),
+        lambda side: poll(side, torch.Event("npu")),
         lambda side: main.wait_event(side.record_event()),
         lambda side: side.record_event().synchronize(),
         lambda side: torch.npu.synchronize(),
@@ -221,13 +275,32 @@ def test_freed_memory_needs_record_stream():
     def reuse(is_recorded):
         torch.npu.synchronize()
         torch.npu.empty_cache()
-        x = torch.ones(999, device="npu")
+        x, y = torch.ones(999, device="npu"), torch.ones(999, device="npu")
         torch.npu.synchronize()
-        side = on_side(x.sum)
+        side = on_side(functools.partial(torch.add, x, y))
+        y.record_stream(side)
         if is_recorded:
             x.record_stream(side)
-        del x
+        del x, y
         return [torch.ones(999, device="npu") for _ in range(4)]
 
     assert not is_race(lambda: reuse(True))
     assert is_race(lambda: reuse(False))
+
+
+@on_npu
+def test_the_allocators_polls_let_it_reuse_memory_but_hide_no_read():
+    side, addresses = torch.npu.Stream(), set()
+    with torch.npu.stream(side):
+        forgotten = torch.ones(9, device="npu")
+    for _ in range(200):
+        x = torch.empty(999, device="npu").fill_(1)
+        x.sum()
+        side.wait_stream(torch.npu.current_stream())
+        with torch.npu.stream(side):
+            x.neg_()
+        x.record_stream(side)
+        addresses.add(x.data_ptr())
+    assert len(addresses) < 20
+    assert is_race(forgotten.sum)
+    assert is_race(forgotten.neg_)

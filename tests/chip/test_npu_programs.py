@@ -50,10 +50,20 @@ def data_parallel(store):
     for wrap in (nn.parallel.DistributedDataParallel, sharded):
         torch.testing.assert_close(trained(wrap, "npu", slice(rank, None, 2)), expected)
 
+    sent, received = (torch.arange(2.0) + 10 * rank).npu(), torch.zeros(2, device="npu")
+    kinds = (dist.irecv, received), (dist.isend, sent)
+    batch = [dist.P2POp(kind, x[peer : peer + 1], peer) for kind, x in kinds for peer in range(2)]
+    for work in dist.batch_isend_irecv(batch):
+        work.wait()
+    assert received.tolist() == [rank, 10 + rank]
+
     x = torch.ones(8, device="npu")
     work = dist.all_reduce(x, async_op=True)
     # torch_npu's watchdog sees the end of the call meanwhile, but the program does not.
-    time.sleep(1.5)
+    for _ in range(15):
+        # It also frees the tensors of these, whose memory is then used again.
+        dist.all_reduce(torch.ones(999, device="npu"), async_op=True)
+        time.sleep(0.15)
     with pytest.raises(RuntimeError, match=r"race: aten::add .* a queued all_reduce"):
         x + 1
     work.wait()
@@ -130,7 +140,7 @@ def test_rehearse_reaches_spawned_processes_and_hides_no_sitecustomize(script, t
         import multiprocessing
 
         def fill():
-            import torch, hccl4py
+            import torch_npu, torch, hccl4py  # In the less usual order.
             held = []
             try:
                 while True:

@@ -285,5 +285,7 @@ def test_an_argument_that_a_reference_does_not_cover_is_refused():
         npu.npu_fusion_attention(query, key, value, 4, "BNSD", sink=torch.ones(4).npu())
     with pytest.raises(NotImplementedError, match="does not cover this sparse_mode"):
         npu.npu_fusion_attention(query, key, value, 4, "BNSD", sparse_mode=5)
+    with pytest.raises(RuntimeError, match="ends past the last token"):
+        npu.npu_fusion_attention(*[key[0]] * 3, 7, "TND", actual_seq_qlen=[9], actual_seq_kvlen=[2])
     with pytest.raises(NotImplementedError, match="does not cover this scale"):
         npu.npu_grouped_matmul([query[0, 0]], [key[0, 0].T], scale=[torch.ones(7).npu()])

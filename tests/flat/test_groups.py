@@ -48,6 +48,38 @@ def test_a_ring_of_sends_that_would_deadlock_alone():
     assert flat_threads(3, body) == [{2}, {0}, {1}]
 
 
+@on("", "a2", "a3")
+def test_a_group_may_send_to_its_own_rank():
+    def body(comm, stream, rank):
+        sent, received = device_floats(np.arange(4) + 10 * rank), device_floats([9] * 4)
+        hccl4py.group_start()
+        for call, memory in ((hccl4py.send, sent), (hccl4py.recv, received)):
+            for place in range(4):
+                call(comm, memory + 4 * place, 1, FP32, place // 2, stream)
+        hccl4py.group_end()
+        acl.synchronize_stream(stream, comm)
+
+        hccl4py.group_start()
+        hccl4py.send(comm, sent, 2, FP32, rank, stream)
+        assert_error(failure_of(hccl4py.recv, comm, received, 3, FP32, rank, stream), PARA)
+        hccl4py.recv(comm, received, 1, FP32, rank, stream)
+        assert_error(failure_of(hccl4py.group_end), PARA, "recv between a rank and itself")
+        return read(received, 4)
+
+    assert flat_threads(2, body) == [[0, 1, 10, 11], [2, 3, 12, 13]]
+
+
+@on("950")
+def test_ascend_950_refuses_that():
+    def body(comm, stream, rank):
+        hccl4py.group_start()
+        error = failure_of(hccl4py.send, comm, device_floats([1]), 1, FP32, rank, stream)
+        hccl4py.group_end()
+        assert_error(error, NOT_SUPPORT, "this rank itself")
+
+    flat_threads(1, body)
+
+
 def test_two_communicators_in_opposite_orders_on_one_stream():
     pairs = [hccl4py.init_all([0, 1]) for _ in range(2)]
 

@@ -4,6 +4,7 @@ Usage: frameworks.py (as-gloo | FOLDER_OF_TORCH_NPU) [NAME...], in a network nam
 loopback. Each recipe is what a user of that framework writes, and names no back end but Gloo.
 """
 
+import gc
 import json
 import os
 import subprocess
@@ -42,13 +43,17 @@ def samples():
     return TensorDataset(x, x.sin())
 
 
+def has_gloo():
+    return any("gloo" in path.read_text() for path in Path("/proc/self/task").glob("*/comm"))
+
+
 def report(parameters):
     """Save this rank's weights, and the libraries that its communicators come from."""
     outcome = {
         "weights": torch.cat([p.detach().flatten() for p in parameters]).tolist(),
         "backend": dist.get_backend(),
         "is_ours": "hccl4py-segment" in Path("/proc/self/maps").read_text(),
-        "has_gloo": any("gloo" in p.read_text() for p in Path("/proc/self/task").glob("*/comm")),
+        "has_gloo": has_gloo(),
     }
     Path(os.environ["OUTCOMES"], f"{dist.get_rank()}.json").write_text(json.dumps(outcome))
 
@@ -245,6 +250,10 @@ def accelerates_own_tests(with_torch_npu):
 def main(mode, *names):
     if mode == "--train":
         RECIPES[names[0]][0]()
+        if dist.is_initialized() and has_gloo():
+            # Gloo's threads can abort a process that exits while they run.
+            gc.collect()
+            dist.destroy_process_group()
     elif mode == "as-gloo":
         for name in names or RECIPES:
             compare_as_gloo(name)

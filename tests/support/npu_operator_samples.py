@@ -4,6 +4,7 @@ Usage: hccl4py rehearse --chip a2 python npu_operator_samples.py [NAME...]. It n
 """
 
 import itertools
+import re
 import sys
 import warnings
 
@@ -13,38 +14,15 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 SAMPLES_EACH = 4
 # Their results are random, or are new memory.
-UNPREDICTABLE = [
-    "bernoulli",
-    "cauchy",
-    "exponential",
-    "geometric",
-    "log_normal",
-    "multinomial",
-    "normal",
-    "rand_like",
-    "randint",
-    "randint_like",
-    "randn",
-    "randn_like",
-    "uniform",
-    "empty",
-    "empty_like",
-    "empty_permuted",
-    "empty_strided",
-    "new_empty",
-    "new_empty_strided",
-    "nn.functional.alpha_dropout",
-    "nn.functional.dropout",
-    "nn.functional.dropout2d",
-    "nn.functional.dropout3d",
-    "nn.functional.feature_alpha_dropout",
-    "nn.functional.rrelu",
-    "nn.functional.fractional_max_pool2d",
-    "nn.functional.fractional_max_pool3d",
-    "pca_lowrank",
-    "svd_lowrank",
-]
-REFUSED = {}
+UNPREDICTABLE = re.compile(
+    r"bernoulli|cauchy|exponential|geometric|(log_)?normal|multinomial|uniform|rand\w+|"
+    r"(new_)?empty\w*|(pca|svd)_lowrank|nn.functional.(\w*dropout\w*|rrelu|fractional_max_pool.d)"
+)
+REFUSED = {
+    **dict.fromkeys(("sparse.sampled_addmm", "sparse.mm.reduce", "to_sparse"), "is sparse"),
+    **dict.fromkeys(("double", "float_power"), "gives float32 in torch_npu"),
+    "to": "asks for channels_last, which torch_npu refuses",
+}
 
 
 def on(device, value):
@@ -57,6 +35,10 @@ def results_of(operator, sample, device):
     arguments, keywords = tree_map(
         lambda value: on(device, value), ((sample.input, *sample.args), sample.kwargs)
     )
+    if operator.name == "tensor_split":
+        arguments = arguments[0], *sample.args  # Its indices must stay on the CPU.
+    if operator.name == "nn.functional.multi_head_attention_forward":
+        keywords["training"] = False  # It has dropout.
     outputs = tree_leaves(operator(*arguments, **keywords))
     leaves = [x for x in tree_leaves(arguments) if getattr(x, "requires_grad", False)]
     roots = [y for y in outputs if getattr(y, "requires_grad", False)]
@@ -89,7 +71,7 @@ def main(names):
         for each in op_db
         if torch.float32 in each.supported_dtypes("cpu") and (not names or each.name in names)
     ]
-    compared = [each for each in operators if each.name not in UNPREDICTABLE]
+    compared = [each for each in operators if not UNPREDICTABLE.fullmatch(each.name)]
     found = {each.full_name: text for each in compared if (text := disagreement_of(each))}
     for name, text in found.items():
         print(name, REFUSED.get(name, text))

@@ -95,7 +95,9 @@ class _Attention:
             raise RuntimeError(f"{_NAME} needs actual_seq_qlen and actual_seq_kvlen for TND")
         spans = (itertools.pairwise([0, *map(int, e)]) for e in (self.query_ends, self.key_ends))
         for rows, columns in zip(*spans, strict=True):
-            if rows[1] > rows[0]:
+            if rows[1] > len(self.query) or columns[1] > len(self.key):
+                raise RuntimeError(f"a sequence of {_NAME} ends past the last token")
+            if rows[1] > rows[0] and columns[1] > columns[0]:
                 yield slice(*rows), slice(*columns)
 
     def statistics(self, stored: Tensor, rows: slice) -> Tensor:

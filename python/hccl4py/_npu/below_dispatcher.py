@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import functools
-import threading
-from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
@@ -44,39 +41,18 @@ _Tensor = ctypes.POINTER(_HostTensor)
 
 
 def _copy(out: Any, x: Any, padding: Any, count: int) -> bool:
-    source = x.contents.view()
-    out.contents.view().copy_(torch.constant_pad_nd(source, padding[:count]) if count else source)
+    # Even no padding makes a copy, which `out` cannot overlap.
+    out.contents.view().copy_(torch.constant_pad_nd(x.contents.view(), padding[:count]))
     return True
 
 
 _COPY = ctypes.CFUNCTYPE(ctypes.c_bool, _Tensor, _Tensor, _Integers, ctypes.c_uint64)(_copy)
 
 
-class _Depth(threading.local):
-    waits = 0
-
-
 def install(runtime: ctypes.CDLL, operators: ctypes.CDLL) -> None:
     """Compute its own copies, and tell the race checker which polls are the program's."""
     operators.Hccl4pySetCopyFunction(_COPY)
-    runtime.Hccl4pyExpectLibraryPolls()
-    depth = _Depth()
-
-    def as_programs(method: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(method)
-        def ask(*arguments: Any, **keywords: Any) -> Any:
-            depth.waits += 1
-            runtime.Hccl4pySetProgramPolls(True)
-            try:
-                return method(*arguments, **keywords)
-            finally:
-                depth.waits -= 1
-                runtime.Hccl4pySetProgramPolls(depth.waits != 0)
-
-        return ask
-
-    work = torch.distributed.Work
-    for owner, name in ((torch_npu.npu.Event, "query"), (work, "is_completed"), (work, "wait")):
-        setattr(owner, name, as_programs(getattr(owner, name)))
+    # torch_npu's watchdog is no thread of Python's.
+    runtime.Hccl4pySetThreadTest(ctypes.pythonapi.PyGILState_GetThisThreadState)
     # Compiled operators would go round our kernels.
     torch.npu.set_compile_mode = torch_npu.npu.set_compile_mode = lambda jit_compile=False: None

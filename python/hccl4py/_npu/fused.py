@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .references import reference, refuse_any
+from .references import NUMBERED_TYPES, reference, refuse_any
 
 
 def _last_axes(like: Tensor) -> list[int]:
@@ -185,6 +185,7 @@ def _grouped_matmul(
     group_type: int | None = None,
     group_list_type: int | None = 0,
     tuning_config: object = None,
+    output_dtype: torch.dtype | int | None = None,
     **others: object,
 ) -> list[Tensor]:
     """The groups divide the rows (type 0), or the dimension that is summed over (type 2)."""
@@ -194,6 +195,7 @@ def _grouped_matmul(
             name: value or None if isinstance(value, list) else value
             for name, value in others.items()
         },
+        output_dtype=NUMBERED_TYPES.get(output_dtype, output_dtype) not in (None, x[0].dtype),
         x=not x[0].is_floating_point(),
         weight=weight[0].dtype != x[0].dtype,
         group_type=group_type not in (None, -1, 0, 2) or (group_type == 2 and len(weight) != 1),

@@ -21,10 +21,16 @@ Function = Callable[..., Any]
 
 _MODULES = attention, fused, torch_operators  # Importing them has filled in the references.
 _ON_HOST = {"seed", "offset", "actual_seq_qlen", "actual_seq_kvlen", "scalars", "lengths"}
-_ON_HOST |= {"indices", "batch_sizes", "input_lengths", "target_lengths"}
+_ON_HOST |= {"batch_sizes", "input_lengths", "target_lengths"}
 # Huawei's pages for aclnnMatmul, aclnnAddmm, aclnnConvolution and their kin list no float64.
 _NO_FLOAT64 = re.compile(r"aten::(b?mm|addb?mm_?|baddbmm_?|(add)?mv_?|_?convolution(_backward)?)")
 _UPDATES_STATISTICS = re.compile(r"aten::(native_batch_norm|batch_norm_(gather|update)_stats\w*)")
+_INDEXES = re.compile(r"aten::_?(unsafe_)?index(_put)?(_impl)?_?")
+# In place, but with no use for what was there.
+_OVERWRITES = re.compile(
+    r"aten::_?(foreach_)?(copy|fill|zero|(masked_|index_)?(fill|scatter|copy|put(_impl)?))_"
+)
+_HALF_TYPES = torch.float16, torch.bfloat16
 _AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
 
 
@@ -38,31 +44,42 @@ def operator_named(name: str) -> Any:
 def kernel_for(name: str) -> Run:
     """Return what runs the operator on NPU tensors."""
     operator, base = operator_named(name), name.partition(".")[0]
-    arguments = operator._schema.arguments
+    schema, tags = operator._schema, set(operator.tags)
+    names = [each.name for each in schema.arguments]
+    written = [each for each in schema.arguments if each.alias_info and each.alias_info.is_write]
+    outputs = [each.name for each in written if each.kwarg_only]
+    is_random = torch.Tag.nondeterministic_seeded in tags
+
     function = _cpu_form(name, operator)
     if _NO_FLOAT64.fullmatch(base):
         function = _refusing_float64(base, function)
-    written = [each for each in arguments if each.alias_info and each.alias_info.is_write]
-    outputs = [each.name for each in written if each.kwarg_only]
     if outputs:
         function = _on_private_outputs(function, outputs)
-    if torch.Tag.nondeterministic_seeded in operator.tags:
-        function = randomness.drawing_from_npu(function)
-    run = _writing(base, _without_autocast(function), arguments, {each.name for each in written})
-    if torch.Tag.nondeterministic_seeded in operator.tags:
+    if "generator" in names:
+        function = randomness.with_cpu_generator(function, names.index("generator"))
+    function = _as_on_chip(function, may_widen=not written)
+
+    unread = {*outputs, "self"} if is_random or _OVERWRITES.fullmatch(base) else set(outputs)
+    run = _generic_kernel(base, function, names, {each.name for each in written}, unread)
+    if is_random or "generator" in names:
         run = randomness.with_npu_generator(run)
-    return _resizing(run, outputs, len(operator._schema.returns)) if outputs else run
+    if tags & {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}:
+        run = _synchronising(run, needs_mask=base == "aten::index")
+    return _resizing(run, outputs, len(schema.returns)) if outputs else run
 
 
-def _writing(name: str, function: Function, arguments: list[Any], written: set[str]) -> Run:
-    """Batch normalisation writes its running statistics in training, whatever its schema says."""
-    names = [each.name for each in arguments]
+def _generic_kernel(
+    name: str, function: Function, names: list[str], written: set[str], unread: set[str]
+) -> Run:
+    on_host = _ON_HOST | {"indices"} if _INDEXES.fullmatch(name) else _ON_HOST
 
     def kernel(written: set[str]) -> Run:
-        return _Kernel(name, function, [(n, n in written, n in _ON_HOST) for n in names]).run
+        parameters = [(n, n not in unread, n in written, n in on_host) for n in names]
+        return _Kernel(name, function, parameters).run
 
     if not _UPDATES_STATISTICS.fullmatch(name):
         return kernel(written)
+    # Batch normalisation writes its running statistics in training, whatever its schema says.
     kernels = kernel(written), kernel(written | {"running_mean", "running_var"})
     if "training" not in names:
         return kernels[True]
@@ -87,18 +104,40 @@ def _cpu_form(name: str, operator: Any) -> Function:
     return refuse
 
 
-def _without_autocast(function: Function) -> Function:
-    """The CPU's autocast must not reach what stands for an NPU's kernel."""
+def _as_on_chip(function: Function, may_widen: bool) -> Function:
+    """A chip's kernel ignores the CPU's autocast, and takes half types that the CPU's may not."""
     is_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded
     key = torch._C.DispatchKey.AutocastCPU
 
     def compute(*arguments: Any, **keywords: Any) -> Any:
-        if is_excluded(key):
+        if not is_excluded(key):
+            with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST):
+                return compute(*arguments, **keywords)
+        try:
             return function(*arguments, **keywords)
-        with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST):
-            return function(*arguments, **keywords)
+        except NotImplementedError:
+            if not may_widen or (half := getattr(arguments[0], "dtype", None)) not in _HALF_TYPES:
+                raise
+        results = function(*_converted(arguments, half, torch.float32), **keywords)
+        return _converted(results, torch.float32, half)
 
     return compute
+
+
+def _converted(values: Any, old: Any, new: Any) -> Any:
+    return tree_map_only(Tensor, lambda x: x.to(new) if x.dtype is old else x, values)
+
+
+def _synchronising(run: Run, needs_mask: bool) -> Run:
+    """Where the host needs a result's shape or value, torch_npu waits for the stream."""
+
+    def run_and_wait(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        results = run(arguments, keywords)
+        if not needs_mask or any(x is not None and x.dtype.itemsize == 1 for x in arguments[1]):
+            torch.npu.current_stream(arguments[0].device).synchronize()
+        return results
+
+    return run_and_wait
 
 
 def _refusing_float64(name: str, function: Function) -> Function:
@@ -138,13 +177,17 @@ def _resizing(run: Run, names: list[str], returns: int) -> Run:
 
 
 def copy_around(own_copy: Any) -> Function:
-    """Return the kernel of copy_. Between devices, torch_npu's own orders the streams."""
+    """Return the kernel of copy_. torch_npu's own serves the host, and refuses partial overlaps."""
     on_one_device = functools.cache(lambda: kernel_for("aten::copy_"))
 
     @not_compiled
     def copy(keys: Any, out: Tensor, x: Tensor, non_blocking: bool = False) -> Any:
         if out.device == x.device:
-            return on_one_device()((out, x), {})
+            if not torch._C._is_alias_of(out, x):
+                return on_one_device()((out, x), {})
+        elif out.is_npu and x.is_npu:
+            # torch_npu's own would run compiled operators. It too orders both devices' streams.
+            x, non_blocking = x.cpu(), False
         return own_copy.call_boxed(keys, out, x.resolve_conj().resolve_neg(), non_blocking)
 
     return copy

@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from .._backend import NPU_ROOT
 
+_AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
 # Each comes after those that it needs.
 _LIBRARIES = "acl_rt ascendcl hccl hcomm acl_op_compiler acl_tdt_channel ge_runner graph opapi"
 
@@ -48,8 +49,11 @@ def load_torch_npu(load: Callable[[], None]) -> None:
 
 def _check_torch() -> None:
     """SystemExit passes through torch's loader of plug-ins, and prints no traceback."""
+    # Otherwise torch would load torch_npu, which is being imported already.
+    autoload, os.environ[_AUTOLOAD] = os.environ.get(_AUTOLOAD, "1"), "0"
     import torch
 
+    os.environ[_AUTOLOAD] = autoload
     release = importlib.metadata.version("torch_npu")
     wanted = release.split(".")[:2]
     is_recent = tuple(map(int, wanted)) >= (2, 13)

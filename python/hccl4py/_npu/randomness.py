@@ -19,7 +19,7 @@ class _Draw(threading.local):
 
 
 _draw = _Draw()
-_lock = threading.RLock()
+_lock = threading.Lock()
 
 
 def next_state(device: torch.device, generator: Any = None) -> tuple[int, int]:
@@ -40,6 +40,11 @@ def generator_at(seed: int, offset: int) -> torch.Generator:
     return torch.Generator().manual_seed(hash((seed % 2**64, offset)) % 2**63)
 
 
+def cpu_generator() -> torch.Generator:
+    """Return a CPU generator for the operator that this thread is running."""
+    return generator_at(*_draw.state)
+
+
 def with_npu_generator(run: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap a kernel, on the NPU's side."""
 
@@ -54,23 +59,14 @@ def with_npu_generator(run: Callable[..., Any]) -> Callable[..., Any]:
     return run_with_state
 
 
-def drawing_from_npu(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap its function, on the CPU's side."""
+def with_cpu_generator(function: Callable[..., Any], place: int) -> Callable[..., Any]:
+    """Wrap its function, on the CPU's side. `place` is that of its parameter `generator`."""
 
     def compute(*arguments: Any, **keywords: Any) -> Any:
-        own = generator_at(*_draw.state)
-        if any(isinstance(each, torch.Generator) for each in (*arguments, *keywords.values())):
-
-            def swap(value: Any) -> Any:
-                return own if isinstance(value, torch.Generator) else value
-
-            return function(*map(swap, arguments), **{k: swap(v) for k, v in keywords.items()})
-        with _lock:  # Not every operator takes a generator, so the host's is borrowed.
-            host_state = torch.get_rng_state()
-            torch.set_rng_state(own.get_state())
-            try:
-                return function(*arguments, **keywords)
-            finally:
-                torch.set_rng_state(host_state)
+        if place < len(arguments):
+            arguments = (*arguments[:place], cpu_generator(), *arguments[place + 1 :])
+        else:
+            keywords["generator"] = cpu_generator()
+        return function(*arguments, **keywords)
 
     return compute

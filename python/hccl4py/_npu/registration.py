@@ -17,13 +17,15 @@ from .references import REFERENCES
 
 # These move no data themselves, or reach a kernel through the dispatcher.
 _KEPT = re.compile(
-    r"aten::(_?empty\w*|new_empty\w*|set_|resize_|resize_as_|_to_copy|to|contiguous|view|as_strided_?|"
+    r"aten::(_?empty\w*|new_empty\w*|set_|resize_|resize_as_|_to_copy|to|contiguous|clone|view|as_strided_?|"
     r"_reshape_alias|unfold|view_as_(real|complex)|squeeze|unsqueeze|_local_scalar_dense|is_set_to|"
     r"is_pinned|_?pin_memory|record_stream|(un)?flatten_dense_tensors|_copy_from\w*|"
     r"_has_compatible_shallow_copy_type|scaled_dot_product_attention|_fused_sdp_choice)|"
     r"(aten|npu)::(get_npu_format|get_storage_size|get_storage_base_nbytes|\w*empty_with\w+|"
     r"npu_change_data_ptr|npu_moe_token_unpermute)"
 )
+# Their results need not be on the device of their arguments.
+_DECOMPOSED = "aten::ones_like", "aten::_pack_padded_sequence"
 _libraries: dict[str, Any] = {}
 
 
@@ -44,7 +46,9 @@ def install() -> None:
             for key in ("PrivateUse1", "AutogradPrivateUse1"):
                 _register(name, key, _lazily(_decomposition, name))
             continue
-        if name in on_device and name != "aten::copy_":
+        if name in _DECOMPOSED:
+            _register(name, "PrivateUse1", _lazily(_decomposition, name))
+        elif name in on_device and name != "aten::copy_":
             serve(name)
         if is_torchs and name in with_derivatives:
             # Its own derivatives call operators that only a chip has.
@@ -85,9 +89,9 @@ def _lazily(make: Callable[[str], kernels.Run], name: str) -> Callable[..., Any]
 
 
 def _decomposition(name: str) -> kernels.Run:
-    call = functools.partial(
-        kernels.operator_named(name)._op_dk, DispatchKey.CompositeImplicitAutograd
-    )
+    kind = "Explicit" if name in _DECOMPOSED else "Implicit"
+    key = getattr(DispatchKey, f"Composite{kind}Autograd")
+    call = functools.partial(kernels.operator_named(name)._op_dk, key)
     return lambda arguments, keywords: call(*arguments, **keywords)
 
 

@@ -7,14 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .references import reference, refuse_any
-
-# torch's numbers. torch_npu numbers its own types from 256.
-_NUMBERED_TYPES = {
-    **{0: torch.uint8, 1: torch.int8, 2: torch.int16, 3: torch.int32, 4: torch.int64},
-    **{5: torch.float16, 6: torch.float32, 7: torch.float64, 15: torch.bfloat16},
-    **{8: torch.complex32, 9: torch.complex64, 10: torch.complex128, 11: torch.bool},
-}
+from .randomness import cpu_generator
+from .references import NUMBERED_TYPES, reference, refuse_any
 
 
 @reference("npu::_npu_dtype_cast", "npu::_npu_dtype_cast_backward")
@@ -25,8 +19,8 @@ def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
 @reference("npu::npu_dtype_cast", "npu::npu_dtype_cast_backward")
 def _cast_to_numbered_type(x: Tensor, dtype: int | torch.dtype, *others: int | None) -> Tensor:
     if isinstance(dtype, int):
-        refuse_any("npu_dtype_cast", dtype=dtype not in _NUMBERED_TYPES)
-        dtype = _NUMBERED_TYPES[dtype]
+        refuse_any("npu_dtype_cast", dtype=dtype not in NUMBERED_TYPES)
+        dtype = NUMBERED_TYPES[dtype]
     refuse_any("npu_dtype_cast", input_dtype=any((each or 0) >= 256 for each in others))
     return _cast(x, dtype)
 
@@ -47,7 +41,25 @@ def _format_cast_in_place(x: Tensor, *format_and_types: object, **keywords: obje
 @reference("aten::div_.Tensor", "aten::div_.Scalar")
 def _divide(x: Tensor, divisor: Any) -> Tensor:
     """On a chip it takes integers too, which torch_npu's AVG relies on."""
-    return x.div_(divisor) if x.is_floating_point() or x.is_complex() else x.copy_(x / divisor)
+    if x.is_floating_point() or x.is_complex():
+        return x.div_(divisor)
+    return x.copy_(x.div(divisor, rounding_mode="trunc"))
+
+
+# These two have no parameter for a generator.
+
+
+@reference("aten::native_dropout")
+def _dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
+    if train is False:
+        return x.clone(), torch.ones_like(x, dtype=torch.bool)
+    is_kept = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - p, generator=cpu_generator())
+    return (x * is_kept).mul_(0 if p == 1 else 1 / (1 - p)), is_kept
+
+
+@reference("aten::randperm", "aten::randperm.out")
+def _permutation(count: int, **options: Any) -> Tensor:
+    return torch.randperm(count, generator=cpu_generator(), **options)
 
 
 @reference("aten::histc")

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <map>
 #include <set>
 
 #include "abi/waiting.h"
@@ -91,22 +92,40 @@ nb::object cpu_view(dlpack::Tensor like, void* data) {
   return nb::steal(static_cast<PyObject*>(object));
 }
 
-Hccl4pyKernelOperand operand_of(const dlpack::Tensor& tensor, const char* name, bool is_written) {
-  return {name,
+struct KernelParameter {
+  const char* name;
+  bool is_read;
+  bool is_written;
+  bool may_be_on_host;  // Whatever its shape, as indices may.
+};
+
+Hccl4pyKernelOperand operand_of(const dlpack::Tensor& tensor, const KernelParameter& parameter) {
+  return {parameter.name,
           static_cast<std::byte*>(tensor.data) + tensor.byte_offset,
           uint64_t{tensor.bits} * tensor.lanes / 8,
           tensor.shape,
           tensor.strides,
           tensor.dimensions,
-          is_written,
+          parameter.is_read,
+          parameter.is_written,
           nullptr};
 }
 
-struct KernelParameter {
-  const char* name;
-  bool is_written;
-  bool may_be_on_host;  // Whatever its shape, as indices may.
-};
+// From its first byte to past its last.
+uint64_t extent_of(const Hccl4pyKernelOperand& operand) {
+  uint64_t elements = 1;
+  for (int32_t i = 0; i < operand.dimensions; ++i) {
+    if (operand.shape[i] == 0) return 0;
+    elements += (operand.shape[i] - 1) * operand.strides[i];
+  }
+  return elements * operand.elementBytes;
+}
+
+bool extents_meet(const Hccl4pyKernelOperand& one, const Hccl4pyKernelOperand& other) {
+  const auto first = reinterpret_cast<uintptr_t>(one.address);
+  const auto second = reinterpret_cast<uintptr_t>(other.address);
+  return first < second ? second - first < extent_of(one) : first - second < extent_of(other);
+}
 
 struct Kernel {
   const char* name;
@@ -140,6 +159,7 @@ class KernelCall {
   struct Tensor {
     nb::handle on_npu;
     dlpack::Tensor description;
+    const void* storage;  // Its Python object, which lives as long as the storage.
     nb::object on_cpu{};
   };
 
@@ -188,22 +208,22 @@ class KernelCall {
             ", and another argument is on ", is_on_host ? "an NPU" : concat("npu:", device_));
     }
     device_ = found.device_id;
-    tensors_.push_back({tensor, found});
-    operands_.push_back(operand_of(found, parameter.name, parameter.is_written));
-    check_storage(tensor, operands_.back());
+    operands_.push_back(operand_of(found, parameter));
+    const nb::object storage = ask(npu().storage, tensor);
+    check_storage(tensor, storage, operands_.back());
+    tensors_.push_back({tensor, found, storage.ptr()});
+    if (parameter.is_written) written_.emplace(storage.ptr(), operands_.size() - 1);
   }
 
   // FSDP shrinks storages under their tensors. The engine knows only the allocator's segments.
-  void check_storage(nb::handle tensor, const Hccl4pyKernelOperand& operand) const {
+  void check_storage(nb::handle tensor, nb::handle storage,
+                     const Hccl4pyKernelOperand& operand) const {
     static constinit Name nbytes("nbytes");
-    auto last = nb::cast<int64_t>(ask(npu().storage_offset, tensor));
-    for (int32_t i = 0; i < operand.dimensions; ++i) {
-      if (operand.shape[i] == 0) return;
-      last += (operand.shape[i] - 1) * operand.strides[i];
-    }
-    const uint64_t needed = (last + 1) * operand.elementBytes;
-    if (const auto bytes = nb::cast<uint64_t>(ask(npu().storage, tensor).attr(*nbytes)());
-        bytes < needed) {
+    const uint64_t extent = extent_of(operand);
+    if (extent == 0) return;
+    const uint64_t needed =
+        nb::cast<uint64_t>(ask(npu().storage_offset, tensor)) * operand.elementBytes + extent;
+    if (const auto bytes = nb::cast<uint64_t>(storage.attr(*nbytes)()); bytes < needed) {
       raise(PyExc_RuntimeError, operand.name, " of ", kernel_.name, " needs ", needed,
             " bytes, but its storage has been resized to ", bytes);
     }
@@ -230,7 +250,14 @@ class KernelCall {
     if (value.type().is(npu().device_type)) return nb::borrow(npu().cpu);
     if (next_ == tensors_.size() || !value.is(tensors_[next_].on_npu)) return nb::borrow(value);
     Tensor& tensor = tensors_[next_];
-    tensor.on_cpu = cpu_view(tensor.description, operands_[next_++].data);
+    const Hccl4pyKernelOperand& operand = operands_[next_++];
+    tensor.on_cpu = cpu_view(tensor.description, operand.data);
+    // Each view has a storage of its own, so torch cannot see that two overlap.
+    const auto [first, end] = written_.equal_range(tensor.storage);
+    if (!operand.isWritten && std::any_of(first, end, [&](const auto& each) {
+          return extents_meet(operands_[each.second], operand);
+        }))
+      tensor.on_cpu = tensor.on_cpu.attr("clone")();
     constexpr uint8_t kComplex = 5;
     if (tensor.description.code == kComplex && holds(npu().is_conj, value))
       tensor.on_cpu = tensor.on_cpu.attr("conj")();
@@ -264,7 +291,7 @@ class KernelCall {
         PyObject_Vectorcall(npu().empty.ptr(), arguments.data(), 1, npu().empty_keywords.ptr()));
     const dlpack::Tensor from = dlpack_of(result);
     const dlpack::Tensor to = dlpack_of(out);
-    Hccl4pyKernelOperand written = operand_of(to, "its result", true);
+    Hccl4pyKernelOperand written = operand_of(to, {"result", false, true, false});
     begin({&written, 1});
     if (written.data == nullptr) return out;
     if (from.data != nullptr && from.device_type == dlpack::kCpu &&
@@ -282,6 +309,7 @@ class KernelCall {
   const Kernel& kernel_;
   std::vector<Tensor> tensors_;
   std::vector<Hccl4pyKernelOperand> operands_;  // One for each of those.
+  std::multimap<const void*, size_t> written_;  // Their places, by storage.
   size_t next_ = 0;
   int32_t device_ = -1;
   aclrtStream stream_ = nullptr;
@@ -290,15 +318,15 @@ class KernelCall {
 }  // namespace
 
 void bind_kernel(nb::module_& module) {
-  using Parameters = std::vector<std::tuple<std::string, bool, bool>>;
+  using Parameters = std::vector<std::tuple<std::string, bool, bool, bool>>;
   nb::class_<Kernel>(module, "_Kernel", nb::is_final())
       .def(
           "__init__",
           [](Kernel* self, const std::string& name, nb::object function,
              const Parameters& parameters) {
             new (self) Kernel{lasting(name), std::move(function), {}};
-            for (const auto& [parameter, is_written, may_be_on_host] : parameters)
-              self->parameters.push_back({lasting(parameter), is_written, may_be_on_host});
+            for (const auto& [parameter, is_read, is_written, may_be_on_host] : parameters)
+              self->parameters.push_back({lasting(parameter), is_read, is_written, may_be_on_host});
           },
           "name"_a, "function"_a, "parameters"_a)
       .def(

@@ -150,7 +150,10 @@ class DeviceMemory:
 @final
 class _Kernel:
     def __init__(
-        self, name: str, function: Callable[..., Any], parameters: Sequence[tuple[str, bool, bool]]
+        self,
+        name: str,
+        function: Callable[..., Any],
+        parameters: Sequence[tuple[str, bool, bool, bool]],
     ) -> None: ...
     def run(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any: ...
 

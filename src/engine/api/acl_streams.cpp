@@ -32,10 +32,10 @@ Ref<Event> event_at(aclrtEvent event) {
   return HandleTable<Event>::instance().at(required(event, "event"));
 }
 
-void create_event(aclrtEvent* event, bool latching) {
+void create_event(aclrtEvent* event, Event::Kind kind) {
   current_device();
   required(event, "event");
-  *event = HandleTable<Event>::instance().insert(std::make_unique<Event>(latching)).handle();
+  *event = HandleTable<Event>::instance().insert(std::make_unique<Event>(kind)).handle();
 }
 
 std::atomic<uint32_t> event_wait_seconds{0};  // Any thread; relaxed.
@@ -133,15 +133,18 @@ aclError aclrtSetStreamFailureMode(aclrtStream stream, uint64_t mode) {
 }
 
 aclError aclrtCreateEvent(aclrtEvent* event) {
-  return acl_call([&] { create_event(event, false); });
+  return acl_call([&] { create_event(event, Event::Kind::kPlain); });
 }
 
 aclError aclrtCreateEventWithFlag(aclrtEvent* event, uint32_t flag) {
-  return acl_call([&] { create_event(event, (flag & ACL_EVENT_SYNC) != 0); });
+  const auto kind = (flag & ACL_EVENT_SYNC) != 0 ? Event::Kind::kLatching : Event::Kind::kPlain;
+  return acl_call([&] { create_event(event, kind); });
 }
 
-aclError aclrtCreateEventExWithFlag(aclrtEvent* event, uint32_t /*flag*/) {
-  return aclrtCreateEvent(event);
+aclError aclrtCreateEventExWithFlag(aclrtEvent* event, uint32_t flag) {
+  const auto kind =
+      flag == ACL_EVENT_CAPTURE_STREAM_PROGRESS ? Event::Kind::kProgressOnly : Event::Kind::kPlain;
+  return acl_call([&] { create_event(event, kind); });
 }
 
 aclError aclrtDestroyEvent(aclrtEvent event) {
@@ -206,9 +209,12 @@ aclError Hccl4pyEventNotify(aclrtEvent event, void (*callback)()) {
   return acl_call([&] { event_at(event)->notify(required(callback, "callback")); });
 }
 
-aclError Hccl4pyQueryEventForLibrary(aclrtEvent event, bool* isComplete) {
-  return acl_call(
-      [&] { *required(isComplete, "isComplete") = event_at(event)->query_for_library(); });
+aclError Hccl4pyPollEvent(aclrtEvent event, bool isProgramThread, bool* isComplete) {
+  return acl_call([&] {
+    const Ref<Event> found = event_at(event);
+    const bool is_programs = isProgramThread && found->kind() != Event::Kind::kProgressOnly;
+    *required(isComplete, "isComplete") = is_programs ? found->query() : found->query_for_library();
+  });
 }
 
 aclError Hccl4pyBeginKernel(aclrtStream stream, const char* name, Hccl4pyKernelOperand* operands,

@@ -44,18 +44,39 @@ void Group::refuse_wait_for(const Stream& stream) const {
   }
 }
 
-void Group::add(Operator kind, const Ref<Stream>& stream, TaskGroup::Line line,
-                std::unique_ptr<Task> task, std::span<const Use> uses) {
-  rehearsal::check_grouped(kind);
-  check_kind(is_point_to_point(kind) ? Kind::kTransfers : Kind::kCollectives);
+Group::Queued& Group::note_uses(const Ref<Stream>& stream, std::span<const Use> uses) {
   auto queued = std::ranges::find(queued_, &*stream, [](Queued& each) { return &*each.stream; });
   if (queued == queued_.end()) queued = queued_.insert(queued, {stream});
-  calls_.push_back(task.get());
-  queued->tasks->add(line, std::move(task));
   if (!uses.empty()) {
     RaceChecker::instance().record(uses, number(), RaceChecker::Holder::kOpenGroup);
   }
   queued->uses.insert(queued->uses.end(), uses.begin(), uses.end());
+  return *queued;
+}
+
+void Group::add(Operator kind, const Ref<Stream>& stream, TaskGroup::Line line,
+                std::unique_ptr<Task> task, std::span<const Use> uses) {
+  rehearsal::check_grouped(kind);
+  check_kind(is_point_to_point(kind) ? Kind::kTransfers : Kind::kCollectives);
+  calls_.push_back(task.get());
+  note_uses(stream, uses).tasks->add(line, std::move(task));
+}
+
+std::optional<Transfer> Group::match(const Transfer& transfer, uint64_t communicator,
+                                     const Ref<Stream>& stream, std::span<const Use> uses) {
+  check_kind(Kind::kTransfers);
+  const auto found = std::ranges::find_if(unmatched_, [&](const Unmatched& each) {
+    return each.communicator == communicator && each.stream == stream->identity() &&
+           each.transfer.is_send() != transfer.is_send();
+  });
+  if (found == unmatched_.end()) {
+    note_uses(stream, uses);
+    unmatched_.push_back({transfer, communicator, stream->identity()});
+    return std::nullopt;
+  }
+  const Transfer counterpart = found->transfer;
+  unmatched_.erase(found);
+  return counterpart;
 }
 
 void Group::add(Init init, HcclComm* result) {
@@ -81,6 +102,10 @@ void Group::note_array(const char* name, const void* address, size_t bytes) {
 }
 
 void Group::launch(const std::function<void()>& watch) {
+  if (!unmatched_.empty()) {
+    fail(HCCL_E_PARA, "the group has a ", name_of(unmatched_.front().transfer.signature.kind),
+         " between a rank and itself, and no counterpart on the same stream");
+  }
   for (const Array& array : arrays_) {
     if (array.original != array.copy) {
       fail(HCCL_E_PARA, array.name,

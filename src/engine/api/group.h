@@ -30,6 +30,10 @@ class Group {
   void add(Operator kind, const Ref<Stream>& stream, TaskGroup::Line line,
            std::unique_ptr<Task> task, std::span<const Use> uses);
   void add(Init init, HcclComm* result);
+  // A transfer between a rank and itself. Returns the earliest that goes the other way, or else
+  // keeps this one for a later call to take.
+  std::optional<Transfer> match(const Transfer& transfer, uint64_t communicator,
+                                const Ref<Stream>& stream, std::span<const Use> uses);
   // A destroy waits for nobody, so it is done at once.
   void note_destroy();
 
@@ -47,6 +51,11 @@ class Group {
     std::unique_ptr<TaskGroup> tasks = std::make_unique<TaskGroup>();
     std::vector<Use> uses{};
   };
+  struct Unmatched {
+    Transfer transfer;
+    uint64_t communicator;
+    uint64_t stream;
+  };
   struct Array {
     std::string name;
     std::string_view original;
@@ -54,6 +63,7 @@ class Group {
   };
 
   void check_kind(Kind kind);
+  Queued& note_uses(const Ref<Stream>& stream, std::span<const Use> uses);
   void refuse_wait_for(const Stream& stream) const;
   void launch(const std::function<void()>& watch);
 
@@ -64,6 +74,7 @@ class Group {
   std::optional<Kind> kind_;
   std::vector<Queued> queued_;
   std::vector<Task*> calls_;  // All of those, in the order in which they were made.
+  std::vector<Unmatched> unmatched_;
   std::vector<Init> inits_;
   std::vector<HcclComm*> results_;
   std::vector<Array> arrays_;

@@ -37,22 +37,6 @@ Transfer make_transfer(Submission& submission, Operator kind, const Names& names
   return transfer;
 }
 
-void queue_single(Operator kind, const Names& names, void* buffer, uint64_t count,
-                  HcclDataType type, Rank peer, HcclComm comm, aclrtStream stream) {
-  // Huawei's library accepts any empty transfer. Here one that can be matched must be.
-  if (count == 0 && (comm == nullptr || stream == nullptr)) return;
-  Submission submission(kind, comm, stream);
-  const bool may_match =
-      peer != submission.rank() && (peer < submission.size() || submission.selects_by_tag());
-  if (count == 0 && !may_match) return;
-  const Transfer transfer = make_transfer(submission, kind, names, buffer, count, type, peer);
-  if (peer == submission.rank()) {
-    fail(chip_profile().send_to_self, names.peer, " is ", peer,
-         ", this rank itself; only batch_send_recv can send to oneself");
-  }
-  submission.queue({&transfer, 1});
-}
-
 // Each send to oneself becomes a copy into the receive that has the same place in the order.
 void pair_own_transfers(std::vector<Transfer>& transfers, const Topology& layout) {
   const Rank self = layout.rank();
@@ -77,6 +61,29 @@ void pair_own_transfers(std::vector<Transfer>& transfers, const Topology& layout
   std::erase_if(transfers, [&](const Transfer& transfer) {
     return transfer.peer() == self && !transfer.is_send();
   });
+}
+
+void queue_single(Operator kind, const Names& names, void* buffer, uint64_t count,
+                  HcclDataType type, Rank peer, HcclComm comm, aclrtStream stream) {
+  // Huawei's library accepts any empty transfer. Here one that can be matched must be.
+  if (count == 0 && (comm == nullptr || stream == nullptr)) return;
+  Submission submission(kind, comm, stream);
+  const bool may_match =
+      peer != submission.rank() && (peer < submission.size() || submission.selects_by_tag());
+  if (count == 0 && !may_match) return;
+  const Transfer transfer = make_transfer(submission, kind, names, buffer, count, type, peer);
+  if (peer != submission.rank()) return submission.queue({&transfer, 1});
+  // Atlas A2 and A3 make a group's transfers one batch.
+  if (Group::open() == nullptr || rehearsed_chip() == Chip::k950) {
+    fail(chip_profile().send_to_self, names.peer, " is ", peer,
+         ", this rank itself; only batch_send_recv can send to oneself, or a group except on "
+         "Ascend 950");
+  }
+  if (const std::optional<Transfer> counterpart = submission.match(transfer)) {
+    std::vector both{*counterpart, transfer};
+    pair_own_transfers(both, submission.layout());
+    submission.queue(both);
+  }
 }
 
 }  // namespace

@@ -88,6 +88,12 @@ class Submission {
     }
   }
 
+  // In a group, for a transfer with this rank itself; see Group::match.
+  std::optional<Transfer> match(const Transfer& transfer) {
+    check_races();
+    return Group::open()->match(transfer, communicator_->number(), stream_, operands_.uses());
+  }
+
  private:
   void check_races() const {
     if (operands_.uses().empty()) [[likely]]

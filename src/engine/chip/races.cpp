@@ -10,8 +10,6 @@
 namespace hccl4py::engine {
 namespace {
 
-thread_local constinit uint64_t recorded_operations = 0;
-
 uint64_t reading_of(const VectorClock& clock, uint64_t stream) {
   const auto found = clock.find(stream);
   return found != clock.end() ? found->second : 0;
@@ -42,13 +40,32 @@ void RaceChecker::check(std::span<const Use> uses, uint64_t stream, uint64_t gro
     const Timeline& theirs = timelines_.at(other);
     const uint64_t ordered = std::max(theirs.known_to_host, reading_of(own.clock, other));
     for (const Use& use : theirs.last > ordered ? uses : std::span<const Use>()) {
+      const bool is_write = use.access == Access::kWrite;
+      const uint64_t harmless = is_write ? std::max(ordered, theirs.reusable) : ordered;
       std::optional<Entry> latest;
       theirs.entries.for_each_overlapping(use.region, [&](const Entry& entry) {
-        if ((use.access == Access::kWrite || entry.access == Access::kWrite) &&
-            entry.number > (latest ? latest->number : ordered))
+        if ((is_write || entry.access == Access::kWrite) &&
+            entry.number > (latest ? latest->number : harmless))
           latest = entry;
       });
       if (latest) report(use, stream, *latest, other);
+    }
+  }
+  forget_reused(uses, own);
+}
+
+// Otherwise the memory's next owner could write it, but not read what it wrote.
+void RaceChecker::forget_reused(std::span<const Use> uses, const Timeline& own) {
+  for (const uint64_t other : unsettled_) {
+    const Timeline& theirs = timelines_.at(other);
+    if (&theirs == &own ||
+        theirs.reusable <= std::max(theirs.known_to_host, reading_of(own.clock, other)))
+      continue;
+    for (const Use& use : uses) {
+      if (use.access != Access::kWrite) continue;
+      theirs.entries.for_each_overlapping(use.region, [&](const Entry& entry) {
+        if (entry.number <= theirs.reusable) entry.number = 0;
+      });
     }
   }
 }
@@ -76,8 +93,8 @@ void RaceChecker::report(const Use& use, uint64_t stream, const Entry& earlier, 
 
 uint64_t RaceChecker::record(std::span<const Use> uses, uint64_t stream, Holder holder) {
   if (!is_on()) return 0;
-  ++recorded_operations;
   const std::lock_guard lock(mutex_);
+  ++operations_;
   Timeline& own = timelines_[stream];
   if (own.blind_waits != 0) return 0;
   own.holder = holder;
@@ -97,7 +114,10 @@ uint64_t RaceChecker::record(std::span<const Use> uses, uint64_t stream, Holder 
   return own.last;
 }
 
-uint64_t RaceChecker::operations_of_this_thread() { return recorded_operations; }
+uint64_t RaceChecker::operations() {
+  const std::lock_guard lock(mutex_);
+  return operations_;
+}
 
 VectorClock RaceChecker::clock_of(uint64_t stream) {
   if (!is_on()) return {};
@@ -126,6 +146,15 @@ bool RaceChecker::has_host_merged(const VectorClock& clock) {
     return !unsettled_.contains(each.first) ||
            timelines_.at(each.first).known_to_host >= each.second;
   });
+}
+
+void RaceChecker::allow_reuse(const VectorClock& clock) {
+  const std::lock_guard lock(mutex_);
+  for (const auto& [stream, number] : clock) {
+    if (!unsettled_.contains(stream)) continue;
+    uint64_t& reusable = timelines_.at(stream).reusable;
+    reusable = std::max(reusable, number);
+  }
 }
 
 void RaceChecker::begin_blind_wait(uint64_t stream) {

@@ -48,13 +48,16 @@ class RaceChecker {
   void check(std::span<const Use> uses, uint64_t stream, uint64_t group = kHost);
   // Adds that operation, and returns its number.
   uint64_t record(std::span<const Use> uses, uint64_t stream, Holder holder = Holder::kStream);
-  // How many this thread has recorded.
-  static uint64_t operations_of_this_thread();
+  // How many have been recorded.
+  uint64_t operations();
 
   VectorClock clock_of(uint64_t stream);
   // What is ordered before `clock` now precedes the stream's later operations.
   void merge(uint64_t stream, const VectorClock& clock);
   bool has_host_merged(const VectorClock& clock);
+  // A library has seen `clock` pass, and may hand out the memory of those operations again. So a
+  // write no longer races with them. A read still does, since the program has waited for nothing.
+  void allow_reuse(const VectorClock& clock);
 
   // A stream may wait for an event that has yet to be recorded. Until then nothing is known of its
   // order, and its operations are left out.
@@ -70,7 +73,7 @@ class RaceChecker {
   enum class Mode : uint8_t { kError, kWarn, kOff };
 
   struct Entry {
-    uint64_t number;
+    mutable uint64_t number;  // 0 once the memory has been reused.
     Access access;
     const char* call;
     const char* argument;
@@ -80,16 +83,19 @@ class RaceChecker {
     Holder holder = Holder::kStream;
     uint64_t last = 0;           // Its latest operation.
     uint64_t known_to_host = 0;  // The host's clock, for this stream.
+    uint64_t reusable = 0;       // As allow_reuse was told.
     VectorClock clock;
     RegionSet<Entry> entries;
     size_t room = 0;  // How many more may be added before those that the host knows of are erased.
     size_t blind_waits = 0;
   };
 
+  void forget_reused(std::span<const Use> uses, const Timeline& own);
   void report(const Use& use, uint64_t stream, const Entry& earlier, uint64_t other);
 
   const Mode mode_;
   std::mutex mutex_;  // Guards the rest.
+  uint64_t operations_ = 0;
   std::map<uint64_t, Timeline> timelines_;
   std::set<uint64_t> unsettled_;  // Those with operations that the host does not know to be over.
   std::set<std::pair<const char*, const char*>> warned_;

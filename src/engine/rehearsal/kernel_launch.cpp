@@ -34,6 +34,7 @@ void resolve_operand(Operands& resolved, Hccl4pyKernelOperand& operand) {
   operand.data = resolved.resolve_strictly(operand.name, operand.address, extent,
                                            operand.isWritten ? Access::kWrite : Access::kRead, 1,
                                            Layout::of(axes, operand.elementBytes));
+  if (operand.isWritten && operand.isRead) resolved.add_read();
 }
 
 bool await_stream(Stream& stream, const char* name, Timeout timeout) {

@@ -1,7 +1,5 @@
 #include "runtime/event.h"
 
-#include <thread>
-
 #include "chip/chip.h"
 #include "runtime/device_failures.h"
 
@@ -10,15 +8,16 @@ namespace hccl4py::engine {
 struct Mark {
   Ref<Stream> stream;
   uint64_t position = 0;
-  VectorClock clock;  // The stream's, in rehearsal.
+  // In rehearsal, as of the record call: the stream's clock, the count of operations, and the time.
+  VectorClock clock;
+  uint64_t operations = 0;
+  Instant made;
   // Written by the record task; to be read once the stream has reached `position`.
   Instant time;
   std::optional<Error> failure;
   // Guarded by the event's mutex.
   bool is_over = false;
   void (*callback)() = nullptr;
-  // By thread: how many operations it had made when it began to poll, and when that was.
-  std::map<std::thread::id, std::pair<uint64_t, Instant>> pollers;
 
   bool is_reached() const { return stream->has_reached(position); }
 };
@@ -59,7 +58,10 @@ class Event::RecordTask : public Task {
 class Event::WaitTask : public Task {
  public:
   WaitTask(Event& event, Timeout limit)
-      : mark_(event.latest()), state_(event.state_), latching_(event.latching_), limit_(limit) {
+      : mark_(event.latest()),
+        state_(event.state_),
+        latching_(event.kind_ == Kind::kLatching),
+        limit_(limit) {
     state_->waits.fetch_add(1, std::memory_order_relaxed);
   }
   ~WaitTask() override { state_->waits.fetch_sub(1, std::memory_order_release); }
@@ -111,7 +113,11 @@ std::shared_ptr<Mark> Event::latest() {
 void Event::record(const Ref<Stream>& stream) {
   auto mark = std::make_shared<Mark>();
   mark->stream = stream;
-  if (rehearsing()) mark->clock = RaceChecker::instance().clock_of(stream->identity());
+  if (rehearsing()) {
+    mark->clock = RaceChecker::instance().clock_of(stream->identity());
+    mark->operations = RaceChecker::instance().operations();
+    mark->made = Clock::now();
+  }
   stream->enqueue(std::make_unique<RecordTask>(state_, mark));
   const std::lock_guard lock(state_->mutex);
   for (const uint64_t waiter : std::exchange(state_->early_waiters, {}))
@@ -125,14 +131,14 @@ void Event::hold_back(Stream& stream, Timeout limit) {
   if (!rehearsing()) return;
   const std::lock_guard lock(state_->mutex);
   if (state_->latest) RaceChecker::instance().merge(stream.identity(), state_->latest->clock);
-  if (latching_ && state_->is_reset) {
+  if (kind_ == Kind::kLatching && state_->is_reset) {
     state_->early_waiters.push_back(stream.identity());
     RaceChecker::instance().begin_blind_wait(stream.identity());
   }
 }
 
 void Event::reset(Stream& stream) {
-  if (!latching_) {
+  if (kind_ != Kind::kLatching) {
     fail(ACL_ERROR_RT_PARAM_INVALID,
          "only an event from aclrtCreateEventWithFlag(ACL_EVENT_SYNC) can be reset");
   }
@@ -150,24 +156,19 @@ bool Event::query() {
   return true;
 }
 
-// A chip may always be slower, so "not yet" is never wrong. But a thread that does nothing else
-// than poll must get its answer. That counts as the program's wait, unless the thread has never
-// made an operation, as with a watchdog.
+// A chip may always be slower, so "not yet" is never wrong. The lag lets an allocator reuse a block
+// that lacked record_stream before its polls for other blocks have covered that.
 bool Event::query_for_library() {
-  constexpr Duration kInsistence = 100ms;
+  constexpr uint64_t kLagOperations = 16;
+  constexpr Duration kLag = 100ms;
   RaceChecker& races = RaceChecker::instance();
   const auto mark = latest();
   if (!mark || !races.is_on()) return query();
   if (!mark->is_reached()) return false;
   if (races.has_host_merged(mark->clock)) return true;
-  const uint64_t operations = RaceChecker::operations_of_this_thread();
-  const Instant now = Clock::now();
-  const std::lock_guard lock(state_->mutex);
-  auto& [made, since] =
-      mark->pollers.try_emplace(std::this_thread::get_id(), operations, now).first->second;
-  if (std::exchange(made, operations) != operations) since = now;
-  if (now - since < kInsistence) return false;
-  if (operations != 0) races.merge(RaceChecker::kHost, mark->clock);
+  if (races.operations() - mark->operations < kLagOperations && Clock::now() - mark->made < kLag)
+    return false;
+  races.allow_reuse(mark->clock);
   return true;
 }
 

@@ -16,9 +16,16 @@ class Event {
   static constexpr HandleKind kHandleKind = HandleKind::kEvent;
   static constexpr const char* kNoun = "event";
 
-  // A stream that waits for a latching event also waits until it has been recorded since its last
-  // reset, so the wait may be queued before the record.
-  explicit Event(bool latching) : latching_(latching) {}
+  enum class Kind : uint8_t {
+    kPlain,
+    // A stream that waits for this kind also waits until the event has been recorded since its last
+    // reset, so the wait may be queued before the record.
+    kLatching,
+    kProgressOnly,  // Made with ACL_EVENT_CAPTURE_STREAM_PROGRESS alone.
+  };
+
+  explicit Event(Kind kind) : kind_(kind) {}
+  Kind kind() const { return kind_; }
 
   void record(const Ref<Stream>& stream);
   // The stream fails if it has to wait for longer than `limit`.
@@ -28,7 +35,7 @@ class Event {
 
   // An event that was never recorded is complete.
   bool query();
-  // As in Hccl4pyQueryEventForLibrary.
+  // As in Hccl4pyPollEvent.
   bool query_for_library();
   // False if the time ran out. Throws the failure of the work that the event follows.
   bool synchronize(Timeout timeout);
@@ -55,7 +62,7 @@ class Event {
 
   std::shared_ptr<Mark> latest();
 
-  const bool latching_;
+  const Kind kind_;
   const std::shared_ptr<State> state_ = std::make_shared<State>();
 };
 

@@ -37,6 +37,9 @@ class Operands {
                               Access access, size_t alignment,
                               const std::shared_ptr<const Layout>& layout);
 
+  // The range that was resolved last, for writing, is read too.
+  void add_read() { uses_.emplace_back(uses_.back()).access = Access::kRead; }
+
   // What has been resolved; empty outside rehearsal.
   std::span<const Use> uses() const { return uses_; }
 

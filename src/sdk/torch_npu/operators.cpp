@@ -25,7 +25,7 @@ struct Tensor {
   Hccl4pyKernelOperand operand(const char* name, bool is_written) const {
     return {name,         address,        kElementBytes[type],
             shape.data(), strides.data(), static_cast<int32_t>(shape.size()),
-            is_written,   nullptr};
+            !is_written,  is_written,     nullptr};
   }
   HostTensor on_host(void* data) const {
     return {data, type, static_cast<int32_t>(shape.size()), shape.data(), strides.data()};
@@ -68,7 +68,7 @@ aclError execute(Executor* given, aclrtStream stream) {
   const auto& [name, out, x, padding] = *executor;
   const CopyFunction copy = copy_function.load(std::memory_order_acquire);
   if (copy == nullptr) return ACL_ERROR_RT_FEATURE_NOT_SUPPORT;
-  std::array operands{out.operand("its output", true), x.operand("its input", false)};
+  std::array operands{out.operand("out", true), x.operand("self", false)};
   if (const aclError code = IN_ENGINE(Hccl4pyBeginKernel)(stream, name, operands.data(), 2, -1))
     return code;
   const HostTensor to = out.on_host(operands[0].data);

@@ -10,8 +10,7 @@
 
 namespace {
 
-std::atomic<bool> expects_library_polls{false};  // Set once, by Python; relaxed.
-thread_local bool is_program_asking = false;
+std::atomic<ThreadTest> program_thread_test{nullptr};  // Set once, by Python; relaxed.
 
 // As in ascend_toolkit_install.info, which torch_npu reads too.
 constexpr std::array<std::string_view, 4> kCannVersion{"9.1.0", "9", "1", "0"};
@@ -33,15 +32,15 @@ std::array<int64_t, 3> capabilities_of(std::string_view chip) {
 
 }  // namespace
 
-void Hccl4pyExpectLibraryPolls() { expects_library_polls.store(true, std::memory_order_relaxed); }
-void Hccl4pySetProgramPolls(bool is_asking) { is_program_asking = is_asking; }
+void Hccl4pySetThreadTest(ThreadTest test) {
+  program_thread_test.store(test, std::memory_order_relaxed);
+}
 
 aclError aclrtQueryEventStatus(aclrtEvent event, aclrtEventRecordedStatus* status) {
-  if (is_program_asking || !expects_library_polls.load(std::memory_order_relaxed) ||
-      status == nullptr)
-    return IN_ENGINE(aclrtQueryEventStatus)(event, status);
+  const ThreadTest test = program_thread_test.load(std::memory_order_relaxed);
+  if (test == nullptr || status == nullptr) return IN_ENGINE(aclrtQueryEventStatus)(event, status);
   bool is_complete = false;
-  const aclError code = IN_ENGINE(Hccl4pyQueryEventForLibrary)(event, &is_complete);
+  const aclError code = IN_ENGINE(Hccl4pyPollEvent)(event, test() != nullptr, &is_complete);
   *status = is_complete ? ACL_EVENT_RECORDED_STATUS_COMPLETE : ACL_EVENT_RECORDED_STATUS_NOT_READY;
   return code;
 }

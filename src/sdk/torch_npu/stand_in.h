@@ -21,7 +21,8 @@ using CopyFunction = bool (*)(const HostTensor* out, const HostTensor* x, const 
 // In libopapi.so.
 HCCL4PY_API void Hccl4pySetCopyFunction(CopyFunction copy);
 
-// In libascendcl.so. After the first, each poll of an event counts as torch_npu's own, except in a
-// thread that says that the program is asking.
-HCCL4PY_API void Hccl4pyExpectLibraryPolls();
-HCCL4PY_API void Hccl4pySetProgramPolls(bool is_asking);
+// Null unless the calling thread is one of the program's.
+using ThreadTest = void* (*)();
+
+// In libascendcl.so. From then on, polls of events go through Hccl4pyPollEvent.
+HCCL4PY_API void Hccl4pySetThreadTest(ThreadTest test);
