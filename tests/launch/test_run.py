@@ -108,6 +108,24 @@ def test_the_first_cause_does_not_depend_on_what_the_ranks_print(script, reactio
     assert "hccl4py run: rank 1 failed first: it exited with status 1: KeyError" in done.stderr
 
 
+def test_the_first_cause_may_be_slower_to_exit_than_a_rank_that_aborts(script):
+    """As torch_npu's watchdog aborts one."""
+    path = script("""
+        import atexit, os, time
+        first = os.environ["RANK"] == "1"
+        if first:
+            atexit.register(lambda: (open("left", "w").close(), time.sleep(0.5)))
+        import hccl4py
+        if first:
+            raise KeyError("the cause")
+        while not os.path.exists("left"):
+            time.sleep(0.01)
+        os.abort()
+    """)
+    done = run(*COMMAND, "run", "-n", 2, path, cwd=path.parent)
+    assert "rank 1 failed first: it exited with status 1: KeyError" in done.stderr
+
+
 def test_the_first_cause_of_ranks_that_run_the_program_as_a_child(script):
     path = script("""
         import subprocess, sys, time

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import os
 import signal
 import subprocess
@@ -45,6 +46,8 @@ class _Rank:
     output: Lines
     errors: Lines
     report: first_cause.Report = field(default_factory=first_cause.Report)
+    # When its report came, or else its exit was seen. An exit can take longer than a peer's abort.
+    ended_at: float = math.inf
 
 
 class _Job:
@@ -85,7 +88,17 @@ class _Job:
             exited = [rank for rank in self.running() if rank.process.poll() is not None]
             for number, report in self._inbox.take().items():
                 self.ranks[number].report = report
+                self.ranks[number].ended_at = time.monotonic()
+            for rank in exited:
+                rank.ended_at = min(rank.ended_at, time.monotonic())
             self.failed += [rank for rank in exited if rank.process.returncode]
+
+    def knows_first_cause(self) -> bool:
+        """Return whether a real cause has been seen, and no earlier one is still exiting."""
+        causes = [rank.ended_at for rank in self.failed if not rank.report.only_noticed]
+        return bool(causes) and all(
+            rank.report.only_noticed or rank.ended_at > min(causes) for rank in self.running()
+        )
 
     def supervise(self) -> bool:
         """Wait for the end, a signal, or too many failures. Return whether it was the last."""
@@ -188,7 +201,8 @@ def _name(ranks: list[_Rank]) -> str:
 
 def _end_after_failure(job: _Job) -> int:
     """Name the first cause, end the other ranks, and return the status to exit with."""
-    first, report = first_cause.choose([(rank, rank.report) for rank in job.failed])
+    in_order = sorted(job.failed, key=lambda rank: rank.ended_at)
+    first, report = first_cause.choose([(rank, rank.report) for rank in in_order])
     status = first.process.returncode
     cause = f"rank {first.number} failed first: it {processes.describe_exit(status)}"
     rest = ""
@@ -217,8 +231,7 @@ def run(options: Options) -> int:
         job = _Job(options, cleanup)
         if has_failed := job.supervise():
             job.wait_until(
-                lambda: job.received or first_cause.is_known(rank.report for rank in job.failed),
-                first_cause.CAUSE_SECONDS,
+                lambda: job.received or job.knows_first_cause(), first_cause.CAUSE_SECONDS
             )
         if job.received:
             job.end(job.received[0])

@@ -18,7 +18,7 @@ def npu_kernel(operator: str) -> Callable[[_Function], _Function]:
 
     In rehearsal the function gets the operator's arguments, with CPU tensors in place of NPU ones,
     and returns its results likewise. An overload is named as "npu::name.overload". Outside
-    rehearsal the function is not used.
+    rehearsal the function is not used. Raises ValueError for a name of another form.
     """
     if not isinstance(operator, str) or not re.fullmatch(r"\w+::\w+(\.\w+)?", operator):
         raise ValueError(
