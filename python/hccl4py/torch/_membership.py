@@ -16,11 +16,11 @@ from .. import _core, _devices
 from .._bootstrap import variables
 from .._bootstrap.deadline import Deadline
 from .._bootstrap.rendezvous import Rendezvous
+from .._bootstrap.torch_stores import host_of, is_private, with_all_calls
 from .._communicator import Communicator
 from .._enums import HcclResult
 from .._errors import HcclError
 from .._words import name_ranks
-from ._stores import host_of, is_private, with_all_calls
 
 
 class Membership:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.distributed import FileStore, HashStore, PrefixStore, TCPStore
 
-from .._bootstrap.rendezvous import Store
+from .rendezvous import Store
 
 
 def host_of(store: Any) -> str:
