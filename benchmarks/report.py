@@ -27,6 +27,7 @@ import overheads
 import peers
 import rehearsal
 import torch_backend
+import weight_sync
 from cases import CASES, HEADLINE, Case, name_size
 
 DOCS = peers.HERE.parent / "docs"
@@ -151,6 +152,7 @@ def main() -> None:
     write(page, "comparison", comparison(runs, CASES))
     write(page, "growth", growth.measure())
     write(page, "torch", torch_backend.compare())
+    write(page, "weights", weight_sync.compare())
     write(page, "rehearsal", rehearsal.compare())
     write(page, "calls", overheads.flat_api())
     write(page, "overheads", overheads.others())

@@ -36,6 +36,11 @@ typedef struct Hccl4pyInitOptions {
   HcclComm parent;
   const uint32_t* parentRanks;
   uint32_t parentRankCount;
+  /* Tells launched jobs apart. Members that differ in this count as a job of their own. */
+  uint64_t job;
+  /* Every member's rank in the job, if the caller knows that, for the messages of a failed init. */
+  const uint32_t* jobRanks;
+  uint32_t jobRankCount;
 } Hccl4pyInitOptions;
 
 /* For the init calls that this thread makes later. NULL restores the defaults. */
@@ -165,9 +170,11 @@ typedef struct Hccl4pyIntroduction {
   uint32_t rank;
   uint32_t size;
   uint64_t timeoutMs;
-  const char* setting; /* These two are for messages: the name of the limit, and where the rank came
-                          from. */
+  /* These four are for messages: what sets the limit, the rank, the job and the port. */
+  const char* setting;
   const char* source;
+  const char* jobSetting;
+  const char* portSetting;
   const char* entry;              /* One line for the other ranks. */
   bool (*goesOn)(void* argument); /* Polled while it waits. */
   /* Is given every rank's line, once all have come. It returns NULL on failure. */
@@ -199,5 +206,8 @@ HCCL4PY_API void Hccl4pyPrintRefusals(bool prints);
 /* The processor time that this process's control groups allow, in thousandths of a core; 0 if they
  * set no limit. */
 HCCL4PY_API HcclResult Hccl4pyGetCpuQuota(uint64_t* millicores);
+
+/* The host memory that this process can still take, within the limits of its control groups. */
+HCCL4PY_API HcclResult Hccl4pyGetAvailableMemory(uint64_t* bytes);
 
 #endif

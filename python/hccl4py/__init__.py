@@ -7,7 +7,7 @@ each C call, taking addresses and counts. Importing the package loads no library
 from . import _hooks, acl, types  # noqa: F401  (_hooks completes the extension module.)
 from ._arrays import DeviceArray
 from ._backend import backend
-from ._bootstrap import init
+from ._bootstrap import connect, init
 from ._communicator import Communicator
 from ._core import *  # The flat API.
 from ._core import Work
@@ -57,6 +57,7 @@ __all__ = [
     "comm_working_dev_nic_set",
     "config_get_info",
     "config_init",
+    "connect",
     "create_sub_comm_config",
     "destroy_comm",
     "get_comm_async_error",

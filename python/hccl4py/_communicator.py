@@ -4,20 +4,29 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Sequence
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, SupportsIndex
+from typing import TYPE_CHECKING, Any, Literal, Protocol, SupportsIndex, overload
 
-from . import _core, _exit, _methods, _objects
+from . import _backend, _core, _exit, _methods, _objects
 from ._arrays import DeviceArray
-from ._devices import device_for
+from ._devices import device_for, index_of
 from ._errors import HcclError
-from ._words import name_ranks
 
 if TYPE_CHECKING:
     from ctypes import c_void_p
 
-    from typing_extensions import Self
+    from typing_extensions import Buffer, Self
+
+
+class _TorchDevice(Protocol):
+    @property
+    def type(self) -> str: ...
+
+
+Device = SupportsIndex | str | _TorchDevice | None
+Pairs = list[tuple[str, Any]]
 
 
 class Communicator(_core.Communicator):
@@ -32,26 +41,23 @@ class Communicator(_core.Communicator):
     """
 
     __module__ = "hccl4py"
-    _job_rank = -1  # This process's, once init() has found it.
+    # What tells this process's job from others, and its rank there, once init() has found them.
+    _job, _job_rank = 0, -1
 
     def __init__(
         self,
         size: int,
-        root_info: _core.HcclRootInfo | bytes,
+        root_info: _core.HcclRootInfo | Buffer,
         rank: int,
         *,
-        device: int | None = None,
+        device: Device = None,
         timeout: float | None = None,
         config: _core.HcclCommConfig | None = None,
     ) -> None:
-        if device is None:
-            device = _core.current_device()
-        if device is None:
-            device = device_for(rank, "rank")
-        timeout = check_timeout(timeout)
-        super().__init__(
-            size, root_info, None, rank, device, timeout, config, self._job_rank, None, ()
-        )
+        if (index := index_of(device)) is None and (index := _core.current_device()) is None:
+            index = device_for(rank, "rank", "pass device=")
+        place, timeout = (size, root_info, None, rank, index), check_timeout(timeout)
+        super().__init__(*place, timeout, config, self._job_rank, None, (), self._job, ())
         self._adopt(None, config)
 
     @classmethod
@@ -77,15 +83,11 @@ class Communicator(_core.Communicator):
         place = len(ranks), root_info, table, rank, device
         try:
             _core.Communicator.__init__(
-                self, *place, timeout, config, job_rank, parent, parent_ranks
+                self, *place, timeout, config, job_rank, parent, parent_ranks, 0, ranks
             )
         except HcclError as error:
-            # An init knows the ranks only by their new numbers.
-            if error.peers and list(ranks) != list(range(len(ranks))):
-                error.explanation = (
-                    f"{error.explanation.rstrip('.')}. The new communicator numbers the job's "
-                    f"{name_ranks(ranks)} from 0"
-                )
+            if list(ranks) != list(range(len(ranks))):
+                error.rank, error._job_ranks = rank, tuple(ranks)
             raise
         return self._adopt(ranks, config)
 
@@ -175,17 +177,84 @@ class Communicator(_core.Communicator):
         """Send `obj`, as a pickle, to a peer that calls recv_object. Raises HcclError."""
         _objects.send(self, obj, peer)
 
-    def recv_object(self, peer: int) -> Any:
-        """Return what `peer` gives to send_object. Raises HcclError."""
-        return _objects.recv(self, peer)
+    @overload
+    def recv_object(self, peer: int, *, async_op: Literal[True]) -> _core.Work[Any]: ...
+    @overload
+    def recv_object(self, peer: int, *, async_op: bool = False) -> Any: ...
+    def recv_object(self, peer: int, *, async_op: bool = False) -> Any:
+        """Return what `peer` gives to send_object, or with async_op=True a Work for that.
 
+        Raises HcclError.
+        """
+        return _objects.start_recv(self, peer) if async_op else _objects.recv(self, peer)
+
+    def broadcast_named(
+        self,
+        items: Mapping[str, Any] | Iterable[tuple[str, Any]] | None,
+        *,
+        root: int = 0,
+        on_bucket: Callable[[Pairs], object] | None = None,
+        bucket_bytes: int = 32 << 20,
+    ) -> dict[str, Any] | None:
+        """Give the other ranks the root's named arrays, whose names and shapes they need not know.
+
+        The root passes a mapping, or pairs (name, array) that are read once, and gets None. The
+        others pass None, and get a dict of new arrays of the same kinds, on their own device.
+        With `on_bucket` they get None, and it is called with each bucket's pairs while the next
+        bucket arrives. A bucket has up to the root's `bucket_bytes`, or else one larger array.
+
+        If any rank fails, for a bad item, for memory or in `on_bucket`, every rank raises, and the
+        communicator stays usable. Raises HcclError if the operation fails.
+        """
+        with _backend.loading:
+            from ._named import exchange
+
+        return exchange.broadcast(self, items, self._to_root(root), on_bucket, bucket_bytes)
+
+    def subgroup(self, ranks: Iterable[SupportsIndex], *, name: str | None = None) -> Communicator:
+        """Return a new communicator of these ranks, in this order. Only they call it.
+
+        The first of them makes a send and a receive with each other one. The device, the time-out
+        and the config carry over, except for the name. Raises ValueError, and HcclError.
+        """
+        members = [*map(operator.index, ranks)]
+        if len(set(members) & set(range(self.size))) != len(members) or self.rank not in members:
+            raise ValueError(
+                f"ranks is {members}, but must have distinct ranks from 0 to {self.size - 1}, "
+                f"with this rank, {self.rank}, among them"
+            )
+        config = self._config_named(name)
+        first, *others = members
+        # The engine compares tags, and so the lists.
+        tag, method = zlib.crc32(str(members).encode()), _methods.SUBGROUP
+        if self.rank != first:
+            self.send(b"?", first, tag=tag, _as=method)
+            blank = bytearray(bytes(_core.HcclRootInfo()))
+            return self._part(members, config, bytes(self.recv(blank, first, tag=tag, _as=method)))
+        # A root info lasts for a limited time, so it is made when all have come.
+        self.batch_send_recv(recvs=[(bytearray(1), peer, tag) for peer in others], _as=method)
+        root_info = self._get_root_info()
+        with _discarded_on_failure(root_info, self.device):
+            self.batch_send_recv([(bytes(root_info), peer, tag) for peer in others], _as=method)
+        return self._part(members, config, root_info)
+
+    @overload
+    def split(self, color: None, key: int = 0, *, name: str | None = None) -> None: ...
+    @overload
+    def split(
+        self, color: SupportsIndex | str | tuple[Any, ...], key: int = 0, *, name: str | None = None
+    ) -> Communicator: ...
+    @overload
+    def split(
+        self, color: object, key: int = 0, *, name: str | None = None
+    ) -> Communicator | None: ...
     def split(self, color: object, key: int = 0, *, name: str | None = None) -> Communicator | None:
         """Return a new communicator for the ranks that give an equal `color`; None for None.
 
         Every rank must call it. The new ranks are ordered by `key`, then by their old rank. The
         device, the time-out and the config carry over, except for the name. Raises HcclError.
         """
-        config = _core.config_init(**{**self._config_fields, "hcclCommName": name or ""})
+        config = self._config_named(name)
         choices = _objects.all_gather(self, (color, operator.index(key)), _methods.SPLIT)
         members = sorted(
             (k, rank) for rank, (c, k) in enumerate(choices) if c == color or rank == self.rank
@@ -193,21 +262,23 @@ class Communicator(_core.Communicator):
         ranks = [rank for _, rank in members]
         leads = color is not None and ranks[0] == self.rank
         root_info = self._get_root_info() if leads else None
-        try:
+        with _discarded_on_failure(root_info, self.device):
             root_infos = _objects.all_gather(self, root_info, _methods.SPLIT)
-        except HcclError:
-            if root_info is not None:
-                _discard(root_info, self.device)
-            raise
-        if color is None:
-            return None
+        return None if color is None else self._part(ranks, config, root_infos[ranks[0]])
+
+    def _config_named(self, name: str | None) -> _core.HcclCommConfig:
+        return _core.config_init(**{**self._config_fields, "hcclCommName": name or ""})
+
+    def _part(
+        self, ranks: list[int], config: _core.HcclCommConfig, root_info: _core.HcclRootInfo | bytes
+    ) -> Communicator:
         return Communicator._of_job(
             [self.ranks[rank] for rank in ranks],
             ranks.index(self.rank),
             self.device,
             self.timeout,
             config,
-            root_info=root_infos[ranks[0]],
+            root_info=root_info,
             parent=self.handle,
             parent_ranks=ranks,
         )
@@ -230,11 +301,16 @@ class Communicator(_core.Communicator):
         return shrunk
 
 
-def _discard(root_info: _core.HcclRootInfo, device: int) -> None:
-    """Use it up. Otherwise the engine keeps its thread and socket until HCCL_CONNECT_TIMEOUT."""
-    if not _core.needs_device_memory():
-        with contextlib.suppress(HcclError):
-            Communicator(1, root_info, 0, device=device).close()
+@contextlib.contextmanager
+def _discarded_on_failure(root_info: _core.HcclRootInfo | None, device: int) -> Iterator[None]:
+    """Use it up then. Otherwise the engine keeps its thread until HCCL_CONNECT_TIMEOUT."""
+    try:
+        yield
+    except HcclError:
+        if root_info is not None and not _core.needs_device_memory():
+            with contextlib.suppress(HcclError):
+                Communicator(1, root_info, 0, device=device).close()
+        raise
 
 
 def check_timeout(timeout: float | None) -> float | None:

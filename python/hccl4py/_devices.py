@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import operator
 import os
+import re
+from collections.abc import Iterator
+from typing import Any
 
 from . import _core
 from ._enums import HcclResult
@@ -46,7 +51,29 @@ def thread_device(local_rank: int, source: str) -> int:
     return device
 
 
-def device_for(local_rank: int, source: str) -> int:
+def index_of(device: Any) -> int | None:
+    """Return the index in an int, a torch.device or a name; None if it leaves the choice open."""
+    if device is None or hasattr(device, "__index__"):
+        return None if device is None else operator.index(device)
+    named = re.fullmatch(r"(cpu|npu)(?::([0-9]{1,9}))?", str(device))
+    if not named:
+        raise ValueError(f'device is {device!r}, but must be an index, "cpu", or an NPU as "npu:0"')
+    return int(named[2]) if named[1] == "npu" and named[2] else None
+
+
+@contextlib.contextmanager
+def using(device: int) -> Iterator[None]:
+    """Make it this thread's device. A thread that has chosen one gets that back."""
+    chosen = _core.current_device()
+    _core.set_device(device)
+    try:
+        yield
+    finally:
+        if chosen is not None:
+            _core.set_device(chosen)
+
+
+def device_for(local_rank: int, source: str, advice: str = "start fewer ranks on it") -> int:
     """Return the device for a local rank. Only the plain host engine lets ranks share one."""
     count = _core.device_count()
     # A scheduler or a script may show each rank its own NPU alone.
@@ -56,6 +83,6 @@ def device_for(local_rank: int, source: str) -> int:
         raise HcclError(
             HcclResult.HCCL_E_PARA,
             explanation=f"{source} is {local_rank}, but this machine has {count} devices, and each "
-            "rank needs its own; start fewer ranks on it",
+            f"rank needs its own; {advice}",
         )
     return local_rank

@@ -108,6 +108,9 @@ class HcclError(Exception):
             text += f": {self.explanation.strip().rstrip('.')}"
         return f"{text}. Next: {_NEXT_STEPS.get(self._cause(), _CHECK_LOG)}."
 
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({str(self)!r})"
+
     def _detail(self) -> str:
         return ""
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
 
 Item = TypeVar("Item")
+Process = TypeVar("Process")
 
 
 def connected(items: Iterable[Item], keys_of: Callable[[Item], set[str]]) -> list[list[Item]]:
@@ -21,3 +22,24 @@ def connected(items: Iterable[Item], keys_of: Callable[[Item], set[str]]) -> lis
                 keys, members = keys | group[0], group[1] + members
         groups = [*apart, (keys, members)]
     return [members for _, members in groups]
+
+
+def numberings(
+    communicators: Mapping[Item, Mapping[Process, int]],
+) -> list[tuple[list[Item], dict[Process, int]]]:
+    """Return the groups of communicators that share processes and number them alike.
+
+    Each communicator gives its processes' ranks, and each group is returned with its own.
+    """
+    groups: list[tuple[list[Item], dict[Process, int]]] = []
+    for key in sorted(communicators, key=lambda each: -len(communicators[each])):
+        keys, ranks, apart = [key], dict(communicators[key]), []
+        for group in groups:
+            pairs = ranks.items() | group[1].items()
+            agree = len(pairs) == len({p for p, _ in pairs}) == len({rank for _, rank in pairs})
+            if agree and len(pairs) < len(ranks) + len(group[1]):
+                keys, ranks = group[0] + keys, group[1] | ranks
+            else:
+                apart.append(group)
+        groups = [*apart, (keys, ranks)]
+    return sorted(groups, key=lambda group: -len(group[1]))

@@ -4,18 +4,30 @@ from __future__ import annotations
 
 import functools
 import importlib
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from . import _arrays, _backend, _core, _errors, _numbers, _tensors, _uneven
 from ._enums import HcclResult
 
-# The forms of a method that are written in Python: on a number, or with no counts.
+
+def _in_order(arrays: Mapping[Any, Any]) -> tuple[list[Any], int]:
+    """Return the values in the order of their keys' texts, and a digest of those texts."""
+    keys = sorted(arrays, key=str)
+    return [arrays[key] for key in keys], zlib.crc32(ascii([*map(str, keys)]).encode())
+
+
+# The forms of a method, or of its arguments, that are written in Python.
 _CONVENIENCES: dict[str, Callable[..., Any]] = {
     "all_reduce": _numbers.all_reduce,
     "all_gather": _numbers.all_gather,
     "broadcast": _numbers.broadcast,
+    "reduce": _numbers.reduce,
+    "gather": _numbers.gather,
     "all_gather_v": _uneven.all_gather,
+    "mapping": _in_order,
+    "op": _tensors.name_reduction,
 }
 
 

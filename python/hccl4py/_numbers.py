@@ -10,7 +10,7 @@ import struct
 from typing import Any
 
 from . import _methods
-from ._core import Communicator
+from ._core import Communicator, _Method
 from ._enums import HcclResult
 from ._errors import HcclError
 
@@ -18,10 +18,23 @@ _RECORD = struct.Struct("<c7s16s")  # The kind, the op, the value.
 _PARTS = struct.Struct("<dd")
 
 
-def all_gather(comm: Communicator, number: Any) -> list[Any]:
+def all_gather(
+    comm: Communicator, number: Any, method: _Method = _methods.ALL_GATHER_NUMBER
+) -> list[Any]:
     """Return every rank's number."""
-    records = comm.all_gather(_encode(number), _as=_methods.ALL_GATHER_NUMBER)
-    return [each for each, _ in _decode(records)]
+    return [each for each, _ in _decode(comm.all_gather(_encode(number), _as=method))]
+
+
+def gather(comm: Communicator, number: Any, root: int) -> list[Any] | None:
+    """Return every rank's number on the root."""
+    numbers = all_gather(comm, number, _methods.GATHER_NUMBER.with_root(root))
+    return numbers if comm.rank == root else None
+
+
+def reduce(comm: Communicator, number: Any, op: str, root: int) -> Any:
+    """Return the result on the root. Every rank finds it, so that all raise alike."""
+    result = all_reduce(comm, number, op, _methods.REDUCE_NUMBER.with_root(root))
+    return result if comm.rank == root else None
 
 
 def broadcast(comm: Communicator, number: Any, root: int) -> Any:
@@ -31,14 +44,16 @@ def broadcast(comm: Communicator, number: Any, root: int) -> Any:
     return _decode(record)[0][0]
 
 
-def all_reduce(comm: Communicator, number: Any, op: str) -> Any:
+def all_reduce(
+    comm: Communicator, number: Any, op: str, method: _Method = _methods.ALL_REDUCE_NUMBER
+) -> Any:
     """Reduce by gathering: Atlas chips cannot reduce doubles, and ints should not wrap."""
-    records = _decode(comm.all_gather(_encode(number, op), _as=_methods.ALL_REDUCE_NUMBER))
+    records = _decode(comm.all_gather(_encode(number, op), _as=method))
     numbers, ops = zip(*records, strict=True)
     if odd := [rank for rank, other in enumerate(ops) if other != ops[0]]:
         raise HcclError(
             HcclResult.HCCL_E_PARA,
-            explanation="the ranks disagree: rank 0 called all_reduce on a number with "
+            explanation="the ranks disagree: rank 0 reduced a number with "
             f"op={ops[0]}, but rank {odd[0]} with op={ops[odd[0]]}",
             rank=comm.rank,
             communicator=comm.name,

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence, Set, Sized
 from typing import Any
 
 from . import _methods
-from ._core import Communicator, _Method
+from ._core import Communicator, Work, _Method
 
 # In place of a length. The failure is raised only after the other ranks have been told.
 _UNPICKLABLE = -1
@@ -128,3 +128,11 @@ def recv(comm: Communicator, peer: int) -> Any:
         (length,) = comm.recv(array("q", [0]), peer, _as=_methods.SEND_OR_RECV_OBJECT)
         payload = comm.recv(bytearray(length), peer, _as=_methods.SEND_OR_RECV_OBJECT)
     return pickle.loads(payload)
+
+
+def start_recv(comm: Communicator, peer: int) -> Work[Any]:
+    """Return a Work for the peer's next object."""
+    with _turn(comm, "recv", peer):
+        work = comm._recv_sized(bytearray(), peer, async_op=True, _as=_methods.SEND_OR_RECV_OBJECT)
+    work._convert_with(pickle.loads)
+    return work

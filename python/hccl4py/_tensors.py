@@ -33,10 +33,7 @@ def describe(tensor: Any, name: str) -> tuple[object, ...]:
     if tensor.is_neg():
         raise ValueError(f"{name} is lazily negated; use what its resolve_neg() returns")
     _check_not_followed(tensor, name)
-    if (
-        kind == "npu"
-        and int(sys.modules["torch_npu"].get_npu_format(tensor)) not in _PLAIN_NPU_FORMATS
-    ):
+    if kind == "npu" and not has_plain_format(tensor):
         raise ValueError(
             f"{name} has a private NPU format; pass torch_npu.npu_format_cast({name}, 2)"
         )
@@ -56,6 +53,11 @@ def describe(tensor: Any, name: str) -> tuple[object, ...]:
         storage,
         offset,
     )
+
+
+def has_plain_format(tensor: Any) -> bool:
+    """Return whether an NPU tensor's elements lie where its strides say."""
+    return int(sys.modules["torch_npu"].get_npu_format(tensor)) in _PLAIN_NPU_FORMATS
 
 
 def _check_not_followed(tensor: Any, name: str) -> None:
@@ -131,6 +133,15 @@ def are_views(storage: object, count: int, known: list[Any]) -> bool:
         if len(views) >= count:
             return True
     return False
+
+
+def name_reduction(op: object) -> str | None:
+    """Return our name for one of torch.distributed's reductions; None for anything else."""
+    kind: Any = getattr(sys.modules.get("torch.distributed"), "ReduceOp", None)
+    if kind is None or not isinstance(op, kind):
+        return None
+    names = {"SUM": "sum", "PRODUCT": "prod", "MAX": "max", "MIN": "min", "AVG": "avg"}
+    return names.get(getattr(op, "op", op).name)
 
 
 def find_version_bump() -> Callable[[list[Any]], None]:

@@ -43,7 +43,7 @@
   X(Hccl4pyPrintRefusals, 1) X(Hccl4pyCommShrink, 3) X(Hccl4pySurvey, 1) \
   X(Hccl4pyRegisterMethod, 4) X(Hccl4pyCommIsDeadlocked, 2) X(Hccl4pyIntroduce, 2) \
   X(Hccl4pyCommSelectByTag, 1) X(Hccl4pyRootInfoOpensPort, 2) X(Hccl4pyBeginKernel, 5) \
-  X(Hccl4pyPollEvent, 3)
+  X(Hccl4pyPollEvent, 3) X(Hccl4pyGetAvailableMemory, 1)
 
 // The rest, which only C programs use.
 #define HCCL4PY_OTHER_ACL_CALLS(X) \

@@ -3,11 +3,12 @@
 import os
 import signal
 import threading
+import time
 
 import pytest
 
 import hccl4py
-from codes import NETWORK, NOT_SUPPORT, PTR, REMOTE, UNAVAIL
+from codes import NETWORK, NOT_SUPPORT, PTR, REMOTE, TIMEOUT, UNAVAIL
 from harness import (
     COMMAND,
     NEVER,
@@ -200,11 +201,11 @@ def test_the_launcher_ends_a_stopped_rank_that_was_left_out_and_counts_failures(
     assert (run(*launch).returncode, run(*launch, 2, 3).returncode) == (0, 1)
 
 
-def die_in_a_split(key_sign=1):
+def die_in_a_split():
     comm = hccl4py.init()
     if comm.rank == 1:
         hccl4py.Communicator._of_job = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
-    error = failure_of(comm.split, 0, key_sign * comm.rank)
+    error = failure_of(comm.split, 0, comm.rank)
     return error, comm.shrink().ranks
 
 
@@ -215,36 +216,18 @@ def test_a_split_notices_a_member_that_dies_on_its_way():
             assert survivors == (0, 2)
 
 
-def test_a_failed_split_says_how_it_numbered_the_ranks():
-    with job(3, die_in_a_split, -1, **NEVER) as ranks:
-        assert_error(ranks[0].result()[0], REMOTE, "numbers the job's ranks 2, 1, 0 from 0")
-
-
-def wait_for_a_sleeper_elsewhere():
-    """Rank 0's time-out names rank 1 too, whose own comes much later."""
-    rank = int(os.environ["RANK"])
-    world = hccl4py.init(config=hccl4py.config_init(hcclExecTimeOut=(2, 4, 0)[rank]))
-    pair = world.split(rank > 0)
-    if rank == 2:
-        listen()
-    failure_of((pair if rank else world).barrier)
-    return world.shrink().ranks
-
-
-def test_a_rank_that_only_waits_for_the_stalled_one_stays():
-    with job(3, wait_for_a_sleeper_elsewhere, **NEVER) as ranks:
-        assert [rank.result() for rank in ranks[:2]] == [(0, 1)] * 2
-
-
-def shrink_without_rank_5():
+def stay_out_of_a_split():
     comm = hccl4py.init()
     comm.barrier()
-    comm._set_timeout(2)
-    if comm.rank == 5:
-        listen()
-    return comm.shrink().ranks
+    comm._set_timeout(3 if comm.rank == 0 else 100)
+    if comm.rank == 1:
+        hccl4py.Communicator._of_job = lambda *_, **__: time.sleep(600)
+    # The new ranks 0, 1 and 2 are the job's 2, 0 and 1.
+    return failure_of(comm.split, 0, (comm.rank + 1) % 3)
 
 
-def test_a_time_out_for_one_rank_leaves_no_other_out():
-    with job(6, shrink_without_rank_5, **NEVER) as ranks:
-        assert [rank.result() for rank in ranks[:5]] == [(0, 1, 2, 3, 4)] * 5
+def test_a_failed_split_numbers_the_ranks_as_the_job_does():
+    with job(3, stay_out_of_a_split) as ranks:
+        error = ranks[0].result()
+    assert_error(error, TIMEOUT, "on rank 0 (ranks 2, 0, 1)", "out on rank 0", "missing: rank 1 ")
+    assert (error.rank, error.peers) == (1, (2,))

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -36,8 +37,10 @@ def test_spawn_returns_results_in_rank_order():
     found = hccl4py.spawn(scaled_sum, 3, 10)
     assert [each[:2] for each in found] == [(rank, [30]) for rank in range(3)]
     assert not any(is_alive(pid) for *_, pid in found)
-    with pytest.raises(TypeError, match="top level"):
-        hccl4py.spawn(lambda comm: 0, 2)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "cloudpickle", None)
+        with pytest.raises(TypeError, match=r"pip install cloudpickle.*top level"):
+            hccl4py.spawn(lambda comm: 0, 2)
     with pytest.raises(ValueError, match="nranks"):
         hccl4py.spawn(scaled_sum, 0)
 
@@ -113,3 +116,22 @@ def test_a_rank_may_touch_the_terminal(script):
     with open(ours), open(theirs) as terminal:
         command = ["setsid", "--wait", "--ctty", sys.executable, path]
         assert subprocess.call(command, stdin=terminal, stderr=terminal) == 0
+
+
+def test_cloudpickle_sends_a_lambda_and_an_inner_function():
+    offset = 10
+
+    def inner(comm):
+        return comm.rank + offset
+
+    assert hccl4py.spawn(inner, 2) == hccl4py.spawn(lambda comm: inner(comm), 2) == [10, 11]
+
+
+def test_a_test_module_that_pytest_has_imported_from_off_the_path(tmp_path):
+    (folder := tmp_path / "checks/unit").mkdir(parents=True)
+    (folder / "test_it.py").write_text(
+        "import hccl4py\nclass Own(int): pass\ndef body(comm): return Own(comm.rank)\n"
+        "def test(): assert [*map(type, hccl4py.spawn(body, 2))] == [Own, Own]"
+    )
+    pytest_itself = Path(sys.executable).with_name("pytest")
+    assert "1 passed" in output_of(pytest_itself, "--import-mode=importlib", cwd=tmp_path)

@@ -3,6 +3,7 @@
 import ast
 import inspect
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -99,6 +100,21 @@ def test_the_stub_of_types_has_every_name_of_the_module():
     assert stub == {
         name: it for name, it in vars(hccl4py.types).items() if not name.startswith("_")
     }
+
+
+def test_a_type_checker_takes_what_the_manual_teaches(script, tmp_path):
+    pytest.importorskip("mypy")
+    path = script("""
+        import numpy as np, hccl4py
+        world = hccl4py.init()
+        world.split(world.rank // 2, name="row").barrier()
+        world.all_reduce(np.float32(1))
+        world.all_reduce({"x": np.ones(1, np.float32)})["x"].sum()
+        total: int | None = world.reduce(1)
+        hccl4py.Communicator(1, bytearray(bytes(hccl4py.get_root_info())), 0, device="cpu")
+    """)
+    output_of(sys.executable, path)
+    output_of(sys.executable, "-m", "mypy", path, cwd=tmp_path)
 
 
 def test_the_package_exports_the_whole_flat_api():

@@ -28,6 +28,14 @@ def is_loopback(host: str) -> bool:
     return ip.is_loopback if ip else host.lower() == "localhost"
 
 
+def usable_host(host: str) -> str:
+    """Return the address or name in its usual form; "" for one that can never work."""
+    if ip := literal(host):
+        return "" if ip.is_multicast or str(ip) == "255.255.255.255" else str(ip)
+    # No top-level domain is a number, so such a name is a mistyped address.
+    return host if _HOST_NAME.fullmatch(host) and not re.fullmatch(r"[\d.]+", host) else ""
+
+
 def master_host(variable: str) -> str:
     """Return the variable's address or name, or refuse one that can never work."""
     host = text(variable)
@@ -35,12 +43,8 @@ def master_host(variable: str) -> str:
         raise bad_environment(
             f"the job spans machines, so {variable} must be the address of rank 0's"
         )
-    ip = literal(host)
-    if ip and not (ip.is_multicast or str(ip) == "255.255.255.255"):
-        return str(ip)
-    # No top-level domain is a number, so such a name is a mistyped address.
-    if not ip and _HOST_NAME.fullmatch(host) and not re.fullmatch(r"[\d.]+", host):
-        return host
+    if usable := usable_host(host):
+        return usable
     raise bad_environment(
         f"{variable} is {host!r}, but must be one machine's name or IP address, with no port"
     )
@@ -55,10 +59,12 @@ def init_port(variable: str) -> int:
     raise bad_environment("the job spans machines, so HCCL4PY_PORT or MASTER_PORT must be set")
 
 
-def to_try(host: str, listens: bool) -> tuple[list[str], str]:
+def to_try(host: str, listens: bool, keeps_to_loopback: bool) -> tuple[list[str], str]:
     """Return where to listen for a meeting at `host`, or where to look for it; or else why not."""
     if not host or (listens and towards(host) == host):
         return [host], ""
+    if listens and keeps_to_loopback and is_loopback(host):
+        return [host if literal(host) else "127.0.0.1"], ""
     # A name, loopback or a forwarded address does not say where the other ranks will come in.
     if listens:
         return ["::" if socket.has_dualstack_ipv6() else "0.0.0.0"], ""

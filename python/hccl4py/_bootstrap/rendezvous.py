@@ -1,6 +1,6 @@
-"""Getting a root info from the first rank to the others, through one of torch's stores.
+"""Getting a root info from the first rank to the others, through a key-value store.
 
-The store is torchrun's, or that of a torch process group. It may outlive the ranks,
+The store is torchrun's, a torch process group's, the program's or Ray's. It may outlive the ranks,
 and they may have tried before, so each try of the first rank is a round with a random name:
 
     "state"            the round; in the end also its root info, or its failure
@@ -80,7 +80,7 @@ class Rendezvous:
     """One rank's part. `ranks` are the members' ranks in the job, and `host` has the store.
 
     `interface` names the network's, if the ranks span machines and the route is not to choose it.
-    A store `is_private` if strangers cannot reach it.
+    A store `is_trusted` if access to it stands for the key file.
     """
 
     def __init__(
@@ -91,7 +91,7 @@ class Rendezvous:
         ranks: Sequence[int],
         deadline: Deadline,
         interface: str = "",
-        is_private: bool = False,
+        is_trusted: bool = False,
         secret: Callable[[], Secret] = own_secret,
     ) -> None:
         self._store = store
@@ -100,9 +100,7 @@ class Rendezvous:
         self._deadline = deadline
         self._interface = interface
         self._secret = secret
-        # Under torchrun, access to its store stands for the key file.
-        is_torchruns = bool(host) and text("TORCHELASTIC_USE_AGENT_STORE") == "True"
-        self._is_wary = bool(text("HCCL4PY_SECRET")) or not (is_private or is_torchruns)
+        self._is_wary = bool(text("HCCL4PY_SECRET")) or not is_trusted
         self._own = Entry.own(host)
         self._nonce = os.urandom(8).hex()
         self._key = ""

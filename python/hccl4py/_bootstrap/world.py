@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-import json
+import hashlib
+import os
 import time
+from pathlib import Path
 
 from .. import _core, _devices
 from .._communicator import Communicator
 from .._enums import HcclResult
 from .._errors import HcclError
-from . import addresses, launchers, machines
+from . import addresses, launchers
 from .deadline import Deadline
+from .introduction import Meeting, meet
 from .launchers import Placement
-from .machines import Entry, Outcome
-from .rendezvous import Rendezvous, error_in, for_peers
+from .machines import Outcome
+from .rendezvous import Rendezvous
 from .variables import bad_environment, number, text
 
 _from_table: Communicator | None = None
@@ -25,7 +28,7 @@ def join(timeout: float | None, config: _core.HcclCommConfig | None) -> Communic
     try:
         deadline = Deadline(timeout, place.source)
         join_by = _join_by_table if place.table else _join_by_root_info
-        comm = join_by(place, deadline, timeout, config)
+        comm, shared = join_by(place, deadline, timeout, config)
     except HcclError as error:
         error.rank = place.rank
         is_guessed_local = place.is_span_guessed and not place.spans_machines
@@ -37,13 +40,18 @@ def join(timeout: float | None, config: _core.HcclCommConfig | None) -> Communic
         error.explanation = f"{error.explanation.strip().rstrip('.')} ({place.source})".strip()
         raise
     if place.size != 1:
-        Communicator._job_rank = place.rank
+        Communicator._job, Communicator._job_rank = _identity(shared), place.rank
     return comm
+
+
+def _identity(shared: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(shared).digest()[:8], "little")
 
 
 def _join_by_root_info(
     place: Placement, deadline: Deadline, timeout: float | None, config: _core.HcclCommConfig | None
-) -> Communicator:
+) -> tuple[Communicator, bytes]:
+    """Also return what all the job's ranks have, and another job's do not."""
     # A root info needs a device. Where no variable has the local rank, the rendezvous finds it.
     if place.local_rank_variable:
         _devices.thread_device(number(place.local_rank_variable) or 0, place.local_rank_variable)
@@ -51,9 +59,10 @@ def _join_by_root_info(
         _devices.thread_device(0, "the local rank")
     root_info, local_rank = _meet(place, deadline)
     device = _devices.thread_device(local_rank, "this rank's place on its machine")
-    return Communicator._of_job(
+    comm = Communicator._of_job(
         range(place.size), place.rank, device, timeout, config, root_info=root_info
     )
+    return comm, root_info
 
 
 def _meet(place: Placement, deadline: Deadline) -> Outcome:
@@ -66,6 +75,11 @@ def _meet(place: Placement, deadline: Deadline) -> Outcome:
     if text("TORCHELASTIC_USE_AGENT_STORE") == "True":
         return _meet_under_torchrun(host, place, deadline)
     return _meet_at(host, addresses.init_port(port_variable), place, deadline)
+
+
+def _meet_at(host: str, port: int, place: Placement, deadline: Deadline) -> Outcome:
+    who = place.job, place.rank, place.size, place.source
+    return meet(Meeting(host, port, *who, "HCCL4PY_JOB_ID", "HCCL4PY_PORT"), deadline)
 
 
 def _meet_under_torchrun(host: str, place: Placement, deadline: Deadline) -> Outcome:
@@ -84,7 +98,12 @@ def _meet_under_torchrun(host: str, place: Placement, deadline: Deadline) -> Out
             host, port, timeout=timedelta(seconds=min(max(deadline.remaining(), 1), 3600))
         )
         rendezvous = Rendezvous(
-            dist.PrefixStore("hccl4py/init", client), host, place.rank, range(place.size), deadline
+            dist.PrefixStore("hccl4py/init", client),
+            host,
+            place.rank,
+            range(place.size),
+            deadline,
+            is_trusted=True,
         )
         return rendezvous.follow() if place.rank else rendezvous.lead()
     except dist.DistError as error:
@@ -94,75 +113,17 @@ def _meet_under_torchrun(host: str, place: Placement, deadline: Deadline) -> Out
         ) from error
 
 
-def _meet_at(host: str, port: int, place: Placement, deadline: Deadline) -> Outcome:
-    """Rank 0 may not be there yet, may still be in its last init, or may be trying again."""
-    where, told = f" at {host} port {port}" if host else "", ""
-    while True:
-        ips, reason = addresses.to_try(host, place.rank == 0)
-        codes = set()
-        for ip in ips:
-            try:
-                return _introduce(ip, port, Entry.own(host), place, deadline)
-            except HcclError as error:
-                if error.result == HcclResult.HCCL_E_TIMEOUT and host:
-                    error.explanation += f", which should come to {host} port {port}"
-                if error.result not in (HcclResult.HCCL_E_AGAIN, HcclResult.HCCL_E_TCP_CONNECT):
-                    raise
-                codes.add(error.result)
-                reason = error.explanation if error.result == HcclResult.HCCL_E_AGAIN else reason
-        if codes == {HcclResult.HCCL_E_TCP_CONNECT}:
-            words = f"this machine has no route to rank 0's address, {host}"
-            raise HcclError(HcclResult.HCCL_E_TCP_CONNECT, explanation=words)
-        state = f"missing: rank 0{where}; {reason}" if reason else f"missing: rank 0{where}"
-        if deadline.remaining() <= 0:
-            raise deadline.error(state, [0])
-        # A reason may be a mistake that no wait will mend, so it is shown at once.
-        if (reason and not told) or (place.rank == 1 and deadline.is_warning_due()):
-            deadline.warn(told := state)
-        time.sleep(deadline.pause(place.size))
-
-
-def _introduce(ip: str, port: int, own: Entry, place: Placement, deadline: Deadline) -> Outcome:
-    entries: list[Entry] = []
-    failures: list[HcclError] = []
-
-    def answer(lines: str) -> str:
-        entries.extend(Entry(*line.split(" ")) for line in lines.splitlines())
-        machines.choose_address(own, machines.peer_of_first(entries))
-        try:
-            return "" if place.rank else bytes(_core.get_root_info()).hex()
-        except HcclError as error:
-            failures.append(error)
-            return json.dumps(for_peers(error))
-
-    seconds, setting = deadline.remaining(), deadline.setting
-    root_info = _core.introduce(
-        place.job,
-        ip,
-        port,
-        place.rank,
-        place.size,
-        seconds,
-        setting,
-        place.source,
-        " ".join(own),
-        answer,
-    )
-    if root_info.startswith("{"):
-        raise failures[0] if failures else error_in(json.loads(root_info))
-    return Outcome(bytes.fromhex(root_info), machines.local_ranks(entries)[place.rank])
-
-
 def _join_by_table(
     place: Placement, deadline: Deadline, timeout: float | None, config: _core.HcclCommConfig | None
-) -> Communicator:
+) -> tuple[Communicator, bytes]:
     global _from_table
     if (first := _from_table) is not None and first.handle:
         # A chip allows one communicator from a table at a time, so that one introduces the next.
         root_info = first.broadcast_object(first._get_root_info() if first.rank == 0 else None)
-        return Communicator._of_job(
+        comm = Communicator._of_job(
             first.ranks, first.rank, first.device, timeout, config, root_info=root_info
         )
+        return comm, bytes(root_info)
     size, _, physical_device, local_rank = _await_table(place, deadline)
     # A table names physical devices.
     physical = _devices.physical_devices()
@@ -171,7 +132,7 @@ def _join_by_table(
     comm = Communicator._of_job(range(size), place.rank, device, timeout, config, table=place.table)
     if _core.needs_device_memory():
         _from_table = comm
-    return comm
+    return comm, Path(place.table).read_bytes() + os.fsencode(text("HCCL4PY_JOB_ID"))
 
 
 def _await_table(place: Placement, deadline: Deadline) -> tuple[int, int, int, int]:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import _core
-from .._graphs import connected
+from .._graphs import connected, numberings
 from .._process_tree import lineage
 from .._words import name_ranks, printable, quoted
 
@@ -27,9 +27,10 @@ def show(pid: int | None, as_json: bool) -> int:
     ranks: list[Rank] = json.loads(_core.survey())
     groups = connected(ranks, lambda rank: {comm["id"] for comm in rank["communicators"]})
     jobs = [
-        _job(group)
+        job
         for group in groups
         if pid is None or any(pid in lineage(rank["pid"]) for rank in group)
+        for job in sorted(map(_job, _by_numbering(group)), key=lambda job: not job["causes"])
     ]
     if as_json:
         print(json.dumps({"jobs": jobs}, indent=1))
@@ -42,9 +43,26 @@ def show(pid: int | None, as_json: bool) -> int:
     return 1 if pid is not None and not jobs else 0
 
 
+def _by_numbering(ranks: list[Rank]) -> Iterator[list[Rank]]:
+    """A side communicator is a job of its own, so a process may be in several, by other numbers."""
+    members: dict[str, dict[int, int]] = {}
+    for index, rank in enumerate(ranks):
+        for comm in rank["communicators"]:
+            members.setdefault(comm["id"], {})[index] = comm["rank"]
+
+    def within(ids: set[str], rank: Rank, number: int) -> Rank:
+        waits_here = rank["cause"] and rank["call"]["communicator_id"] in ids
+        comms = [comm for comm in rank["communicators"] if comm["id"] in ids]
+        cause = rank["cause"] if waits_here else None
+        return {"rank": number, **rank, "communicators": comms, "cause": cause}
+
+    for ids, numbers in numberings(members):
+        yield [within(set(ids), ranks[index], number) for index, number in numbers.items()]
+
+
 def _command_of(pid: int) -> list[str]:
     with contextlib.suppress(OSError):
-        return os.fsdecode(Path(f"/proc/{pid}/cmdline").read_bytes()).split("\0")[:-1]
+        return os.fsdecode(Path(f"/proc/{pid}/cmdline").read_bytes()).rstrip("\0").split("\0")
     return []
 
 
@@ -104,6 +122,9 @@ def _doing(rank: Rank) -> str:
 def _lines(job: Job) -> Iterator[str]:
     command = shlex.join(job["command"])[:200]
     yield f"A job of {job['size']} rank{'s' * (job['size'] != 1)}: {command}"
+    names = dict.fromkeys(comm["name"] for rank in job["ranks"] for comm in rank["communicators"])
+    if len(names) == 1:
+        yield f"Its communicator is {quoted(*names)}."
     yield f"{'rank':>5} {'pid':>8} {'in calls':>9}"
     for rank in job["ranks"]:
         failed = [quoted(comm["name"]) for comm in rank["communicators"] if comm["has_failed"]]

@@ -17,7 +17,8 @@ def spawn(
     """Run `fn(comm, *args)` in `nranks` fresh processes, and return their results in rank order.
 
     `fn`, `args` and the results must pickle, so `fn` is defined at the top level of a module, and
-    a script calls this under `if __name__ == "__main__"`. A notebook's function needs cloudpickle.
+    a script calls this under `if __name__ == "__main__"`. A lambda, an inner function or a
+    notebook's function needs cloudpickle.
 
     Raises the exception of the rank that failed first, with that rank's traceback as its cause.
     Raises HcclError: REMOTE for a rank that died, and TIMEOUT (which is also a TimeoutError) if

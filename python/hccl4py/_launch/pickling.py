@@ -1,4 +1,4 @@
-"""Pickling what spawn() sends, where the ranks cannot import the caller's __main__."""
+"""Pickling what spawn() sends, where the ranks cannot simply import the caller's modules."""
 
 from __future__ import annotations
 
@@ -8,52 +8,91 @@ import os
 import pickle
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from importlib.machinery import ModuleSpec
+from importlib.util import spec_from_file_location
 from typing import Any
 
 Dumps = Callable[[Any], bytes]
 
 
-class _MainFinder(pickle.Pickler):
-    """Notes a function or class of __main__, which a pickle holds only by name."""
+# A module's file, if it has one, and its folders, if it is a package.
+_Location = tuple[str | None, list[str] | None]
 
-    found = ""
+
+class _NotingPickler(pickle.Pickler):
+    """Notes the modules of functions and classes, which a pickle holds only by name."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.modules: dict[str, str] = {}
+        """Each with the name of something in it."""
 
     def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, type | types.FunctionType) and obj.__module__ == "__main__":
-            self.found = obj.__qualname__
+        if isinstance(obj, type | types.FunctionType):
+            self.modules[str(obj.__module__)] = obj.__qualname__
         return NotImplemented
+
+
+class _Locations(dict[str, _Location]):
+    """The last finder of modules in a rank. pytest may have imported them from off sys.path."""
+
+    @classmethod
+    def of(cls, names: Iterable[str]) -> _Locations:
+        found = cls()
+        for name in names:
+            while name not in ("", "__main__"):
+                variables = getattr(sys.modules.get(name), "__dict__", {})
+                file, folders = variables.get("__file__"), variables.get("__path__")
+                if file or folders is not None:
+                    found[name] = file, None if folders is None else list(folders)
+                name = name.rpartition(".")[0]
+        return found
+
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        file, folders = self.get(name, (None, None))
+        if file:
+            return spec_from_file_location(name, file, submodule_search_locations=folders)
+        if folders is None:
+            return None
+        package = ModuleSpec(name, None, is_package=True)
+        package.submodule_search_locations = folders
+        return package
 
 
 def pickle_call(fn: Callable[..., Any], args: tuple[Any, ...]) -> bytes:
     """Return the pickle of `fn`, `args`, and the function that is to pickle the result."""
-    finder = _MainFinder(buffer := io.BytesIO())
+    pickler = _NotingPickler(buffer := io.BytesIO())
     try:
-        finder.dump((fn, args, pickle.dumps))
+        pickler.dump((fn, args, pickle.dumps))
     except Exception as error:
-        raise TypeError(
-            f"fn and args must pickle, so define fn at the top level of a module: {error}"
-        ) from error
-    if not finder.found or _is_main_importable():
-        return buffer.getvalue()
+        call = _with_code(fn, args, f"fn and args do not pickle as they are ({error})")
+    else:
+        call = buffer.getvalue()
+        if "__main__" in pickler.modules and not _is_main_importable():
+            cause = f"{pickler.modules['__main__']} is defined in a notebook or at a prompt"
+            call = _with_code(fn, args, f"{cause}, where the ranks cannot import it")
+    return pickle.dumps((_Locations.of(pickler.modules), call))
+
+
+def _with_code(fn: Callable[..., Any], args: tuple[Any, ...], cause: str) -> bytes:
     try:
         import cloudpickle
     except ImportError:
         raise TypeError(
-            f"{finder.found} is defined in a notebook or at a prompt, where the ranks cannot "
-            "import it. Run `pip install cloudpickle`, which lets spawn send its code, or move "
-            "it to a module and import it from there"
+            f"{cause}. Run `pip install cloudpickle`, which lets spawn send code, or define fn "
+            "at the top level of a module and import it from there"
         ) from None
     try:
         return bytes(cloudpickle.dumps((fn, args, cloudpickle.dumps)))
     except Exception as error:
-        raise TypeError(
-            f"fn, args and the global variables that fn uses must pickle: {error}"
-        ) from error
+        raise TypeError(f"fn, args and the variables that fn uses must pickle: {error}") from error
 
 
-def unpickle_call(call: bytes) -> tuple[Callable[..., Any], tuple[Any, ...], Dumps]:
+def unpickle_call(pickled: bytes) -> tuple[Callable[..., Any], tuple[Any, ...], Dumps]:
     """In a rank: undo pickle_call."""
+    locations, call = pickle.loads(pickled)
+    sys.meta_path.append(locations)
     try:
         fn, args, dumps = pickle.loads(call)
     except AttributeError as error:

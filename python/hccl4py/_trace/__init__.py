@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from . import files, summary, timeline
+from . import files, renumbering, summary, timeline
 
 
 def merge(directory: Path, output: Path, *, latest_job_only: bool) -> str:
@@ -14,6 +14,7 @@ def merge(directory: Path, output: Path, *, latest_job_only: bool) -> str:
         notes.append(f"left out {len(traces) - len(latest)} file(s) of other jobs")
         traces = latest
     calls = files.latest_calls(traces)
+    notes += renumbering.renumber(calls)
     timeline.write(calls, output)
     total = sum(trace.total for trace in traces)
     kept = f"the last {len(calls):,} of " if len(calls) < total else ""

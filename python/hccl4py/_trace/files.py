@@ -56,6 +56,8 @@ class TracedCall:
     kind: Kind
     outcome: str
     pid: int
+    file: int
+    """Tells apart the processes, whose pids may be equal on different machines."""
 
     @property
     def waiting(self) -> int:
@@ -125,6 +127,7 @@ class Trace:
                         kind=Kind(kind),
                         outcome=_OUTCOMES[outcome],
                         pid=self._pid,
+                        file=id(self),
                     )
                 )
         return calls

@@ -65,14 +65,16 @@ class Membership:
         # Disjoint groups may share a name, and so a store.
         store = with_all_calls(PrefixStore(f"hccl4py/{self.ranks[0]}", self.store))
         interface = variables.text("GLOO_SOCKET_IFNAME") if is_on("HCCL4PY_AS_GLOO") else ""
+        host = host_of(self.store)
+        is_torchruns = bool(host) and variables.text("TORCHELASTIC_USE_AGENT_STORE") == "True"
         rendezvous = Rendezvous(
             store,
-            host_of(self.store),
+            host,
             self.rank,
             self.ranks,
             Deadline(timeout),
             interface,
-            is_private(self.store),
+            is_private(self.store) or is_torchruns,
         )
         root_info, _ = rendezvous.follow() if self.rank else rendezvous.lead()
         comm = Communicator._of_job(

@@ -77,7 +77,10 @@ void perform_init(InitState& state, const std::function<std::vector<HcclComm>()>
                                      given.job_rank,
                                      given.parent,
                                      given.parent_ranks.data(),
-                                     static_cast<uint32_t>(given.parent_ranks.size())};
+                                     static_cast<uint32_t>(given.parent_ranks.size()),
+                                     given.job,
+                                     given.job_ranks.data(),
+                                     static_cast<uint32_t>(given.job_ranks.size())};
     the_library.Hccl4pySetInitOptions(&options);
     comms = init();
   } catch (...) {

@@ -88,6 +88,9 @@ struct InitOptions {
   // The communicator that is being split, if any, and the members' ranks in it.
   HcclComm parent = nullptr;
   std::vector<uint32_t> parent_ranks{};
+  // As in Hccl4pyInitOptions.
+  uint64_t job = 0;
+  std::vector<uint32_t> job_ranks{};
 };
 
 // Runs an init on a second thread with the caller's context, so that Ctrl-C and the time-out can

@@ -24,19 +24,15 @@ Pair reduction_pair(Object x, Object out) {
   return pair;
 }
 
-void check_number_call(Object out, const Mode& mode) {
-  if (!out.is_none() || !mode.blocks())
-    raise(PyExc_TypeError, "x is a number, which takes no out, async_op or stream");
-}
-
 nb::object all_reduce(Communicator& self, const Mode& mode, Object x, Object out, Object op) {
   if (is_number(x)) [[unlikely]] {
     check_number_call(out, mode);
     return hooks.convenience("all_reduce", self.object, x, operation_name(op));
   }
-  if (is_list(x)) [[unlikely]] {
+  if (is_several(x)) [[unlikely]] {
     if (!out.is_none())
-      raise(PyExc_TypeError, "x is a list, which is reduced in place and takes no out");
+      raise(PyExc_TypeError,
+            "x is a list or a mapping, which is reduced in place and takes no out");
     return all_reduce_list(self, x, op, mode);
   }
   Pair pair = reduction_pair(x, out);
@@ -52,6 +48,10 @@ nb::object all_reduce(Communicator& self, const Mode& mode, Object x, Object out
 nb::object reduce(Communicator& self, const Mode& mode, Object x, Object out, Object root_object,
                   Object op) {
   const uint32_t root = to_member(root_object, "root", self.size);
+  if (is_number(x)) [[unlikely]] {
+    check_number_call(out, mode);
+    return hooks.convenience("reduce", self.object, x, operation_name(op), root);
+  }
   const bool is_root = root == self.rank;
   check_no_gradient(out, "out");
   Pair pair = is_root ? reduction_pair(x, out) : Pair{{input(x), {}}};
@@ -74,7 +74,7 @@ nb::object broadcast(Communicator& self, const Mode& mode, Object x, Object root
     check_number_call(nb::none(), mode);
     return hooks.convenience("broadcast", self.object, x, root);
   }
-  if (is_list(x)) [[unlikely]]
+  if (is_several(x)) [[unlikely]]
     return broadcast_list(self, x, root, mode);
   Operand operand(x, "x", root == self.rank ? Role::kInput : Role::kOutput);
   const Moving how(operand, mode);
@@ -178,18 +178,20 @@ void bind_collectives(nb::handle type) {
   bind_method<all_reduce>(
       type, "all_reduce", "x, out=None, *, op='sum'",
       "Reduce `x` across the ranks into `out`, or in place, and return that.\n\n"
-      "`out` has as many elements as `x`. A number gives a number, and a list of arrays is\n"
-      "reduced in place as one call.\n"
-      "`op` is 'sum', 'prod', 'max', 'min', an HcclReduceOp, or 'avg' for floats.");
+      "`out` has as many elements as `x`. A number gives a number, and a list or a mapping of\n"
+      "arrays is reduced in place as one call.\n"
+      "`op` is 'sum', 'prod', 'max', 'min', 'avg' for floats, an HcclReduceOp, or torch's "
+      "ReduceOp.");
   bind_method<reduce>(
       type, "reduce", "x, out=None, *, root=0, op='sum'",
       "Reduce `x` onto `root`, into `out` or in place, and return that; None on the other "
       "ranks.\n\n"
-      "`out` has as many elements as `x`, and is used on the root only.");
+      "`out` has as many elements as `x`, and is used on the root only. A number gives a number.");
   bind_method<broadcast>(
       type, "broadcast", "x, *, root=0",
       "Overwrite `x`, of the same size on every rank, with the root's, and return it.\n\n"
-      "`x` may be a list of arrays. For a number, or None off the root, it returns the root's "
+      "`x` may be a list or a mapping of arrays. For a number, or None off the root, it returns "
+      "the root's "
       "number.");
   bind_method<all_gather>(
       type, "all_gather", "x, out=None, *",

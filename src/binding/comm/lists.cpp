@@ -1,4 +1,4 @@
-// all_reduce and broadcast on a list of arrays.
+// all_reduce, broadcast, send and recv on a list or a mapping of arrays.
 //
 // The small arrays of each type are staged together as one *bucket*, and each large array is a
 // bucket by itself. One request makes a C call for each. Buckets depend only on the types and
@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "comm/methods.h"
+#include "hooks.h"
 
 namespace hccl4py {
 namespace {
@@ -17,6 +18,7 @@ const Method kAllReduceList("all_reduce", "a list",
                             HCCL4PY_SHOW_ELEMENTS | HCCL4PY_SHOW_OP | HCCL4PY_SHOW_LIST);
 const Method kBroadcastList("broadcast", "a list",
                             HCCL4PY_SHOW_ELEMENTS | HCCL4PY_SHOW_ROOT | HCCL4PY_SHOW_LIST);
+const Method kTransferList("_list", "", HCCL4PY_SHOW_ELEMENTS | HCCL4PY_SHOW_LIST);
 
 struct BucketedList {
   BucketedList(nb::handle arrays, Role role, bool is_read);
@@ -25,32 +27,42 @@ struct BucketedList {
   uint32_t digest = 0;
 };
 
-// Tied weights appear twice. Staged, both copies get the same result.
-void stage_repeated(Operands operands) {
-  for_each_overlap(operands, false, [](Operand& a, Operand& b) {
-    const Array& x = a.array;
-    const Array& y = b.array;
+// Tied weights appear twice. Another rank's need not be tied, so each entry keeps its place in the
+// calls. Only a reduction needs a copy, since its first call would change its second's input.
+void check_repeated(Operands operands, bool is_reduced) {
+  for_each_overlap(operands, true, [&](Operand& earlier, Operand& later) {
+    const Array& x = earlier.array;
+    const Array& y = later.array;
     const bool is_same = x.data == y.data && x.element == y.element && x.count == y.count &&
                          (x.layout && y.layout ? *x.layout == *y.layout : x.layout == y.layout);
-    if (!is_same) raise(PyExc_ValueError, "two arrays in x overlap; pass their memory once");
-    a.must_stage = b.must_stage = true;
+    if (!is_same) raise(PyExc_ValueError, "two arrays in the list overlap; pass their memory once");
+    later.must_stage = is_reduced;
   });
 }
 
 BucketedList::BucketedList(nb::handle arrays, Role role, bool is_read) {
-  const nb::tuple items(arrays);
+  uint64_t hash = 0;
+  const auto mix = [&](uint64_t word) {
+    hash = (hash + word + 1) * 0x9E3779B97F4A7C15 ^ hash >> 32;
+  };
+  nb::object values = nb::borrow(arrays);
+  if (!is_list(arrays)) {
+    const nb::object sorted = hooks.convenience("mapping", arrays);
+    values = sorted[0];
+    mix(nb::cast<uint32_t>(sorted[1]));
+  }
+  const nb::tuple items(values);
   std::vector<Operand> operands;
   operands.reserve(items.size());
-  uint64_t hash = 0;
   for (const nb::handle item : items) {
     const Array& array = operands.emplace_back(item, "an array in x", role).array;
     if (array.is_npu_tensor() != operands.front().array.is_npu_tensor())
       raise(PyExc_ValueError, "x has both NPU tensors and other arrays; make a call for each kind");
-    for (const uint64_t word : {uint64_t{array.element->engine_number()}, uint64_t{array.count}})
-      hash = (hash + word + 1) * 0x9E3779B97F4A7C15 ^ hash >> 32;
+    mix(array.element->engine_number());
+    mix(array.count);
   }
   digest = static_cast<uint32_t>(hash >> 32);
-  stage_repeated(operands);
+  check_repeated(operands, is_read && role == Role::kOutput);
 
   std::vector<std::pair<const Element*, size_t>> small;  // Each type's place in `buckets`.
   for (Operand& operand : operands) {
@@ -115,6 +127,24 @@ nb::object broadcast_list(Communicator& self, nb::handle arrays, uint32_t root, 
       [calls = std::move(calls), root](const Operand* at, HcclComm comm, aclrtStream on) {
         launch_buckets(calls, at, [=](std::byte* data, uint64_t count, const Moving& how) {
           how.launch(the_library.HcclBroadcast, comm, on, data, count, how.type, root);
+        });
+      });
+}
+
+nb::object transfer_list(Communicator& self, nb::handle arrays, HcclSendRecvType direction,
+                         uint32_t peer, uint32_t tag, const Mode& mode) {
+  const bool is_send = direction == HCCL_SEND;
+  BucketedList list(arrays, is_send ? Role::kInput : Role::kOutput, is_send);
+  std::vector<Moving> calls;
+  // The engine compares tags, and so the lists too.
+  for (const Operand& bucket : list.buckets)
+    calls.emplace_back(bucket, mode).belongs_to(kTransferList, tag ^ list.digest);
+  return self.queue.submit(
+      lane_for(direction, peer, 0), list.buckets, is_send ? nb::none() : arrays, mode,
+      [calls = std::move(calls), is_send, peer](const Operand* at, HcclComm comm, aclrtStream on) {
+        launch_buckets(calls, at, [=](std::byte* data, uint64_t count, const Moving& how) {
+          how.launch(is_send ? the_library.HcclSend : the_library.HcclRecv, comm, on, data, count,
+                     how.type, peer);
         });
       });
 }

@@ -39,16 +39,20 @@ void bind_communicator(nb::module_& module) {
           "__init__",
           [](Self self, Object size, Object root_info, Object table, Object rank, Object device,
              Timeout timeout, Object config, int32_t job_rank, Object parent,
-             std::vector<uint32_t> parent_ranks) {
-            const InitOptions options{timeout, job_rank, to_comm(parent, ""),
-                                      std::move(parent_ranks)};
+             std::vector<uint32_t> parent_ranks, uint64_t job, std::vector<uint32_t> job_ranks) {
+            const InitOptions options{timeout,
+                                      job_rank,
+                                      to_comm(parent, ""),
+                                      std::move(parent_ranks),
+                                      job,
+                                      std::move(job_ranks)};
             new (self.p)
                 Communicator(to_rank(size, "size"), root_info, table, to_rank(rank, "rank"),
                              to_int32(device, "device"), options, config);
             self.p->object = self.h;
           },
           any("size"), any("root_info"), any("table"), any("rank"), any("device"), any("timeout"),
-          any("config"), "job_rank"_a, any("parent"), "parent_ranks"_a)
+          any("config"), "job_rank"_a, any("parent"), "parent_ranks"_a, "job"_a, "job_ranks"_a)
       .def(
           "__init__",
           [](Self self, Object handle, Timeout timeout, bool owns_handle) {

@@ -13,10 +13,23 @@ void bind_collectives(nb::handle type);
 void bind_uneven_collectives(nb::handle type);
 void bind_point_to_point(nb::handle type);
 
-// A list or tuple of arrays, in place, as one call.
 inline bool is_list(nb::handle x) { return PyList_Check(x.ptr()) || PyTuple_Check(x.ptr()); }
+
+// A list, a tuple or a mapping of arrays, in place, as one call.
+inline bool is_several(nb::handle x) {
+  constexpr unsigned long kKinds =
+      Py_TPFLAGS_LIST_SUBCLASS | Py_TPFLAGS_TUPLE_SUBCLASS | Py_TPFLAGS_MAPPING;
+  return PyType_HasFeature(Py_TYPE(x.ptr()), kKinds) != 0;
+}
+nb::object transfer_list(Communicator& self, nb::handle arrays, HcclSendRecvType direction,
+                         uint32_t peer, uint32_t tag, const Mode& mode);
 nb::object all_reduce_list(Communicator& self, nb::handle arrays, nb::handle op, const Mode& mode);
 nb::object broadcast_list(Communicator& self, nb::handle arrays, uint32_t root, const Mode& mode);
+
+inline void check_number_call(nb::handle out, const Mode& mode) {
+  if (!out.is_none() || !mode.blocks())
+    raise(PyExc_TypeError, "x is a number, which takes no out, async_op or stream");
+}
 
 // An input and an output, in a launch too. A missing one is an empty Operand.
 struct Pair {

@@ -1,4 +1,6 @@
 // Communicator's sends and receives.
+#include <cstring>
+
 #include "comm/methods.h"
 
 namespace hccl4py {
@@ -44,22 +46,55 @@ auto batch_launch(std::vector<Item> batch) {
   };
 }
 
-nb::object transfer(Communicator& self, Operand operand, Object peer, Object tag,
-                    const Mode& mode) {
-  const Item item(mode, operand, to_member(peer, "peer", self.size), tag);
-  if (item.peer == self.rank)
-    raise(PyExc_ValueError, "peer is ", item.peer,
+uint32_t to_peer(const Communicator& self, Object given) {
+  const uint32_t peer = to_member(given, "peer", self.size);
+  if (peer == self.rank)
+    raise(PyExc_ValueError, "peer is ", peer,
           ", this rank itself; only batch_send_recv can send to oneself");
+  return peer;
+}
+
+template <HcclSendRecvType Direction>
+nb::object transfer(Communicator& self, const Mode& mode, Object array, Object peer, Object tag) {
+  if (is_several(array)) [[unlikely]] {
+    return transfer_list(self, array, Direction, to_peer(self, peer),
+                         to_unsigned<uint32_t>(tag, "tag"), mode);
+  }
+  Operand operand = Direction == HCCL_SEND ? input(array) : output(array);
+  const Item item(mode, operand, to_peer(self, peer), tag);
   return self.queue.submit(item.lane(self), {&operand, 1},
                            operand.is_written ? result_of(operand) : nb::none(), mode, item);
 }
 
-nb::object send(Communicator& self, const Mode& mode, Object x, Object peer, Object tag) {
-  return transfer(self, input(x), peer, tag, mode);
-}
-
-nb::object recv(Communicator& self, const Mode& mode, Object out, Object peer, Object tag) {
-  return transfer(self, output(out), peer, tag, mode);
+// Two receives: a 64-bit length, and then that many bytes, to which the bytearray `out` is resized.
+// The second is deferred until the first has been staged back, and so are the lane's later calls.
+nb::object recv_sized(Communicator& self, const Mode& mode, Object out, Object peer) {
+  const std::array<char, sizeof(int64_t)> zeros{};
+  const nb::bytearray bytes(zeros.data(), zeros.size());
+  const nb::object length = steal_or_raise(PyMemoryView_FromObject(bytes.ptr())).attr("cast")("q");
+  Operand first = output(length);
+  first.must_stage = true;
+  std::array second{Operand(), input(length)};
+  const Item of_length(mode, first, to_peer(self, peer), {});
+  const Item of_bytes(mode, output(out), of_length.peer, {});
+  const auto receive = [of_bytes](const Operand* at, HcclComm comm, aclrtStream on) {
+    Item sized = of_bytes;
+    sized.how.count = at[0].array.count;
+    sized(at, comm, on);
+  };
+  const auto resize = [out = nb::borrow(out)](Operands operands) {
+    int64_t count = 0;
+    std::memcpy(&count, operands[1].array.data, sizeof count);
+    if (count < 0 || PyByteArray_Resize(out.ptr(), count) != 0) {
+      PyErr_Clear();
+      throw Failure{HCCL_E_MEMORY, "",
+                    concat("there is no memory for an object of ", count, " bytes")};
+    }
+    operands[0] = output(out);
+  };
+  std::array calls{Call{of_length.lane(self), {&first, 1}, of_length},
+                   Call{of_length.lane(self), second, receive, resize}};
+  return self.queue.submit(calls, out, mode);
 }
 
 nb::object recv_from_any(Communicator& self, const Mode& mode, Object out, Object source,
@@ -133,12 +168,16 @@ nb::object batch_send_recv(Communicator& self, const Mode& mode, Object sends, O
 }  // namespace
 
 void bind_point_to_point(nb::handle type) {
-  bind_method<send>(
+  bind_method<transfer<HCCL_SEND>>(
       type, "send", "x, peer, *, tag=0",
       "Send `x` to `peer`. It completes only once the peer's recv of the same size has begun.\n\n"
-      "Transfers match in order. The host engine checks that their tags are equal.");
-  bind_method<recv>(type, "recv", "out, peer, *, tag=0",
-                    "Fill `out` from `peer`, who sends exactly that many elements, and return it.");
+      "`x` may be a list of arrays. Transfers match in order. The host engine checks that their "
+      "tags are equal.");
+  bind_method<transfer<HCCL_RECV>>(
+      type, "recv", "out, peer, *, tag=0",
+      "Fill `out` from `peer`, who sends exactly that many elements, and return it.");
+  bind_method<recv_sized>(type, "_recv_sized", "out, peer, *",
+                          "Receive a length, and then that many bytes into a bytearray.");
   bind_method<recv_from_any>(type, "_recv_from_any", "out, source, *, tag=0",
                              "Fill `out` from any rank, and put that rank in `source`.");
   bind_method<batch_send_recv>(

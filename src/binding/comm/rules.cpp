@@ -4,6 +4,7 @@
 #include <array>
 
 #include "data_types.h"
+#include "hooks.h"
 #include "region_set.h"
 
 namespace hccl4py {
@@ -22,6 +23,8 @@ size_t operation_index(nb::handle op) {
     int overflow = 0;
     const auto number = static_cast<size_t>(PyLong_AsLongAndOverflow(op.ptr(), &overflow));
     if (number < kAverage) return number;
+  } else if (const nb::object name = hooks.convenience("op", op); !name.is_none()) {
+    return operation_index(name);
   }
   raise(PyExc_ValueError, "op is ", text_of(nb::repr(op)),
         ", but must be 'sum', 'prod', 'max', 'min', 'avg' or an HcclReduceOp");

@@ -168,6 +168,10 @@ struct Rooted {
 
 nb::object gather(Communicator& self, const Mode& mode, Object x, Object out, Object root) {
   const Rooted call{kGather, to_member(root, "root", self.size), true};
+  if (is_number(x) && !is_numpy_scalar(x)) [[unlikely]] {
+    check_number_call(out, mode);
+    return hooks.convenience("gather", self.object, x, call.root);
+  }
   const bool is_root = call.root == self.rank;
   check_no_gradient(out, "out");
   Pair pair = is_root ? scaled_pair(self, x, out, self.size, 1) : Pair{{input(x), {}}};

@@ -58,6 +58,7 @@ struct Introducer {
 
 std::string introduce(nb::handle job, const std::string& ip, uint16_t port, uint32_t rank,
                       uint32_t size, double seconds, const std::string& setting, nb::handle source,
+                      const std::string& job_setting, const std::string& port_setting,
                       const std::string& entry, nb::handle make_answer) {
   Introducer introducer{make_answer};
   const std::string job_text = text_of(job);
@@ -71,6 +72,8 @@ std::string introduce(nb::handle job, const std::string& ip, uint16_t port, uint
       static_cast<uint64_t>(std::clamp(seconds, 0.0, 1e9) * 1000),
       setting.c_str(),
       source_text.c_str(),
+      job_setting.c_str(),
+      port_setting.c_str(),
       entry.c_str(),
       Introducer::goes_on,
       Introducer::answer,
@@ -98,6 +101,12 @@ uint64_t cpu_quota_millicores() {
   return millicores;
 }
 
+uint64_t available_memory() {
+  uint64_t bytes = 0;
+  check_engine(engine_library().Hccl4pyGetAvailableMemory(&bytes));
+  return bytes;
+}
+
 std::string survey() {
   if (library().is_engine()) register_known_elements();
   const char* json = nullptr;
@@ -119,7 +128,7 @@ void bind_engine_calls(nb::module_& module) {
   module.def("chip_supports", chip_supports, "chip"_a, "operator"_a, "data_type"_a, "reduce_op"_a);
   module.def("survey", survey);
   module.def("introduce", introduce, "job"_a, "ip"_a, "port"_a, "rank"_a, "size"_a, "seconds"_a,
-             "setting"_a, "source"_a, "entry"_a, "answer"_a);
+             "setting"_a, "source"_a, "job_setting"_a, "port_setting"_a, "entry"_a, "answer"_a);
   module.def("secret", secret);
   module.def(
       "opens_port",
@@ -130,6 +139,7 @@ void bind_engine_calls(nb::module_& module) {
       },
       "root_info"_a);
   module.def("cpu_quota_millicores", cpu_quota_millicores);
+  module.def("available_memory", available_memory);
   module.def("launchers", launchers);
   module.def("hydra_proxy", hydra_proxy);
   module.def(

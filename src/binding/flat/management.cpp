@@ -45,7 +45,8 @@ nb::object group_end() {
   const auto& function = library().HcclGroupEnd;
   const std::unique_ptr<OpenGroup> kept = OpenGroup::leave();
   const HcclResult code = [&] {
-    const Hccl4pyInitOptions options{interruption, PyThreadState_Get(), -1, nullptr, nullptr, 0};
+    const Hccl4pyInitOptions options{
+        interruption, PyThreadState_Get(), -1, nullptr, nullptr, 0, 0, nullptr, 0};
     const WithoutGil released;
     the_library.Hccl4pySetInitOptions(&options);
     const HcclResult result = function();

@@ -19,6 +19,9 @@ using Requests = std::span<const RequestPtr>;
 // Makes the C call. It owns its count arrays, and may run without the GIL.
 using Launch = std::function<void(const Operand* operands, HcclComm comm, aclrtStream stream)>;
 
+// Describes the operands that depend on an earlier call's results. It needs the GIL.
+using Preparation = std::function<void(Operands operands)>;
+
 // What a Launch of several C calls throws if the library refuses one after the first.
 struct PartialRefusal : Failure {
   explicit PartialRefusal(const Failure& refusal) : Failure(refusal) {}
@@ -67,6 +70,7 @@ struct Request : std::enable_shared_from_this<Request> {
   std::vector<MemoryUse> uses;
   std::vector<Prerequisite> prerequisites;
 
+  Preparation prepare;  // Unless empty, it comes just before the launch.
   Launch launch;
   std::vector<Operand> operands;
   std::vector<MemoryHold> holds;

@@ -26,6 +26,7 @@ struct Call {
   LaneId lane;
   Operands operands;
   Launch launch;
+  Preparation prepare{};
 };
 
 class RequestQueue {

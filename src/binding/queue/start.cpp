@@ -119,6 +119,7 @@ RequestPtr RequestQueue::make_request(Call& call, const Mode& mode, nb::handle e
   request->operands.assign(std::make_move_iterator(call.operands.begin()),
                            std::make_move_iterator(call.operands.end()));
   request->launch = std::move(call.launch);
+  request->prepare = std::move(call.prepare);
   request->lane = ordering_.lane(call.lane).shared_from_this();
   request->is_receive = is_receive_lane(call.lane);
   request->is_from_callback = Callbacks::is_inside_one();
@@ -189,6 +190,7 @@ std::optional<Failure> RequestQueue::launch(Request& request, bool releases_gil)
   request.state = Request::State::kLaunching;
   try {
     try {
+      if (request.prepare) std::exchange(request.prepare, nullptr)(request.operands);
       stage(request.operands, pool_, request.buffers);
       const WithoutGil released(releases_gil);
       for (const SharedEvent& earlier : awaited)

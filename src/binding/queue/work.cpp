@@ -59,10 +59,19 @@ void add_callback(Work& self, nb::object function, bool may_run_here) {
   self.queue.callbacks().add(std::move(function), self.id, self.requests, may_run_here);
 }
 
+nb::object converted_result(Work& work) {
+  if (const nb::object convert = work.conversion) {
+    nb::object result = call_or_park(convert, work.result);
+    // Another thread may have done the same meanwhile.
+    if (std::exchange(work.conversion, {})) work.result = std::move(result);
+  }
+  return work.result;
+}
+
 // As wait, for a call that has finished, but the program does not count as having seen a failure.
-nb::object peek(const Work& self) {
+nb::object peek(Work& self) {
   if (has_failed(self)) throw Failure(*self.queue.comm().failure);
-  return self.result;
+  return converted_result(self);
 }
 
 // A Work like `self` that ends only once `other`, of the same communicator, has too.
@@ -98,7 +107,7 @@ nb::object Work::wait(Timeout limit) {
   }
   if (is_watched) CompletionThread::instance().await_notices();
   if (has_failed(*this)) queue.comm().refuse_use();
-  return result;
+  return converted_result(*this);
 }
 
 void bind_work(nb::module_& module) {
@@ -126,6 +135,10 @@ void bind_work(nb::module_& module) {
           .def(
               "_set_timeout", [](Work& self, double seconds) { self.clock.own_limit = seconds; },
               "seconds"_a)
+          .def(
+              "_convert_with",
+              [](Work& self, nb::object function) { self.conversion = std::move(function); },
+              "function"_a)
           .def("_is_over", is_over)
           .def("_peek", peek)
           .def("_acknowledge_failure",

@@ -16,6 +16,7 @@ struct Work {
   StallClock clock{};
   nb::object future{};  // A weak reference, since the future refers to the Work.
   bool is_watched = false;
+  nb::object conversion{};  // Unless null, what the result has yet to be passed through.
 };
 
 void bind_work(nb::module_& module);

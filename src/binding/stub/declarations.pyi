@@ -1,6 +1,6 @@
 # The head of _core.pyi. generate.py adds Communicator's operators, and then the flat API.
 
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from ctypes import c_void_p
 from os import PathLike
@@ -26,6 +26,13 @@ class _Tensor(Protocol):
 class _DLPack(Protocol):
     def __dlpack__(self) -> Any: ...
 
+class _Scalar(Protocol):
+    def item(self) -> Any: ...
+
+class _TorchOp(Protocol):
+    @property
+    def name(self) -> str: ...
+
 class _TorchStream(Protocol):
     @property
     def npu_stream(self) -> int: ...
@@ -36,11 +43,12 @@ _Comm: TypeAlias = HcclComm | _Address
 _Array: TypeAlias = Buffer | _Tensor | _DLPack | DeviceMemory
 _List: TypeAlias = Sequence[SupportsIndex] | _Array
 _Matrix: TypeAlias = Sequence[_List] | _List
-_Op: TypeAlias = Literal["sum", "prod", "max", "min", "avg"] | HcclReduceOp
+_Op: TypeAlias = Literal["sum", "prod", "max", "min", "avg"] | HcclReduceOp | _TorchOp
 _Transfer: TypeAlias = tuple[_Array, _Int] | tuple[_Array, _Int, _Int]
 _Stream: TypeAlias = SupportsIndex | c_void_p | _TorchStream
 _A = TypeVar("_A", bound=_Array)
-_As = TypeVar("_As", bound=_Array | list[Any] | tuple[_Array, ...])
+_Arrays: TypeAlias = _Array | list[Any] | tuple[_Array, ...] | Mapping[Any, _Array]
+_As = TypeVar("_As", bound=_Arrays)
 _N = TypeVar("_N", int, float, complex)
 _T_co = TypeVar("_T_co", covariant=True)
 
@@ -66,12 +74,15 @@ def introduce(
     seconds: float,
     setting: str,
     source: str,
+    job_setting: str,
+    port_setting: str,
     entry: str,
     answer: Callable[[str], str],
 ) -> str: ...
 def opens_port(root_info: HcclRootInfo) -> bool: ...
 def secret() -> tuple[bytes, str]: ...
 def cpu_quota_millicores() -> int: ...
+def available_memory() -> int: ...
 def launchers() -> list[tuple[str, list[str], str, str, list[str], list[str], list[str], str]]: ...
 def hydra_proxy() -> int: ...
 def leave(communicators: Sequence[Communicator], is_clean: bool, is_exit: bool = False) -> None: ...
@@ -168,6 +179,7 @@ class Work(Generic[_T_co]):
     def _acknowledge_failure(self) -> None: ...
     def _watch(self, notice: Callable[[], object]) -> int: ...
     def _set_timeout(self, seconds: float) -> None: ...
+    def _convert_with(self, function: Callable[[Any], object]) -> None: ...
     def _is_over(self) -> bool: ...
     def _peek(self) -> _T_co: ...
     def _unwatch(self, id: int) -> None: ...
@@ -186,6 +198,8 @@ class Communicator:
         job_rank: int,
         parent: HcclComm | None,
         parent_ranks: Sequence[int],
+        job: int,
+        job_ranks: Sequence[int],
     ) -> None: ...
     @overload
     def __init__(self, handle: _Comm, timeout: float | None, owns_handle: bool) -> None: ...

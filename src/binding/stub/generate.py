@@ -75,14 +75,14 @@ class Form(NamedTuple):
 FORMS = {
     name: form
     for form, names in {
-        Form("_As", "_As", "_As"): "all_reduce broadcast",
+        Form("_As", "_As", "_As"): "all_reduce broadcast recv",
         Form("_A", "_A", "_A"): "all_gather reduce_scatter all_to_all",
         Form("_A", "_A", "_A | None"): "reduce gather",
-        Form("_Array", "_A", "_A"): "all_gather_v reduce_scatter_v all_to_all_v all_to_all_vc recv "
-        "_recv_from_any",
+        Form("_Array", "_A", "_A"): "all_gather_v reduce_scatter_v all_to_all_v all_to_all_vc "
+        "_recv_from_any _recv_sized",
         Form("_Array | None", "_A", "_A"): "scatter scatter_v",
         Form("_Array", "_A | None", "_A | None"): "gather_v",
-        Form("_Array", "", "None"): "send barrier",
+        Form("_Arrays", "", "None"): "send barrier",
         Form("", "", "list[Any]"): "batch_send_recv",
     }.items()
     for name in names.split()
@@ -91,6 +91,8 @@ FORMS = {
 CONVENIENCES = {
     "all_reduce": '(self, x: _N, *, op: _Op = "sum") -> _N',
     "broadcast": "(self, x: _N | None, *, root: _Int = 0) -> _N",
+    "reduce": '(self, x: _N, *, root: _Int = 0, op: _Op = "sum") -> _N | None',
+    "gather": "(self, x: _N, *, root: _Int = 0) -> list[_N] | None",
     "all_gather": "(self, x: _N) -> list[_N]",
     "all_gather_v": "(self, x: _A, out: None = None, counts: _List | None = None) -> _A",
 }
@@ -125,6 +127,8 @@ def overloads_of(method: Any) -> Iterator[str]:
         yield f"def {name}{CONVENIENCES[name]}: ..."
     for mode, result in MODES.items():
         yield f"def {name}({own}, {mode}, _as: _Method = ...) -> {result.format(form.result)}: ..."
+    if "x: _N" in (on_numbers := CONVENIENCES.get(name, "")):  # And so on NumPy's scalars.
+        yield f"def {name}{on_numbers.partition('->')[0].replace('_N', '_Scalar')}-> Any: ..."
 
 
 def lines_of(core: Any) -> Iterator[str]:

@@ -69,7 +69,8 @@ void add_method_arguments(const Signature& call, const MethodName& method, Argum
   const bool is_exchange = call.kind == Operator::kAllToAllV;
   if (!method.subject.empty()) arguments.add(method.subject);
   if ((method.shows & HCCL4PY_SHOW_LIST) != 0)
-    arguments.add("digest of its sizes and types=", std::hex, call.tag);
+    arguments.add("digest of its ", is_point_to_point(call.kind) ? "tag, " : "",
+                  "keys, sizes and types=", std::hex, call.tag);
   if ((method.shows & HCCL4PY_SHOW_ELEMENTS) != 0) {
     const uint64_t count = std::max<uint64_t>(call.count, is_exchange ? call.detail : 0);
     if (count != 0 || !is_exchange) arguments.add(elements(call, count, call.type));
@@ -89,14 +90,16 @@ std::string Signature::name() const {
 
 std::string Signature::describe() const {
   Arguments arguments;
-  if (const std::optional<MethodName> named = find_method(method)) {
+  const std::optional<MethodName> named = find_method(method);
+  if (named) {
     add_method_arguments(*this, *named, arguments);
   } else {
     if (method != 0) arguments.add("part of a method that this process does not know");
     add_operator_arguments(*this, arguments);
   }
   if (is_point_to_point(kind)) arguments.add("peer=", is_from_any() ? "any" : concat(detail));
-  if (is_point_to_point(kind) && tag != 0) arguments.add("tag=", tag);
+  const bool is_list = named && (named->shows & HCCL4PY_SHOW_LIST) != 0;
+  if (is_point_to_point(kind) && tag != 0 && !is_list) arguments.add("tag=", tag);
   return concat(name(), "(", arguments.text(), ")");
 }
 

@@ -199,6 +199,8 @@ void Hccl4pySetInitOptions(const Hccl4pyInitOptions* options) {
   init_options = {};
   if (options == nullptr) return;
   if (options->jobRank >= 0) init_options.job_rank = options->jobRank;
+  init_options.job = options->job;
+  init_options.job_ranks.assign(options->jobRanks, options->jobRanks + options->jobRankCount);
   init_options.has_parent = options->parent != nullptr;
   init_options.watch = [verdict = options->verdict, argument = options->argument,
                         parent = ParentWatch(

@@ -83,6 +83,10 @@ HcclResult Hccl4pyGetCpuQuota(uint64_t* millicores) {
   return hccl_call([&] { *required(millicores, "millicores") = read_cpu_quota().millicores; });
 }
 
+HcclResult Hccl4pyGetAvailableMemory(uint64_t* bytes) {
+  return hccl_call([&] { *required(bytes, "bytes") = available_memory_bytes(); });
+}
+
 HcclResult Hccl4pyRegisterElement(const char* name, uint64_t bytes, uint32_t parts,
                                   uint32_t* element) {
   return hccl_call([&] {

@@ -14,15 +14,17 @@
 namespace hccl4py::engine {
 namespace {
 
-Ref<Communicator> join(const Endpoint& endpoint, Identity identity, const InitOptions& options,
+Ref<Communicator> join(Endpoint endpoint, Identity identity, const InitOptions& options,
                        const InitDeadline& deadline) {
   process_trace();  // A failure is better found before the peers count on this rank.
   rehearsal::check_device_has_room(identity);
   rehearsal::renew_cached_device();
   const rehearsal::InitTurn turn(identity.device, endpoint.place);
   if (rehearsed_chip() != Chip::kA2) rehearsal::stop_on_failure(identity.device);
-  const Member self = Member::describe_self(identity.device, identity.config.buffer_ceiling_bytes,
-                                            options.job_rank.value_or(identity.rank));
+  Member self = Member::describe_self(identity.device, identity.config.buffer_ceiling_bytes,
+                                      options.job_rank.value_or(identity.rank));
+  self.job = options.job;
+  if (options.job_ranks.size() == identity.size) endpoint.labels = options.job_ranks;
   Connection connection = connect(endpoint, identity.size, identity.rank, self, deadline);
   return HandleTable<Communicator>::instance().insert(
       std::make_unique<Communicator>(std::move(identity), std::move(connection)));

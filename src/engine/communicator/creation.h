@@ -13,6 +13,8 @@ struct InitOptions {
   std::function<void()> watch;     // See InitDeadline.
   bool has_parent = false;         // Which `watch` watches.
   std::optional<Rank> job_rank{};  // If it differs from the rank.
+  uint64_t job = 0;
+  std::vector<uint32_t> job_ranks{};  // Every member's, if known.
 };
 
 void check_rank_count(Rank size, Rank rank);

@@ -32,7 +32,7 @@ struct JournalEntry::File {
 
   JournalHead& head() const { return *reinterpret_cast<JournalHead*>(mapping.data()); }
 
-  // Null if it is full. The slots that were closed last are kept, since the rings refer to them.
+  // The slots that were closed last are kept, since the rings refer to them.
   JournalSlot* take_slot() {
     constexpr size_t kKept = 4;
     const std::lock_guard lock(mutex);
@@ -40,13 +40,22 @@ struct JournalEntry::File {
     if (closed.size() > kKept) {
       slot = closed.front();
       closed.pop_front();
-    } else if (slots < JournalHead::kMostSlots) {
+    } else {
+      constexpr size_t kMappedSlots = 256;
       const size_t offset = sizeof(JournalHead) + slots * sizeof(JournalSlot);
       reserve_pages(descriptor, offset, sizeof(JournalSlot));
-      slot = reinterpret_cast<JournalSlot*>(mapping.data() + offset);
+      if (slots % kMappedSlots == 0) {
+        // A mapping starts at a page, which may be larger than a slot.
+        const size_t lead = offset % page_bytes();
+        next = reinterpret_cast<JournalSlot*>(
+            mappings
+                .emplace_back(descriptor, offset - lead, lead + kMappedSlots * sizeof(JournalSlot),
+                              PROT_READ | PROT_WRITE)
+                .data() +
+            lead);
+      }
+      slot = next++;
       ++slots;
-    } else {
-      return nullptr;
     }
     *slot = {};
     slot->serial = ++serials;
@@ -54,10 +63,10 @@ struct JournalEntry::File {
   }
 
   const Descriptor descriptor = create_memory_file(kJournalName);
-  const Mapping mapping{descriptor, 0,
-                        sizeof(JournalHead) + JournalHead::kMostSlots * sizeof(JournalSlot),
-                        PROT_READ | PROT_WRITE};
-  std::mutex mutex;  // Guards the rest.
+  const Mapping mapping{descriptor, 0, sizeof(JournalHead), PROT_READ | PROT_WRITE};
+  std::mutex mutex;               // Guards the rest.
+  std::vector<Mapping> mappings;  // Of the slots.
+  JournalSlot* next = nullptr;
   size_t slots = 0;
   uint64_t serials = 0;
   std::deque<JournalSlot*> closed;
@@ -66,7 +75,6 @@ struct JournalEntry::File {
 JournalEntry::JournalEntry(const std::string& name, const Digest& identity,
                            const Topology& topology)
     : file_(File::shared()), slot_(file_->take_slot()) {
-  if (slot_ == nullptr) slot_ = (unlisted_ = std::make_unique<JournalSlot>()).get();
   auto& rings = file_->head().rings;
   ring_ = &rings[static_cast<size_t>(topology.member(topology.rank()).device) % rings.size()];
   slot_->members = job_rank_set(topology, topology.everyone());
@@ -82,7 +90,7 @@ JournalEntry::JournalEntry(const std::string& name, const Digest& identity,
 JournalEntry::~JournalEntry() {
   slot_->is_open = 0;
   const std::lock_guard lock(file_->mutex);
-  if (!unlisted_) file_->closed.push_back(slot_);
+  file_->closed.push_back(slot_);
 }
 
 RankIdentity identify(const Topology& topology, Rank rank) {

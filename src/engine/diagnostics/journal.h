@@ -62,8 +62,6 @@ static_assert(sizeof(JournalSlot) == 4096);
 
 // The slots follow it.
 struct alignas(JournalSlot) JournalHead {
-  static constexpr size_t kMostSlots = 1024;
-
   uint64_t protocol;
   Digest process;
   // One for each device, so that ranks which are threads share no cache line.
@@ -96,7 +94,6 @@ class JournalEntry {
   struct File;
 
   std::shared_ptr<File> file_;
-  std::unique_ptr<JournalSlot> unlisted_;  // If the journal is full.
   JournalSlot* slot_ = nullptr;
   CallRing* ring_ = nullptr;
 };

@@ -51,8 +51,7 @@ bool JournalCopy::renew() {
   if (!file || pread(file.get(), head_.get(), sizeof(JournalHead), 0) != sizeof(JournalHead) ||
       head_->protocol != kProtocol)
     return false;
-  slots_.resize(std::min(JournalHead::kMostSlots,
-                         (status_of(file).bytes - sizeof(JournalHead)) / sizeof(JournalSlot)));
+  slots_.resize((status_of(file).bytes - sizeof(JournalHead)) / sizeof(JournalSlot));
   return pread(file.get(), slots_.data(), slots_.size() * sizeof(JournalSlot),
                sizeof(JournalHead)) >= 0;
 }

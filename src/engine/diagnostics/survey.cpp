@@ -71,6 +71,7 @@ OrderedJson call_of(const Activity& activity) {
   if (call.kind == Operator::kNone) return nullptr;
   return {{"call", call.describe_numbered()},
           {"communicator", communicator_of(activity)},
+          {"communicator_id", concat(std::hex, activity.communicator)},
           {"seconds", activity.milliseconds / 1000.0}};
 }
 
@@ -79,7 +80,7 @@ OrderedJson cause_of(const JournalSlot& wait) {
   OrderedJson ranks = OrderedJson::array();
   for (const Activity& each : chain.cycle()) ranks.push_back(each.who.job_rank);
   const bool is_cycle = !ranks.empty();
-  if (!is_cycle) ranks.push_back(chain.activities().back().who.job_rank);
+  if (!is_cycle) ranks.push_back(chain.last_awaited());
   const std::string text = chain.conclusion();
   return text.empty() ? OrderedJson()
                       : OrderedJson{{"is_cycle", is_cycle}, {"ranks", ranks}, {"text", text}};
@@ -97,14 +98,14 @@ OrderedJson report(const Watched& process, const Watched::Rank& rank) {
     if (slot.is_open == 0 || !slot.activity.who.is(rank.who)) continue;
     communicators.push_back({{"name", communicator_of(slot.activity)},
                              {"id", concat(std::hex, slot.activity.communicator)},
+                             {"rank", slot.activity.who.job_rank},
                              {"ranks", list(slot.members)},
                              {"elsewhere", list(slot.elsewhere)},
                              {"has_failed", slot.has_failed != 0}});
   }
   OrderedJson recent = OrderedJson::array();
   for (const Activity& call : journal.recent_calls(rank.who)) recent.push_back(call_of(call));
-  return {{"rank", rank.who.job_rank},
-          {"pid", journal.pid()},
+  return {{"pid", journal.pid()},
           {"state", kStates[std::min(activity.state, Activity::kUnknown)]},
           {"call", call_of(activity)},
           {"waits_for", list(wait != nullptr ? wait->missing : RankSet())},

@@ -18,14 +18,20 @@ bool serves(const Activity& awaited, const Activity& waiter) {
   return is_point_to_point(theirs.kind) && theirs.kind != ours.kind && theirs.detail == waiter.rank;
 }
 
-std::string list_waits(std::span<const Activity> waiters, bool names_communicators) {
+// `first` is the number by which the wait before them knows the first waiter.
+std::string list_waits(std::span<const Activity> waiters, uint32_t first,
+                       bool names_communicators) {
   constexpr size_t kShown = 8;
   std::string text;
+  uint32_t known_as = first;
   for (const Activity& waiter : waiters.first(std::min(waiters.size(), kShown))) {
-    text += concat(text.empty() ? "" : ", ", "rank ", waiter.who.job_rank, " waits in ",
+    const uint32_t own = waiter.who.job_rank;
+    text += concat(text.empty() ? "" : ", ", "rank ", known_as, " waits in ",
                    Signature::from(waiter.call).name(),
-                   names_communicators ? " on " + waiter.name_communicator() : "", " for rank ",
+                   names_communicators ? " on " + waiter.name_communicator() : "",
+                   own != known_as ? concat(", as its rank ", own, ",") : "", " for rank ",
                    waiter.awaited_job_rank);
+    known_as = waiter.awaited_job_rank;
   }
   return waiters.size() > kShown ? text + ", ..." : text;
 }
@@ -46,7 +52,8 @@ std::string name_cycle(std::span<const Activity> cycle) {
           : "A send completes only once its receive has started; make one of them asynchronous, or "
             "use batch_send_recv to exchange in both directions";
   return concat("Deadlock, a cycle of ", cycle.size(),
-                " ranks: ", list_waits(cycle, !is_within_one), ". ", advice, ".");
+                " ranks: ", list_waits(cycle, cycle.back().awaited_job_rank, !is_within_one), ". ",
+                advice, ".");
 }
 
 }  // namespace
@@ -78,20 +85,29 @@ std::vector<Activity> WaitChain::cycle() const {
   return cycle;
 }
 
+uint32_t WaitChain::last_awaited() const {
+  return activities_[activities_.size() - std::min<size_t>(activities_.size(), 2)].awaited_job_rank;
+}
+
 std::string WaitChain::conclusion() const {
   if (const std::vector<Activity> deadlocked = cycle(); !deadlocked.empty())
     return name_cycle(deadlocked);
   if (activities_.size() < 2 || activities_.back().state == Activity::kBlocked) return "";
   const Activity& last = activities_.back();
   const auto between = activities().subspan(1, activities_.size() - 2);
-  return concat(between.empty() ? "" : "In turn, " + list_waits(between, true) + ". ",
-                "Root cause: rank ", last.who.job_rank, " (pid ", last.who.pid, ") ",
-                describe(last), ".");
+  return concat(
+      between.empty()
+          ? ""
+          : "In turn, " + list_waits(between, activities_[0].awaited_job_rank, true) + ". ",
+      "Root cause: rank ", last_awaited(), " (pid ", last.who.pid, ") ", describe(last), ".");
 }
 
 std::string WaitChain::encode() const {
   std::vector<Activity> sent = activities_;
-  if (sent.size() > kMostSent) sent.erase(sent.begin() + kMostSent - 1, sent.end() - 1);
+  if (sent.size() > kMostSent) {
+    sent.erase(sent.begin() + kMostSent - 1, sent.end() - 1);
+    sent[kMostSent - 2].awaited_job_rank = last_awaited();
+  }
   return {reinterpret_cast<const char*>(sent.data()), sent.size() * sizeof(Activity)};
 }
 

@@ -8,7 +8,7 @@
 
 namespace hccl4py::engine {
 
-// A rank as a process. It numbers them as the job does.
+// A rank as a process. Its number is that in one communicator's job; another may give it another.
 struct RankIdentity {
   Digest process;
   int32_t pid = 0;
@@ -59,6 +59,8 @@ class WaitChain {
 
   // The ranks that are deadlocked, from the lowest; none if there is no such cycle.
   std::vector<Activity> cycle() const;
+  // The rank at its end, as the one that waits for that rank numbers it.
+  uint32_t last_awaited() const;
   // The cycle or the root cause, in whole sentences; "" if it has nothing to tell.
   std::string conclusion() const;
 

@@ -54,11 +54,17 @@ Endpoint RankTable::endpoint(const std::string& name, const std::string& job) co
   endpoint.token = endpoint.job = Digest(digest).add(name).add(job);
   endpoint.place = Digest(endpoint.job).add(geteuid()).add(hydra_proxy());
   endpoint.source_of_ranks = environment_text("RANK_TABLE_FILE")
-                                 ? " of the rank table (RANK_TABLE_FILE and RANK_ID)"
-                                 : " of the rank table";
+                                 ? " in the rank table (RANK_TABLE_FILE and RANK_ID)"
+                                 : " in the rank table";
   endpoint.advice_on_repeats =
       "; if two jobs use this rank table, give each its own HCCL4PY_JOB_ID";
-  if (server_count() == 1 || !chosen_interface()) return endpoint;
+  if (server_count() == 1) return endpoint;
+  if (!chosen_interface()) {
+    endpoint.source_of_ranks +=
+        ". The table has several servers, but only this machine was looked at; if the job spans "
+        "others, set HCCL_SOCKET_IFNAME or HCCL_IF_IP on every rank";
+    return endpoint;
+  }
 
   const Entry& first = ranks.front();
   uint16_t port = first.host_port != 0 ? first.host_port : allowed_ports().front();

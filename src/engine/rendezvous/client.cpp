@@ -46,7 +46,8 @@ RendezvousClient::RendezvousClient(const Endpoint& endpoint, uint32_t size, uint
                                    const InitDeadline& deadline)
     : size_(size),
       rank_(rank),
-      name_(endpoint.names.empty() ? rank : endpoint.names[rank]),
+      member_(endpoint.rank_of(rank)),
+      label_(endpoint.label_of(rank)),
       deadline_(deadline) {
   if (endpoint.serving == Endpoint::Serving::kRankZero && rank == 0) offer_to_serve(endpoint);
   for (;;) {
@@ -65,7 +66,7 @@ void RendezvousClient::check_deadline(const Endpoint& endpoint) const {
   } catch (const Error& reason) {
     if (reason.result() != HCCL_E_TIMEOUT) throw;
     const bool is_table = endpoint.serving == Endpoint::Serving::kRankZero;
-    fail(HCCL_E_TIMEOUT, "init timed out on rank ", name_, " (", reason.what(),
+    fail(HCCL_E_TIMEOUT, "init timed out on rank ", label_, " (", reason.what(),
          "); nobody admitted it", endpoint.remote ? " at " + describe(*endpoint.remote) : "",
          is_table ? ", where rank 0 should be, with the same table and job id" : "");
   }
@@ -77,7 +78,7 @@ void RendezvousClient::offer_to_serve(const Endpoint& endpoint) const {
   if (listeners.front()) {
     start_server(std::move(listeners), endpoint);
   } else if (endpoint.remote) {
-    fail(HCCL_E_UNAVAIL, "rank ", name_, " cannot listen at ", describe(*endpoint.remote),
+    fail(HCCL_E_UNAVAIL, "rank ", label_, " cannot listen at ", describe(*endpoint.remote),
          ", which is taken; give each job its own host_port in the rank table");
   }
 }
@@ -124,14 +125,19 @@ bool RendezvousClient::shake_hands(const Endpoint& endpoint) {
   if (answer->kind == Frame::kRefusal &&
       answer->code == static_cast<uint32_t>(Refusal::kOtherJob)) {
     if (endpoint.serving == Endpoint::Serving::kStanding) fail_used_up();
-    absence_ = "the one there is of another job (HCCL4PY_JOB_ID, HCCL4PY_PORT)";
+    absence_ = concat("the one there is of another job (", endpoint.job_settings, ")");
     return false;
   }
   if (answer->kind != Frame::kWelcome ||
       answer->body != to_bytes(hello.servers_proof(endpoint, challenge))) {
-    fail(HCCL_E_PARA, "rank ", name_, " and the process",
+    fail(HCCL_E_PARA, "rank ", label_, " and the process",
          endpoint.remote ? " at " + describe(*endpoint.remote) : "",
          " that serves the rendezvous have different secrets. ", endpoint.advice_on_refusal);
+  }
+  if (endpoint.serving == Endpoint::Serving::kStanding && !endpoint.labels.empty()) {
+    const std::string labels(reinterpret_cast<const char*>(endpoint.labels.data()),
+                             std::span(endpoint.labels).size_bytes());
+    send_all(socket_, Frame{Frame::kLabels, 0, labels}.encode());
   }
   return true;
 }
@@ -196,7 +202,7 @@ void RendezvousClient::give_up(const Error& reason) {
     }
     wait_for(socket_, POLLIN, kWatchInterval);
   }
-  fail(HCCL_E_TIMEOUT, "init timed out on rank ", name_, " (", reason.what(),
+  fail(HCCL_E_TIMEOUT, "init timed out on rank ", label_, " (", reason.what(),
        "); the process that serves the rendezvous does not answer");
 }
 
@@ -207,7 +213,7 @@ void RendezvousClient::check() {
 }
 
 void RendezvousClient::abandon(const Error& error) {
-  send_all(socket_, Frame::of(as_seen_by_peers(error, name_, name_)).encode());
+  send_all(socket_, Frame::of(as_seen_by_peers(error, member_, label_)).encode());
 }
 
 }  // namespace hccl4py::engine

@@ -64,7 +64,8 @@ class RendezvousClient {
 
   uint32_t size_;
   uint32_t rank_;
-  uint32_t name_;
+  uint32_t member_;  // Its rank in the communicator.
+  uint32_t label_;
   const InitDeadline& deadline_;
   Descriptor socket_;
   std::string buffer_;

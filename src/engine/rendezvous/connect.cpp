@@ -44,7 +44,8 @@ std::unique_ptr<Mesh> connect_machine(const std::shared_ptr<Topology>& topology,
                                       const Membership& membership, const InitDeadline& deadline) {
   const auto ranks = topology->ranks_here();
   RendezvousClient client(
-      membership.endpoint.derive(Digest().add("machine"), {ranks.begin(), ranks.end()}),
+      membership.endpoint.derive(Digest().add("machine"), {ranks.begin(), ranks.end()},
+                                 topology->job_ranks(ranks)),
       static_cast<Rank>(ranks.size()), static_cast<Rank>(topology->local_rank_of(topology->rank())),
       deadline);
   return reporting_failure(client, [&] {
@@ -57,7 +58,7 @@ std::shared_ptr<Network> open_network(RendezvousClient& client, const Topology& 
                                       const Digest& token) {
   const auto interface = chosen_interface();
   if (!interface) {
-    fail(HCCL_E_PARA, "the job spans machines, but rank ", topology.rank(),
+    fail(HCCL_E_PARA, "the job spans machines, but rank ", topology.job_rank(topology.rank()),
          " has neither HCCL_IF_IP nor HCCL_SOCKET_IFNAME set");
   }
   auto network = std::make_shared<Network>(topology.rank(), topology.size(), token, interface->name,
@@ -66,7 +67,8 @@ std::shared_ptr<Network> open_network(RendezvousClient& client, const Topology& 
   return network;
 }
 
-void await_hellos(NetworkTransport& remote, Rank rank, const InitDeadline& deadline) {
+void await_hellos(NetworkTransport& remote, const Topology& topology,
+                  const InitDeadline& deadline) {
   remote.connect_eagerly();
   for (remote.poll(); !remote.unreached().empty(); remote.poll()) {
     if (const auto refusal = remote.refusal()) {
@@ -79,18 +81,20 @@ void await_hellos(NetworkTransport& remote, Rank rank, const InitDeadline& deadl
       deadline.check();
     } catch (const Error& reason) {
       if (reason.result() != HCCL_E_TIMEOUT) throw;
-      blame(remote.unreached(), HCCL_E_TIMEOUT, "init timed out on rank ", rank, " (",
-            reason.what(), "); UCX did not reach ", name_ranks(remote.unreached()));
+      blame(remote.unreached(), HCCL_E_TIMEOUT, "init timed out on rank ",
+            topology.job_rank(topology.rank()), " (", reason.what(), "); UCX did not reach ",
+            name_ranks(topology.job_ranks(remote.unreached())));
     }
     std::this_thread::sleep_for(200us);
   }
 }
 
-// Threads of one rank, or ranks of different jobs, may claim the same rank in the job. Their
-// communicator then counts as a job of its own.
-void make_job_ranks_distinct(std::vector<Member>& members) {
+// Ranks of different jobs, or threads of one rank, count as a job of their own.
+void settle_job_ranks(std::vector<Member>& members) {
   std::set<uint32_t> claimed;
-  for (const Member& member : members) claimed.insert(member.job_rank);
+  for (const Member& member : members) {
+    if (member.job == members.front().job) claimed.insert(member.job_rank);
+  }
   if (claimed.size() == members.size()) return;
   for (Rank rank = 0; rank < members.size(); ++rank) members[rank].job_rank = rank;
 }
@@ -98,11 +102,12 @@ void make_job_ranks_distinct(std::vector<Member>& members) {
 }  // namespace
 
 Membership Membership::subset(std::span<const Rank> ranks, const Digest& purpose) const {
-  Membership subset{endpoint.derive(purpose, {}), {}};
+  Membership subset{endpoint.derive(purpose, {}, {}), {}};
   std::set<Digest> machines;
   std::vector<Member> members;
   for (const Rank rank : ranks) {
     machines.insert(members.emplace_back((*roster)[rank]).machine);
+    subset.endpoint.labels.push_back(members.back().job_rank);
   }
   subset.roster = std::make_shared<const std::vector<Member>>(std::move(members));
   if (machines.size() > 1) {
@@ -129,7 +134,7 @@ Connection connect(const Endpoint& endpoint, Rank size, Rank rank, const Member&
       all_have_the_file &= each.is_remote == 0;
     }
     rehearsal::check_devices_differ(members);
-    make_job_ranks_distinct(members);
+    settle_job_ranks(members);
     Membership membership{endpoint,
                           std::make_shared<const std::vector<Member>>(std::move(members))};
     const auto topology = std::make_shared<Topology>(membership.roster, rank);
@@ -145,7 +150,7 @@ Connection connect(const Endpoint& endpoint, Rank size, Rank rank, const Member&
       client.check();
     };
     std::unique_ptr<Mesh> mesh = connect_machine(topology, membership, watchful);
-    if (mesh->remote() != nullptr) await_hellos(*mesh->remote(), rank, watchful);
+    if (mesh->remote() != nullptr) await_hellos(*mesh->remote(), *topology, watchful);
     client.gather("", true);
     return {std::move(mesh), membership};
   });

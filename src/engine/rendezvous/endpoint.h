@@ -27,21 +27,30 @@ struct Endpoint {
   };
   Serving serving = Serving::kFirstClient;
 
-  // The rest is for messages. `names` are the ranks that the clients are known by, if not 0, 1, ...
-  std::vector<uint32_t> names{};
+  // The rest is for failures. The clients' ranks in the communicator, and the numbers by which
+  // messages call them; each list is empty if that is 0, 1, ...
+  std::vector<uint32_t> ranks{};
+  std::vector<uint32_t> labels{};
   std::string source_of_ranks{};
   std::string advice_on_repeats{};
   std::string advice_on_refusal{};
+  std::string job_settings = "HCCL4PY_JOB_ID";
   std::string advice_on_port = "give the job another host_port in the rank table";
 
+  uint32_t rank_of(uint32_t client) const { return client < ranks.size() ? ranks[client] : client; }
+  uint32_t label_of(uint32_t client) const {
+    return client < labels.size() ? labels[client] : client;
+  }
   SocketAddress local() const { return local_address("meet", place); }
 
   // A further rendezvous, for some of the same clients on one machine.
-  Endpoint derive(const Digest& purpose, std::vector<uint32_t> client_names) const {
+  Endpoint derive(const Digest& purpose, std::vector<uint32_t> client_ranks,
+                  std::vector<uint32_t> client_labels) const {
     return {.place = Digest(place).add(purpose),
             .token = Digest(token).add(purpose),
             .job = Digest(job).add(purpose),
-            .names = std::move(client_names)};
+            .ranks = std::move(client_ranks),
+            .labels = std::move(client_labels)};
   }
 };
 

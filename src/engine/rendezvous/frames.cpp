@@ -21,7 +21,7 @@ std::optional<Frame> Frame::take(std::string& buffer, size_t most_bytes) {
   if (buffer.size() < sizeof(FrameHeader)) return std::nullopt;
   const auto header =
       from_bytes<FrameHeader>(std::string_view(buffer).substr(0, sizeof(FrameHeader)));
-  if (header.kind < kWelcome || header.kind > kGiveUp || header.body_bytes > most_bytes ||
+  if (header.kind < kWelcome || header.kind > kLabels || header.body_bytes > most_bytes ||
       (header.kind == kFailure && header.code == HCCL_SUCCESS)) {
     fail_protocol();
   }

@@ -27,7 +27,8 @@ struct Frame {
     kLastShare,
     kGathered,
     kFailure,
-    kGiveUp
+    kGiveUp,
+    kLabels,  // From a client, since a server that a root info has started knows none.
   };
 
   Kind kind;

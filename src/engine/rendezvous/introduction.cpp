@@ -13,8 +13,6 @@
 namespace hccl4py::engine {
 namespace {
 
-constexpr const char* kAdviceOnRepeats =
-    "; if they are of two jobs, give each its own HCCL4PY_JOB_ID";
 constexpr Duration kLongestAttempt = 4s;
 
 Endpoint endpoint_for(const Hccl4pyIntroduction& given) {
@@ -24,8 +22,10 @@ Endpoint endpoint_for(const Hccl4pyIntroduction& given) {
                     .job = job,
                     .serving = Endpoint::Serving::kIntroduction,
                     .source_of_ranks = concat(" (", given.source, ")"),
-                    .advice_on_repeats = kAdviceOnRepeats,
-                    .advice_on_port = "set HCCL4PY_PORT"};
+                    .advice_on_repeats =
+                        concat("; if they are of two jobs, give each its own ", given.jobSetting),
+                    .job_settings = concat(given.jobSetting, ", ", given.portSetting),
+                    .advice_on_port = concat("set ", given.portSetting)};
   if (given.ip == nullptr) return endpoint;
   endpoint.remote = parse_ip(given.ip, given.port);
   if (!endpoint.remote) fail(HCCL_E_PARA, in_quotes(given.ip), " is not an IP address");
@@ -43,7 +43,7 @@ ServerLease serve(Endpoint& endpoint) {
     listeners[0] = try_listen(endpoint.remote.value_or(endpoint.local()));
     if (listeners[0]) break;
     if (Clock::now() < end) continue;
-    if (!endpoint.remote) fail(HCCL_E_PARA, "two processes are rank 0", kAdviceOnRepeats);
+    if (!endpoint.remote) fail(HCCL_E_PARA, "two processes are rank 0", endpoint.advice_on_repeats);
     fail(HCCL_E_PARA, describe(*endpoint.remote), " is taken on rank 0's machine; ",
          endpoint.advice_on_port);
   }

@@ -84,8 +84,8 @@ class Server {
     if (size_ != 0 && absentees().empty()) gather();
     if (!clients_.empty() && warning_.is_due(Clock::now() - first_arrival_)) {
       warn(concat("init has waited ", whole_seconds(Clock::now() - first_arrival_),
-                  is_introduction() ? " s; missing: " : " s for ", name_ranks(absentees()),
-                  endpoint_.source_of_ranks));
+                  is_introduction() ? " s; missing: " : " s for ",
+                  name_ranks(absentees(&Endpoint::label_of)), endpoint_.source_of_ranks));
     }
   }
 
@@ -159,13 +159,13 @@ class Server {
                 concat("the ranks disagree on their number: rank ", name(clients_.begin()->first),
                        " gave nranks=", size_, ", but rank ", name(hello.rank),
                        " gave nranks=", hello.size),
-                {name(clients_.begin()->first), name(hello.rank)}});
+                {endpoint_.rank_of(clients_.begin()->first), endpoint_.rank_of(hello.rank)}});
     } else if (clients_.contains(hello.rank)) {
       fail_all(
           {HCCL_E_PARA,
            concat(is_introduction() ? "two processes are rank " : "two callers joined as rank ",
                   name(hello.rank), endpoint_.advice_on_repeats),
-           {name(hello.rank)}});
+           {endpoint_.rank_of(hello.rank)}});
     }
     const Frame welcome{Frame::kWelcome, 0,
                         to_bytes(hello.servers_proof(endpoint_, client.challenge))};
@@ -175,13 +175,21 @@ class Server {
 
   void read_from(uint32_t rank, Connection& client) {
     if (!receive_some(client.socket, client.buffer, kMostShareBytes)) {
-      blame({name(rank)}, HCCL_E_REMOTE, "rank ", name(rank), " died during the rendezvous");
+      blame({endpoint_.rank_of(rank)}, HCCL_E_REMOTE, "rank ", name(rank),
+            " died during the rendezvous");
     }
     while (auto frame = Frame::take(client.buffer, kMostShareBytes)) {
       if (frame->kind == Frame::kFailure) throw frame->failure();
       if (frame->kind == Frame::kGiveUp) {
         blame(absentees(), HCCL_E_TIMEOUT, "init timed out on rank ", name(rank), " (", frame->body,
-              "); missing: ", name_ranks(absentees()), " of ", size_);
+              "); missing: ", name_ranks(absentees(&Endpoint::label_of)), " of ", size_,
+              is_introduction() ? "" : endpoint_.source_of_ranks);
+      }
+      if (frame->kind == Frame::kLabels) {
+        endpoint_.labels.resize(frame->body.size() / sizeof(uint32_t));
+        frame->body.copy(reinterpret_cast<char*>(endpoint_.labels.data()),
+                         std::span(endpoint_.labels).size_bytes());
+        continue;
       }
       if (client.share || (frame->kind != Frame::kShare && frame->kind != Frame::kLastShare))
         fail_protocol();
@@ -225,21 +233,20 @@ class Server {
     clients_.clear();
   }
 
-  uint32_t name(uint32_t rank) const {
-    return rank < endpoint_.names.size() ? endpoint_.names[rank] : rank;
-  }
+  uint32_t name(uint32_t rank) const { return endpoint_.label_of(rank); }
 
-  std::vector<uint32_t> absentees() const {
+  std::vector<uint32_t> absentees(decltype(&Endpoint::rank_of) number = &Endpoint::rank_of) const {
     std::vector<uint32_t> absent;
     for (uint32_t rank = 0; rank < size_; ++rank) {
       const auto client = clients_.find(rank);
-      if (client == clients_.end() || !client->second.share) absent.push_back(name(rank));
+      if (client == clients_.end() || !client->second.share)
+        absent.push_back((endpoint_.*number)(rank));
     }
     return absent;
   }
 
   std::vector<Descriptor> listeners_;
-  const Endpoint endpoint_;
+  Endpoint endpoint_;
   std::weak_ptr<const void> lease_;
   Instant end_;
   // Given up when descriptors run out, so that the clients can still be told so.

@@ -33,6 +33,7 @@ struct Member {
   int32_t device;
   int32_t physical_device;
   uint32_t job_rank;
+  uint64_t job = 0;  // As in Hccl4pyInitOptions.
 
   static Member describe_self(int32_t device, uint64_t buffer_ceiling_bytes, uint64_t job_rank);
 };

@@ -1,0 +1,1 @@
+"""Communicator.broadcast_named."""

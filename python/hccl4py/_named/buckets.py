@@ -1,0 +1,91 @@
+"""A bucket: the bytes of several arrays, one after another, which travel in one call."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import importlib
+import mmap
+import weakref
+from typing import Any
+
+from .. import _core, _methods
+from .._arrays import DeviceArray
+from .description import Entry
+
+
+def check_available(nbytes: int) -> None:
+    """Linux grants more memory than it has, and kills the process that then uses it."""
+    if nbytes >= 1 << 20 and nbytes > (available := _core.available_memory()):
+        raise MemoryError(f"the arrays need {nbytes:,} bytes, but only {available:,} are available")
+
+
+class Buffers:
+    """Makes the buckets' memory for one call, and broadcasts it."""
+
+    def __init__(self, comm: _core.Communicator, root: int) -> None:
+        self._comm = comm
+        self._root = root
+        self._recent: list[tuple[mmap.mmap, weakref.ref[Any]]] = []
+        self._stream: Any = None
+
+    def allocate(self, place: str, nbytes: int) -> Any:
+        """Return a flat array of bytes, in host memory or on this rank's NPU."""
+        if place == "host":
+            return self._on_host(nbytes)
+        torch = _torch_with_npu()
+        return torch.empty(nbytes, dtype=torch.uint8, device=f"npu:{self._comm.device}")
+
+    def view(self, buffer: Any, offset: int, entry: Entry) -> Any:
+        """Return the array that lies at this offset. It keeps the buffer alive."""
+        if entry.kind == "device":
+            return DeviceArray(self._comm, entry.shape, entry.dtype)
+        if entry.kind == "numpy":
+            numpy = importlib.import_module("numpy")
+            if entry.dtype.startswith(("bfloat", "float8")):
+                importlib.import_module("ml_dtypes")  # It teaches NumPy these names.
+            return numpy.ndarray(entry.shape, entry.dtype, buffer, offset)
+        torch = importlib.import_module("torch")
+        dtype, nbytes = getattr(torch, entry.dtype), entry.nbytes
+        if entry.kind == "npu":
+            return buffer[offset : offset + nbytes].view(dtype).view(entry.shape)
+        if nbytes == 0:
+            return torch.empty(entry.shape, dtype=dtype, device="cpu")
+        count = nbytes // dtype.itemsize
+        return torch.frombuffer(buffer, dtype=dtype, count=count, offset=offset).view(entry.shape)
+
+    def broadcast(self, array: Any) -> None:
+        """Move the array, and wait for that."""
+        self._comm.broadcast(array, root=self._root, _as=_methods.BROADCAST_NAMED)
+
+    def start_broadcast(self, buffer: Any) -> _core.Work[Any]:
+        """On an NPU it has a stream of its own, so that the program's kernels go on beside it."""
+        options: dict[str, Any] = {"root": self._root, "_as": _methods.BROADCAST_NAMED}
+        if hasattr(buffer, "is_npu"):
+            npu = _torch_with_npu().npu
+            options["stream"] = self._stream = self._stream or npu.Stream(buffer.device)
+            self._stream.wait_stream(npu.current_stream(buffer.device))
+        work: _core.Work[Any] = self._comm.broadcast(buffer, async_op=True, **options)
+        return work
+
+    def _on_host(self, nbytes: int) -> Any:
+        """New pages cost as much as the broadcast, so a mapping that holds no array is reused."""
+        free = [mapping for mapping, user in self._recent if user() is None]
+        self._recent = [each for each in self._recent if each[0] not in free][-1:]
+        mapping = next((each for each in free if len(each) >= nbytes), None)
+        del free
+        if mapping is None:
+            check_available(nbytes)
+            # With room to spare, which takes no memory, since the next bucket may be larger.
+            mapping = mmap.mmap(-1, 1 + nbytes * 5 // 4, flags=mmap.MAP_PRIVATE)
+            with contextlib.suppress(OSError):  # The kernel may have no huge pages.
+                mapping.madvise(mmap.MADV_HUGEPAGE)
+        buffer = (ctypes.c_uint8 * nbytes).from_buffer(mapping)
+        self._recent.append((mapping, weakref.ref(buffer)))
+        return buffer
+
+
+def _torch_with_npu() -> Any:
+    torch = importlib.import_module("torch")
+    importlib.import_module("torch_npu")
+    return torch

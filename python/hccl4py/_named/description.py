@@ -1,0 +1,73 @@
+"""What the root says of a bucket before it sends the bucket. It is JSON, so it can run no code."""
+
+from __future__ import annotations
+
+import json
+import math
+from typing import NamedTuple
+
+from .. import _core
+
+ITEM_SIZES = _core.element_sizes()
+# Each kind of array, and the memory that it lies in.
+PLACES = {"numpy": "host", "cpu": "host", "npu": "npu", "device": "device"}
+_ALIGNMENT = 64
+_MOST_AXES = 64
+
+
+class Entry(NamedTuple):
+    """One array. "cpu" and "npu" are torch's tensors, and "device" is a DeviceArray."""
+
+    name: str
+    kind: str
+    dtype: str
+    shape: tuple[int, ...]
+    tied_to: str | None = None
+    """The name of an earlier array that is this very one. Then it has no bytes in the bucket."""
+
+    @property
+    def nbytes(self) -> int:
+        """Its length in the bucket."""
+        return 0 if self.tied_to is not None else math.prod(self.shape) * ITEM_SIZES[self.dtype]
+
+
+def offset_after(end: int) -> int:
+    """Return where an array begins in a bucket, given where the one before it ends."""
+    return end + -end % _ALIGNMENT
+
+
+def encode(entries: list[Entry], host_bytes: int) -> bytes:
+    """No entries mean the end. `host_bytes` are those of all the buckets, as far as is known."""
+    return json.dumps([entries, host_bytes]).encode()
+
+
+def decode(text: bytes) -> tuple[list[Entry], int]:
+    """Undo `encode`. Raises ValueError."""
+    try:
+        rows, host_bytes = json.loads(text)
+        entries = [
+            Entry(name, kind, dtype, tuple(shape), to) for name, kind, dtype, shape, to in rows
+        ]
+        own = [entry for entry in entries if entry.tied_to is None]
+        places = [PLACES[entry.kind] for entry in own]
+        is_sound = (
+            all(map(_is_sound, entries))
+            and type(host_bytes) is int
+            and len(set(places)) <= 1
+            and places.count("device") <= 1
+        )
+    except (ValueError, TypeError, KeyError, RecursionError):
+        is_sound = False
+    if not is_sound:
+        raise ValueError(f"the root's description of its arrays is malformed: {text[:80]!r}")
+    return entries, host_bytes
+
+
+def _is_sound(entry: Entry) -> bool:
+    return (
+        isinstance(entry.name, str)
+        and isinstance(entry.tied_to, str | None)
+        and entry.dtype in ITEM_SIZES
+        and len(entry.shape) <= _MOST_AXES
+        and all(type(length) is int and 0 <= length < 2**63 for length in entry.shape)
+    )
