@@ -24,7 +24,7 @@ def model(seed, device="cpu"):
     """With every kind, layout and size, and some ties."""
     choose, arrays = random.Random(seed), {}
     for index in range(40):
-        shape = choose.choice([(), (0, 3), (1,), (7, 5), (3, 4, 5), (300, 20)])
+        shape = choose.choice([(), (0, 3), (1,), (7, 5), (3, 4, 5), (300, 20), (300, 250)])
         values = np.random.default_rng([seed, index]).integers(0, 100, shape)
         if arrays and choose.random() < 0.2:
             array = choose.choice([*arrays.values()])[...]
@@ -38,7 +38,10 @@ def model(seed, device="cpu"):
 
 
 def facts(arrays):
-    return [(name, type(x), x.dtype, x.shape, x.tolist()) for name, x in arrays.items()]
+    def digest(x):
+        return (x.cpu().to(torch.complex64).numpy() if torch.is_tensor(x) else x).tobytes()
+
+    return [(name, type(x), x.dtype, x.shape, digest(x)) for name, x in arrays.items()]
 
 
 def ties(arrays):
@@ -51,7 +54,7 @@ def ties(arrays):
 
 
 def every_form(comm, device="cpu"):
-    for seed, bucket_bytes in enumerate((1, 500, 20_000, 1 << 40)):
+    for seed, bucket_bytes in enumerate((1, 500, 1 << 20, 1 << 40)):
         arrays, root = model(seed, device), seed % comm.size
         for is_lazy in (False, True)[: 1 if bucket_bytes > 1 << 30 else 2]:
             for streamers in ((), (comm.size - 1,)):
@@ -194,6 +197,11 @@ def failures(make_items, on_bucket=None, **options):
 GOOD = [(str(index), np.ones(10)) for index in range(4)]
 
 
+def freed():
+    (x := torch.ones(1 << 20)).untyped_storage().resize_(0)
+    return x
+
+
 def broken():
     yield from GOOD
     raise KeyError("a shard")
@@ -210,6 +218,7 @@ def broken():
         (lambda: {"x": np.ones(1, ">f4")}, TypeError, "'x' has the type >f4"),
         (lambda: {"x": torch.ones(2).to_sparse()}, TypeError, "'x' is a sparse"),
         (lambda: {"x": torch.ones(2, device="meta")}, ValueError, "'x' is on another device"),
+        (lambda: {"x": freed()}, ValueError, "'x' has no memory"),
         (lambda: GOOD * 2, ValueError, "two items are named '0'"),
         (lambda: iter([("x", torch.ones(1).expand(1 << 50))]), MemoryError, "are available"),
     ],
@@ -259,7 +268,7 @@ def test_and_a_description_that_is_malformed_or_asks_for_too_much(rows, kind, mo
 
 def test_the_root_keeps_none_of_its_items():
     def body(comm):
-        x = torch.ones(1000)
+        x = torch.ones(1 << 20)
         comm.broadcast_named(None if comm.rank else {"x": x}, bucket_bytes=100)
         x.untyped_storage().resize_(0)
         return weakref.ref(x)

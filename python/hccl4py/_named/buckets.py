@@ -1,4 +1,7 @@
-"""A bucket: the bytes of several arrays, one after another, which travel in one call."""
+"""The memory of buckets, and their broadcasts.
+
+A bucket travels as a list of *spans* of bytes: its packed arrays together, and each other one.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,7 @@ import contextlib
 import ctypes
 import importlib
 import mmap
+import sys
 import weakref
 from typing import Any
 
@@ -28,11 +32,12 @@ class Buffers:
         self._root = root
         self._recent: list[tuple[mmap.mmap, weakref.ref[Any]]] = []
         self._stream: Any = None
+        self._work: _core.Work[Any] | None = None
 
     def allocate(self, place: str, nbytes: int) -> Any:
         """Return a flat array of bytes, in host memory or on this rank's NPU."""
-        if place == "host":
-            return self._on_host(nbytes)
+        if place != "npu":
+            return self._on_host(nbytes if place == "host" else 0)
         torch = _torch_with_npu()
         return torch.empty(nbytes, dtype=torch.uint8, device=f"npu:{self._comm.device}")
 
@@ -45,7 +50,7 @@ class Buffers:
             if entry.dtype.startswith(("bfloat", "float8")):
                 importlib.import_module("ml_dtypes")  # It teaches NumPy these names.
             return numpy.ndarray(entry.shape, entry.dtype, buffer, offset)
-        torch = importlib.import_module("torch")
+        torch = sys.modules.get("torch") or importlib.import_module("torch")
         dtype, nbytes = getattr(torch, entry.dtype), entry.nbytes
         if entry.kind == "npu":
             return buffer[offset : offset + nbytes].view(dtype).view(entry.shape)
@@ -54,19 +59,29 @@ class Buffers:
         count = nbytes // dtype.itemsize
         return torch.frombuffer(buffer, dtype=dtype, count=count, offset=offset).view(entry.shape)
 
-    def broadcast(self, array: Any) -> None:
-        """Move the array, and wait for that."""
-        self._comm.broadcast(array, root=self._root, _as=_methods.BROADCAST_NAMED)
+    def broadcast(self, x: Any) -> None:
+        """Move an array or a list, and wait for that."""
+        self._comm.broadcast(x, root=self._root, _as=_methods.BROADCAST_NAMED)
 
-    def start_broadcast(self, buffer: Any) -> _core.Work[Any]:
+    def start(self, spans: list[Any]) -> None:
         """On an NPU it has a stream of its own, so that the program's kernels go on beside it."""
         options: dict[str, Any] = {"root": self._root, "_as": _methods.BROADCAST_NAMED}
-        if hasattr(buffer, "is_npu"):
+        if spans and hasattr(spans[0], "is_npu"):
             npu = _torch_with_npu().npu
-            options["stream"] = self._stream = self._stream or npu.Stream(buffer.device)
-            self._stream.wait_stream(npu.current_stream(buffer.device))
-        work: _core.Work[Any] = self._comm.broadcast(buffer, async_op=True, **options)
-        return work
+            options["stream"] = self._stream = self._stream or npu.Stream(spans[0].device)
+            self._stream.wait_stream(npu.current_stream(spans[0].device))
+        self._work = self._comm.broadcast(spans, async_op=True, **options)
+
+    def advance(self) -> None:
+        """The host engine moves a call soonest in the thread that asks about the call."""
+        if self._work is not None:
+            self._work._is_over()
+
+    def finish(self) -> None:
+        """Wait for what `start` began."""
+        work, self._work = self._work, None
+        if work is not None:
+            work.wait()
 
     def _on_host(self, nbytes: int) -> Any:
         """New pages cost as much as the broadcast, so a mapping that holds no array is reused."""
@@ -82,7 +97,7 @@ class Buffers:
                 mapping.madvise(mmap.MADV_HUGEPAGE)
         buffer = (ctypes.c_uint8 * nbytes).from_buffer(mapping)
         self._recent.append((mapping, weakref.ref(buffer)))
-        return buffer
+        return memoryview(buffer).cast("B")
 
 
 def _torch_with_npu() -> Any:

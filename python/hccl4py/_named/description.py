@@ -24,6 +24,8 @@ class Entry(NamedTuple):
     shape: tuple[int, ...]
     tied_to: str | None = None
     """The name of an earlier array that is this very one. Then it has no bytes in the bucket."""
+    is_packed: bool = True
+    """Or else the root sends it from where it lies."""
 
     @property
     def nbytes(self) -> int:
@@ -31,9 +33,9 @@ class Entry(NamedTuple):
         return 0 if self.tied_to is not None else math.prod(self.shape) * ITEM_SIZES[self.dtype]
 
 
-def offset_after(end: int) -> int:
-    """Return where an array begins in a bucket, given where the one before it ends."""
-    return end + -end % _ALIGNMENT
+def padded(nbytes: int) -> int:
+    """Return the room that an array takes in a bucket."""
+    return nbytes + -nbytes % _ALIGNMENT
 
 
 def encode(entries: list[Entry], host_bytes: int) -> bytes:
@@ -46,15 +48,13 @@ def decode(text: bytes) -> tuple[list[Entry], int]:
     try:
         rows, host_bytes = json.loads(text)
         entries = [
-            Entry(name, kind, dtype, tuple(shape), to) for name, kind, dtype, shape, to in rows
+            Entry(name, kind, dtype, tuple(shape), *rest)
+            for name, kind, dtype, shape, *rest in rows
         ]
         own = [entry for entry in entries if entry.tied_to is None]
         places = [PLACES[entry.kind] for entry in own]
         is_sound = (
-            all(map(_is_sound, entries))
-            and type(host_bytes) is int
-            and len(set(places)) <= 1
-            and places.count("device") <= 1
+            all(map(_is_sound, entries)) and type(host_bytes) is int and len(set(places)) <= 1
         )
     except (ValueError, TypeError, KeyError, RecursionError):
         is_sound = False
@@ -68,6 +68,7 @@ def _is_sound(entry: Entry) -> bool:
         isinstance(entry.name, str)
         and isinstance(entry.tied_to, str | None)
         and entry.dtype in ITEM_SIZES
+        and not (entry.kind == "device" and entry.is_packed and entry.tied_to is None)
         and len(entry.shape) <= _MOST_AXES
         and all(type(length) is int and 0 <= length < 2**63 for length in entry.shape)
     )

@@ -10,14 +10,13 @@ from __future__ import annotations
 import operator
 import struct
 from array import array
-from collections import ChainMap
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable
 from typing import Any
 
 from .. import _core, _methods
 from . import description
 from .buckets import Buffers, check_available
-from .description import PLACES, Entry
+from .description import PLACES, Entry, padded
 from .packing import Bucket, Packer
 
 Pairs = list[tuple[str, Any]]
@@ -95,82 +94,77 @@ def broadcast(
     if is_root:
         _send(exchange, Packer(exchange.buffers, comm.device, bucket_bytes, is_streaming), items)
         return None
-    arrays: dict[str, Any] = {}
-    _receive(exchange, on_bucket or arrays.update, None if on_bucket else arrays)
-    return None if on_bucket else arrays
+    return _receive(exchange, on_bucket)
 
 
 def _send(exchange: _Exchange, packer: Packer, items: Any) -> None:
-    buckets, work = packer.buckets(items), None
+    buckets = packer.buckets(items)
     while True:
         bucket = Bucket()
         with exchange:
             bucket = next(buckets, bucket)
-        if work is not None:
-            work.wait()
-        work = None
+        exchange.buffers.finish()
         exchange.share(description.encode(bucket.entries, packer.host_bytes))
         packer.host_bytes = 0
         exchange.agree()
         if not bucket.entries:
             return
-        if bucket.nbytes and bucket.is_packed:
-            flat = memoryview(bucket.data).cast("B") if bucket.place == "host" else bucket.data
-            work = exchange.buffers.start_broadcast(flat[: bucket.nbytes])
-            del flat
-        elif bucket.nbytes:
-            exchange.buffers.broadcast(bucket.data)
+        # The program may change its own memory as soon as it is asked for the next item.
+        (exchange.buffers.broadcast if bucket.unpacked else exchange.buffers.start)(bucket.spans())
 
 
 def _receive(
-    exchange: _Exchange, deliver: Callable[[Pairs], object], kept: dict[str, Any] | None
-) -> None:
-    """`kept` has the arrays that have been delivered, unless they are let go."""
-    arrived: dict[str, Any] = {}
-    work = None
+    exchange: _Exchange, on_bucket: Callable[[Pairs], object] | None
+) -> dict[str, Any] | None:
+    kept: dict[str, Any] = {}
+    arrived: Pairs = []
+
+    def hand_over() -> None:
+        if on_bucket is not None and arrived and exchange.failure is None:
+            with exchange:
+                on_bucket(arrived)
+
     while True:
+        exchange.buffers.finish()
         text = exchange.share()
-        if work is not None:
-            work.wait()
-        work = data = None
-        arriving: dict[str, Any] = {}
+        spans: list[Any] = []
+        arriving: Pairs = []
         with exchange:
             entries, host_bytes = description.decode(text)
-            check_available(0 if kept is None else host_bytes)
-            data, arriving = _allocate(
-                exchange.buffers, entries, {} if kept is None else ChainMap(arrived, kept)
-            )
-            if not arriving and arrived and exchange.failure is None:
-                deliver(list(arrived.items()))
+            check_available(0 if on_bucket else host_bytes)
+            spans, arriving = _allocate(exchange.buffers, entries, {} if on_bucket else kept)
+        if not arriving:
+            hand_over()
         exchange.agree()
         if not arriving:
-            return
-        if data is not None:
-            work = exchange.buffers.start_broadcast(data)
-        with exchange:
-            if arrived:
-                deliver(list(arrived.items()))
+            return None if on_bucket else kept
+        exchange.buffers.start(spans)
+        hand_over()
         arrived = arriving
 
 
 def _allocate(
-    buffers: Buffers, entries: list[Entry], earlier: MutableMapping[str, Any]
-) -> tuple[Any, dict[str, Any]]:
-    """Return what receives the bucket, unless that is empty, and the arrays that lie in it."""
-    offsets, end, place = [], 0, "host"
-    for entry in entries:
-        offsets.append(offset := description.offset_after(end))
-        if entry.tied_to is None:
-            end, place = offset + entry.nbytes, PLACES[entry.kind]
-    data = None if place == "device" else buffers.allocate(place, end)
-    arrays: dict[str, Any] = {}
-    known = ChainMap(arrays, earlier)
-    for entry, offset in zip(entries, offsets, strict=True):
+    buffers: Buffers, entries: list[Entry], known: dict[str, Any]
+) -> tuple[list[Any], Pairs]:
+    """Return the spans that receive a bucket, and its arrays, which are also added to `known`."""
+    if not entries:
+        return [], []
+    sizes = [entry.nbytes for entry in entries]
+    place = next((PLACES[entry.kind] for entry in entries if entry.tied_to is None), "host")
+    buffer = buffers.allocate(place, sum(map(padded, sizes)))
+    # Where the next packed array goes, and the next of the others.
+    packed, apart = 0, sum(padded(n) for e, n in zip(entries, sizes, strict=True) if e.is_packed)
+    spans = [buffer[:apart]] if apart else []
+    for entry, nbytes in zip(entries, sizes, strict=True):
         if entry.name in known or (entry.tied_to is not None and entry.tied_to not in known):
             raise ValueError(f"the root's description of {entry.name!r} is malformed")
         if entry.tied_to is not None:
-            arrays[entry.name] = known[entry.tied_to]
-            continue
-        arrays[entry.name] = buffers.view(data, offset, entry)
-        data = arrays[entry.name] if place == "device" else data
-    return data if end else None, arrays
+            known[entry.name] = known[entry.tied_to]
+        elif entry.is_packed:
+            known[entry.name] = buffers.view(buffer, packed, entry)
+            packed += padded(nbytes)
+        else:
+            known[entry.name] = array = buffers.view(buffer, apart, entry)
+            spans.append(array if place == "device" else buffer[apart : apart + nbytes])
+            apart += padded(nbytes)
+    return spans, [(entry.name, known[entry.name]) for entry in entries]

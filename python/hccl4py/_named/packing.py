@@ -11,20 +11,28 @@ from typing import Any
 from .. import _tensors
 from .._arrays import DeviceArray
 from .buckets import Buffers
-from .description import ITEM_SIZES, PLACES, Entry, offset_after
+from .description import ITEM_SIZES, PLACES, Entry, padded
 
 Item = tuple[Entry, Any]
+
+# From here on, one more call costs less than a copy.
+_LEAST_UNPACKED_BYTES = 256 << 10
 
 
 @dataclass
 class Bucket:
-    """`data` is a buffer of ours if it `is_packed`, and else the program's own array."""
+    """`unpacked` has the program's own memory."""
 
     entries: list[Entry] = field(default_factory=list)
     place: str = ""
     nbytes: int = 0
-    data: Any = None
-    is_packed: bool = True
+    buffer: Any = None
+    packed_bytes: int = 0
+    unpacked: list[Any] = field(default_factory=list)
+
+    def spans(self) -> list[Any]:
+        """Return what is to be broadcast."""
+        return ([self.buffer[: self.packed_bytes]] if self.packed_bytes else []) + self.unpacked
 
 
 class Packer:
@@ -44,51 +52,51 @@ class Packer:
         """An item is copied or sent before the next is asked for, so its memory may be reused."""
         pairs = items.items() if hasattr(items, "items") else items
         if not isinstance(pairs, list | tuple | type({}.items())):
-            yield from self._pack(_tie_parameters(_described(pairs)), self._bucket_bytes)
+            yield from self._pack(
+                _tie_parameters(_described(pairs)), self._bucket_bytes, is_lazy=True
+            )
             return
         described = _tie_equal_views(list(_described(pairs)))
         if self._is_streaming:
             places = {entry.name: place for place, (entry, _) in enumerate(described)}
             described.sort(key=lambda item: places[_original(item[0])])
-        self.host_bytes = sum(e.nbytes for e, _ in described if PLACES[e.kind] == "host")
-        total = sum(offset_after(entry.nbytes) for entry, _ in described)
-        yield from self._pack(described, min(self._bucket_bytes, total))
+        sizes = [(PLACES[entry.kind], padded(entry.nbytes)) for entry, _ in described]
+        self.host_bytes = sum(nbytes for place, nbytes in sizes if place == "host")
+        capacity = min(self._bucket_bytes, sum(nbytes for _, nbytes in sizes))
+        yield from self._pack(described, capacity, is_lazy=False)
 
-    def _pack(self, items: Iterable[Item], capacity: int) -> Iterator[Bucket]:
+    def _pack(self, items: Iterable[Item], capacity: int, is_lazy: bool) -> Iterator[Bucket]:
+        least_unpacked = max(_LEAST_UNPACKED_BYTES, capacity if is_lazy else 0)
         bucket = Bucket()
-        names: set[str] = set()
         for entry, array in items:
             if entry.tied_to is not None:
-                if not self._is_streaming or entry.tied_to in names:
+                if not self._is_streaming or any(e.name == entry.tied_to for e in bucket.entries):
                     bucket.entries.append(entry)
                     continue
                 entry = entry._replace(tied_to=None)
             place, nbytes = PLACES[entry.kind], entry.nbytes
-            offset = offset_after(bucket.nbytes)
             if bucket.place and (
-                place != bucket.place or not bucket.is_packed or offset + nbytes > capacity
+                place != bucket.place or bucket.nbytes + padded(nbytes) > capacity
             ):
                 yield bucket
-                bucket, names, offset = Bucket(), set(), 0
-            if not bucket.place:
-                bucket.place = place
-                whole = (
-                    self._as_it_lies(entry, array)
-                    if nbytes >= self._bucket_bytes or place == "device"
-                    else None
-                )
-                bucket.is_packed = whole is None
-                bucket.data = (
-                    self._buffers.allocate(place, max(capacity, nbytes)) if whole is None else whole
-                )
-            if bucket.is_packed and nbytes:
-                _copy(self._buffers.view(bucket.data, offset, entry), array)
+                bucket = Bucket()
+            bucket.place = place
+            bucket.nbytes += padded(nbytes)
+            may_stay = nbytes >= least_unpacked or place == "device"
+            if may_stay and (span := self._as_it_lies(entry, array)) is not None:
+                bucket.entries.append(entry._replace(is_packed=False))
+                bucket.unpacked.append(span)
+                if is_lazy:
+                    yield bucket
+                    bucket = Bucket()
+                continue
+            if nbytes:
+                if bucket.buffer is None:
+                    bucket.buffer = self._buffers.allocate(place, max(capacity, padded(nbytes)))
+                _copy(self._buffers.view(bucket.buffer, bucket.packed_bytes, entry), array)
+                self._buffers.advance()
             bucket.entries.append(entry)
-            bucket.nbytes = offset + nbytes
-            names.add(entry.name)
-            if not (bucket.is_packed or isinstance(items, list)):
-                yield bucket
-                bucket, names = Bucket(), set()
+            bucket.packed_bytes += padded(nbytes)
         if bucket.entries:
             yield bucket
 
@@ -105,8 +113,7 @@ class Packer:
         )
         if not (is_here and array.is_contiguous()) or array.is_conj() or array.is_neg():
             return None
-        _tensors.describe(array := array.detach(), repr(entry.name))
-        return array.view(-1).view(sys.modules["torch"].uint8)
+        return array.detach().view(-1).view(sys.modules["torch"].uint8)
 
 
 def _copy(destination: Any, array: Any) -> None:
@@ -136,7 +143,9 @@ def _describe(name: str, array: Any) -> Item:
     if torch and isinstance(array, torch.Tensor):
         kind, dtype = array.device.type, str(array.dtype).removeprefix("torch.")
         is_usual = type(array) in (torch.Tensor, torch.nn.Parameter) and not array.is_nested
-        if not (is_usual and kind in ("cpu", "npu") and array.layout == torch.strided):
+        is_usual = is_usual and kind in ("cpu", "npu") and array.layout == torch.strided
+        # FSDP frees storages under their tensors.
+        if not is_usual or array.untyped_storage().nbytes() < array.nbytes:
             _tensors.describe(array.detach(), repr(name))
     elif isinstance(array, DeviceArray):
         kind, dtype = "device", array.dtype
