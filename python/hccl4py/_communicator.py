@@ -194,7 +194,7 @@ class Communicator(_core.Communicator):
         *,
         root: int = 0,
         on_bucket: Callable[[Pairs], object] | None = None,
-        bucket_bytes: int = 32 << 20,
+        bucket_bytes: int | None = None,
     ) -> dict[str, Any] | None:
         """Give the other ranks the root's named arrays, whose names and shapes they need not know.
 

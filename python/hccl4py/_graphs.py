@@ -27,7 +27,7 @@ def connected(items: Iterable[Item], keys_of: Callable[[Item], set[str]]) -> lis
 def numberings(
     communicators: Mapping[Item, Mapping[Process, int]],
 ) -> list[tuple[list[Item], dict[Process, int]]]:
-    """Return the groups of communicators that share processes and number them alike.
+    """Return the groups of communicators that number their processes alike.
 
     Each communicator gives its processes' ranks, and each group is returned with its own.
     """
@@ -36,8 +36,7 @@ def numberings(
         keys, ranks, apart = [key], dict(communicators[key]), []
         for group in groups:
             pairs = ranks.items() | group[1].items()
-            agree = len(pairs) == len({p for p, _ in pairs}) == len({rank for _, rank in pairs})
-            if agree and len(pairs) < len(ranks) + len(group[1]):
+            if len(pairs) == len({p for p, _ in pairs}) == len({rank for _, rank in pairs}):
                 keys, ranks = group[0] + keys, group[1] | ranks
             else:
                 apart.append(group)

@@ -15,7 +15,9 @@ from ._enums import HcclResult
 def _in_order(arrays: Mapping[Any, Any]) -> tuple[list[Any], int]:
     """Return the values in the order of their keys' texts, and a digest of those texts."""
     keys = sorted(arrays, key=str)
-    return [arrays[key] for key in keys], zlib.crc32(ascii([*map(str, keys)]).encode())
+    if len(set(texts := [*map(str, keys)])) != len(keys):
+        raise ValueError("two keys of the mapping have the same text, so they have no order")
+    return [arrays[key] for key in keys], zlib.crc32(ascii(texts).encode())
 
 
 # The forms of a method, or of its arguments, that are written in Python.

@@ -1,5 +1,8 @@
 """broadcast_named."""
 
+import functools
+import gc
+import io
 import json
 import random
 import resource
@@ -88,6 +91,10 @@ def test_every_kind_layout_and_form():
 def on_npus():
     with hccl4py.init() as comm:
         every_form(comm, f"npu:{comm.rank}")
+        norm = comm.broadcast_named(
+            None if comm.rank else torch.nn.BatchNorm1d(2).npu().state_dict()
+        )
+        torch.save(norm, io.BytesIO())
         both = {"a": torch.full((9,), comm.rank + 1.0).npu(), "b": torch.ones(1 << 15).npu()}
         comm.all_reduce(both)
         got = [torch.zeros_like(x) for x in both.values()]
@@ -115,26 +122,61 @@ def test_device_arrays_and_nothing_at_all():
     assert comm_threads(2, body) == [None, ([[0, 1, 2], [3, 4, 5]], True, 1)]
 
 
-def test_a_generator_may_refill_one_buffer_and_its_parameters_stay_tied():
-    def items():
-        buffer, weight = torch.zeros(100), torch.nn.Parameter(torch.ones(3))
-        yield "first", weight
+def test_a_generator_may_refill_one_buffer():
+    def items(count):
+        buffer = torch.nn.Parameter(torch.zeros(count))
         for index in range(9):
             buffer.data.fill_(index)  # As a collective does, it leaves the version alone.
             yield str(index), buffer
-        yield "last", weight
 
     def body(comm):
-        for bucket_bytes in (400, 1000):
-            found = comm.broadcast_named(None if comm.rank else items(), bucket_bytes=bucket_bytes)
-            if found:
-                assert [found[str(index)].unique().item() for index in range(9)] == [*range(9)]
-                assert (found["first"] is found["last"], found["last"].requires_grad) == (
-                    True,
-                    False,
-                )
+        for count, bucket_bytes in ((100, 400), (100, 1000), (1 << 17, 1), (100, 1 << 40)):
+            own = None if comm.rank else items(count)
+            if found := comm.broadcast_named(own, bucket_bytes=bucket_bytes):
+                assert [x.unique().item() for x in found.values()] == [*range(9)]
+                assert not found["0"].requires_grad
 
     comm_threads(2, body)
+
+
+@pytest.mark.parametrize("count", [4, 1 << 17])
+@pytest.mark.parametrize("is_batch", [False, True])
+def test_it_sends_what_an_unfinished_receive_writes(count, is_batch):
+    def body(comm):
+        x = np.full(count, comm.rank, np.float32)
+        if comm.rank == 0:
+            comm.recv(x, 1, async_op=True) if not is_batch else comm.batch_send_recv(
+                recvs=[(x, 1)], async_op=True
+            )
+            return comm.broadcast_named({"x": x})
+        threading.Timer(0.2, comm.send, (x, 0)).start()
+        return set(comm.broadcast_named(None)["x"])
+
+    assert comm_threads(2, body) == [None, {1}]
+
+
+def test_ctrl_c_in_on_bucket_aborts_and_a_failure_keeps_no_bucket():
+    kept = []
+
+    def fail(kind, pairs):
+        kept.append(weakref.ref(pairs[0][1]))
+        raise kind
+
+    def body(comm):
+        for kind in (KeyError, KeyboardInterrupt):
+            try:
+                on_bucket = functools.partial(fail, kind)
+                comm.broadcast_named(None if comm.rank else GOOD, on_bucket=on_bucket)
+            except BaseException as error:
+                outcome = type(error)
+            assert not comm.rank or kept[-1]() is None
+        return outcome
+
+    gc.disable()
+    try:
+        assert comm_threads(2, body) == [hccl4py.HcclError, KeyboardInterrupt]
+    finally:
+        gc.enable()
 
 
 def test_a_bucket_is_handed_over_while_the_next_is_on_its_way():
@@ -219,6 +261,8 @@ def broken():
         (lambda: {"x": torch.ones(2).to_sparse()}, TypeError, "'x' is a sparse"),
         (lambda: {"x": torch.ones(2, device="meta")}, ValueError, "'x' is on another device"),
         (lambda: {"x": freed()}, ValueError, "'x' has no memory"),
+        (lambda: {"x": np.ma.ones(1)}, TypeError, "'x' is a masked array"),
+        (torch.nn.ReLU, TypeError, "for a model, pass state_dict()"),
         (lambda: GOOD * 2, ValueError, "two items are named '0'"),
         (lambda: iter([("x", torch.ones(1).expand(1 << 50))]), MemoryError, "are available"),
     ],
@@ -227,6 +271,14 @@ def test_a_bad_item_is_an_error_on_every_rank(make_items, kind, phrase):
     found = failures(make_items)
     assert [(own, phrase in text) for own, text in found] == [(kind, True)] * 3, found
     assert found[1][1].startswith("broadcast_named failed on rank 0")
+
+
+def test_an_on_bucket_that_would_never_run_is_refused():
+    async def load(pairs):
+        pass
+
+    for function in (load, lambda pairs: (yield)):
+        assert [kind for kind, _ in failures(lambda: GOOD, function)] == [TypeError] * 3
 
 
 def test_a_model_that_a_receiver_cannot_hold_is_refused_before_any_of_it_is_sent():

@@ -23,6 +23,8 @@ def test_mappings_match_by_key_in_any_order():
         pairs = [(name, floats(2) * scale * (comm.rank + 1)) for name, scale in (("a", 1), (7, 10))]
         arrays = dict(reversed(pairs) if comm.rank else pairs)
         assert comm.all_reduce(arrays) is arrays
+        with pytest.raises(ValueError, match="the same text"):
+            comm.all_reduce({**arrays, "7": floats(1)})
         arrays["a"] += comm.rank
         comm.broadcast(types.MappingProxyType(arrays), root=1, async_op=True).wait()
         return arrays["a"].tolist(), arrays[7].tolist()

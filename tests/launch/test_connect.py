@@ -27,9 +27,11 @@ from harness import (
     listen,
     on_both_engines,
     output_of,
+    results,
     run,
     tell,
 )
+from hccl4py import _trace
 from npu_jobs import with_torch_npu
 
 STRANGE = {"RANK": "5", "WORLD_SIZE": "9", "LOCAL_RANK": "5", "MASTER_ADDR": "nonsense:"}
@@ -252,6 +254,19 @@ def test_status_and_traces_follow_a_process_that_has_two_numbers(tmp_path):
         len({(each["pid"], each["args"]["pid"]) for each in events if each.get("cat") == "call"})
         == 3
     )
+
+
+def only_in_halves():
+    with hccl4py.init() as world:
+        world.split(world.rank % 2).barrier()
+
+
+def test_a_trace_keeps_the_numbers_of_groups_that_share_no_process(tmp_path):
+    results(4, only_in_halves, HCCL4PY_TRACE=str(tmp_path))
+    traces, _ = _trace.files.read_all(tmp_path)
+    calls = [call for call in _trace.files.latest_calls(traces) if call.name == "barrier"]
+    assert _trace.renumbering.renumber(calls) == []
+    assert sorted(call.rank for call in calls) == [0, 1, 2, 3]
 
 
 def late_as_another_number(places, rank):

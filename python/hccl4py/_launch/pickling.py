@@ -34,23 +34,21 @@ class _NotingPickler(pickle.Pickler):
         return NotImplemented
 
 
-class _Locations(dict[str, _Location]):
+class _Locations:
     """The last finder of modules in a rank. pytest may have imported them from off sys.path."""
 
-    @classmethod
-    def of(cls, names: Iterable[str]) -> _Locations:
-        found = cls()
+    def __init__(self, names: Iterable[str]) -> None:
+        self._by_name: dict[str, _Location] = {}
         for name in names:
             while name not in ("", "__main__"):
                 variables = getattr(sys.modules.get(name), "__dict__", {})
                 file, folders = variables.get("__file__"), variables.get("__path__")
                 if file or folders is not None:
-                    found[name] = file, None if folders is None else list(folders)
+                    self._by_name[name] = file, None if folders is None else list(folders)
                 name = name.rpartition(".")[0]
-        return found
 
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
-        file, folders = self.get(name, (None, None))
+        file, folders = self._by_name.get(name, (None, None))
         if file:
             return spec_from_file_location(name, file, submodule_search_locations=folders)
         if folders is None:
@@ -72,7 +70,7 @@ def pickle_call(fn: Callable[..., Any], args: tuple[Any, ...]) -> bytes:
         if "__main__" in pickler.modules and not _is_main_importable():
             cause = f"{pickler.modules['__main__']} is defined in a notebook or at a prompt"
             call = _with_code(fn, args, f"{cause}, where the ranks cannot import it")
-    return pickle.dumps((_Locations.of(pickler.modules), call))
+    return pickle.dumps((_Locations(pickler.modules), call))
 
 
 def _with_code(fn: Callable[..., Any], args: tuple[Any, ...], cause: str) -> bytes:

@@ -43,8 +43,6 @@ class Buffers:
 
     def view(self, buffer: Any, offset: int, entry: Entry) -> Any:
         """Return the array that lies at this offset. It keeps the buffer alive."""
-        if entry.kind == "device":
-            return DeviceArray(self._comm, entry.shape, entry.dtype)
         if entry.kind == "numpy":
             numpy = importlib.import_module("numpy")
             if entry.dtype.startswith(("bfloat", "float8")):
@@ -58,6 +56,14 @@ class Buffers:
             return torch.empty(entry.shape, dtype=dtype, device="cpu")
         count = nbytes // dtype.itemsize
         return torch.frombuffer(buffer, dtype=dtype, count=count, offset=offset).view(entry.shape)
+
+    def apart(self, buffer: Any, offset: int, entry: Entry) -> tuple[Any, Any]:
+        """Return a new array that is not packed, and its span. On the host it is in the buffer."""
+        if entry.kind == "device":
+            return (array := DeviceArray(self._comm, entry.shape, entry.dtype)), array
+        if entry.kind == "npu":
+            buffer, offset = self.allocate("npu", entry.nbytes), 0
+        return self.view(buffer, offset, entry), buffer[offset : offset + entry.nbytes]
 
     def broadcast(self, x: Any) -> None:
         """Move an array or a list, and wait for that."""

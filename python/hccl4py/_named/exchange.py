@@ -7,8 +7,9 @@ A failure waits for the next agreement, so that every rank raises after the same
 
 from __future__ import annotations
 
-import operator
 import struct
+import traceback
+import types
 from array import array
 from collections.abc import Callable
 from typing import Any
@@ -17,13 +18,14 @@ from .. import _core, _methods
 from . import description
 from .buckets import Buffers, check_available
 from .description import PLACES, Entry, padded
-from .packing import Bucket, Packer
+from .packing import Bucket, Item, Packer
 
 Pairs = list[tuple[str, Any]]
 
 _MOST_DESCRIPTION_BYTES = 1 << 28
-# Whether the rank has on_bucket; its failure's place in _KINDS, from 1; and that failure's text.
-_VOTE = struct.Struct("?B254s")
+# A rank's flags; its failure's place in _KINDS, from 1; and that failure's text.
+_VOTE = struct.Struct("BB254s")
+_STREAMS, _IS_FAR = 1, 2
 _KINDS = MemoryError, TypeError, ValueError, RuntimeError
 
 
@@ -39,10 +41,12 @@ class _Exchange:
     def __enter__(self) -> None:
         pass
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+    def __exit__(self, kind: object, error: BaseException | None, frames: object) -> bool:
         if not isinstance(error, Exception):
+            if error is not None:
+                self.comm.abort()  # As Ctrl-C does in any call.
             return False
-        self.failure = self.failure or error
+        self.failure = error if self.failure is None else self.failure
         return True
 
     def share(self, text: bytes = b"") -> bytes:
@@ -53,25 +57,29 @@ class _Exchange:
         self.buffers.broadcast(shared := bytearray(text or length[0]))
         return bytes(shared)
 
-    def agree(self, is_streaming: bool = False) -> bool:
-        """Raise if any rank has failed, or else return whether any is streaming."""
-        failure, self.failure = self.failure, None
-        kind = next(
-            (i for i, each in enumerate(_KINDS, 1) if isinstance(failure, each)), len(_KINDS)
-        )
-        text = f"{type(failure).__name__}: {failure}".encode(errors="replace")
-        own = _VOTE.pack(is_streaming, 0 if failure is None else kind, text)
+    def agree(self, flags: int = 0) -> int:
+        """Raise if any rank has failed, or else return the flags that any has given."""
+        own = _VOTE.pack(flags, 0, b"") if self.failure is None else _vote_for(self.failure)
         method = _methods.BROADCAST_NAMED.with_root(self.root)
-        votes = list(_VOTE.iter_unpack(self.comm.all_gather(own, _as=method)))
-        if failure is not None:
-            raise failure
-        for rank, (_, kind, text) in enumerate(votes):
+        try:
+            votes = self.comm.all_gather(own, _as=method)
+            if self.failure is not None:
+                raise self.failure
+        finally:
+            self.failure = None  # Its traceback holds the buckets.
+        for rank, (theirs, kind, text) in enumerate(_VOTE.iter_unpack(votes)):
             if kind:
                 cause = text.rstrip(b"\0").decode(errors="replace")
-                raise _KINDS[min(kind, len(_KINDS)) - 1](
-                    f"broadcast_named failed on rank {rank}: {cause}"
-                )
-        return any(vote[0] for vote in votes)
+                error = _KINDS[min(kind, len(_KINDS)) - 1]
+                raise error(f"broadcast_named failed on rank {rank}: {cause}")
+            flags |= theirs
+        return flags
+
+
+def _vote_for(failure: Exception) -> bytes:
+    kind = next((i for i, each in enumerate(_KINDS, 1) if isinstance(failure, each)), len(_KINDS))
+    text = "".join(traceback.format_exception_only(failure)).strip()
+    return _VOTE.pack(0, kind, text.encode(errors="replace"))
 
 
 def broadcast(
@@ -79,7 +87,7 @@ def broadcast(
     items: Any,
     root: int,
     on_bucket: Callable[[Pairs], object] | None,
-    bucket_bytes: int,
+    bucket_bytes: int | None,
 ) -> dict[str, Any] | None:
     """Do what Communicator.broadcast_named says."""
     exchange, is_root = _Exchange(comm, root), comm.rank == root
@@ -88,13 +96,16 @@ def broadcast(
             raise TypeError("items must be the named arrays on the root, and None on the others")
         if not (on_bucket is None or callable(on_bucket)):
             raise TypeError(f"on_bucket must be a function, not {type(on_bucket).__name__}")
-        if operator.index(bucket_bytes) < 1:
-            raise ValueError(f"bucket_bytes is {bucket_bytes}, but must be positive")
-    is_streaming = exchange.agree(on_bucket is not None and not is_root)
-    if is_root:
-        _send(exchange, Packer(exchange.buffers, comm.device, bucket_bytes, is_streaming), items)
-        return None
-    return _receive(exchange, on_bucket)
+        if not (bucket_bytes is None or (hasattr(bucket_bytes, "__index__") and bucket_bytes > 0)):
+            raise ValueError(f"bucket_bytes is {bucket_bytes!r}, but must be a positive integer")
+    is_far = comm.local_rank != comm.rank or _core.needs_device_memory()
+    flags = exchange.agree(_STREAMS * (on_bucket is not None and not is_root) | _IS_FAR * is_far)
+    if not is_root:
+        return _receive(exchange, on_bucket)
+    # Through shared memory a bucket had best stay in the cache. Elsewhere each call costs more.
+    bucket_bytes = bucket_bytes or (64 if flags & _IS_FAR else 8) << 20
+    _send(exchange, Packer(comm, exchange.buffers, bucket_bytes, bool(flags & _STREAMS)), items)
+    return None
 
 
 def _send(exchange: _Exchange, packer: Packer, items: Any) -> None:
@@ -118,21 +129,23 @@ def _receive(
 ) -> dict[str, Any] | None:
     kept: dict[str, Any] = {}
     arrived: Pairs = []
+    arriving: list[Item] = []
 
     def hand_over() -> None:
         if on_bucket is not None and arrived and exchange.failure is None:
             with exchange:
-                on_bucket(arrived)
+                _check_has_run(on_bucket(arrived))
 
     while True:
         exchange.buffers.finish()
+        with exchange:
+            arrived = _collect(arriving, {} if on_bucket else kept)
+        arriving = []
         text = exchange.share()
-        spans: list[Any] = []
-        arriving: Pairs = []
         with exchange:
             entries, host_bytes = description.decode(text)
             check_available(0 if on_bucket else host_bytes)
-            spans, arriving = _allocate(exchange.buffers, entries, {} if on_bucket else kept)
+            spans, arriving = _allocate(exchange.buffers, entries, kept)
         if not arriving:
             hand_over()
         exchange.agree()
@@ -140,31 +153,51 @@ def _receive(
             return None if on_bucket else kept
         exchange.buffers.start(spans)
         hand_over()
-        arrived = arriving
+        arrived, spans = [], []
+
+
+def _check_has_run(result: object) -> None:
+    if isinstance(result, types.CoroutineType | types.GeneratorType):
+        result.close()
+        raise TypeError("on_bucket must do its work when called, and so cannot be async or yield")
 
 
 def _allocate(
-    buffers: Buffers, entries: list[Entry], known: dict[str, Any]
-) -> tuple[list[Any], Pairs]:
-    """Return the spans that receive a bucket, and its arrays, which are also added to `known`."""
-    if not entries:
-        return [], []
-    sizes = [entry.nbytes for entry in entries]
+    buffers: Buffers, entries: list[Entry], earlier: dict[str, Any]
+) -> tuple[list[Any], list[Item]]:
+    """Return the spans that receive a bucket, and the arrays that lie in them."""
     place = next((PLACES[entry.kind] for entry in entries if entry.tied_to is None), "host")
-    buffer = buffers.allocate(place, sum(map(padded, sizes)))
     # Where the next packed array goes, and the next of the others.
-    packed, apart = 0, sum(padded(n) for e, n in zip(entries, sizes, strict=True) if e.is_packed)
-    spans = [buffer[:apart]] if apart else []
-    for entry, nbytes in zip(entries, sizes, strict=True):
-        if entry.name in known or (entry.tied_to is not None and entry.tied_to not in known):
+    packed, apart = 0, sum(padded(entry.nbytes) for entry in entries if entry.is_packed)
+    nbytes = sum(padded(entry.nbytes) for entry in entries) if place == "host" else apart
+    buffer = buffers.allocate(place, nbytes) if entries else None
+    spans = [buffer[:apart]] if buffer is not None and apart else []
+    items: list[Item] = []
+    names = set()
+    for entry in entries:
+        is_known = [name in names or name in earlier for name in (entry.name, entry.tied_to)]
+        if is_known != [False, entry.tied_to is not None]:
             raise ValueError(f"the root's description of {entry.name!r} is malformed")
+        names.add(entry.name)
         if entry.tied_to is not None:
-            known[entry.name] = known[entry.tied_to]
+            array = None
         elif entry.is_packed:
-            known[entry.name] = buffers.view(buffer, packed, entry)
-            packed += padded(nbytes)
+            array = buffers.view(buffer, packed, entry)
+            packed += padded(entry.nbytes)
         else:
-            known[entry.name] = array = buffers.view(buffer, apart, entry)
-            spans.append(array if place == "device" else buffer[apart : apart + nbytes])
-            apart += padded(nbytes)
-    return spans, [(entry.name, known[entry.name]) for entry in entries]
+            array, span = buffers.apart(buffer, apart, entry)
+            spans.append(span)
+            apart += padded(entry.nbytes)
+        items.append((entry, array))
+    return spans, items
+
+
+def _collect(items: list[Item], known: dict[str, Any]) -> Pairs:
+    """Return the arrays of a bucket that has arrived, and add them to `known`."""
+    for entry, array in items:
+        if entry.tied_to is not None:
+            array = known[entry.tied_to]
+        elif entry.kind == "npu" and entry.is_packed:
+            array = array.clone()  # Views would share a storage, which torch.save refuses.
+        known[entry.name] = array
+    return [(entry.name, known[entry.name]) for entry, _ in items]

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import sys
-import weakref
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from .. import _tensors
+from .. import _core, _tensors
 from .._arrays import DeviceArray
 from .buckets import Buffers
 from .description import ITEM_SIZES, PLACES, Entry, padded
@@ -17,6 +16,7 @@ Item = tuple[Entry, Any]
 
 # From here on, one more call costs less than a copy.
 _LEAST_UNPACKED_BYTES = 256 << 10
+_MOST_RESERVED_BYTES = 1 << 30  # For items whose sizes are yet to be seen.
 
 
 @dataclass
@@ -39,10 +39,10 @@ class Packer:
     """If a receiver `is_streaming`, it keeps no earlier bucket to which an array could be tied."""
 
     def __init__(
-        self, buffers: Buffers, device: int, bucket_bytes: int, is_streaming: bool
+        self, comm: _core.Communicator, buffers: Buffers, bucket_bytes: int, is_streaming: bool
     ) -> None:
         self._buffers = buffers
-        self._device = device
+        self._comm = comm
         self._bucket_bytes = bucket_bytes
         self._is_streaming = is_streaming
         self.host_bytes = 0
@@ -51,10 +51,12 @@ class Packer:
     def buckets(self, items: Any) -> Iterator[Bucket]:
         """An item is copied or sent before the next is asked for, so its memory may be reused."""
         pairs = items.items() if hasattr(items, "items") else items
+        if not isinstance(pairs, Iterable):
+            raise TypeError(f"items is a {type(items).__name__}; for a model, pass state_dict()")
         if not isinstance(pairs, list | tuple | type({}.items())):
-            yield from self._pack(
-                _tie_parameters(_described(pairs)), self._bucket_bytes, is_lazy=True
-            )
+            # It may refill one buffer, so equal addresses are no tie.
+            capacity = min(self._bucket_bytes, _MOST_RESERVED_BYTES)
+            yield from self._pack(_described(pairs), capacity, is_lazy=True)
             return
         described = _tie_equal_views(list(_described(pairs)))
         if self._is_streaming:
@@ -70,10 +72,8 @@ class Packer:
         bucket = Bucket()
         for entry, array in items:
             if entry.tied_to is not None:
-                if not self._is_streaming or any(e.name == entry.tied_to for e in bucket.entries):
-                    bucket.entries.append(entry)
-                    continue
-                entry = entry._replace(tied_to=None)
+                bucket.entries.append(entry)
+                continue
             place, nbytes = PLACES[entry.kind], entry.nbytes
             if bucket.place and (
                 place != bucket.place or bucket.nbytes + padded(nbytes) > capacity
@@ -93,34 +93,35 @@ class Packer:
             if nbytes:
                 if bucket.buffer is None:
                     bucket.buffer = self._buffers.allocate(place, max(capacity, padded(nbytes)))
-                _copy(self._buffers.view(bucket.buffer, bucket.packed_bytes, entry), array)
+                self._copy(self._buffers.view(bucket.buffer, bucket.packed_bytes, entry), array)
                 self._buffers.advance()
             bucket.entries.append(entry)
             bucket.packed_bytes += padded(nbytes)
         if bucket.entries:
             yield bucket
 
+    def _copy(self, destination: Any, array: Any) -> None:
+        is_tensor = hasattr(destination, "copy_")
+        self._comm._await_receives_into(array := array.detach() if is_tensor else array)
+        if is_tensor:
+            destination.copy_(array)
+        else:
+            destination[...] = array
+
     def _as_it_lies(self, entry: Entry, array: Any) -> Any:
         """Return the array's own bytes, or None if they have to be packed."""
         if entry.kind == "device":
-            if array.device != self._device:
+            if array.device != self._comm.device:
                 raise ValueError(f"{entry.name!r} is not on this communicator's device")
             return array
         if entry.kind == "numpy":
             return array.reshape(-1).view("uint8") if array.flags.c_contiguous else None
         is_here = entry.kind == "cpu" or (
-            array.device.index == self._device and _tensors.has_plain_format(array)
+            array.device.index == self._comm.device and _tensors.has_plain_format(array)
         )
         if not (is_here and array.is_contiguous()) or array.is_conj() or array.is_neg():
             return None
         return array.detach().view(-1).view(sys.modules["torch"].uint8)
-
-
-def _copy(destination: Any, array: Any) -> None:
-    if hasattr(destination, "copy_"):
-        destination.copy_(array.detach())
-    else:
-        destination[...] = array
 
 
 def _original(entry: Entry) -> str:
@@ -131,7 +132,7 @@ def _described(pairs: Iterable[Any]) -> Iterator[Item]:
     names = set()
     for pair in pairs:
         if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str)):
-            raise TypeError(f"each item must be a pair of a str and an array, not {pair!r:.80}")
+            raise TypeError(f"each item must be a pair of a str and an array, not {pair!r:.60}")
         if pair[0] in names:
             raise ValueError(f"two items are named {pair[0]!r}")
         names.add(pair[0])
@@ -141,6 +142,8 @@ def _described(pairs: Iterable[Any]) -> Iterator[Item]:
 def _describe(name: str, array: Any) -> Item:
     torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
     if torch and isinstance(array, torch.Tensor):
+        if hasattr(array, "full_tensor"):
+            raise TypeError(f"{name!r} is a DTensor; pass its full_tensor(), from a generator")
         kind, dtype = array.device.type, str(array.dtype).removeprefix("torch.")
         is_usual = type(array) in (torch.Tensor, torch.nn.Parameter) and not array.is_nested
         is_usual = is_usual and kind in ("cpu", "npu") and array.layout == torch.strided
@@ -150,6 +153,8 @@ def _describe(name: str, array: Any) -> Item:
     elif isinstance(array, DeviceArray):
         kind, dtype = "device", array.dtype
     elif numpy and isinstance(getattr(array, "dtype", None), numpy.dtype):
+        if isinstance(array, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
+            raise TypeError(f"{name!r} is a masked array; send its data and its mask apart")
         array = numpy.asarray(array)
         kind, dtype = "numpy", str(array.dtype)
     else:
@@ -171,20 +176,8 @@ def _tie_equal_views(items: list[Item]) -> list[Item]:
         elif entry.kind == "numpy":
             memory = array.ctypes.data, array.strides
         else:
-            memory = array.data_ptr(), array.stride(), array.is_conj(), array.is_neg()
+            memory = array.device, array.data_ptr(), array.stride(), array.is_conj(), array.is_neg()
         original = first.setdefault((memory, *entry[1:]), entry.name)
         if original != entry.name and entry.nbytes:
             items[place] = entry._replace(tied_to=original), array
     return items
-
-
-def _tie_parameters(items: Iterator[Item]) -> Iterator[Item]:
-    """A generator may refill one buffer, so only the same Parameter is sure to be tied."""
-    seen: dict[int, tuple[weakref.ref[Any], str]] = {}
-    for entry, array in items:
-        if entry.kind in ("cpu", "npu") and isinstance(array, sys.modules["torch"].nn.Parameter):
-            if id(array) in seen and seen[id(array)][0]() is array:
-                entry = entry._replace(tied_to=seen[id(array)][1])
-            else:
-                seen[id(array)] = weakref.ref(array), entry.name
-        yield entry, array

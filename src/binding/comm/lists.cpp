@@ -35,7 +35,7 @@ void check_repeated(Operands operands, bool is_reduced) {
     const Array& y = later.array;
     const bool is_same = x.data == y.data && x.element == y.element && x.count == y.count &&
                          (x.layout && y.layout ? *x.layout == *y.layout : x.layout == y.layout);
-    if (!is_same) raise(PyExc_ValueError, "two arrays in the list overlap; pass their memory once");
+    if (!is_same) raise(PyExc_ValueError, "two arrays in x overlap; pass their memory once");
     later.must_stage = is_reduced;
   });
 }

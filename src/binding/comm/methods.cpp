@@ -73,6 +73,10 @@ void bind_communicator(nb::module_& module) {
       .def_ro("handle", &Communicator::handle_object, "The HcclComm, for the flat API.")
       .def_rw("_job_ranks", &Communicator::job_ranks)
       .def("_serve_torch", serve_torch)
+      .def(
+          "_await_receives_into",
+          [](Communicator& self, Object array) { self.queue.await_receives_into(array); },
+          "array"_a)
       .def("_shrink", &Communicator::shrink)
       .def_prop_ro(
           "_is_closed",

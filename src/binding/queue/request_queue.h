@@ -59,6 +59,9 @@ class RequestQueue {
   bool poll(Requests requests, StallClock& clock);
   bool wait(Requests requests, StallClock& clock, Timeout limit = {});
 
+  // Waits for the receives that write the array, which the caller is about to read by itself.
+  void await_receives_into(nb::handle array);
+
   // Gives the completion thread `notice` once the requests have finished. Until then the program
   // counts as waiting, under `limit` if there is one, and else the communicator's time-out.
   uint64_t watch(Requests requests, nb::object notice, Timeout limit);

@@ -56,6 +56,17 @@ nb::object RequestQueue::submit(std::span<Call> calls, nb::handle result, const 
   return mode.blocks() ? work.wait() : nb::cast(std::move(work));
 }
 
+void RequestQueue::await_receives_into(nb::handle array) {
+  if (std::ranges::none_of(ordering_.newest(), &Request::is_receive)) return;
+  const UseScope in_use(*this);
+  Operand operand(array, "an item", Role::kInput);
+  Request reader;
+  reader.add_uses({&operand, 1});
+  ordering_.find_prerequisites(reader);
+  for (const Prerequisite& each : reader.prerequisites) wait(each.request);
+  comm_.check_usable();
+}
+
 // None stands for torch's current stream.
 aclrtStream RequestQueue::stream_of(nb::handle given) const {
   void* const stream = to_address(hooks.stream_address(given, comm_.device), "stream");
