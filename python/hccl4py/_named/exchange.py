@@ -10,7 +10,6 @@ from __future__ import annotations
 import struct
 import traceback
 import types
-from array import array
 from collections.abc import Callable
 from typing import Any
 
@@ -51,10 +50,11 @@ class _Exchange:
 
     def share(self, text: bytes = b"") -> bytes:
         """Return the root's text."""
-        self.buffers.broadcast(length := array("q", [len(text)]))
-        if not 0 <= length[0] <= _MOST_DESCRIPTION_BYTES:
-            raise ValueError(f"the root's description of its arrays has {length[0]:,} bytes")
-        self.buffers.broadcast(shared := bytearray(text or length[0]))
+        self.buffers.broadcast(field := bytearray(len(text).to_bytes(8, "little")))
+        length = int.from_bytes(field, "little")
+        if length > _MOST_DESCRIPTION_BYTES:
+            raise ValueError(f"the root's description of its arrays has {length:,} bytes")
+        self.buffers.broadcast(shared := bytearray(text or length))
         return bytes(shared)
 
     def agree(self, flags: int = 0) -> int:
