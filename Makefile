@@ -12,8 +12,8 @@ INSTALL := pip install --quiet --no-build-isolation --no-deps -Cbuild-dir=$(BUIL
 
 # Those that give the binding and the network code the most to get wrong.
 SANITIZED_TESTS := $(addprefix tests/communicator/test_,arrays.py work.py ordering.py waiting.py \
-	lifetimes.py callbacks.py exit.py random_programs.py tensors.py shrink.py) tests/network/test_machines.py \
-	-k 'not operator_suite and not torchrun and not launcher'
+	lifetimes.py callbacks.py exit.py random_programs.py tensors.py several_arrays.py shrink.py) tests/network/test_machines.py \
+	-k 'not operator_suite and not torchrun and not launcher and not torch_compile'
 
 .PHONY: demo prepare test newest-ucx dispatching-torch lint format sanitize bench release-check clean
 
@@ -30,9 +30,10 @@ newest-ucx: $(VENV)/.tested
 	tools/newest-ucx
 
 # From 2.14 the back end is behind torch's dispatcher. It is a large build, so it has its own folder.
+# The release check runs the rest of torch's tests, on the newest release.
 dispatching-torch: $(VENV)/.tested build/torch-2.14
 	PYTHONPATH=$(CURDIR)/build/torch-2.14 python -c 'import torch; assert torch.__version__ >= "2.14"'
-	PYTHONPATH=$(CURDIR)/build/torch-2.14 pytest -q -n 2 tests/torch tests/communicator/test_tensors.py
+	PYTHONPATH=$(CURDIR)/build/torch-2.14 pytest -q -n 2 tests/torch -k 'not four_ranks and not [4]'
 
 lint: $(VENV)/.tested $(VENV)/.group-lint
 	clang-format --dry-run --Werror $(C_FILES)

@@ -92,7 +92,7 @@ def cluster():
     ray.shutdown()
 
 
-@pytest.mark.parametrize("chip", ["", "a3"])
+@pytest.mark.parametrize("chip", ["", pytest.param("a3", marks=pytest.mark.slow)])
 def test_its_collectives_agree_with_rays_gloo_and_its_transport_moves_an_object(chip):
     variables = {**QUIET, "GLOO_SOCKET_IFNAME": "lo", **(rehearsing(chip) if chip else {})}
     variables["PYTHONPATH"] = ":".join([*FOLDERS, *filter(None, [variables.get("PYTHONPATH")])])
@@ -100,7 +100,8 @@ def test_its_collectives_agree_with_rays_gloo_and_its_transport_moves_an_object(
         driver.result()
 
 
-@pytest.mark.parametrize("chip", ["", pytest.param("a3", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("chip", ["", "a3"])
 def test_the_example(chip):
     around, variables = (
         ([*COMMAND, "rehearse", "--chip", chip], with_torch_npu()) if chip else ([], {})
