@@ -10,7 +10,7 @@ from typing import Any, SupportsIndex
 
 from . import _core
 
-_ITEM_SIZES = _core.element_sizes()
+ITEM_SIZES = _core.element_sizes()
 
 
 class DeviceArray(_core.DeviceMemory):
@@ -38,7 +38,7 @@ class DeviceArray(_core.DeviceMemory):
         if any(length < 0 for length in self.shape):
             raise ValueError(f"shape is {self.shape}, but no length can be negative")
         self.dtype = _name_of(dtype)
-        super().__init__(comm, math.prod(self.shape), self.dtype, _ITEM_SIZES[self.dtype])
+        super().__init__(comm, math.prod(self.shape), self.dtype, ITEM_SIZES[self.dtype])
 
     def copy_from(self, source: object) -> None:
         """Fill it from a host array of the same type and number of elements.
@@ -51,7 +51,7 @@ class DeviceArray(_core.DeviceMemory):
         """Return a copy as a NumPy array. It does not wait for queued work. Raises AclError."""
         import numpy
 
-        copy = numpy.empty(self.shape, self._numpy_dtype())
+        copy = numpy.empty(self.shape, numpy_dtype(self.dtype))
         self._copy(copy, to_device=False)
         return copy
 
@@ -64,7 +64,7 @@ class DeviceArray(_core.DeviceMemory):
             raise TypeError("host code cannot read device memory; use to_numpy() and copy_from()")
         memory: Any = (ctypes.c_char * self.nbytes).from_address(self.address)
         memory.owner = self
-        view = numpy.ndarray(self.shape, self._numpy_dtype(), memory)
+        view = numpy.ndarray(self.shape, numpy_dtype(self.dtype), memory)
         wanted: Any = dtype or view.dtype
         return view.astype(wanted, copy=bool(copy))
 
@@ -82,19 +82,21 @@ class DeviceArray(_core.DeviceMemory):
     def __repr__(self) -> str:
         return f"<DeviceArray {self.dtype}{list(self.shape)} on device {self.device}>"
 
-    def _numpy_dtype(self) -> str:
-        if self.dtype.startswith(("bfloat", "float8")):
-            import ml_dtypes  # noqa: F401  (It teaches NumPy these names.)
-        return self.dtype
+
+def numpy_dtype(name: str) -> str:
+    """Return the name of an element type, once NumPy knows that name."""
+    if name.startswith(("bfloat", "float8")):
+        import ml_dtypes  # noqa: F401  (It teaches NumPy these names.)
+    return name
 
 
 def _name_of(dtype: Any) -> str:
     name = {int: "int64", float: "float64", complex: "complex128", bool: "bool"}.get(dtype)
     name = name or str(dtype).removeprefix("torch.")
-    if name not in _ITEM_SIZES and dtype is not None and (numpy := sys.modules.get("numpy")):
+    if name not in ITEM_SIZES and dtype is not None and (numpy := sys.modules.get("numpy")):
         name = str(numpy.dtype(dtype))
-    if name not in _ITEM_SIZES:
-        raise TypeError(f"dtype is {dtype!r}, but must be one of {', '.join(_ITEM_SIZES)}")
+    if name not in ITEM_SIZES:
+        raise TypeError(f"dtype is {dtype!r}, but must be one of {', '.join(ITEM_SIZES)}")
     return name
 
 

@@ -14,7 +14,7 @@ import weakref
 from typing import Any
 
 from .. import _core, _methods
-from .._arrays import DeviceArray
+from .._arrays import DeviceArray, numpy_dtype
 from .description import Entry
 
 
@@ -45,9 +45,7 @@ class Buffers:
         """Return the array that lies at this offset. It keeps the buffer alive."""
         if entry.kind == "numpy":
             numpy = importlib.import_module("numpy")
-            if entry.dtype.startswith(("bfloat", "float8")):
-                importlib.import_module("ml_dtypes")  # It teaches NumPy these names.
-            return numpy.ndarray(entry.shape, entry.dtype, buffer, offset)
+            return numpy.ndarray(entry.shape, numpy_dtype(entry.dtype), buffer, offset)
         torch = sys.modules.get("torch") or importlib.import_module("torch")
         dtype, nbytes = getattr(torch, entry.dtype), entry.nbytes
         if entry.kind == "npu":

@@ -6,9 +6,8 @@ import json
 import math
 from typing import NamedTuple
 
-from .. import _core
+from .._arrays import ITEM_SIZES
 
-ITEM_SIZES = _core.element_sizes()
 # Each kind of array, and the memory that it lies in.
 PLACES = {"numpy": "host", "cpu": "host", "npu": "npu", "device": "device"}
 _ALIGNMENT = 64

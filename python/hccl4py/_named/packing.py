@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .. import _core, _tensors
-from .._arrays import DeviceArray
+from .._arrays import ITEM_SIZES, DeviceArray
 from .buckets import Buffers
-from .description import ITEM_SIZES, PLACES, Entry, padded
+from .description import PLACES, Entry, padded
 
 Item = tuple[Entry, Any]
 
