@@ -52,7 +52,7 @@ endif()
 
 add_subdirectory(src/engine)
 if(HCCL4PY_UCX)
-  add_subdirectory(src/ucx)
+  add_subdirectory(src/network)
 endif()
 if(SKBUILD)
   add_subdirectory(src/binding)

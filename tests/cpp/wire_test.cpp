@@ -11,7 +11,7 @@
 #include <thread>
 
 #include "support/clock.h"
-#include "transport/net/ucx_loader.h"
+#include "transport/net/module_loader.h"
 
 namespace hccl4py::engine {
 namespace {
@@ -35,8 +35,8 @@ class Peer final : Wire::Listener {
     sockaddr_in loopback{};
     loopback.sin_family = AF_INET;
     loopback.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
-    wire = open_ucx_wire({"lo", reinterpret_cast<sockaddr*>(&loopback), kLargeBytes + 1, node, key},
-                         *this);
+    wire = open_wire({"lo", reinterpret_cast<sockaddr*>(&loopback), kLargeBytes + 1, node, key},
+                     *this);
   }
 
   void send_all(uint32_t to, size_t messages = kMessages) {

@@ -62,10 +62,11 @@ def show() -> int:
     line("devices", _core.device_count)
     line("missing symbols", lambda: ", ".join(loaded.missing_symbols) or "none")
     if loaded.is_engine:
-        has_ucx = os.path.exists(
-            os.path.join(os.path.dirname(_backend.ENGINE_PATH), "libhccl4py_ucx.so")
+        has_module = os.path.exists(
+            os.path.join(os.path.dirname(_backend.ENGINE_PATH), "libhccl4py_network.so")
         )
         line(
-            "UCX module", lambda: "built" if has_ucx else "not built, so jobs cannot span machines"
+            "Network module",
+            lambda: "built" if has_module else "not built, so jobs cannot span machines",
         )
     return 0

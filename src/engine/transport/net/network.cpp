@@ -8,7 +8,7 @@
 
 #include "runtime/progress_thread.h"
 #include "support/settings.h"
-#include "transport/net/ucx_loader.h"
+#include "transport/net/module_loader.h"
 
 namespace hccl4py::engine {
 
@@ -32,7 +32,7 @@ Network::Network(Node self, size_t nodes, const Digest& token, const std::string
       key_(Digest(token).add("network").words[0]),
       port_(address),
       lost_(nodes),
-      wire_(open_ucx_wire(
+      wire_(open_wire(
           {interface.c_str(), address.get(), sizeof(Packet) + kLargestMessageBytes, self, key_},
           *this)) {
   spare_payloads_.reserve(2 * kWindow);  // So that recycle cannot throw.

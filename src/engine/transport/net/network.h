@@ -85,7 +85,7 @@ struct Channel {
 // All calls but probe need mutex(), and so does every Channel.
 class Network final : Wire::Listener {
  public:
-  // Loads the UCX module, or fails with NOT_SUPPORT.
+  // Loads the network module, or fails with NOT_SUPPORT.
   Network(Node self, size_t nodes, const Digest& token, const std::string& interface,
           const SocketAddress& address);
   Network(const Network&) = delete;

@@ -1,4 +1,4 @@
-// The seam between the engine and its optional UCX module. The module needs no symbol of the
+// The seam between the engine and its optional network module. The module needs no symbol of the
 // engine, and is always built together with it.
 #pragma once
 

@@ -1,4 +1,4 @@
-// The UCX module: a Wire over UCP active messages.
+// The network module: a Wire over UCP active messages.
 #include <ucp/api/ucp.h>
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-#include "transport/net/ucx_loader.h"
+#include "transport/net/module_loader.h"
 
 #include <dlfcn.h>
 
@@ -34,13 +34,15 @@ class KeptSignalHandlers {
 OpenWire load_module() {
   Dl_info engine{};
   dladdr(reinterpret_cast<void*>(&load_module), &engine);
-  const auto path = std::filesystem::path(engine.dli_fname).replace_filename("libhccl4py_ucx.so");
+  const auto path =
+      std::filesystem::path(engine.dli_fname).replace_filename("libhccl4py_network.so");
   const KeptSignalHandlers kept;
   void* const module = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
   void* const entry = module != nullptr ? dlsym(module, "Hccl4pyOpenWire") : nullptr;
   if (entry == nullptr) {
     fail(HCCL_E_NOT_SUPPORT,
-         "this job spans machines, which needs the UCX module, and that did not load (", dlerror(),
+         "this job spans machines, which needs the network module, and that did not load (",
+         dlerror(),
          "). Install UCX 1.13 or later (Debian: libucx-dev), then reinstall hccl4py from source");
   }
   return reinterpret_cast<OpenWire>(entry);
@@ -48,7 +50,7 @@ OpenWire load_module() {
 
 }  // namespace
 
-std::unique_ptr<Wire> open_ucx_wire(const Wire::Options& options, Wire::Listener& listener) {
+std::unique_ptr<Wire> open_wire(const Wire::Options& options, Wire::Listener& listener) {
   static const OpenWire open = load_module();
   try {
     return std::unique_ptr<Wire>(open(options, listener));
