@@ -142,6 +142,8 @@ def read_all(directory: Path) -> tuple[list[Trace], list[str]]:
                 traces.append(Trace(path))
             except ValueError as error:
                 notes.append(f"left out {path.name!r}: {error}")
+            except OSError as error:
+                notes.append(f"left out {path.name!r}: {error.strerror}")
     return traces, notes
 
 
