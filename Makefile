@@ -82,7 +82,7 @@ build/torch-2.14: $(VENV)/.created
 	touch $@
 
 $(VENV)/.debian: Makefile $(VENV)/.created
-	tools/debian-packages libgtest-dev libucx-dev openmpi-bin mpich iproute2
+	tools/debian-packages libgtest-dev libucx-dev libssl-dev openmpi-bin mpich iproute2
 	touch $@
 
 $(VENV)/.demo: $(SOURCES) $(VENV)/.group-build

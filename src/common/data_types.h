@@ -42,4 +42,9 @@ constexpr bool is_half(HcclDataType type) {
   return type == HCCL_DATA_TYPE_FP16 || type == HCCL_DATA_TYPE_BFP16;
 }
 
+// Of the types that can be reduced.
+constexpr bool is_float(HcclDataType type) {
+  return is_half(type) || type == HCCL_DATA_TYPE_FP32 || type == HCCL_DATA_TYPE_FP64;
+}
+
 }  // namespace hccl4py

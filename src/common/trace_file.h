@@ -24,6 +24,7 @@
 #include <utility>
 
 #include "standard_streams.h"
+#include "text.h"
 
 namespace hccl4py {
 
@@ -51,11 +52,8 @@ static_assert(sizeof(TraceRecord) == 64 && std::endian::native == std::endian::l
 // Any thread may use it.
 class TraceFile {
  public:
-  // Null if tracing is off.
-  static const char* directory() {
-    const char* const given = std::getenv("HCCL4PY_TRACE");
-    return given != nullptr && *given != '\0' ? given : nullptr;
-  }
+  // Empty if tracing is off.
+  static std::string_view directory() { return variable("HCCL4PY_TRACE"); }
 
   // Throws std::system_error.
   explicit TraceFile(const std::filesystem::path& directory) {

@@ -9,22 +9,37 @@
 #include <filesystem>
 #include <stdexcept>
 
+#include "concat.h"
+#include "text.h"
+
 namespace hccl4py::engine {
 namespace {
 
+#if UCP_API_MINOR >= 14
+using TransportEntry = ucp_transport_entry_t;
+using EndpointAttributes = ucp_ep_attr_t;
+constexpr uint64_t kTransportsField = UCP_EP_ATTR_FIELD_TRANSPORTS;
+#else
+// What 1.14 added to the API, for a module that is built on 1.13 and runs on a later release.
+struct TransportEntry {
+  const char* transport_name;
+  const char* device_name;
+};
+struct EndpointAttributes : ucp_ep_attr_t {
+  struct {
+    TransportEntry* entries;
+    unsigned num_entries;
+    size_t entry_size;
+  } transports;
+};
+constexpr uint64_t kTransportsField = 1U << 3;
+#endif
+
 thread_local const Wire::Options* chosen = nullptr;
 
-// The interface, and the RDMA ports behind it.
-std::string devices_of(const std::string& interface) {
-  std::string devices = interface;
-  std::error_code absent;
-  for (const auto& entry : std::filesystem::directory_iterator(
-           "/sys/class/net/" + interface + "/device/infiniband", absent)) {
-    for (const auto& port : std::filesystem::directory_iterator(entry.path() / "ports", absent)) {
-      devices += "," + entry.path().filename().string() + ":" + port.path().filename().string();
-    }
-  }
-  return devices;
+// An RDMA device is named with its port, as in "mlx5_0:1".
+bool may_use_rdma(const std::string& devices) {
+  return devices == "all" || devices.find(':') != std::string::npos;
 }
 
 bool is_since(unsigned wanted_minor) {
@@ -45,6 +60,35 @@ void check(ucs_status_t status, const char* call) {
     throw std::runtime_error(std::string(call) + ": " + ucs_status_string(status));
 }
 
+// By default the interface, and the RDMA ports behind it.
+std::string devices_for(const Wire::Options& options) {
+  if (const std::string_view given = variable("UCX_NET_DEVICES"); !given.empty())
+    return std::string(given);
+  std::string devices = options.interface;
+  std::error_code absent;
+  for (const auto& entry : std::filesystem::directory_iterator(
+           "/sys/class/net/" + devices + "/device/infiniband", absent)) {
+    for (const auto& port : std::filesystem::directory_iterator(entry.path() / "ports", absent)) {
+      devices += "," + entry.path().filename().string() + ":" + port.path().filename().string();
+    }
+  }
+  return devices;
+}
+
+std::set<std::string> transports_of(ucp_ep_h endpoint, const std::string& devices) {
+  if (!is_since(14))
+    return {(may_use_rdma(devices) ? "UCX 1.13's choice on " : "tcp on ") + devices};
+  std::array<TransportEntry, 16> entries{};
+  EndpointAttributes attributes{};
+  attributes.field_mask = kTransportsField;
+  attributes.transports = {entries.data(), entries.size(), sizeof(TransportEntry)};
+  if (ucp_ep_query(endpoint, &attributes) != UCS_OK) return {};
+  std::set<std::string> names;
+  for (const TransportEntry& entry : std::span(entries).first(attributes.transports.num_entries))
+    names.insert(concat(entry.transport_name, " on ", entry.device_name));
+  return names;
+}
+
 Owned<ucp_context, ucp_cleanup> make_context(const Wire::Options& options) {
   ucp_config_t* read = nullptr;
   check(ucp_config_read(nullptr, nullptr, &read), "ucp_config_read");
@@ -53,21 +97,28 @@ Owned<ucp_context, ucp_cleanup> make_context(const Wire::Options& options) {
     check(ucp_config_modify(config.get(), name.c_str(), value.c_str()), name.c_str());
   };
   // UCX would take two containers on one kernel for one machine.
-  if (std::getenv("UCX_TLS") == nullptr) set("TLS", "^sm");
+  if (variable("UCX_TLS").empty()) set("TLS", "^sm");
+  const std::string devices = devices_for(options);
+  set("NET_DEVICES", devices);
   // The rest must suit the other ranks, so the user's own values, meant for an MPI, do not apply.
-  set("NET_DEVICES", devices_of(options.interface));
   set(tcp_setting("AF_PRIO"), options.address->sa_family == AF_INET6 ? "inet6" : "inet");
   // Otherwise a node with no connection yet can sleep through the first message to it.
   set("ADAPTIVE_PROGRESS", "n");
   // With one segment per message, nothing is copied in order to reassemble it.
   for (const char* name : {"TX_SEG_SIZE", "RX_SEG_SIZE"})
-    set(tcp_setting(name), std::to_string(options.largest_message_bytes + 1024));
+    set(tcp_setting(name), std::to_string(kLargestMessageBytes + 1024));
   // UCX can abort the process when a peer dies during a blocking connect or a zero-copy send, and
   // before 1.16 under its new protocols. A finite rendezvous threshold would bring zero copy back.
   set(tcp_setting("CONN_NB"), "y");
   for (const char* name : {"ZCOPY_THRESH", "RNDV_THRESH"}) set(name, "inf");
   if (!is_since(16)) set("PROTO_ENABLE", "n");
   set("RESOLVE_REMOTE_EP_ID", "n");  // It would start wireup before Endpoint does.
+  // The engine judges a peer's life. UCX's timers would give up on a peer that is stopped, or cut
+  // off for a while, whatever the program's time-out.
+  set("KEEPALIVE_INTERVAL", "inf");
+  set(tcp_setting("KEEPIDLE"), "inf");
+  // This setting is unknown to a UCX that was built without RDMA.
+  if (may_use_rdma(devices)) ucp_config_modify(config.get(), "UD_TIMEOUT", "100000m");
 
   ucp_params_t params{};
   params.field_mask = UCP_PARAM_FIELD_FEATURES;

@@ -3,8 +3,10 @@
 
 #include <ucp/api/ucp.h>
 
-#include <memory>
+#include <set>
+#include <string>
 
+#include "owned.h"
 #include "transport/net/wire.h"
 
 namespace hccl4py::engine {
@@ -12,12 +14,11 @@ namespace hccl4py::engine {
 // Throws std::runtime_error.
 void check(ucs_status_t status, const char* call);
 
-template <class T, void (*Release)(T*)>
-struct Releaser {
-  void operator()(T* object) const { Release(object); }
-};
-template <class T, void (*Release)(T*)>
-using Owned = std::unique_ptr<T, Releaser<T, Release>>;
+// Such as "tcp on eth0". `devices` are those of the endpoint's context.
+std::set<std::string> transports_of(ucp_ep_h endpoint, const std::string& devices);
+
+// The value of UCX_NET_DEVICES that applies.
+std::string devices_for(const Wire::Options& options);
 
 Owned<ucp_context, ucp_cleanup> make_context(const Wire::Options& options);
 

@@ -47,21 +47,45 @@ void Endpoint::close(ucp_worker_h worker) {
   ucp_request_free(request);
 }
 
-void Endpoint::send(const Message& message) {
-  if (is_opening()) return held_.push_back(message);
-  if (state_ == State::kEnded) return listener_.on_sent(message.cookie);
-  transmit(message);
+Endpoint::Pending::Pending(Endpoint& owner, const Record& its_record, Buffer its_payload)
+    : endpoint(owner), record(its_record), payload(std::move(its_payload)) {
+  endpoint.unsent_bytes_ += sizeof record.prefix + payload.bytes().size();
 }
 
-void Endpoint::transmit(const Message& message) {
-  auto pending = std::make_unique<Pending>(Pending{this, message.cookie});
-  ucp_request_param_t params = with_callback(on_sent, pending.release());
+Endpoint::Pending::~Pending() {
+  endpoint.unsent_bytes_ -= sizeof record.prefix + payload.bytes().size();
+}
+
+// UCX cannot withdraw a send, so it may read borrowed memory only if it finishes at once.
+void Endpoint::send(const Record& record, ByteView borrowed, Buffer owned) {
+  if (state_ == State::kEnded) return;
+  const bool is_owned = !owned.bytes().empty();
+  if (state_ == State::kOpen && unsent_bytes_ == 0) {
+    ucp_request_param_t params{};
+    params.op_attr_mask = UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL;
+    void* const request = start_sending(record, is_owned ? owned.bytes() : borrowed, params);
+    const ucs_status_t status = UCS_PTR_STATUS(request);
+    if (status == UCS_OK) return;
+    if (status != UCS_ERR_NO_RESOURCE) return fail();
+  }
+  auto message =
+      std::make_unique<Pending>(*this, record, is_owned ? std::move(owned) : pool_.copy(borrowed));
+  if (is_opening()) return held_.push_back(std::move(message));
+  transmit(std::move(message));
+}
+
+void* Endpoint::start_sending(const Record& record, ByteView payload, ucp_request_param_t& params) {
   // The engine does its own flow control, so a rendezvous would only add a round trip.
   params.op_attr_mask |= UCP_OP_ATTR_FIELD_FLAGS;
   params.flags = UCP_AM_SEND_FLAG_EAGER;
-  call_back_if_done(ucp_am_send_nbx(handle_, kData, message.prefix.data(), message.prefix.size(),
-                                    message.payload.data(), message.payload.size(), &params),
-                    params);
+  return ucp_am_send_nbx(handle_, kData, &record, sizeof record, payload.data(), payload.size(),
+                         &params);
+}
+
+void Endpoint::transmit(std::unique_ptr<Pending> message) {
+  const Pending& sent = *message;
+  ucp_request_param_t params = with_callback(on_sent, message.release());
+  call_back_if_done(start_sending(sent.record, sent.payload.bytes(), params), params);
 }
 
 void Endpoint::on_handshake(MessageId id) {
@@ -87,9 +111,9 @@ bool Endpoint::advance() {
   } else {
     // One for each turn, so that a read comes before each. The other node may have finished and
     // left, and a send that fails discards what has not been read.
-    const Message next = held_.front();
+    std::unique_ptr<Pending> next = std::move(held_.front());
     held_.pop_front();
-    transmit(next);
+    transmit(std::move(next));
   }
   return true;
 }
@@ -105,11 +129,11 @@ void Endpoint::send_handshake(MessageId id, uint32_t attributes) {
 
 void Endpoint::end() {
   state_ = State::kEnded;
-  for (; !held_.empty(); held_.pop_front()) listener_.on_sent(held_.front().cookie);
+  held_.clear();
 }
 
 void Endpoint::fail() {
-  listener_.on_lost(node_);
+  listener_.on_broken(node_);
   end();
 }
 
@@ -129,8 +153,7 @@ void Endpoint::on_handshake_sent(void* request, ucs_status_t status, void* endpo
 
 void Endpoint::on_sent(void* request, ucs_status_t status, void* pending) {
   const std::unique_ptr<Pending> owned(static_cast<Pending*>(pending));
-  if (status != UCS_OK) owned->endpoint->fail();
-  owned->endpoint->listener_.on_sent(owned->cookie);
+  if (status != UCS_OK) owned->endpoint.fail();
   if (request != nullptr) ucp_request_free(request);
 }
 

@@ -5,7 +5,7 @@
 
 #include <deque>
 
-#include "transport/net/wire.h"
+#include "session.h"
 
 namespace hccl4py::engine {
 
@@ -14,7 +14,7 @@ enum MessageId : uint8_t { kData = 1, kRequestToSend, kClearToSend };
 
 // The header of kRequestToSend and kClearToSend.
 struct Sender {
-  uint64_t key;
+  uint64_t job;
   uint64_t node;
 };
 
@@ -27,21 +27,19 @@ struct Sender {
 // An Endpoint must outlive the worker, which calls it back.
 class Endpoint {
  public:
-  struct Message {
-    std::span<const std::byte> prefix;
-    std::span<const std::byte> payload;
-    void* cookie;
-  };
-
-  Endpoint(Wire::Listener& listener, Sender self, uint32_t node)
-      : listener_(listener), self_(self), node_(node) {}
+  Endpoint(Wire::Listener& listener, BufferPool& pool, Sender self, Node node)
+      : listener_(listener), pool_(pool), self_(self), node_(node) {}
   Endpoint(const Endpoint&) = delete;
   Endpoint& operator=(const Endpoint&) = delete;
 
   void connect(ucp_worker_h worker, std::string_view address);
   // Needs nothing from the other node.
   void close(ucp_worker_h worker);
-  void send(const Message& message);
+  // The payload is `owned`, or if that is empty, `borrowed` until this returns.
+  void send(const Record& record, ByteView borrowed, Buffer owned);
+  size_t unsent_bytes() const { return unsent_bytes_; }
+  // Null unless it is open.
+  ucp_ep_h open_handle() const { return state_ == State::kOpen ? handle_ : nullptr; }
 
   void on_handshake(MessageId id);
   bool can_advance() const;
@@ -51,12 +49,20 @@ class Endpoint {
 
  private:
   enum class State : uint8_t { kConnecting, kConnected, kHandshaking, kOpen, kEnded };
+  // A message that UCX did not take at once. It counts as unsent for as long as it lives.
   struct Pending {
-    Endpoint* endpoint;
-    void* cookie;
+    Pending(Endpoint& owner, const Record& its_record, Buffer its_payload);
+    Pending(const Pending&) = delete;
+    Pending& operator=(const Pending&) = delete;
+    ~Pending();
+
+    Endpoint& endpoint;
+    const Record record;
+    const Buffer payload;
   };
 
-  void transmit(const Message& message);
+  void* start_sending(const Record& record, ByteView payload, ucp_request_param_t& params);
+  void transmit(std::unique_ptr<Pending> message);
   void send_handshake(MessageId id, uint32_t attributes);
   void end();
   void fail();
@@ -65,14 +71,16 @@ class Endpoint {
   static void on_sent(void* request, ucs_status_t status, void* pending);
 
   Wire::Listener& listener_;
+  BufferPool& pool_;
   const Sender self_;
-  const uint32_t node_;
+  const Node node_;
   ucp_ep_h handle_ = nullptr;
   State state_ = State::kConnecting;
   bool owes_clearance_ = false;
   bool awaits_clearance_ = false;
   int unsent_handshakes_ = 0;
-  std::deque<Message> held_;
+  size_t unsent_bytes_ = 0;
+  std::deque<std::unique_ptr<Pending>> held_;
 };
 
 }  // namespace hccl4py::engine

@@ -74,7 +74,7 @@ def barriers(count):
 
 def test_a_long_job_keeps_its_last_calls_and_a_folder_its_last_job(tmp_path):
     results(2, barriers, 3, HCCL4PY_TRACE=str(tmp_path))
-    fresh(barriers, 40_000, HCCL4PY_TRACE=str(tmp_path))
+    fresh(barriers, 40_000, HCCL4PY_TRACE=f" {tmp_path}\r")  # As from a file with CRLF.
     assert len({path.stat().st_size for path in tmp_path.iterdir()}) == 1
     summary = output_of(*COMMAND, "trace", tmp_path, "-o", tmp_path / "out.json")
     assert "the last 32,768 of 40,000 calls" in summary
@@ -95,7 +95,9 @@ def test_version_1_as_the_manual_has_it(tmp_path):
         )
     (tmp_path / "cut.hccl4py-trace").write_bytes(header + text)
     (tmp_path / "newer.hccl4py-trace").write_bytes(header[:16] + b"\2" + header[17:])
+    (tmp_path / "link.hccl4py-trace").symlink_to("gone")
     summary = output_of(*COMMAND, "trace", tmp_path)
+    assert "link.hccl4py-trace" in summary
     assert "Straggler: rank 1 kept the others waiting for 8.0 us" in summary
     assert '10.0 us      80%       2      2 KiB  all_gather on "world" (ranks 0, 1)' in summary
     assert "'cut.hccl4py-trace': it is damaged" in summary

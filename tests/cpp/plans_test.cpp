@@ -24,6 +24,9 @@ constexpr std::array kCollectives{kAllReduce, kReduce,    kReduceScatter, kReduc
                                   kBroadcast, kScatter,   kAllGather,     kAllGatherV,
                                   kAllToAll,  kAllToAllV, kBarrier};
 
+constexpr std::array kTypesOfWords{HCCL_DATA_TYPE_FP16, HCCL_DATA_TYPE_INT16, kOrderFree};
+constexpr std::array<Duration, 3> kRoundTrips{0us, 100us, 40ms};
+
 Placement consecutive(size_t machines, size_t each) {
   Placement placement(machines * each);
   for (size_t rank = 0; rank < placement.size(); ++rank) placement[rank] = rank / each;
@@ -66,7 +69,11 @@ class Scenario {
   void expect_results() const {
     std::vector<Word> reduced(reduces(kind_) ? inputs_[0].size() : 0, 0);
     for (size_t rank = 0; rank < size_ && !reduced.empty(); ++rank) {
-      for (size_t i = 0; i < reduced.size(); ++i) reduced[i] = fold(reduced[i], word_of(rank, i));
+      for (size_t i = 0; i < reduced.size(); ++i) {
+        reduced[i] = calls[0].type() == kOrderFree
+                         ? static_cast<Word>(reduced[i] + word_of(rank, i))
+                         : fold(reduced[i], word_of(rank, i));
+      }
     }
     for (Rank rank = 0; rank < size_; ++rank) {
       std::vector<Word> expected(outputs_[rank].size(), 0);
@@ -110,6 +117,9 @@ class Scenario {
     const size_t bytes = kind_ == kBarrier ? 0 : 2 * words_;
     const bool is_root = rank == root_;
     call.signature.kind = kind_;
+    // The engine would reorder a sum of integers. These two calls never look at the element's size.
+    if (type == HCCL_DATA_TYPE_INT16 && (kind_ == kAllReduce || kind_ == kReduce))
+      type = HCCL_DATA_TYPE_FP64;
     call.signature.type = call.signature.recv_type = type & 31U;
     call.signature.detail = root_;
     if (kind_ == kReduceScatterV) {
@@ -148,11 +158,12 @@ class Scenario {
 };
 
 Outcome check(const Placement& placement, Operator kind, size_t words, Rank root = 0,
-              HcclDataType type = HCCL_DATA_TYPE_INT16) {
-  SCOPED_TRACE(concat(name_of(kind), " of ", words, " words, root ", root, ", on ",
+              HcclDataType type = HCCL_DATA_TYPE_INT16, Duration round_trip = {}) {
+  SCOPED_TRACE(concat(name_of(kind), " of ", words, " words of ", name_of(type), ", root ", root,
+                      ", a round trip of ", round_trip / 1us, " us, on ",
                       testing::PrintToString(placement)));
   const Scenario scenario(kind, placement.size(), words, root, type);
-  Outcome outcome = run(placement, scenario.calls, kSmallCaches);
+  Outcome outcome = run(placement, scenario.calls, kSmallCaches, true, round_trip);
   EXPECT_FALSE(outcome.deadlocks);
   scenario.expect_results();
   return outcome;
@@ -175,7 +186,7 @@ TEST(Plans, GiveTheRightDataOnRandomPlacements) {
       const size_t most_words = has_block_per_rank(kind) ? 300'000 / placement.size() : 300'000;
       for (const size_t words : {random() % 4, 1 + random() % 2000, 1 + random() % most_words}) {
         check(placement, kind, words, static_cast<Rank>(random() % placement.size()),
-              random() % 2 == 0 ? HCCL_DATA_TYPE_FP16 : HCCL_DATA_TYPE_INT16);
+              kTypesOfWords[random() % 3], kRoundTrips[random() % 3]);
       }
     }
   }
@@ -188,6 +199,45 @@ TEST(Plans, GiveTheRightDataInTheLargestJobs) {
     for (const Operator kind : kCollectives)
       check(placement, kind, 1, static_cast<Rank>(random() % placement.size()));
     for (const Operator kind : {kAllReduce, kBroadcast}) check(placement, kind, 20'000, 3);
+  }
+}
+
+// With many more chunks than a queue holds, and than the delay of a link.
+TEST(Plans, OfLongCallsNeedNoMoreRoomThanALinkHas) {
+  for (const Placement& placement : {consecutive(2, 1), consecutive(4, 1), consecutive(7, 1),
+                                     consecutive(5, 2), Placement{0, 1, 0, 2, 2, 1}}) {
+    for (const Operator kind : {kAllReduce, kReduce, kReduceScatter, kBroadcast, kAllGather}) {
+      for (const HcclDataType type : {HCCL_DATA_TYPE_INT32, HCCL_DATA_TYPE_FP32}) {
+        const Scenario scenario(kind, placement.size(),
+                                8 * kMiB / (has_block_per_rank(kind) ? 2 : 1), 1, type, false);
+        EXPECT_FALSE(run(placement, scenario.calls, kUsualCaches, false, 150us).deadlocks)
+            << name_of(kind) << " on " << testing::PrintToString(placement);
+      }
+    }
+  }
+}
+
+TEST(Plans, OfLargeRootedCallsPutTheDataOnEachLinkOnceInLogarithmicHops) {
+  constexpr size_t kBytes = 2 * kMiB;
+  for (const size_t machines : {3, 4, 5, 8, 13, 32}) {
+    for (const auto& [kind, type, each] :
+         std::initializer_list<std::tuple<Operator, HcclDataType, size_t>>{
+             {kBroadcast, kOrderFree, 1},
+             {kBroadcast, kOrderFree, 3},
+             {kReduce, HCCL_DATA_TYPE_FP16, 1},
+             {kReduce, kOrderFree, 3}}) {
+      SCOPED_TRACE(concat(name_of(kind), " on ", machines, " x ", each));
+      const Scenario scenario(kind, machines * each, kBytes / 2, 2, type, false);
+      const Outcome outcome = run(consecutive(machines, each), scenario.calls, kUsualCaches, false);
+      for (size_t machine = 0; machine < machines; ++machine) {
+        const Outcome own{
+            .by_rank = {&outcome.by_rank[machine * each], &outcome.by_rank[machine * each] + each}};
+        EXPECT_LE(own.total(&Traffic::network_bytes), kBytes * 101 / 100);
+        EXPECT_LE(own.total(&Traffic::received_bytes), kBytes * 101 / 100);
+      }
+      // The comparison of calls takes three.
+      EXPECT_LE(outcome.network_hops, 3 + std::bit_width(machines));
+    }
   }
 }
 
@@ -236,21 +286,26 @@ TEST(Plans, LetAnyRankThatDisagreesBeFound) {
 
 // Prints the table of docs/machines.md.
 TEST(Costs, DISABLED_Of128MachinesOf8Ranks) {
-  for (const auto& [kind, bytes] :
-       std::initializer_list<std::pair<Operator, size_t>>{{kAllReduce, 8},
-                                                          {kAllReduce, 16 * kMiB},
-                                                          {kReduceScatter, 16 * kMiB},
-                                                          {kAllGather, 8 * kKiB},
-                                                          {kAllGather, 16 * kMiB},
-                                                          {kBroadcast, 8},
-                                                          {kBroadcast, 16 * kMiB},
-                                                          {kAllToAll, 16 * kMiB}}) {
+  constexpr HcclDataType kFloat = HCCL_DATA_TYPE_INT16;  // The simulator keeps its order.
+  for (const auto& [kind, bytes, type] :
+       std::initializer_list<std::tuple<Operator, size_t, HcclDataType>>{
+           {kAllReduce, 8, kFloat},
+           {kAllReduce, 16 * kMiB, kFloat},
+           {kAllReduce, 16 * kMiB, kOrderFree},
+           {kReduce, 16 * kMiB, kFloat},
+           {kReduce, 16 * kMiB, kOrderFree},
+           {kReduceScatter, 16 * kMiB, kFloat},
+           {kAllGather, 8 * kKiB, kFloat},
+           {kAllGather, 16 * kMiB, kFloat},
+           {kBroadcast, 8, kFloat},
+           {kBroadcast, 16 * kMiB, kFloat},
+           {kAllToAll, 16 * kMiB, kFloat}}) {
     const size_t words = bytes / 2 / (has_block_per_rank(kind) ? kMaxRanks : 1);
-    const Scenario scenario(kind, kMaxRanks, words, 0, HCCL_DATA_TYPE_INT16, false);
+    const Scenario scenario(kind, kMaxRanks, words, 0, type, false);
     const Outcome outcome = run(consecutive(128, 8), scenario.calls, kUsualCaches, false);
     EXPECT_FALSE(outcome.deadlocks);
-    std::cout << "| " << name_of(kind) << " | " << bytes << " | "
-              << outcome.total(&Traffic::network_messages) << " | "
+    std::cout << "| " << name_of(kind) << (type == kOrderFree ? ", order-free | " : " | ") << bytes
+              << " | " << outcome.total(&Traffic::network_messages) << " | "
               << outcome.most(&Traffic::network_messages) << " | "
               << outcome.most(&Traffic::network_bytes) << " | "
               << outcome.most(&Traffic::connections) << " | " << outcome.network_hops << " |\n";

@@ -4,7 +4,6 @@
 #include <deque>
 
 #include "executor/schedule.h"
-#include "transport/net/network.h"
 
 namespace hccl4py::engine::simulator {
 namespace {
@@ -29,6 +28,10 @@ void fold_inputs(const Reduction& job, size_t begin, size_t end) {
   }
 }
 
+void add_inputs(const Reduction& job, size_t begin, size_t end) {
+  kScalarKernels.reducer(HCCL_DATA_TYPE_INT16, HCCL_REDUCE_SUM)(job, begin, end);
+}
+
 template <class From, class To>
 void convert_words(HcclDataType /*type*/, std::byte* to, const std::byte* from, size_t count) {
   for (size_t i = 0; i < count; ++i) {
@@ -37,9 +40,16 @@ void convert_words(HcclDataType /*type*/, std::byte* to, const std::byte* from, 
   }
 }
 
-KernelSet folding_kernels() {
+KernelSet folding_kernels(bool checks_data) {
   KernelSet kernels = best_kernels();
+  if (!checks_data) {
+    kernels.reducer = [](HcclDataType, HcclReduceOp) -> ReduceKernel {
+      return [](const Reduction&, size_t, size_t) {};
+    };
+    return kernels;
+  }
   kernels.reducer = [](HcclDataType type, HcclReduceOp /*op*/) -> ReduceKernel {
+    if (type == kOrderFree) return add_inputs;
     return type == HCCL_DATA_TYPE_FP32 ? fold_inputs<uint32_t> : fold_inputs<Word>;
   };
   kernels.widen = convert_words<Word, uint32_t>;
@@ -57,13 +67,14 @@ struct Sent {
 class Job {
  public:
   Job(const Placement& placement, std::span<const Collective> calls, CacheSizes caches,
-      bool checks_data)
+      bool checks_data, Duration round_trip)
       : checks_data_(checks_data), links_(placement.size() * placement.size()) {
     std::vector<Member> members(placement.size());
     for (size_t rank = 0; rank < placement.size(); ++rank) {
       members[rank].machine = members[rank].kernel = Digest().add(placement[rank]);
       members[rank].caches = caches;
       members[rank].buffer_ceiling_bytes = 200 * kMiB;
+      members[rank].round_trip_us = round_trip / 1us;
     }
     size_t most_bytes = kLargestZeroCopyBytes;
     for (const Collective& call : calls)
@@ -133,8 +144,11 @@ class Job {
           own_(job.ranks_[rank]),
           peer_(peer),
           is_remote_(!own_.topology.is_local(peer)),
-          // The network acknowledges half a window at a time.
-          depth_(is_remote_ ? kWindow / 2 + 1 : own_.topology.queue_depth()) {}
+          // The network acknowledges several messages at a time.
+          depth_(is_remote_ ? own_.topology.window() - kMessagesPerAck + 1
+                            : own_.topology.queue_depth()) {
+      copies_at_once_ = is_remote_;
+    }
 
     bool has_room() override { return outgoing.size() < depth_; }
     std::byte* take_buffer(size_t /*bytes*/) override { return nullptr; }
@@ -148,6 +162,7 @@ class Job {
       ++own_.traffic.messages;
       own_.traffic.network_messages += crossings;
       own_.traffic.network_bytes += crossings * payload.bytes;
+      job_.ranks_[peer_].traffic.received_bytes += crossings * payload.bytes;
     }
     // The network takes a copy at once.
     uint64_t released() override { return is_remote_ ? sent_ : sent_ - outgoing.size(); }
@@ -189,7 +204,7 @@ class Job {
   static constexpr size_t kRingBytes = 8 * kMiB;
 
   const bool checks_data_;
-  const KernelSet kernels_ = folding_kernels();
+  const KernelSet kernels_ = folding_kernels(checks_data_);
   // A link copies its payload at once, so all the ranks share the ring. What follows the ring
   // stands for a payload that was not kept.
   std::unique_ptr<std::byte[]> ring_ =
@@ -212,8 +227,8 @@ size_t Outcome::total(size_t Traffic::* field) const {
 }
 
 Outcome run(const Placement& placement, std::span<const Collective> calls, CacheSizes caches,
-            bool checks_data) {
-  return Job(placement, calls, caches, checks_data).run();
+            bool checks_data, Duration round_trip) {
+  return Job(placement, calls, caches, checks_data, round_trip).run();
 }
 
 }  // namespace hccl4py::engine::simulator

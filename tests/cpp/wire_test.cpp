@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <array>
 #include <cstdlib>
-#include <functional>
 #include <random>
 #include <thread>
 
@@ -16,17 +15,16 @@
 namespace hccl4py::engine {
 namespace {
 
-constexpr size_t kLargeBytes = size_t{128} * 1024;
 // A few small messages come first. The rest fill a socket, and UCX sends them in different ways.
 constexpr size_t kSmallMessages = 4;
 constexpr size_t kMessages = 64;
 size_t size_of(size_t message) {
-  return message < kSmallMessages || message % 2 == 0 ? 8 : kLargeBytes;
+  return message < kSmallMessages || message % 2 == 0 ? 8 : kLargestMessageBytes;
 }
 
 class Peer final : Wire::Listener {
  public:
-  explicit Peer(uint32_t node, uint64_t key = 1) {
+  Peer(Node node, uint64_t job, std::string_view secret) {
     // UCX reports each connection that is refused.
     setenv("UCX_LOG_LEVEL", "fatal", 0);
     // A user's settings for an MPI, under which UCX would abort.
@@ -35,34 +33,36 @@ class Peer final : Wire::Listener {
     sockaddr_in loopback{};
     loopback.sin_family = AF_INET;
     loopback.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
-    wire = open_wire({"lo", reinterpret_cast<sockaddr*>(&loopback), kLargeBytes + 1, node, key},
+    wire = open_wire({"lo", reinterpret_cast<sockaddr*>(&loopback), node, job,
+                      std::as_bytes(std::span(secret)), pool_},
                      *this);
   }
 
-  void send_all(uint32_t to, size_t messages = kMessages) {
+  // Each message is filled with its number, in one buffer.
+  void send_all(Node to, size_t messages = kMessages) {
     for (; sent < messages && !has_lost; ++sent) {
-      const std::span payload(bytes_.data(), size_of(sent));
-      wire->send(to, payload.first(1), payload, nullptr);
+      const auto number = static_cast<std::byte>(sent);
+      std::ranges::fill(bytes_, number);
+      wire->send(to, {number}, std::span(bytes_).first(size_of(sent)));
     }
   }
 
   size_t sent = 0;
-  size_t returned = 0;
   size_t received = 0;
   bool has_lost = false;
-  std::function<void()> after_first_send = [] {};
+  bool has_seen_forgery = false;
 
  private:
-  void on_message(std::span<const std::byte> /*prefix*/,
-                  std::span<const std::byte> payload) noexcept override {
-    EXPECT_EQ(payload.size(), size_of(received++));
+  void on_message(Node /*from*/, const Wire::Prefix& prefix, Buffer payload) override {
+    const auto number = static_cast<std::byte>(received);
+    EXPECT_EQ(prefix[0], number);
+    EXPECT_TRUE(std::ranges::equal(payload.bytes(), std::vector(size_of(received++), number)));
   }
-  void on_sent(void* /*cookie*/) noexcept override {
-    if (++returned == 1) after_first_send();
-  }
-  void on_lost(uint32_t /*node*/) noexcept override { has_lost = true; }
+  void on_broken(Node /*node*/) noexcept override { has_lost = true; }
+  void on_forged(Node /*node*/) noexcept override { has_seen_forgery = true; }
 
-  std::vector<std::byte> bytes_{kLargeBytes};
+  std::vector<std::byte> bytes_{kLargestMessageBytes};
+  BufferPool pool_;
 
  public:
   std::unique_ptr<Wire> wire;
@@ -70,8 +70,12 @@ class Peer final : Wire::Listener {
 
 class WirePair {
  public:
-  explicit WirePair(uint32_t seed, uint64_t second_key = 1)
-      : peers{Peer(0), Peer(1, second_key)}, chance(seed) {
+  // Odd seeds encrypt.
+  explicit WirePair(uint32_t seed, uint64_t second_job = 1,
+                    std::string_view second_secret = "token")
+      : peers{Peer(0, 1, seed % 2 == 1 ? "token" : ""),
+              Peer(1, second_job, seed % 2 == 1 ? second_secret : "")},
+        chance(seed) {
     const std::vector addresses{peers[0].wire->address(), peers[1].wire->address()};
     for (const Peer& peer : peers) peer.wire->learn_addresses(addresses);
   }
@@ -92,6 +96,8 @@ class WirePair {
     return is_done();
   }
 
+  bool is_sent(Node node) const { return peers[node].wire->unsent_bytes(1 - node) == 0; }
+
   std::array<Peer, 2> peers;
   std::mt19937 chance;
 };
@@ -105,9 +111,8 @@ TEST(Wire, DeliversInOrderWheneverTheSecondNodeStartsToSend) {
     for (uint32_t turn = 1; turn <= turns; ++turn) pair.turn(turn % 2);
     pair.peers[1].send_all(0);
     ASSERT_TRUE(pair.run_until([&] {
-      return std::ranges::all_of(pair.peers, [](const Peer& peer) {
-        return peer.received == kMessages && peer.returned == kMessages;
-      });
+      return pair.peers[0].received == kMessages && pair.peers[1].received == kMessages &&
+             pair.is_sent(0) && pair.is_sent(1);
     })) << "after "
         << turns << " turns";
   }
@@ -120,24 +125,31 @@ TEST(Wire, ANodeMaySendAndLeaveBetweenTheOthersFirstMessages) {
     Peer& leaver = pair.peers[0];
     Peer& survivor = pair.peers[1];
     if (seed % 2 == 0) leaver.send_all(1, 1);
-    survivor.after_first_send = [&] {
-      leaver.send_all(1, kSmallMessages);
-      for (int turns = 0; turns < 1000 && leaver.returned < kSmallMessages; ++turns) pair.turn(0);
-      pair.turn(0);
-      leaver.wire.reset();
-    };
     survivor.send_all(0, kSmallMessages);
+    const size_t held_bytes = survivor.wire->unsent_bytes(0);
+    ASSERT_TRUE(pair.run_until([&] { return survivor.wire->unsent_bytes(0) < held_bytes; }));
+    leaver.send_all(1, kSmallMessages);
+    for (int turns = 0; turns < 1000 && !pair.is_sent(0); ++turns) pair.turn(0);
+    pair.turn(0);
+    leaver.wire.reset();
     ASSERT_TRUE(pair.run_until([&] { return survivor.has_lost; }));
     EXPECT_EQ(survivor.received, kSmallMessages) << "seed " << seed;
   }
 }
 
-TEST(Wire, IgnoresANodeWithAnotherKey) {
-  WirePair pair(/*seed=*/0, /*second_key=*/2);
+TEST(Wire, IgnoresANodeOfAnotherJob) {
+  WirePair pair(/*seed=*/0, /*second_job=*/2);
   pair.peers[0].send_all(1);
   for (uint32_t turn = 0; turn < 10 * kTurnsOfAConnect; ++turn) pair.turn(turn % 2);
   EXPECT_FALSE(pair.peers[1].wire->is_in_contact(0));
   EXPECT_EQ(pair.peers[1].received, 0);
+}
+
+TEST(Wire, UsesNothingFromANodeWithAnotherSecret) {
+  WirePair pair(/*seed=*/1, /*second_job=*/1, "guess");
+  pair.peers[1].send_all(0);
+  ASSERT_TRUE(pair.run_until([&] { return pair.peers[0].has_seen_forgery && pair.is_sent(1); }));
+  EXPECT_EQ(pair.peers[0].received, 0);
 }
 
 TEST(Wire, ANodeMayLeaveAtAnyPointOfAConnect) {
@@ -150,11 +162,9 @@ TEST(Wire, ANodeMayLeaveAtAnyPointOfAConnect) {
         if (both_send) pair.peers[1].send_all(0);
         for (uint32_t turn = 1; turn <= turns; ++turn) pair.turn(turn % 2);
         pair.peers[leaver].wire.reset();
-        EXPECT_EQ(pair.peers[leaver].returned, pair.peers[leaver].sent);
         Peer& survivor = pair.peers[1 - leaver];
         survivor.send_all(leaver);
-        ASSERT_TRUE(pair.run_until(
-            [&] { return survivor.has_lost && survivor.returned == survivor.sent; }));
+        ASSERT_TRUE(pair.run_until([&] { return survivor.has_lost && pair.is_sent(1 - leaver); }));
       }
     }
   }

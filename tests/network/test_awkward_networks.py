@@ -13,8 +13,9 @@ import pytest
 
 import hccl4py
 import tables
-from codes import PARA, TIMEOUT, UNAVAIL
+from codes import NETWORK, PARA, TIMEOUT, UNAVAIL
 from harness import (
+    COMMAND,
     Child,
     assert_error,
     eventually,
@@ -174,6 +175,7 @@ def test_a_key_file_as_people_save_it(key_file):
     for saved in (key + b"\n", key, b"\xef\xbb\xbf " + key + b"\r\n\r\n"):
         key_file.write_bytes(saved)
         assert secret() == key
+        assert fresh(secret, HCCL4PY_SECRET=saved.decode(), HOME=os.devnull) == key
     for saved in (b"\n", key.decode().encode("utf-16"), key * 100):
         key_file.write_bytes(saved)
         assert_error(failure_of(secret), PARA, str(key_file), "UTF-8 text")
@@ -208,12 +210,40 @@ def test_ipv6_in_brackets_and_the_last_port(own_hosts):
 
 
 def test_a_users_own_ucx_settings_do_no_harm(hosts):
-    settings = {"UCX_TCP_RX_SEG_SIZE": "16k", "UCX_TCP_AF_PRIO": "inet6", "UCX_NET_DEVICES": "eth9"}
+    settings = {"UCX_TCP_RX_SEG_SIZE": "16k", "UCX_TCP_AF_PRIO": "inet6"}
     with spread(hosts, (0, 1), sum_ranks, stderr=subprocess.PIPE, **settings) as ranks:
         assert [rank.result() for rank in ranks] == [1, 1]
         for rank in ranks:
             with rank.process.stderr as errors:
                 assert errors.read() == b""
+
+
+def show_status():
+    with hccl4py.init() as comm:
+        comm.barrier()
+        tell()
+        listen()
+
+
+def test_the_users_ucx_devices_are_obeyed_and_status_shows_them(own_hosts):
+    first, second = own_hosts.names[:2]
+    ip("-n", first, "link", "add", "fast0", "type", "veth", "peer", "fast0", "netns", second)
+    for host, name in enumerate((first, second)):
+        ip("-n", name, "address", "add", f"198.51.100.{host + 1}/24", "dev", "fast0")
+        ip("-n", name, "link", "set", "fast0", "up")
+    eventually(
+        lambda: all("state UP" in ip("-n", n, "link", "show", "fast0") for n in (first, second))
+    )
+    with spread(own_hosts, (0, 1), show_status, UCX_NET_DEVICES="fast0") as ranks:
+        [rank.hear() for rank in ranks]
+        status = output_of(*COMMAND, "status", ranks[0].process.pid)
+        assert "Between machines: tcp on fast0, encrypted." in status
+        sockets = output_of(*own_hosts.prefix(0), "ss", "--tcp", "--numeric")
+        assert "198.51.100.2" in sockets
+    for error in spread_results(
+        own_hosts, (0, 1), failure_of, hccl4py.init, UCX_NET_DEVICES="eth9"
+    ):
+        assert_error(error, NETWORK, "UCX_NET_DEVICES=eth9")
 
 
 def wait_in_vain():

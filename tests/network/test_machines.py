@@ -239,9 +239,9 @@ def test_a_rank_that_finished_and_exited_is_no_error(hosts, count):
         assert [rank.result() for rank in ranks[1:]] == [count] * 2
 
 
-def die_leaving_a_child():
+def die_leaving_a_child(is_spawned):
     comm = hccl4py.init()
-    comm.barrier()
+    first_pid = comm.broadcast(os.getpid())
     if comm.rank == 0:
         comm.barrier()
         return failure_of(comm.barrier)
@@ -249,14 +249,17 @@ def die_leaving_a_child():
         sys.exit(0)
     os.wait()
     comm.barrier()
-    if os.fork() == 0:
+    if is_spawned:  # No fork handler runs. The helper ends with rank 0, whose id it is given.
+        os.posix_spawnp("tail", ["tail", f"--pid={first_pid}", "-f", os.devnull], os.environ)
+    elif os.fork() == 0:
         with contextlib.suppress(EOFError):
             listen()
     os._exit(0)
 
 
-def test_a_forked_child_neither_breaks_the_job_nor_hides_its_parents_death(hosts):
-    with spread(hosts, (0, 1), die_leaving_a_child, **NEVER) as ranks:
+@pytest.mark.parametrize("is_spawned", [False, True])
+def test_a_forked_child_neither_breaks_the_job_nor_hides_its_parents_death(hosts, is_spawned):
+    with spread(hosts, (0, 1), die_leaving_a_child, is_spawned, **NEVER) as ranks:
         assert_error(ranks[0].result(), REMOTE, "rank 1 exited", "collective #3")
 
 
@@ -337,7 +340,7 @@ def test_without_the_ucx_module_it_says_what_to_install(hosts, tmp_path):
         hosts, (0, 1), without_the_module, shutil.copy(_backend.ENGINE_PATH, tmp_path)
     )
     for error in errors:
-        assert_error(error, NOT_SUPPORT, "libucx-dev")
+        assert_error(error, NOT_SUPPORT, "libucx-dev", "libssl-dev")
 
 
 def alone_with_a_table(path, rank):

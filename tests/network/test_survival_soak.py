@@ -1,4 +1,4 @@
-"""Programs that shrink and go on, while ranks are killed and stopped, and packets are dropped."""
+"""Programs that shrink and go on, while ranks are killed and stopped on bad links."""
 
 import contextlib
 import ctypes
@@ -116,13 +116,15 @@ def one_job(seed, hosts):
     chance, board = random.Random(seed), mmap.mmap(-1, 9 + 4108)
     size, faults = chance.randint(3, 6), 0
     pids = start(size, seed, board, hosts)
-    alive = list(range(size))
+    alive, links = list(range(size)), contextlib.ExitStack()
 
     def settle():
         eventually(lambda: all(board[rank] == len(alive) for rank in alive))
 
     try:
         settle()
+        if hosts and chance.random() < 0.3:  # For the rest of the job, and so for its shrinks.
+            links.enter_context(hosts.impaired(chance.random() * 0.005, chance.random() * 0.03))
         for _ in range(chance.randrange(1, size)):
             if chance.random() < 0.7:
                 settle()
@@ -140,7 +142,8 @@ def one_job(seed, hosts):
         settle()
     finally:
         board[-1] = 1
-        statuses = [os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) for pid in pids]
+        with links:
+            statuses = [os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) for pid in pids]
     survivors = sum(1 << rank for rank in alive)
     assert statuses == [survivors if rank in alive else -9 for rank in range(size)], f"seed {seed}"
     return faults

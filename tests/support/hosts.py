@@ -3,6 +3,8 @@
 import contextlib
 import os
 import subprocess
+import sys
+from pathlib import Path
 
 from harness import Child
 
@@ -45,6 +47,42 @@ class Hosts(contextlib.ExitStack):
         return int(
             ip("netns", "exec", self.names[host], "cat", "/sys/class/net/net0/statistics/tx_bytes")
         )
+
+    def limit_rate(self, bytes_per_second):
+        """Of each host's link, in both directions, for good."""
+        shape = [
+            "root",
+            "tbf",
+            "rate",
+            f"{bytes_per_second}bps",
+            "burst",
+            "96kb",
+            "latency",
+            "100ms",
+        ]
+        for host, name in enumerate(self.names[:-1]):
+            ip("netns", "exec", name, "tc", "qdisc", "add", "dev", "net0", *shape)
+            ip("netns", "exec", self.names[-1], "tc", "qdisc", "add", "dev", f"port{host}", *shape)
+
+    @contextlib.contextmanager
+    def impaired(self, delay=0.0, loss=0.0):
+        """Within the block, each packet takes `delay` seconds, and a share `loss` never arrives."""
+        ports = [f"port{host}" for host in range(len(self.addresses))]
+        program = [
+            sys.executable,
+            Path(__file__).with_name("slow_switch.py"),
+            str(delay),
+            str(loss),
+        ]
+        with subprocess.Popen(
+            [*self.prefix(-1), *program, *ports], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        ) as switch:
+            assert switch.stdout.readline()
+            ip("-n", self.names[-1], "link", "set", "bridge0", "down")
+            try:
+                yield
+            finally:
+                ip("-n", self.names[-1], "link", "set", "bridge0", "up")
 
     @contextlib.contextmanager
     def dropping(self, host):

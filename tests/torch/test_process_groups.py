@@ -341,6 +341,20 @@ def test_a_rank_refuses_a_root_info_from_afar_that_comes_without_proof(monkeypat
         harness.assert_error(follower.result(), PARA, "different secrets")
 
 
+def test_a_rank_refuses_the_end_of_an_earlier_round(monkeypatch):
+    monkeypatch.setenv("HCCL_IF_IP", "127.0.0.1")
+    earlier, store = dist.HashStore(), dist.HashStore()
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(meet, earlier, 0)
+        assert meet(earlier, 1) == first.result()
+        ended = json.loads(earlier.get("state"))
+        store.set("state", json.dumps({k: v for k, v in ended.items() if k != "root_info"}))
+        follower = pool.submit(harness.failure_of, meet, store, 1)
+        harness.eventually(lambda: store.check([f"{ended['round']}/1"]))
+        store.set("state", json.dumps(ended))
+        harness.assert_error(follower.result(), PARA, "an earlier one")
+
+
 def test_ranks_on_one_machine_need_no_secret():
     store = dist.HashStore()
     with ThreadPoolExecutor() as pool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import time
 from typing import NamedTuple
 
@@ -12,7 +13,9 @@ from .._errors import HcclError
 from . import addresses, machines
 from .deadline import Deadline
 from .machines import Entry, Outcome
-from .rendezvous import error_in, for_peers
+from .rendezvous import error_in, for_peers, own_secret
+
+_NONCE_BYTES = 16
 
 
 class Meeting(NamedTuple):
@@ -64,11 +67,17 @@ def _introduce(ip: str, own: Entry, place: Meeting, deadline: Deadline) -> Outco
     entries: list[Entry] = []
     failures: list[HcclError] = []
 
+    nonce = os.urandom(_NONCE_BYTES)
+
+    def mask(data: bytes, nonce: bytes) -> bytes:
+        # The engine signs what crosses the network, but a root info must also stay unread.
+        return own_secret().mask(data, nonce.hex()) if ip else data
+
     def answer(lines: str) -> str:
         entries.extend(Entry(*line.split(" ")) for line in lines.splitlines())
         machines.choose_address(own, machines.peer_of_first(entries))
         try:
-            return "" if place.rank else bytes(_core.get_root_info()).hex()
+            return "" if place.rank else (nonce + mask(bytes(_core.get_root_info()), nonce)).hex()
         except HcclError as error:
             failures.append(error)
             return json.dumps(for_peers(error))
@@ -90,4 +99,7 @@ def _introduce(ip: str, own: Entry, place: Meeting, deadline: Deadline) -> Outco
     )
     if root_info.startswith("{"):
         raise failures[0] if failures else error_in(json.loads(root_info))
-    return Outcome(bytes.fromhex(root_info), machines.local_ranks(entries)[place.rank])
+    sent = bytes.fromhex(root_info)
+    return Outcome(
+        mask(sent[_NONCE_BYTES:], sent[:_NONCE_BYTES]), machines.local_ranks(entries)[place.rank]
+    )

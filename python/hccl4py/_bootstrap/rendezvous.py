@@ -70,6 +70,8 @@ class _Member(NamedTuple):
     """What a rank tells the first."""
 
     entry: Entry
+    nonce: str
+    """Rank 0 signs it with the round's end, so that an old end cannot be replayed."""
     is_wary: bool
     """It distrusts the store."""
     proof: str = ""
@@ -116,11 +118,11 @@ class Rendezvous:
             members = self._collect(opened)
             entries = [member.entry for member in members]
             choose_address(self._own, peer := peer_of_first(entries), self._interface)
-            ending = self._seal(bytes(_core.get_root_info()), members)
+            places = {"peer": peer, "local_ranks": local_ranks(entries)}
+            ending = self._seal(bytes(_core.get_root_info()), places, members)
         except HcclError as error:
             self._end(opened, for_peers(error))
             raise
-        ending |= {"peer": peer, "local_ranks": local_ranks(entries)}
         return self._outcome(self._end(opened, ending))
 
     def follow(self) -> Outcome:
@@ -154,34 +156,38 @@ class Rendezvous:
         """On the first rank, once the communicator has been made: leave nothing in the store."""
         self._store.delete_key(_STATE)
 
-    def _seal(self, root_info: bytes, members: list[_Member]) -> dict[str, Any]:
+    def _seal(
+        self, root_info: bytes, places: dict[str, Any], members: list[_Member]
+    ) -> dict[str, Any]:
         if not (any(member.is_wary for member in members) and _is_exposed(root_info)):
-            return {"root_info": root_info.hex()}
+            return {**places, "root_info": root_info.hex()}
         secret = self._secret()
         for rank, member in enumerate(members):
             if member.proof and member.proof != secret.proof(f"join {self._nonce}"):
                 cause = f"rank {self._ranks[rank]} and rank {self._ranks[0]} have different secrets"
                 return {**for_peers(bad_environment(cause)), "blames_secret": True}
         masked = secret.mask(root_info, self._nonce).hex()
-        return {"root_info": masked, "proof": secret.proof(f"end {self._nonce} {masked}")}
+        ending = {**places, "root_info": masked, "nonces": [member.nonce for member in members]}
+        return {**ending, "proof": secret.proof(_signed_part({**ending, "round": self._nonce}))}
 
     def _unseal(self, state: dict[str, Any]) -> bytes:
         root_info = bytes.fromhex(state["root_info"])
         if "proof" not in state and not (self._is_wary and _is_exposed(root_info)):
             return root_info
         secret = self._secret()
-        expected = secret.proof(f"end {state['round']} {state['root_info']}")
-        if not hmac.compare_digest(state.get("proof", ""), expected):
+        if not hmac.compare_digest(state.get("proof", ""), secret.proof(_signed_part(state))):
             raise bad_environment(f"this rank and rank 0 have different secrets. {secret.advice}")
+        if self._nonce not in state["nonces"]:
+            raise bad_environment("the store holds the root info of another job, or an earlier one")
         return secret.mask(root_info, state["round"])
 
     def _collect(self, opened: str) -> list[_Member]:
-        entries = {0: _Member(self._own, self._is_wary)}
+        entries = {0: _Member(self._own, self._nonce, self._is_wary)}
         keys = {rank: f"{self._nonce}/{rank}" for rank in range(1, len(self._ranks))}
         while True:
             for rank in keys.keys() - entries.keys():
                 if entry := self._read(keys[rank]):
-                    _, place, *trust = json.loads(entry)
+                    place, *trust = json.loads(entry)
                     entries[rank] = _Member(Entry(*place), *trust)
                     self._deadline.note_progress()
             # A rank that gives up ends the round before it leaves, so this is looked at first.
@@ -211,7 +217,7 @@ class Rendezvous:
         is_sealed = state["machine"] != self._own.machine and (self._is_wary or state["is_wary"])
         proof = self._secret().proof(f"join {state['round']}") if is_sealed else ""
         key = f"{state['round']}/{self._rank}"
-        entry = json.dumps([self._nonce, *_Member(self._own, self._is_wary, proof)])
+        entry = json.dumps(_Member(self._own, self._nonce, self._is_wary, proof))
         objection = ""
         if state["size"] != len(self._ranks):
             objection = (
@@ -261,6 +267,11 @@ class Rendezvous:
 
     def _time_out(self, missing: list[int]) -> HcclError:
         return self._deadline.error(self._name(missing), missing)
+
+
+def _signed_part(state: dict[str, Any]) -> str:
+    names = ("round", "root_info", "nonces", "peer", "local_ranks")
+    return f"end {json.dumps([state.get(name) for name in names])}"
 
 
 def _is_exposed(root_info: bytes) -> bool:

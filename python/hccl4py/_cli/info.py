@@ -66,7 +66,7 @@ def show() -> int:
             os.path.join(os.path.dirname(_backend.ENGINE_PATH), "libhccl4py_network.so")
         )
         line(
-            "Network module",
+            "network module",
             lambda: "built" if has_module else "not built, so jobs cannot span machines",
         )
     return 0

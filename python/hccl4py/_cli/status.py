@@ -91,6 +91,7 @@ def _job(ranks: list[Rank]) -> Job:
         "command": _command_of(ranks[0]["pid"]),
         "size": len(members),
         "elsewhere": sorted(elsewhere),
+        "transports": sorted({comm["transport"] for comm in comms} - {""}),
         "ended": sorted(members - elsewhere - seen),
         "causes": list(causes.values()),
         "straggler": _straggler(ranks),
@@ -132,6 +133,8 @@ def _lines(job: Job) -> Iterator[str]:
         yield f"{line}; {', '.join(failed)} has failed" if failed else line
     if job["elsewhere"]:
         yield f"On other machines: {name_ranks(job['elsewhere'])}."
+    if job["transports"]:
+        yield f"Between machines: {'; '.join(job['transports'])}."
     if job["ended"]:
         yield f"Ended, or cannot be seen from here: {name_ranks(job['ended'])}."
     for cause in job["causes"]:

@@ -44,9 +44,9 @@ void end_latest() {
 }  // namespace
 
 void open_chip_trace() {
-  const char* const directory = TraceFile::directory();
+  const std::string_view directory = TraceFile::directory();
   auto& file = per_process<std::optional<TraceFile>>();
-  if (directory == nullptr || file || library().is_engine()) return;
+  if (directory.empty() || file || library().is_engine()) return;
   try {
     chip_trace = &file.emplace(directory);
   } catch (const std::system_error& error) {

@@ -22,21 +22,23 @@ void plan_all_gather(Plan& plan, const Collective& call) {
 
   if (selection::fits_tree(topology, total_bytes)) return all_gather_on_tree(plan, call);
   if (!selection::spares_network(topology)) {
-    share(topology.others(), plan.size_chunks_to_copy(call.block_bytes, 1));
+    // Ranks on one machine read the same copy.
+    const size_t copies = topology.machine_count();
+    share(topology.others(), plan.size_chunks_to_copy(call.block_bytes, copies));
     for (const Rank source : topology.others()) {
       const Block block = call.recv_block(source);
-      plan.receive(1, source, call.recv + block.offset, block.bytes);
+      plan.receive_first(source, call.recv + block.offset, block.bytes);
     }
     return;
   }
   plan.size_chunks(topology.size());
   Relays relays(plan);
   share(relays.first_hop(), false);
-  for (const size_t lag : {1U, 2U}) {
+  for (const size_t hops : {1U, 2U}) {
     for (const Rank source : topology.everyone()) {
       const Block block = call.recv_block(source);
       if (source != topology.rank())
-        relays.receive(lag, source, call.recv + block.offset, block.bytes);
+        relays.receive(hops, source, call.recv + block.offset, block.bytes);
     }
   }
   plan.add_empty_messages();

@@ -16,7 +16,7 @@ void plan_all_to_all(Plan& plan, const Collective& call) {
   plan.copy(call.send + own.offset, call.recv + call.recv_block(topology.rank()).offset, own.bytes);
   for (const Rank peer : topology.others()) {
     const Block block = call.recv_block(peer);
-    plan.receive(1, peer, call.recv + block.offset, block.bytes);
+    plan.receive_first(peer, call.recv + block.offset, block.bytes);
   }
 }
 

@@ -4,7 +4,7 @@
 namespace hccl4py::engine {
 
 void plan_barrier(Plan& plan, const Collective& /*call*/) {
-  plan.size_chunks(1);
+  plan.size_chunks(plan.topology().size());
   plan.add_empty_messages();
 }
 

@@ -97,6 +97,11 @@ struct Collective {
   HcclDataType type() const { return static_cast<HcclDataType>(signature.type); }
   HcclReduceOp op() const { return signature.op(); }
   Rank root() const { return signature.detail; }
+  // Whether a reduction gives the same bits in any order of the ranks; see kernels.h.
+  bool is_order_free() const {
+    return op() == HCCL_REDUCE_MAX || op() == HCCL_REDUCE_MIN ||
+           (!is_float(type()) && signature.combine != Combine::kAverage);
+  }
 
   Block send_block(Rank peer) const {
     return send_blocks.empty() ? packed_block(peer) : send_blocks[peer];

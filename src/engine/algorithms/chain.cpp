@@ -18,7 +18,7 @@ class Chain {
 
   void contribute(const ChainedSlice& slice, size_t rail, size_t start) {
     if (works(rail)) return;
-    plan_.send(start + machine_, topology_.only(worker(machine_, rail)),
+    plan_.send(lag_on(machine_, start) - 1, topology_.only(worker(machine_, rail)),
                call_.send + slice.block.offset, slice.block.bytes,
                selection::zero_copy(slice.block.bytes));
   }
@@ -27,7 +27,7 @@ class Chain {
     if (!works(rail)) return;
     std::vector<Rank> sources(topology_.ranks_here().begin(), topology_.ranks_here().end());
     if (machine_ != 0) sources.insert(sources.begin(), worker(machine_ - 1, rail));
-    Step step{.lag = start + machine_ + 1,
+    Step step{.lag = lag_on(machine_, start),
               .bytes = slice.block.bytes,
               .sources = plan_.keep(std::move(sources)),
               .input = call_.send + slice.block.offset,
@@ -50,9 +50,10 @@ class Chain {
 
   // The steps that bring the result, by how many hops after the last machine they come.
   void collect(const ChainedSlice& slice, size_t rail, size_t start, size_t hops) {
-    const size_t lag = start + last_ + 1 + hops;
     const auto receive = [&](Rank source, std::span<const Rank> targets = {}) {
-      plan_.receive(lag, source, slice.output, slice.block.bytes, targets);
+      // Every hop but the last has crossed the network.
+      plan_.receive(lag_on(last_ + hops - 1, start) + plan_.delay_to(source), source, slice.output,
+                    slice.block.bytes, targets);
     };
     if (slice.destination != kNoRank) {
       const Rank source = worker(last_, rail);
@@ -70,6 +71,9 @@ class Chain {
   }
 
  private:
+  size_t lag_on(size_t machine, size_t start) const {
+    return start + 1 + machine * plan_.network_delay();
+  }
   Rank worker(size_t machine, size_t rail) const { return topology_.ranks_on(machine)[rail]; }
   bool works(size_t rail) const { return worker(machine_, rail) == topology_.rank(); }
 
@@ -105,7 +109,13 @@ size_t chain_rails(const Topology& topology) {
 
 void plan_chain(Plan& plan, const Collective& call, std::span<const ChainedSlice> slices) {
   const size_t rails = chain_rails(plan.topology());
-  plan.size_chunks(rails + 2, is_half(call.type()));
+  size_t bytes = 0;  // The same on every rank, unlike the extent of its blocks.
+  for (const ChainedSlice& slice : slices) bytes += slice.block.bytes;
+  // Small chunks fill the pipeline sooner. That matters most to a reduce, which has only one pass.
+  const size_t filling =
+      selection::pipeline_chunk_bytes(bytes / rails, plan.topology().machine_count());
+  plan.size_chunks(rails + 2, is_half(call.type()),
+                   call.kind() == Operator::kReduce ? filling : std::max(filling, 128 * kKiB));
   const auto for_each_slice = [&](const auto& stage) {
     std::vector<size_t> starts(rails, 0);
     for (size_t i = 0; i < slices.size(); ++i) {

@@ -62,14 +62,18 @@ void Plan::add_to_opening(const Step& step) {
   }
 }
 
-void Plan::size_chunks(size_t staged, bool widens) {
-  chunk_shift_ = std::countr_zero(topology_->chunk_bytes(staged) / (widens ? 2 : 1));
+void Plan::size_chunks(size_t staged, bool widens, size_t most_bytes) {
+  const size_t bytes = std::min(topology_->chunk_bytes(staged), most_bytes);
+  chunk_bytes_ = bytes / (widens ? 2 : 1);
+  // The chunks of a round share one network link.
+  const size_t most = topology_->chunks_in_flight();
+  network_delay_ = std::clamp<size_t>(most * topology_->chunk_bytes() / (staged * bytes), 1, most);
 }
 
 bool Plan::size_chunks_to_copy(size_t block_bytes, size_t staged) {
   const bool is_cross_memory = selection::reads_cross_memory(*topology_, block_bytes);
   if (is_cross_memory) {
-    chunk_shift_ = std::countr_zero(selection::kCrossMemoryChunkBytes);
+    chunk_bytes_ = selection::kCrossMemoryChunkBytes;
   } else {
     size_chunks(staged);
   }
@@ -82,14 +86,17 @@ void Plan::add_empty_messages() {
   constexpr uint8_t kHeard = 2;
   contacts_.assign(topology_->size(), 0);
   for (const Step& step : steps_) {
-    if (step.lag > 1) continue;
-    for (const Rank peer : step.lag == 0 ? step.targets : step.sources)
-      contacts_[peer] |= step.lag == 0 ? kSent : kHeard;
+    for (const Rank peer : step.targets) {
+      if (step.lag == 0) contacts_[peer] |= kSent;
+    }
+    for (const Rank peer : step.sources) {
+      if (step.lag == delay_to(peer)) contacts_[peer] |= kHeard;
+    }
   }
   for (const Rank peer : topology_->others()) {
     if ((contacts_[peer] & kSent) == 0)
       send(0, topology_->only(peer), nullptr, 0, ZeroCopy::kNever);
-    if ((contacts_[peer] & kHeard) == 0) receive(1, peer, nullptr, 0);
+    if ((contacts_[peer] & kHeard) == 0) receive_first(peer, nullptr, 0);
   }
 }
 

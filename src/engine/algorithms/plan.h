@@ -2,11 +2,12 @@
 //
 // A *step* takes data from its sources, reducing if it is told to, and gives the result to its
 // targets and its output. It does so a *chunk* at a time, one chunk in each *round*, beginning in
-// round `lag`. So steps with successive lags form a pipeline.
+// round `lag`. So steps with successive lags form a pipeline. A link's *delay* is the rounds that
+// a chunk may take on it before anyone waits: one on a machine, and more on a long network link.
 //
 // Every plan keeps three rules, which make it deadlock-free and let plain queues match its
 // messages:
-//   1. What a step with lag L sends, a step with lag L + 1 receives.
+//   1. What a step with lag L sends, a step with lag L + the link's delay receives.
 //   2. The steps that join two ranks are in the same order at both ends.
 //   3. Whatever the call, a rank's first messages go to the same neighbours, so that ranks which
 //      disagree find that out. In a small job, round 0 sends something to every peer.
@@ -57,9 +58,9 @@ class Plan {
   // All that it sends to or receives from.
   std::span<const Rank> peers() const { return peers_; }
   size_t rounds() const { return rounds_; }
-  size_t chunk_bytes() const { return size_t{1} << chunk_shift_; }
+  size_t chunk_bytes() const { return chunk_bytes_; }
   size_t chunks_in(size_t bytes) const {
-    return bytes == 0 ? 1 : ((bytes - 1) >> chunk_shift_) + 1;
+    return bytes <= chunk_bytes_ ? 1 : (bytes - 1) / chunk_bytes_ + 1;
   }
   // The output is too large for the caches, so it is written past them.
   bool is_streaming() const { return streaming_; }
@@ -68,10 +69,13 @@ class Plan {
   const Topology& topology() const { return *topology_; }
   // Comes first. `staged` is the most chunks that any rank stages in a round; a chunk that `widens`
   // doubles on its way.
-  void size_chunks(size_t staged, bool widens = false);
+  void size_chunks(size_t staged, bool widens = false, size_t most_bytes = SIZE_MAX);
   // The same, for blocks that are only copied. Returns whether they go by cross-memory reads, which
   // every rank can tell only if they are all of one size.
   bool size_chunks_to_copy(size_t block_bytes, size_t staged);
+  // These two are valid after size_chunks. network_delay is the longest delay of any link.
+  size_t network_delay() const { return network_delay_; }
+  size_t delay_to(Rank peer) const { return topology_->is_local(peer) ? 1 : network_delay_; }
   void add(const Step& step) {
     steps_.push_back(step);
     rounds_ = std::max(rounds_, step.lag + chunks_in(step.bytes));
@@ -92,6 +96,10 @@ class Plan {
          .sources = topology_->only(source),
          .targets = targets,
          .output = output});
+  }
+  // Of what `source` has sent in round 0.
+  void receive_first(Rank source, std::byte* output, size_t bytes) {
+    receive(delay_to(source), source, output, bytes);
   }
   void copy(const std::byte* input, std::byte* output, size_t bytes) {
     if (input != output) add({.bytes = bytes, .sources = self(), .input = input, .output = output});
@@ -127,7 +135,8 @@ class Plan {
   std::vector<std::shared_ptr<void>> kept_;
   std::vector<uint8_t> contacts_;
   size_t rounds_ = 0;
-  unsigned chunk_shift_ = 0;
+  size_t network_delay_ = 1;
+  size_t chunk_bytes_ = 1;
   bool streaming_ = false;
 };
 

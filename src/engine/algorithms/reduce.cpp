@@ -1,6 +1,7 @@
 // reduce. A short vector goes whole to whoever needs the result. A long one is reduced by slices,
 // and each owner passes its result on.
 #include "algorithms/chain.h"
+#include "algorithms/machine_trees.h"
 #include "algorithms/on_tree.h"
 #include "algorithms/slices.h"
 
@@ -11,6 +12,8 @@ void reduce_vector(Plan& plan, const Collective& call, Rank root) {
   const size_t bytes = call.block_bytes;
   if (selection::fits_tree(topology, bytes * topology.size()))
     return reduce_on_tree(plan, call, root);
+  if (selection::reduces_on_machine_trees(topology, call.is_order_free(), root == kNoRank))
+    return reduce_on_machine_trees(plan, call, root);
   if (is_chained(topology)) {
     std::vector<ChainedSlice> slices;
     for (size_t rail = 0; rail < chain_rails(topology); ++rail) {
@@ -31,7 +34,7 @@ void reduce_vector(Plan& plan, const Collective& call, Rank root) {
         call.send == call.recv ? ZeroCopy::kNever : selection::zero_copy(bytes);
     if (!targets.empty()) plan.send(0, targets, call.send, bytes, zero_copy);
     if (needs_result) {
-      plan.add({.lag = 1,
+      plan.add({.lag = plan.network_delay(),
                 .bytes = bytes,
                 .sources = topology.everyone(),
                 .input = call.send,
@@ -42,17 +45,23 @@ void reduce_vector(Plan& plan, const Collective& call, Rank root) {
     return;
   }
 
-  const size_t owners = selection::slice_owners(topology, bytes);
-  const size_t stride = topology.size() / owners;
+  // A root takes in the whole result, which is all that its network link can carry.
+  const Rank spared = topology.machine_count() > 1 ? root : kNoRank;
+  const size_t candidates = topology.size() - (spared != kNoRank ? 1 : 0);
+  const size_t owners = std::min(selection::slice_owners(topology, bytes), candidates);
+  const size_t stride = candidates / owners;
   const auto slice = [&](Rank rank) {
-    return slice_of(bytes, owners, rank % stride == 0 ? rank / stride : owners);
+    const size_t place = rank - (rank > spared ? 1 : 0);
+    return slice_of(bytes, owners, rank != spared && place % stride == 0 ? place / stride : owners);
   };
   reduce_slices(plan, call, slice,
-                needs_result ? call.recv + slice(topology.rank()).offset : nullptr, targets);
+                needs_result ? call.recv + slice(topology.rank()).offset : nullptr, targets,
+                spared != kNoRank ? selection::pipeline_chunk_bytes(bytes / owners, 2) : SIZE_MAX);
   if (!needs_result) return;
   for (const Rank owner : topology.others()) {
     if (!is_skipped(topology, slice(owner)))
-      plan.receive(2, owner, call.recv + slice(owner).offset, slice(owner).bytes);
+      plan.receive(plan.network_delay() + plan.delay_to(owner), owner,
+                   call.recv + slice(owner).offset, slice(owner).bytes);
   }
 }
 

@@ -23,15 +23,15 @@ class Relays {
     return plan_.keep(std::move(targets));
   }
 
-  // Adds the step that gets `source`'s data here, if it has this lag.
-  void receive(size_t lag, Rank source, std::byte* output, size_t bytes) {
+  // Adds the step that gets `source`'s data here, if the data comes in this many hops.
+  void receive(size_t hops, Rank source, std::byte* output, size_t bytes) {
     const Rank relay = topology_.relay_for(source, here_);
     if (topology_.is_local(source)) {
-      if (lag == 1) plan_.receive(1, source, output, bytes);
+      if (hops == 1) plan_.receive_first(source, output, bytes);
     } else if (relay == topology_.rank()) {
-      if (lag == 1) plan_.receive(1, source, output, bytes, neighbours_);
-    } else if (lag == 2) {
-      plan_.receive(2, relay, output, bytes);
+      if (hops == 1) plan_.receive(plan_.network_delay(), source, output, bytes, neighbours_);
+    } else if (hops == 2) {
+      plan_.receive(plan_.network_delay() + 1, relay, output, bytes);
     }
   }
 

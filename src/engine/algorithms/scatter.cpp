@@ -17,7 +17,7 @@ void plan_scatter(Plan& plan, const Collective& call) {
     }
     plan.copy(call.send + topology.rank() * bytes, call.recv, bytes);
   } else {
-    plan.receive(1, call.root(), call.recv, bytes);
+    plan.receive_first(call.root(), call.recv, bytes);
   }
   plan.add_empty_messages();
 }

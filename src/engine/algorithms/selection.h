@@ -25,10 +25,17 @@ inline bool broadcast_fits_tree(const Topology& topology, size_t bytes) {
   return topology.tree() != nullptr && bytes < 32 * kKiB;
 }
 
+// Whether data should cross to each machine once, at the price of one more hop.
+inline bool spares_network(const Topology& topology) {
+  return topology.machine_count() > 1 && topology.machine_count() < topology.size();
+}
+
 // Whether each rank reduces the whole vector after one exchange, in place of a slice after two.
 // Two ranks move the same bytes either way, so for them only the doubled arithmetic counts.
 inline bool reduces_whole(const Topology& topology, size_t bytes, bool is_half) {
   const size_t core_bytes = topology.caches().core_bytes;
+  if (spares_network(topology)) return false;
+  if (topology.machine_count() == 2) return bytes <= 2 * topology.chunk_bytes();
   if (topology.size() <= 2) return topology.size() == 1 || bytes <= core_bytes / (is_half ? 64 : 4);
   return bytes * topology.size() <= core_bytes / 16;
 }
@@ -39,9 +46,22 @@ inline size_t slice_owners(const Topology& topology, size_t bytes) {
   return std::clamp<size_t>(bytes / (8 * kKiB), 1, topology.size());
 }
 
-// Whether data should cross to each machine once, at the price of one more hop.
-inline bool spares_network(const Topology& topology) {
-  return topology.machine_count() > 1 && topology.machine_count() < topology.size();
+// Whether a broadcast is passed on from machine to machine, and not sent to each by its root.
+inline bool broadcasts_on_machine_trees(const Topology& topology, size_t bytes) {
+  return topology.machine_count() > 2 && bytes * (topology.machine_count() - 1) >= 256 * kKiB;
+}
+
+// The same for a reduction. With one rank on each machine, slices do as well in fewer hops.
+inline bool reduces_on_machine_trees(const Topology& topology, bool is_order_free,
+                                     bool is_for_all) {
+  return is_order_free && spares_network(topology) &&
+         topology.machine_count() > (is_for_all ? 4U : 2U);
+}
+
+// Each hop of a pipeline holds back a chunk. This keeps their sum to a few percent of the data,
+// down to the size at which the cost of a message would matter more.
+inline size_t pipeline_chunk_bytes(size_t bytes, size_t hops) {
+  return std::max(round_up(bytes / (32 * hops), 4 * kKiB), 24 * kKiB);
 }
 
 // Whether blocks are copied straight out of their owners' memory. That halves the copying, but
@@ -54,12 +74,24 @@ inline bool reads_cross_memory(const Topology& topology, size_t block_bytes) {
 inline constexpr size_t kCrossMemoryChunkBytes = kLargestZeroCopyBytes;
 
 // A send is one pipeline, which fills sooner with small chunks.
-inline size_t transfer_chunk_bytes(const Topology& topology, size_t bytes) {
-  if (topology.machine_count() > 1) return topology.chunk_bytes();
+inline size_t transfer_chunk_bytes(const Topology& topology, Rank peer, size_t bytes) {
+  if (!topology.is_local(peer)) return topology.chunk_bytes();
   return std::min(topology.chunk_bytes(), std::max(16 * kKiB, std::bit_floor(bytes / 16)));
 }
 
+// Whether a send to another machine is worth keeping there until its receive begins.
+inline bool is_small_transfer(const Topology& topology, size_t bytes) {
+  return bytes <= std::min(topology.chunk_bytes(), 128 * kKiB);
+}
+
 // Each rank chooses for itself.
+
+// How much of a send to another machine goes ahead of its receive: enough to fill the link, unless
+// the receiver might have to keep that much from many ranks.
+inline size_t bytes_ahead(const Topology& topology) {
+  return topology.chunks_in_flight() * topology.chunk_bytes() * 8 /
+         std::max<Rank>(topology.size(), 8);
+}
 
 // Zero-copy saves a copy, and costs waiting to hear that the peer has finished.
 inline ZeroCopy zero_copy(size_t bytes, bool is_cross_memory = false) {

@@ -19,21 +19,23 @@ inline bool is_skipped(const Topology& topology, Block slice) {
   return slice.bytes == 0 && topology.tree() != nullptr;
 }
 
-// Sends each owner its slice, and reduces this rank's into `output` and `targets`.
+// Sends each owner its slice, and reduces this rank's into `output` and `targets`. That
+// step's lag is the network's delay.
 template <class SliceOf>
 void reduce_slices(Plan& plan, const Collective& call, const SliceOf& slice_of_rank,
-                   std::byte* output, std::span<const Rank> targets) {
+                   std::byte* output, std::span<const Rank> targets,
+                   size_t most_chunk_bytes = SIZE_MAX) {
   const Topology& topology = plan.topology();
-  plan.size_chunks(topology.size());
+  plan.size_chunks(topology.size(), false, most_chunk_bytes);
   for (const Rank owner : topology.others()) {
     const Block slice = slice_of_rank(owner);
     if (is_skipped(topology, slice)) continue;
-    plan.send(0, topology.only(owner), call.send + slice.offset, slice.bytes,
-              selection::zero_copy(slice.bytes));
+    plan.send(plan.network_delay() - plan.delay_to(owner), topology.only(owner),
+              call.send + slice.offset, slice.bytes, selection::zero_copy(slice.bytes));
   }
   const Block own = slice_of_rank(topology.rank());
   if (is_skipped(topology, own)) return;
-  plan.add({.lag = 1,
+  plan.add({.lag = plan.network_delay(),
             .bytes = own.bytes,
             .sources = topology.everyone(),
             .input = call.send + own.offset,

@@ -23,7 +23,12 @@ Communicator::Communicator(Identity identity, Connection connection, Ancestry an
       journal_(identity_.config.name, identity_of(connection.membership), layout_),
       ancestry_(std::move(ancestry)),
       membership_(std::move(connection.membership)),
-      mesh_(std::move(connection.mesh)) {}
+      mesh_(std::move(connection.mesh)) {
+  if (!membership_->network) return;
+  const std::lock_guard lock(membership_->network->mutex());
+  auto& transport = journal_.slot().transport;
+  membership_->network->describe().copy(transport.data(), transport.size());
+}
 
 Communicator::~Communicator() { close(); }
 
@@ -150,6 +155,11 @@ std::vector<Rank> Communicator::departed() {
   std::vector<Rank> gone(layout_.others().begin(), layout_.others().end());
   std::erase_if(gone, [&](Rank rank) { return mesh_->state_of(rank) == PeerState::kPresent; });
   return gone;
+}
+
+std::vector<Rank> Communicator::culprits() {
+  const std::lock_guard lock(lock_);
+  return culprits_;
 }
 
 void Communicator::pass_on(const WaitChain& chain) {

@@ -87,6 +87,8 @@ class Communicator {
   // For shrinking it.
   Ancestry ancestry();
   std::vector<Rank> departed();
+  // As in find_culprits, if this rank has timed out.
+  std::vector<Rank> culprits();
   // Local and quick. Queued work fails, and touches no buffer afterwards.
   void close();
 
@@ -134,6 +136,7 @@ class Communicator {
   SpinLock lock_;  // Held while an operation runs; guards all that follows.
   JournalEntry journal_;
   std::optional<Error> failure_;
+  std::vector<Rank> culprits_;
   Ancestry ancestry_;
   std::optional<Membership> membership_;  // Until closed.
   std::unique_ptr<Mesh> mesh_;

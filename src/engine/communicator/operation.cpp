@@ -162,7 +162,14 @@ void Operation::expire(Mesh& mesh, const std::string& setting) {
   const Duration waited = has_moved_ ? Duration::zero() : Clock::now() - stalled_since_;
   report(mesh, stall, waited);
   communicator_->reporter_ = nullptr;
-  fail_timed_out(mesh, stall, renew_chain(mesh, stall, waited), setting);
+  time_out(mesh, stall, waited, setting);
+}
+
+void Operation::time_out(Mesh& mesh, const Stall& stall, Duration waited,
+                         const std::string& setting) {
+  const WaitChain& chain = renew_chain(mesh, stall, waited);
+  communicator_->culprits_ = find_culprits(mesh.topology(), stall, chain);
+  fail_timed_out(mesh, stall, chain, setting);
 }
 
 bool Operation::watch(Mesh& mesh, Instant now) {
@@ -191,7 +198,7 @@ bool Operation::watch(Mesh& mesh, Instant now) {
 
   if (config.exec_limit.duration && waited >= *config.exec_limit.duration &&
       !rehearsal::never_times_out(signature().kind))
-    fail_timed_out(mesh, stall, renew_chain(mesh, stall, waited), config.exec_limit.setting);
+    time_out(mesh, stall, waited, config.exec_limit.setting);
   if (warning_ && warning_->is_due(waited) && is_first_waiter(mesh)) {
     warn(concat("rank ", communicator_->job_rank(), " of ", communicator_->describe(),
                 " has waited ", whole_seconds(waited), " s ",
@@ -255,6 +262,7 @@ Progress CollectiveOperation::run(Mesh& mesh, size_t& budget_bytes) {
     }
     schedule_ = schedule.get();
     schedule_->start(call_);
+    communicator_->transfer_order_.end_runs();
   }
   const Progress progress = schedule_->advance(budget_bytes);
   if (progress == Progress::kDone) ++finished;

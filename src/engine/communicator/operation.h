@@ -46,6 +46,8 @@ class Operation : public Task {
   // Returns whether chain_ has had its regular renewal.
   bool watch(Mesh& mesh, Instant now);
   const WaitChain& renew_chain(Mesh& mesh, const Stall& stall, Duration waited);
+  [[noreturn]] void time_out(Mesh& mesh, const Stall& stall, Duration waited,
+                             const std::string& setting);
   void note_cycle(const WaitChain& chain);
   void confirm_departure(Mesh& mesh);
   int claim_to_report() const {

@@ -5,15 +5,11 @@
 #include "chip/chip.h"
 #include "communicator/creation.h"
 #include "communicator/operation.h"
-#include "diagnostics/journal_copy.h"
 #include "recovery/survivors.h"
 #include "runtime/stream.h"
 
 namespace hccl4py::engine {
 namespace {
-
-// For a rank that a time-out has named, and for a dying process to close its port.
-constexpr Duration kGrace = 400ms;
 
 // Time in which this process ran. One that was stopped must not find the others late.
 class Stopwatch {
@@ -28,13 +24,6 @@ class Stopwatch {
   Duration total_{};
 };
 
-// A rank that is held up in another communicator is missing, but not at fault.
-bool is_waiting(const RankIdentity& who) {
-  const auto journal = who.is_local != 0 ? JournalCopy::of(who.pid) : std::nullopt;
-  return journal && journal->process() == who.process &&
-         journal->activity_of(who).state == Activity::kBlocked;
-}
-
 class Shrinking {
  public:
   Shrinking(Communicator& failed, const Limit& limit, const std::function<void()>& watch)
@@ -44,13 +33,10 @@ class Shrinking {
         topology_(survivors_.topology()),
         limit_(limit),
         watch_(watch),
+        time_out_(std::min(limit.duration.value_or(Duration::max()),
+                           failed.identity().config.exec_limit.duration.value_or(Duration::max()))),
         warning_(failed.identity().config.warning) {
-    if (const auto cause = failed.failure(); cause && cause->result() == HCCL_E_TIMEOUT) {
-      for (const Rank peer : cause->peers()) {
-        if (peer < failed.size() && !is_waiting(identify(failed.layout(), peer)))
-          blamed_.set(ancestry_.ranks[peer]);
-      }
-    }
+    for (const Rank rank : failed.culprits()) culprits_.set(ancestry_.ranks[rank]);
   }
 
   Ref<Communicator> run() {
@@ -58,10 +44,7 @@ class Shrinking {
       for (uint64_t round = ancestry_.round + 1;; round = view_.round + 1) {
         survivors_.enter(round);
         agree();
-        if (Ref<Communicator> made = try_to_connect()) {
-          survivors_.abandon_machines(view_);
-          return made;
-        }
+        if (Ref<Communicator> made = try_to_connect()) return made;
       }
     } catch (const std::exception&) {
       survivors_.withdraw();
@@ -74,6 +57,7 @@ class Shrinking {
   struct Tally {
     std::vector<Rank> absent;  // They have not acknowledged the view.
     View next;                 // The view without the ranks that are dead or too late.
+    bool has_cut = false;      // Some member's machine is cut off.
   };
 
   std::string who() const {
@@ -95,45 +79,44 @@ class Shrinking {
     return before != view_;
   }
 
-  Tally tally_acknowledgements(Duration waited) {
+  bool is_past_limit(Duration waited) const { return limit_.duration && waited > *limit_.duration; }
+
+  // A culprit has had a whole time-out already, and gets only a little more.
+  bool is_too_late(Rank rank, Duration waited) const {
+    return is_past_limit(waited) ||
+           (culprits_[rank] && waited > std::max<Duration>(time_out_ / 10, 400ms));
+  }
+
+  // A rank that has entered the shrink gets the whole limit to acknowledge each new view.
+  Tally tally_acknowledgements(Duration waited, Duration age_of_view) {
     Tally tally{{}, view_};
     for (const Rank rank : survivors_.members_of(view_)) {
-      const bool is_absent = !survivors_.has_acknowledged(rank, view_);
+      if (survivors_.is_dead(rank)) tally.next.excluded.set(rank);
+      if (survivors_.has_acknowledged(rank, view_)) continue;
+      tally.absent.push_back(rank);
+      const bool is_cut_off = survivors_.is_cut_off(rank, time_out_);
       const bool has_come = survivors_.round_of(rank) > ancestry_.round;
-      const bool is_late = (limit_.duration && waited > *limit_.duration) ||
-                           (!has_come && blamed_[rank] && waited > kGrace);
-      if (is_absent) tally.absent.push_back(rank);
-      if (survivors_.is_dead(rank) || (!has_come && departed_[rank]) || (is_absent && is_late))
+      if (is_cut_off ||
+          (has_come ? is_past_limit(age_of_view) : departed_[rank] || is_too_late(rank, waited)))
         tally.next.excluded.set(rank);
+      tally.has_cut |= is_cut_off;
     }
     return tally;
   }
 
-  // A time-out names one or two ranks of a machine that has been cut off.
-  void blame_silent_machines() {
-    for (size_t machine = 0; machine < topology_.machine_count(); ++machine) {
-      const auto ranks = topology_.ranks_on(machine);
-      const auto has_come = [&](Rank rank) { return survivors_.round_of(rank) > ancestry_.round; };
-      const auto is_kept = [&](Rank rank) { return !view_.excluded[rank]; };
-      if (std::ranges::any_of(ranks, is_kept) && std::ranges::none_of(ranks, has_come) &&
-          survivors_.is_cut_off(ranks[0])) {
-        for (const Rank rank : ranks) blamed_.set(rank);
-      }
-    }
-  }
-
   void agree() {
-    Duration quorum_seen_at{};
-    for (bool has_probed = blamed_.none();;) {
-      if (refresh_view()) extend_deadline();
+    for (Duration view_changed_at{};;) {
+      const bool has_changed = refresh_view();
       survivors_.acknowledge(view_);
       const Duration waited = stopwatch_.read() - round_began_;
-      if (waited > kGrace / 2 && !std::exchange(has_probed, true)) blame_silent_machines();
-      const Tally tally = tally_acknowledgements(waited);
-      // A minority must exclude nobody: its exclusions would spread once the network healed.
+      if (has_changed) view_changed_at = waited;
+      const Tally tally = tally_acknowledgements(waited, waited - view_changed_at);
+      // A minority must exclude nobody: its exclusions would spread once the network healed. Unless
+      // it is cut off it waits, since the others may yet come, or prove to have ended.
       if (!survivors_.is_quorum(tally.next)) {
-        if (waited - quorum_seen_at > kGrace) fail_without_quorum(tally.next);
-      } else if (quorum_seen_at = waited; tally.next != view_) {
+        if (tally.has_cut || is_past_limit(waited - view_changed_at))
+          fail_without_quorum(tally.next);
+      } else if (tally.next != view_) {
         survivors_.exclude(tally.next.excluded);
         continue;
       } else if (tally.absent.empty()) {
@@ -148,12 +131,6 @@ class Shrinking {
     }
   }
 
-  // The others need time to acknowledge the new view.
-  void extend_deadline() {
-    const Duration now = stopwatch_.read();
-    if (limit_.duration && now - round_began_ + kGrace > *limit_.duration) round_began_ = now;
-  }
-
   [[noreturn]] void fail_without_quorum(const View& view) const {
     fail(HCCL_E_NETWORK, who(), " cannot shrink it: only ",
          name_ranks(topology_.job_ranks(survivors_.members_of(view))),
@@ -165,7 +142,7 @@ class Shrinking {
   bool is_outdated() {
     const auto is_dead = [&](Rank rank) { return survivors_.is_dead(rank); };
     return refresh_view() || std::ranges::any_of(survivors_.members_of(view_), is_dead) ||
-           (limit_.duration && stopwatch_.read() - round_began_ > *limit_.duration);
+           is_past_limit(stopwatch_.read() - round_began_);
   }
 
   // Null if the ranks must agree anew. view_ is then still the one that was tried.
@@ -178,7 +155,7 @@ class Shrinking {
       confirm(made);
     } catch (const Error& error) {
       if (made) {
-        // A rank that has passed the barrier must not take this one's leaving it for its end.
+        // A peer that has passed the barrier must see this rank in a later round, and not as gone.
         survivors_.enter(agreed.round + 1);
         survivors_.acknowledge(survivors_.exchange());
         made->give_up({HCCL_E_UNAVAIL, "it is shrinking the communicator again"});
@@ -235,9 +212,10 @@ class Shrinking {
   const Topology& topology_;
   const Limit& limit_;
   const std::function<void()>& watch_;
+  const Duration time_out_;  // The shorter of the limits on a call and on the shrink.
   StallWarning warning_;
   View view_;
-  std::bitset<kMaxRanks> blamed_;
+  std::bitset<kMaxRanks> culprits_;
   std::bitset<kMaxRanks> departed_;  // They have left the failed communicator.
   Stopwatch stopwatch_;
   Duration round_began_{};

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "chip/chip.h"
+#include "diagnostics/journal_copy.h"
 
 namespace hccl4py::engine {
 namespace {
@@ -140,6 +141,27 @@ Explanation explain(Mesh& mesh, const Stall& stall, const WaitChain& chain) {
   return {concat(opening, "Missing: ", name_ranks(topology.job_ranks(missing)), state, ". ",
                  conclude(topology, calls, path, chain), list_last_calls(topology, calls)),
           missing};
+}
+
+std::vector<Rank> find_culprits(const Topology& topology, const Stall& stall,
+                                const WaitChain& chain) {
+  const auto holds_up = [](const Activity& activity) {
+    return activity.state == Activity::kIdle || activity.state == Activity::kStopped ||
+           activity.state == Activity::kQueued || activity.state == Activity::kUnknown;
+  };
+  const std::span<const Activity> waits = chain.activities();
+  std::vector<Rank> culprits;
+  for (const Rank rank : topology.others()) {
+    const RankIdentity who = identify(topology, rank);
+    if (waits.size() > 1 && waits.back().who.is(who)) {
+      if (holds_up(waits.back())) culprits.push_back(rank);
+    } else if (who.is_local != 0 && std::ranges::count(stall.unheard, rank) != 0) {
+      const auto journal = JournalCopy::of(who.pid);
+      if (journal && journal->process() == who.process && holds_up(journal->activity_of(who)))
+        culprits.push_back(rank);
+    }
+  }
+  return culprits;
 }
 
 void fail_timed_out(Mesh& mesh, const Stall& stall, const WaitChain& chain,

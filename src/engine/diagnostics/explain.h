@@ -20,6 +20,11 @@ struct Explanation {
 };
 Explanation explain(Mesh& mesh, const Stall& stall, const WaitChain& chain);
 
+// The members that hold up a call, and are not themselves waiting: the root cause, and any other
+// missing rank on this machine.
+std::vector<Rank> find_culprits(const Topology& topology, const Stall& stall,
+                                const WaitChain& chain);
+
 [[noreturn]] void fail_timed_out(Mesh& mesh, const Stall& stall, const WaitChain& chain,
                                  const std::string& setting);
 [[noreturn]] void fail_departed(Mesh& mesh, Rank peer, const Stall& stall);

@@ -49,7 +49,8 @@ struct alignas(4096) JournalSlot {
   uint32_t open_calls;
   RankSet members;  // The sets are of the job's ranks.
   RankSet elsewhere;
-  Activity activity;  // Its state and call count only while there is a wait.
+  std::array<char, 96> transport;  // Between machines, in words; padded with zeros.
+  Activity activity;               // Its state and call count only while there is a wait.
 
   Instant wait_seen_at;  // Renewed by the watchdog; zero if there is no wait.
   RankSet missing;

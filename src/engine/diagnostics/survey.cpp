@@ -61,9 +61,12 @@ OrderedJson list(const RankSet& ranks) {
   return listed;
 }
 
+OrderedJson text_of(std::span<const char> padded) {
+  return std::string(padded.data(), strnlen(padded.data(), padded.size()));
+}
+
 OrderedJson communicator_of(const Activity& activity) {
-  const auto& name = activity.communicator_name;
-  return std::string(name.data(), strnlen(name.data(), name.size()));
+  return text_of(activity.communicator_name);
 }
 
 OrderedJson call_of(const Activity& activity) {
@@ -101,6 +104,7 @@ OrderedJson report(const Watched& process, const Watched::Rank& rank) {
                              {"rank", slot.activity.who.job_rank},
                              {"ranks", list(slot.members)},
                              {"elsewhere", list(slot.elsewhere)},
+                             {"transport", text_of(slot.transport)},
                              {"has_failed", slot.has_failed != 0}});
   }
   OrderedJson recent = OrderedJson::array();

@@ -9,8 +9,8 @@ TraceFile* process_trace() {
     std::mutex mutex;
     std::optional<TraceFile> file;
   };
-  const char* const directory = TraceFile::directory();
-  if (directory == nullptr) return nullptr;
+  const std::string_view directory = TraceFile::directory();
+  if (directory.empty()) return nullptr;
   auto& opened = per_process<Opened>();
   const std::lock_guard lock(opened.mutex);
   try {

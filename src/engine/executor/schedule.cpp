@@ -113,16 +113,16 @@ bool Schedule::run(const Step& step, Chunk chunk) {
   if (!gather(step, chunk)) return false;
   const std::byte* const input = inputs_[0];
   const bool copies_own = !step.reduces && step.sources[0] == self_;
+  std::byte* const output =
+      step.output == nullptr || chunk.bytes == 0 ? nullptr : step.output + chunk.offset;
   const std::optional<Reservation> outgoing =
       step.targets.empty()
           ? Reservation{}
-          : sender_.reserve(step.targets, copies_own ? input : nullptr,
+          : sender_.reserve(step.targets, copies_own ? input : output_to_send(step, output),
                             chunk.bytes * (step.gives_wide ? 2 : 1), step.zero_copy, awaited_);
   if (!outgoing) return false;
   gathered_ = 0;
 
-  std::byte* const output =
-      step.output == nullptr || chunk.bytes == 0 ? nullptr : step.output + chunk.offset;
   if (step.reduces) {
     if (chunk.bytes != 0) reduce(step, chunk.bytes, output, *outgoing);
   } else {
@@ -143,6 +143,11 @@ bool Schedule::run(const Step& step, Chunk chunk) {
   if (copies_own && output != nullptr && output != input)
     copy_out(output, input, chunk.bytes, self_);
   return true;
+}
+
+// A result needs no second copy if the links take theirs from the output, while that is cached.
+const std::byte* Schedule::output_to_send(const Step& step, const std::byte* output) const {
+  return !plan_.is_streaming() && sender_.copies_at_once(step.targets) ? output : nullptr;
 }
 
 bool Schedule::gather(const Step& step, Chunk chunk) {

@@ -44,6 +44,7 @@ class Schedule {
   bool has_heard_in_opening(Rank peer) const;
   void inspect_rounds(Stall& stall);
   bool run(const Step& step, Chunk chunk);
+  const std::byte* output_to_send(const Step& step, const std::byte* output) const;
   bool gather(const Step& step, Chunk chunk);
   void reduce(const Step& step, size_t bytes, std::byte* output, const Reservation& outgoing);
   bool copy_out(std::byte* output, const std::byte* data, size_t bytes, Rank source);

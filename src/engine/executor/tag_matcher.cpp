@@ -2,24 +2,53 @@
 
 namespace hccl4py::engine {
 
+namespace {
+
+// The oldest entry with the key, or the end.
+template <class Map>
+auto find_oldest(Map& entries, const typename Map::key_type& key) {
+  const auto oldest = entries.lower_bound(key);
+  return oldest != entries.end() && oldest->first == key ? oldest : entries.end();
+}
+
+}  // namespace
+
 void TagMatcher::collect(Mesh& mesh, Rank peer) {
   Link& link = mesh.link(peer, LinkKind::kMatching);
-  while (const Message* const message = link.peek()) {
+  for (; const Message* const message = link.peek(); link.pop()) {
     const Signature theirs = Signature::from(message->header);
+    const Key key{theirs.tag, peer};
     if (theirs.kind == Operator::kSend) {
-      add_offers({theirs.tag, peer}, 1);
-    } else {
-      ready_.emplace(Key{theirs.tag, peer}, theirs);
+      add_offers(key, 1);
+      if (!mesh.topology().is_local(peer))
+        offers_.emplace(key, Offer{theirs, {message->data, message->data + message->bytes}});
+    } else if (const auto skipped = skipped_.find(peer);
+               skipped == skipped_.end() || !skipped->second.extract(theirs.tag)) {
+      ready_.emplace(key, theirs);
     }
-    link.pop();
   }
 }
 
 std::optional<Signature> TagMatcher::take_ready(const Transfer& send) {
-  const Key key{send.signature.tag, send.peer()};
-  const auto oldest = ready_.lower_bound(key);
-  if (oldest == ready_.end() || oldest->first != key) return std::nullopt;
+  const auto oldest = find_oldest(ready_, key_of(send));
+  if (oldest == ready_.end()) return std::nullopt;
   return ready_.extract(oldest).mapped();
+}
+
+bool TagMatcher::skip_ready(const Transfer& send, size_t most) {
+  std::multiset<uint32_t>& tags = skipped_[send.peer()];
+  if (tags.size() >= most) return false;
+  tags.insert(send.signature.tag);
+  return true;
+}
+
+std::optional<TagMatcher::Offer> TagMatcher::take_offer(const Transfer& receive) {
+  const auto offer = find_oldest(offers_, key_of(receive));
+  const auto first_in_line = find_oldest(awaiting_, key_of(receive));
+  if (offer == offers_.end() || first_in_line->second != receive.signature.number)
+    return std::nullopt;
+  awaiting_.erase(first_in_line);
+  return std::move(offers_.extract(offer).mapped());
 }
 
 Rank TagMatcher::claim_any(Mesh& mesh, uint32_t tag) {

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "algorithms/selection.h"
+#include "chip/chip.h"
 #include "kernels/kernels.h"
 
 namespace hccl4py::engine {
@@ -26,8 +27,9 @@ class Transfers::Pass {
  private:
   size_t next_bytes(const Item& item) const {
     const Topology& topology = mesh_.topology();
-    return std::min(item.transfer.bytes - item.done_bytes,
-                    selection::transfer_chunk_bytes(topology, item.transfer.bytes));
+    return std::min(
+        item.transfer.bytes - item.done_bytes,
+        selection::transfer_chunk_bytes(topology, item.transfer.peer(), item.transfer.bytes));
   }
 
   // Running out of budget counts as moving: there is more to do at once.
@@ -62,55 +64,92 @@ class Transfers::Pass {
     return true;
   }
 
-  // Tells the peer that this side has begun.
+  bool is_remote(const Transfer& transfer) const {
+    return !mesh_.topology().is_local(transfer.peer());
+  }
+
+  bool is_small(const Transfer& transfer) const {
+    return selection::is_small_transfer(mesh_.topology(), transfer.bytes);
+  }
+
+  bool travels_in_offer(const Transfer& transfer) const {
+    return order_.matcher() != nullptr && is_remote(transfer) && is_small(transfer);
+  }
+
+  // On a chip every send waits.
+  bool need_not_wait(const Transfer& send) const {
+    return is_remote(send) && is_small(send) && order_.continues_run(send) && !rehearsing() &&
+           mesh_.state_of(send.peer()) == PeerState::kPresent;
+  }
+
+  // Tells the peer that this side has begun. Between machines, an announcement without a payload
+  // ignores the window, because the peer may not read this link until its next transfer.
   bool announce(Item& item) {
     if (item.is_started) return true;
-    Link& link = mesh_.link(item.transfer.peer(), LinkKind::kMatching);
-    if (!link.has_room()) return false;
-    link.send(item.transfer.signature.header(), {});
+    const Transfer& transfer = item.transfer;
+    Link& link = mesh_.link(transfer.peer(), LinkKind::kMatching);
+    const bool has_payload = transfer.is_send() && travels_in_offer(transfer);
+    if ((has_payload || !is_remote(transfer)) && !link.has_room()) return false;
+    item.done_bytes = has_payload ? transfer.bytes : 0;
+    link.send(transfer.signature.header(), {Protocol::kInline, transfer.send, item.done_bytes});
+    if (!transfer.is_send() && is_remote(transfer) && order_.matcher() != nullptr)
+      order_.matcher()->await_offer(transfer);
     item.is_started = moved_ = true;
     return true;
   }
 
+  // These two return whether the send has been matched, or need not be.
   bool match_in_order(Item& item) {
     const Transfer& transfer = item.transfer;
-    if (transfer.bytes <= kInlineBytes && !item.is_started) {
-      if (!send_chunk(item)) return false;
+    if (transfer.bytes <= kInlineBytes || is_remote(transfer)) {
+      if (!item.is_started && !send_chunk(item)) return false;
       item.is_started = true;
+      const size_t ahead_bytes = std::min(transfer.bytes, selection::bytes_ahead(mesh_.topology()));
+      while (item.done_bytes < ahead_bytes && send_chunk(item)) {
+      }
     }
     Link& ready = mesh_.link(transfer.peer(), LinkKind::kMatching);
-    const Message* const message = ready.peek();
-    if (message == nullptr) return false;
-    transfer.check_against(mesh_.topology(), message->header);
-    ready.pop();
-    return true;
+    for (; const Message* const message = ready.peek(); ready.pop()) {
+      // Skips the ready messages of earlier sends that ended unmatched; their receiver checks
+      // those.
+      const uint32_t number = Signature::from(message->header).number;
+      if (static_cast<int32_t>(number - transfer.signature.number) < 0) continue;
+      transfer.check_against(mesh_.topology(), message->header);
+      ready.pop();
+      return true;
+    }
+    return need_not_wait(transfer);
   }
 
   bool match_by_tag(Item& item, TagMatcher& matcher) {
     Transfer& transfer = item.transfer;
     matcher.collect(mesh_, transfer.peer());
     if (!announce(item)) return false;
-    if (!item.has_receive) {
+    if (!item.has_partner) {
       const std::optional<Signature> ready = matcher.take_ready(transfer);
-      if (!ready) return false;
+      if (!ready)
+        return need_not_wait(transfer) && matcher.skip_ready(transfer, mesh_.topology().window());
       transfer.signature.number = ready->number;
       transfer.check_against(mesh_.topology(), ready->header());
-      item.has_receive = true;
+      item.has_partner = true;
     }
-    return send_chunk(item);  // Even an empty send has one chunk.
+    // Even an empty send has one chunk.
+    return travels_in_offer(transfer) || send_chunk(item);
   }
 
   bool send(Item& item) {
     const Transfer& transfer = item.transfer;
+    TagMatcher* const matcher = order_.matcher();
     if (!item.is_matched) {
-      TagMatcher* const matcher = order_.matcher();
       if (!(matcher != nullptr ? match_by_tag(item, *matcher) : match_in_order(item))) return false;
       item.is_matched = moved_ = true;
     }
     while (item.done_bytes < transfer.bytes) {
       if (!send_chunk(item)) return false;
     }
-    return mesh_.link(transfer.peer(), LinkKind::kSendData).is_settled();
+    const LinkKind kind = travels_in_offer(transfer) ? LinkKind::kMatching : LinkKind::kSendData;
+    Link& link = mesh_.link(transfer.peer(), kind);
+    return link.is_settled() || (need_not_wait(transfer) && link.is_flushed());
   }
 
   bool send_chunk(Item& item) {
@@ -128,11 +167,29 @@ class Transfers::Pass {
     return true;
   }
 
+  bool take_offer(Item& item, TagMatcher& matcher) {
+    const Transfer& transfer = item.transfer;
+    std::optional<TagMatcher::Offer> offer = matcher.take_offer(transfer);
+    if (!offer) return false;
+    offer->signature.number = transfer.signature.number;
+    transfer.check_against(mesh_.topology(), offer->signature.header());
+    item.has_partner = moved_ = true;
+    if (!travels_in_offer(transfer)) return true;
+    if (offer->payload.size() != transfer.bytes) fail_corrupt(transfer.peer());
+    if (transfer.bytes != 0) copy_bytes(transfer.recv, offer->payload.data(), transfer.bytes);
+    item.done_bytes = transfer.bytes;
+    item.is_matched = true;
+    return true;
+  }
+
   bool receive(Item& item) {
     const Transfer& transfer = item.transfer;
     TagMatcher* const matcher = order_.matcher();
     if (matcher != nullptr) matcher->collect(mesh_, transfer.peer());
     if (!announce(item)) return false;
+    if (matcher != nullptr && is_remote(transfer) && !item.has_partner &&
+        !take_offer(item, *matcher))
+      return false;
     Link& data = mesh_.link(transfer.peer(), LinkKind::kSendData);
     while (!item.is_matched || item.done_bytes < transfer.bytes) {
       const Message* const message = data.peek();
@@ -174,7 +231,7 @@ Transfers::Transfers(std::span<const Transfer> transfers) {
   size_t head = 0;
   for (size_t i = 0; i < items_.size(); ++i) {
     if (line(items_[i]) != line(items_[head])) head = i;
-    ++items_[head].run_length;
+    ++items_[head].line_length;
   }
 }
 
@@ -186,15 +243,15 @@ Progress Transfers::advance(Mesh& mesh, TransferOrder& order, size_t& budget_byt
   Pass pass(mesh, order, budget_bytes);
   bool all_done = true;
   bool any_done = false;
-  for (size_t first = 0; first < items_.size(); first += items_[first].run_length) {
+  for (size_t first = 0; first < items_.size(); first += items_[first].line_length) {
     Item& head = items_[first];
-    for (; head.run_done < head.run_length; ++head.run_done) {
-      Item& item = items_[first + head.run_done];
+    for (; head.line_done < head.line_length; ++head.line_done) {
+      Item& item = items_[first + head.line_done];
       if (!order.has_turn(item.transfer) || !pass.run(item)) break;
       order.finish(item.transfer);
       any_done = true;
     }
-    all_done &= head.run_done == head.run_length;
+    all_done &= head.line_done == head.line_length;
   }
   if (all_done) return Progress::kDone;
   return any_done || pass.has_moved() ? Progress::kMoved : Progress::kStalled;
@@ -210,9 +267,9 @@ Stall Transfers::inspect(Mesh& mesh, TransferOrder& order) const {
   Stall stall{first(), kNoRank, {}, {}};
   for (size_t start = 0, next = 0; start < items_.size(); start = next) {
     const Item& head = items_[start];
-    next = start + head.run_length;
-    if (head.run_done == head.run_length) continue;
-    const Item& item = items_[start + head.run_done];
+    next = start + head.line_length;
+    if (head.line_done == head.line_length) continue;
+    const Item& item = items_[start + head.line_done];
     if (item.transfer.is_from_any()) {
       // One sender is enough, so the receive needs nobody in particular until all have gone.
       const std::span<const Rank> others = mesh.topology().others();

@@ -1,8 +1,13 @@
 // Sends and receives.
 //
-// A receive begins by telling its sender that it is ready, and the sender streams chunks only after
-// that. So a send ends only once matched, and no unmatched send can fill the staging ring. A
-// payload that fits in a cache line goes ahead of the match, which it then waits for.
+// A receive begins by telling its sender that it is ready, and a send ends only once it has been
+// matched with that. On one machine the sender streams chunks only after the match, so that no
+// unmatched send can fill the staging ring. A payload that fits in a cache line goes ahead of the
+// match, and so does the first part of any payload for another machine.
+//
+// A *run* is the sends to one peer, with no receive from that peer and no collective between them.
+// Between machines, each wait for a match costs a round trip. So there, a small send need not wait
+// if it is not the first of its run. The first still shows a deadlock or a disagreement at once.
 //
 // The transfers of a pair of ranks match in order, unless tags select (tag_matcher.h). Then several
 // may be under way at once, and each chunk carries the number of the receive that it is for.
@@ -35,19 +40,26 @@ class TransferOrder {
   // Null unless tags select.
   TagMatcher* matcher() { return matcher_.get(); }
 
-  // These two need the communicator's lock.
+  // The rest need the communicator's lock.
   bool has_turn(const Transfer& transfer) {
     return matcher_ || lines_[line_of(transfer)].finished + 1 == transfer.signature.number;
   }
-  void finish(const Transfer& transfer) { ++lines_[line_of(transfer)].finished; }
+  void finish(const Transfer& transfer) {
+    ++lines_[line_of(transfer)].finished;
+    lines_[line_of(transfer) | 1].run = transfer.is_send() ? run_ : 0;
+  }
+  void end_runs() { ++run_; }
+  bool continues_run(const Transfer& send) const { return lines_[line_of(send)].run == run_; }
 
  private:
   struct Line {
     std::atomic<uint32_t> queued{0};  // Any queuing thread; relaxed.
     uint32_t finished = 0;
+    uint64_t run = 0;  // Of a line of sends: run_ while it is in a run.
   };
 
   std::vector<Line> lines_;
+  uint64_t run_ = 1;
   std::unique_ptr<TagMatcher> matcher_;
 };
 
@@ -70,13 +82,14 @@ class Transfers {
   struct Item {
     Transfer transfer;
     size_t done_bytes = 0;
-    bool is_started = false;   // A receive has said that it is ready; a send has posted a message.
-    bool has_receive = false;  // Where tags select: a send has taken a ready receive.
-    bool is_matched = false;   // The peer's signature has come, and agrees.
+    bool is_started = false;  // A receive has said that it is ready; a send has posted a message.
+    // Where tags select: a send has taken a ready receive, or a receive has taken an offer.
+    bool has_partner = false;
+    bool is_matched = false;  // The peer's signature has come, and agrees.
     Rank awaited = kNoRank;
-    // In the first item of a run with one peer and direction: its length, and how much is over.
-    size_t run_length = 0;
-    size_t run_done = 0;
+    // In the first item for each peer and direction: how many such items follow, and are over.
+    size_t line_length = 0;
+    size_t line_done = 0;
   };
   class Pass;
 

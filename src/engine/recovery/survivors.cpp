@@ -3,8 +3,6 @@
 namespace hccl4py::engine {
 namespace {
 
-constexpr Duration kProbeTime = 250ms;
-
 // A machine's views only grow, so this tells them apart.
 uint64_t summary_of(const View& view) { return view.round << 32 | view.excluded.count(); }
 
@@ -14,11 +12,11 @@ Survivors::Survivors(Membership membership, Rank rank, std::shared_ptr<const Seg
     : membership_(std::move(membership)),
       topology_(membership_.roster, rank),
       segment_(std::move(segment)),
-      channel_id_(Digest(membership_.endpoint.token).add("survivors").words[0]) {
+      channel_id_(Digest(membership_.endpoint.job).add("survivors").words[0]) {
   if (!membership_.network) return;
   heard_.resize(topology_.size());
   const std::lock_guard lock(membership_.network->mutex());
-  channel_ = membership_.network->channel(channel_id_);
+  channel_ = &membership_.network->channel(channel_id_);
 }
 
 Survivors::~Survivors() {
@@ -77,10 +75,10 @@ void Survivors::acknowledge(const View& view) {
   if (!channel_) return;
   const std::lock_guard lock(membership_.network->mutex());
   for (const Rank rank : topology_.others()) {
-    if (!topology_.is_local(rank) && !before.excluded[rank]) {
-      membership_.network->send_note(channel_, channel_id_, membership_.nodes[rank],
-                                     {reinterpret_cast<const char*>(&view), sizeof view});
-    }
+    if (topology_.is_local(rank) || before.excluded[rank]) continue;
+    membership_.network->send_note(channel_id_, membership_.nodes[rank],
+                                   {reinterpret_cast<const char*>(&view), sizeof view});
+    if (view.excluded[rank]) membership_.network->abandon(membership_.nodes[rank]);
   }
 }
 
@@ -110,19 +108,16 @@ bool Survivors::is_dead(Rank rank) const {
   return membership_.network->is_lost(membership_.nodes[rank]);
 }
 
-bool Survivors::is_cut_off(Rank rank) const {
-  return !topology_.is_local(rank) &&
-         membership_.network->probe(membership_.nodes[rank], kProbeTime) == Presence::kSilent;
-}
-
-std::vector<bool> Survivors::machines_in(const View& view) const {
-  std::vector<bool> machines(topology_.machine_count());
-  for (const Rank rank : members_of(view)) machines[topology_.machine_of(rank)] = true;
-  return machines;
+bool Survivors::is_cut_off(Rank rank, Duration silence) const {
+  if (topology_.is_local(rank)) return false;
+  const std::lock_guard lock(membership_.network->mutex());
+  return membership_.network->silence_of(membership_.nodes[rank]) >
+         std::max<Duration>(silence, 5 * Lifelines::kProbeInterval);
 }
 
 bool Survivors::is_quorum(const View& view) const {
-  const std::vector<bool> machines = machines_in(view);
+  std::vector<bool> machines(topology_.machine_count());
+  for (const Rank rank : members_of(view)) machines[topology_.machine_of(rank)] = true;
   std::vector<Rank> outside;
   for (const Rank rank : topology_.everyone()) {
     if (!machines[topology_.machine_of(rank)]) outside.push_back(rank);
@@ -130,8 +125,9 @@ bool Survivors::is_quorum(const View& view) const {
   // Of two halves, the one with the first machine.
   if (2 * outside.size() < topology_.size() + (machines[0] ? 1 : 0)) return true;
   return std::ranges::all_of(outside, [&](Rank rank) {
-    return !topology_.is_local(rank) &&
-           membership_.network->probe(membership_.nodes[rank], kProbeTime) == Presence::kEnded;
+    if (topology_.is_local(rank)) return false;
+    const std::lock_guard lock(membership_.network->mutex());
+    return membership_.network->has_ended(membership_.nodes[rank]);
   });
 }
 
@@ -146,16 +142,6 @@ Membership Survivors::membership_of(const View& view) const {
   Digest purpose = Digest().add("shrink").add(view.round);
   for (const Rank rank : members) purpose.add(rank);
   return membership_.subset(members, purpose);
-}
-
-void Survivors::abandon_machines(const View& view) const {
-  if (!channel_) return;
-  const std::vector<bool> machines = machines_in(view);
-  const std::lock_guard lock(membership_.network->mutex());
-  for (size_t machine = 0; machine < machines.size(); ++machine) {
-    if (!machines[machine])
-      membership_.network->abandon_machine_of(membership_.nodes[topology_.ranks_on(machine)[0]]);
-  }
 }
 
 }  // namespace hccl4py::engine

@@ -43,7 +43,8 @@ class Survivors {
   bool has_acknowledged(Rank rank, const View& view) const;
   // Or, on another machine, has lost its connection.
   bool is_dead(Rank rank) const;
-  bool is_cut_off(Rank rank) const;
+  // Whether its machine has answered nothing for this long, nor any of several probes.
+  bool is_cut_off(Rank rank, Duration silence) const;
 
   bool is_quorum(const View& view) const;
   void exclude(const std::bitset<kMaxRanks>& ranks);
@@ -52,19 +53,16 @@ class Survivors {
 
   std::vector<Rank> members_of(const View& view) const;
   Membership membership_of(const View& view) const;
-  // Closing will not wait for data to reach the machines that have no rank left.
-  void abandon_machines(const View& view) const;
 
  private:
   View read() const;
-  std::vector<bool> machines_in(const View& view) const;
 
   const Membership membership_;
   const Topology topology_;
   const std::shared_ptr<const Segment> segment_;
   const uint64_t channel_id_;
-  std::shared_ptr<Channel> channel_;  // Null on one machine.
-  std::vector<View> heard_;           // By rank, from other machines.
+  Channel* channel_ = nullptr;  // Null on one machine.
+  std::vector<View> heard_;     // By rank, from other machines.
   View acknowledged_;
 };
 

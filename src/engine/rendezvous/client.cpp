@@ -118,6 +118,7 @@ bool RendezvousClient::shake_hands(const Endpoint& endpoint) {
     if (opening->kind != Frame::kChallenge || opening->body.size() != sizeof challenge)
       fail_foreign(endpoint);
     challenge = from_bytes<Digest>(opening->body);
+    if (challenge == kNoChallenge) fail_foreign(endpoint);  // It would turn the signatures off.
   }
   const Hello hello = Hello::make(endpoint, challenge, size_, rank_);
   const auto answer = send_all(socket_, to_bytes(hello)) ? unproven_frame(endpoint) : std::nullopt;
@@ -134,10 +135,12 @@ bool RendezvousClient::shake_hands(const Endpoint& endpoint) {
          endpoint.remote ? " at " + describe(*endpoint.remote) : "",
          " that serves the rendezvous have different secrets. ", endpoint.advice_on_refusal);
   }
+  outgoing_ = hello.signer_for(Direction::kToServer, endpoint, challenge);
+  incoming_ = hello.signer_for(Direction::kToClient, endpoint, challenge);
   if (endpoint.serving == Endpoint::Serving::kStanding && !endpoint.labels.empty()) {
     const std::string labels(reinterpret_cast<const char*>(endpoint.labels.data()),
                              std::span(endpoint.labels).size_bytes());
-    send_all(socket_, Frame{Frame::kLabels, 0, labels}.encode());
+    send({Frame::kLabels, 0, labels});
   }
   return true;
 }
@@ -156,9 +159,13 @@ std::optional<Frame> RendezvousClient::unproven_frame(const Endpoint& endpoint) 
   }
 }
 
+Duration RendezvousClient::round_trip() const { return round_trip_of(socket_); }
+
+void RendezvousClient::send(const Frame& frame) { send_all(socket_, outgoing_.sign(frame)); }
+
 std::vector<std::string> RendezvousClient::gather(const std::string& share, bool is_last) {
   // If this fails, the server's reason is waiting to be read.
-  send_all(socket_, Frame{is_last ? Frame::kLastShare : Frame::kShare, 0, share}.encode());
+  send({is_last ? Frame::kLastShare : Frame::kShare, 0, share});
   const auto answer = next_frame();
   if (!answer)
     fail(HCCL_E_REMOTE,
@@ -169,7 +176,7 @@ std::vector<std::string> RendezvousClient::gather(const std::string& share, bool
 }
 
 std::optional<Frame> RendezvousClient::take_frame() {
-  auto frame = Frame::take(buffer_, (size_ + 1) * (kMostShareBytes + sizeof(uint32_t)));
+  auto frame = incoming_.take(buffer_, (size_ + 1) * (kMostShareBytes + sizeof(uint32_t)));
   if (frame && frame->kind == Frame::kFailure) throw frame->failure();
   return frame;
 }
@@ -195,7 +202,7 @@ void RendezvousClient::give_up(const Error& reason) {
     throw reason;
   }
   // Only the server knows who is missing.
-  send_all(socket_, Frame{Frame::kGiveUp, 0, reason.what()}.encode());
+  send({Frame::kGiveUp, 0, reason.what()});
   const Instant deadline = Clock::now() + 1s;
   while (Clock::now() < deadline && receive_some(socket_, buffer_, SIZE_MAX)) {
     while (take_frame()) {
@@ -213,7 +220,7 @@ void RendezvousClient::check() {
 }
 
 void RendezvousClient::abandon(const Error& error) {
-  send_all(socket_, Frame::of(as_seen_by_peers(error, member_, label_)).encode());
+  send(Frame::of(as_seen_by_peers(error, member_, label_)));
 }
 
 }  // namespace hccl4py::engine

@@ -44,6 +44,8 @@ class RendezvousClient {
     return values;
   }
 
+  Duration round_trip() const;
+
   // After the first round of a local rendezvous: the memory file that all its clients have.
   Descriptor take_file() { return std::move(file_); }
 
@@ -58,6 +60,7 @@ class RendezvousClient {
   std::optional<Frame> unproven_frame(const Endpoint& endpoint);
   void check_deadline(const Endpoint& endpoint) const;
   void offer_to_serve(const Endpoint& endpoint) const;
+  void send(const Frame& frame);
   std::optional<Frame> next_frame();
   std::optional<Frame> take_frame();
   [[noreturn]] void give_up(const Error& reason);
@@ -69,6 +72,8 @@ class RendezvousClient {
   const InitDeadline& deadline_;
   Descriptor socket_;
   std::string buffer_;
+  Signer outgoing_;
+  Signer incoming_;
   std::string absence_;  // Why it has not been admitted, unless simply nobody listens.
   Descriptor file_;
 };

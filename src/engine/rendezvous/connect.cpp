@@ -5,6 +5,7 @@
 
 #include "rehearsal/rules.h"
 #include "sockets/interface.h"
+#include "support/environment.h"
 
 namespace hccl4py::engine {
 namespace {
@@ -30,9 +31,8 @@ std::unique_ptr<Mesh> share_memory(RendezvousClient& client,
   const std::vector<Probe> probes = client.gather_values(Probe::offer(*segment));
   std::unique_ptr<NetworkTransport> remote;
   if (topology->machine_count() > 1) {
-    remote =
-        std::make_unique<NetworkTransport>(membership.network, membership.endpoint.token.words[0],
-                                           *topology, membership.nodes, segment);
+    remote = std::make_unique<NetworkTransport>(
+        membership.network, membership.endpoint.job.words[0], *topology, membership.nodes);
   }
   auto mesh = std::make_unique<Mesh>(topology, segment, probes, std::move(remote));
   const auto abilities = client.gather(mesh->reads_all_peers() ? "reads" : "", true);
@@ -55,14 +55,13 @@ std::unique_ptr<Mesh> connect_machine(const std::shared_ptr<Topology>& topology,
 }
 
 std::shared_ptr<Network> open_network(RendezvousClient& client, const Topology& topology,
-                                      const Digest& token) {
+                                      const Digest& token, bool encrypts) {
   const auto interface = chosen_interface();
   if (!interface) {
     fail(HCCL_E_PARA, "the job spans machines, but rank ", topology.job_rank(topology.rank()),
          " has neither HCCL_IF_IP nor HCCL_SOCKET_IFNAME set");
   }
-  auto network = std::make_shared<Network>(topology.rank(), topology.size(), token, interface->name,
-                                           interface->address);
+  auto network = std::make_shared<Network>(topology.rank(), token, encrypts, *interface);
   network->learn_addresses(client.gather(network->address()));
   return network;
 }
@@ -121,15 +120,21 @@ Connection connect(const Endpoint& endpoint, Rank size, Rank rank, const Member&
                    const InitDeadline& deadline) {
   struct Introduction {
     Member member;
-    uint64_t is_remote;
+    uint32_t is_remote;
+    uint32_t encrypts;
   };
   RendezvousClient client(endpoint, size, rank, deadline);
   return reporting_failure(client, [&]() -> Connection {
+    Introduction own{
+        self, endpoint.remote ? 1U : 0U,
+        static_cast<uint32_t>(environment_number("HCCL4PY_ENCRYPT", 0, 1).value_or(1))};
+    own.member.round_trip_us = client.round_trip() / 1us;
+    std::vector<Rank> unencrypted;
     std::vector<Member> members;
     members.reserve(size);
     bool all_have_the_file = true;
-    for (const Introduction& each :
-         client.gather_values(Introduction{self, endpoint.remote ? 1U : 0U})) {
+    for (const Introduction& each : client.gather_values(own)) {
+      if (each.encrypts == 0) unencrypted.push_back(static_cast<Rank>(members.size()));
       members.push_back(each.member);
       all_have_the_file &= each.is_remote == 0;
     }
@@ -141,7 +146,12 @@ Connection connect(const Endpoint& endpoint, Rank size, Rank rank, const Member&
     if (all_have_the_file) return {share_memory(client, topology, membership), membership};
 
     if (topology->machine_count() > 1) {
-      membership.network = open_network(client, *topology, endpoint.token);
+      if (!unencrypted.empty() && unencrypted.size() != size) {
+        blame(unencrypted, HCCL_E_PARA,
+              "the ranks disagree on encryption: HCCL4PY_ENCRYPT is 0 only on ",
+              name_ranks(topology->job_ranks(unencrypted)), "; set it on every rank, or on none");
+      }
+      membership.network = open_network(client, *topology, endpoint.token, own.encrypts != 0);
       membership.nodes.assign(topology->everyone().begin(), topology->everyone().end());
     }
     InitDeadline watchful = deadline;

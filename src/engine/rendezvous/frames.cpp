@@ -1,5 +1,7 @@
 #include "rendezvous/frames.h"
 
+#include <utility>
+
 namespace hccl4py::engine {
 namespace {
 
@@ -29,6 +31,34 @@ std::optional<Frame> Frame::take(std::string& buffer, size_t most_bytes) {
   Frame frame{static_cast<Kind>(header.kind), header.code,
               buffer.substr(sizeof header, header.body_bytes)};
   buffer.erase(0, sizeof header + header.body_bytes);
+  return frame;
+}
+
+const Mac& EncodedFrame::hash() const {
+  if (!hash_) hash_ = hmac("", bytes_);
+  return *hash_;
+}
+
+Mac Signer::next_signature(const EncodedFrame& frame) {
+  return hmac(to_bytes(*key_), to_bytes(frames_++) + to_bytes(frame.hash()));
+}
+
+std::string Signer::sign(const EncodedFrame& frame) {
+  return key_ ? frame.bytes() + to_bytes(next_signature(frame)) : frame.bytes();
+}
+
+std::optional<Frame> Signer::take(std::string& buffer, size_t most_bytes) {
+  if (!key_) return Frame::take(buffer, most_bytes);
+  if (!unsigned_) unsigned_ = Frame::take(buffer, most_bytes);
+  if (!unsigned_ || buffer.size() < sizeof(Mac)) return std::nullopt;
+  const auto signature = from_bytes<Mac>(std::string_view(buffer).substr(0, sizeof(Mac)));
+  buffer.erase(0, sizeof signature);
+  std::optional<Frame> frame = std::exchange(unsigned_, std::nullopt);
+  if (!are_equal(signature, next_signature(*frame))) {
+    fail(HCCL_E_NETWORK,
+         "a message of the rendezvous failed authentication; something between the machines has "
+         "altered or forged it");
+  }
   return frame;
 }
 

@@ -14,6 +14,7 @@
 
 #include "support/digest.h"
 #include "support/error.h"
+#include "support/hmac.h"
 #include "support/protocol.h"
 
 namespace hccl4py::engine {
@@ -42,6 +43,39 @@ struct Frame {
   // Removes a frame from the front of `buffer`, if a whole one is there. Fails on one whose body
   // would exceed `most_bytes`.
   static std::optional<Frame> take(std::string& buffer, size_t most_bytes);
+};
+
+// A frame on its way to any number of connections.
+class EncodedFrame {
+ public:
+  EncodedFrame(const Frame& frame) : bytes_(frame.encode()) {}
+
+  const std::string& bytes() const { return bytes_; }
+  // Worked out once, since a kGathered is large and goes to every client.
+  const Mac& hash() const;
+
+ private:
+  std::string bytes_;
+  mutable std::optional<Mac> hash_;
+};
+
+// One direction of a connection. With a key, each frame is followed by the HMAC of its number and
+// its hash, so no frame can be altered, forged or replayed.
+class Signer {
+ public:
+  Signer() = default;
+  explicit Signer(const Mac& key) : key_(key) {}
+
+  std::string sign(const EncodedFrame& frame);
+  // As Frame::take. Fails with NETWORK if the signature is wrong.
+  std::optional<Frame> take(std::string& buffer, size_t most_bytes);
+
+ private:
+  Mac next_signature(const EncodedFrame& frame);
+
+  std::optional<Mac> key_;
+  uint64_t frames_ = 0;
+  std::optional<Frame> unsigned_;  // Taken, while its signature is on its way.
 };
 
 inline constexpr size_t kMostShareBytes = size_t{16} * 1024;

@@ -3,6 +3,7 @@
 // Over TCP the server opens with a random challenge, so that a recorded Hello is of no use. A local
 // socket needs none: the kernel vouches for both ends. The client then sends a Hello, and the
 // server answers kWelcome with its own proof, or kRefusal. Until then, neither believes the other.
+// Afterwards, every frame over TCP is signed with a key that comes of the handshake.
 #pragma once
 
 #include "rendezvous/endpoint.h"
@@ -15,6 +16,8 @@ inline constexpr Digest kNoChallenge{{0, 0}};
 
 // The code of a kRefusal.
 enum class Refusal : uint8_t { kOtherJob, kOtherSecret };
+
+enum class Direction : uint8_t { kToServer, kToClient };
 
 struct Hello {
   uint64_t protocol;
@@ -37,6 +40,15 @@ struct Hello {
 
   Mac servers_proof(const Endpoint& endpoint, const Digest& challenge) const {
     return sign("server", endpoint, challenge);
+  }
+
+  // For the frames that follow, in one direction; none on a local socket.
+  Signer signer_for(Direction direction, const Endpoint& endpoint, const Digest& challenge) const {
+    return challenge == kNoChallenge
+               ? Signer()
+               : Signer(sign(direction == Direction::kToServer ? "frames to the server"
+                                                               : "frames to a client",
+                             endpoint, challenge));
   }
 
  private:

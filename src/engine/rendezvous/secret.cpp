@@ -66,7 +66,6 @@ std::string read_key(const std::string& path) {
          " is open to other users; run chmod 600 on it, ", kOtherWay);
   }
   text.resize(static_cast<size_t>(bytes));
-  if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
   if (trimmed(text).empty() || text.size() > kMostKeyBytes || text.find('\0') != text.npos) {
     fail(HCCL_E_PARA, "the key file ", in_quotes(path), " must hold 1 to ", kMostKeyBytes,
          " bytes of UTF-8 text; copy it again from rank 0's machine, or delete it there");
@@ -77,7 +76,8 @@ std::string read_key(const std::string& path) {
 }  // namespace
 
 Digest Secret::token_for(const Digest& seed) const {
-  return from_bytes<Digest>(to_bytes(hmac(value, to_bytes(seed))).substr(0, sizeof(Digest)));
+  const Mac mac = hmac(value, concat("token ", to_bytes(seed)));
+  return from_bytes<Digest>(to_bytes(mac).substr(0, sizeof(Digest)));
 }
 
 Secret load_secret() {

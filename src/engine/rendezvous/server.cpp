@@ -52,6 +52,8 @@ class Server {
     Digest challenge;
     std::string buffer{};
     std::optional<Frame> share{};
+    Signer incoming{};
+    Signer outgoing{};
   };
 
   bool is_introduction() const { return endpoint_.serving == Endpoint::Serving::kIntroduction; }
@@ -128,6 +130,7 @@ class Server {
         refuse(connection, Refusal::kOtherJob);
       } else if (!hello.is_proven(endpoint_, connection.challenge)) {
         refuse(connection, Refusal::kOtherSecret);
+        note_other_secret(hello);
       } else if (hello.rank < hello.size &&
                  hello.size <= (is_introduction() ? kMostIntroduced : kMaxRanks) &&
                  !listeners_.empty()) {
@@ -141,8 +144,16 @@ class Server {
 
   void refuse(const Connection& connection, Refusal reason) {
     send_all(connection.socket, Frame{Frame::kRefusal, static_cast<uint32_t>(reason), {}}.encode());
-    if (reason == Refusal::kOtherSecret && !std::exchange(has_refused_, true))
-      warn("init refused a process that does not have this rank's secret");
+  }
+
+  // The process may be a stranger, so the wait goes on.
+  void note_other_secret(const Hello& hello) {
+    if (!refusal_.empty()) return;
+    refusal_ = concat(
+        "a process that came as rank ", name(hello.rank),
+        " was refused, since it and the rank that serves the rendezvous have different secrets. ",
+        endpoint_.advice_on_refusal);
+    warn("in init, " + refusal_);
   }
 
   void admit(const Hello& hello, Connection client) {
@@ -169,7 +180,9 @@ class Server {
     }
     const Frame welcome{Frame::kWelcome, 0,
                         to_bytes(hello.servers_proof(endpoint_, client.challenge))};
-    send_all(client.socket, welcome.encode() + failure_.value_or(""));
+    client.incoming = hello.signer_for(Direction::kToServer, endpoint_, client.challenge);
+    client.outgoing = hello.signer_for(Direction::kToClient, endpoint_, client.challenge);
+    send_all(client.socket, welcome.encode() + (failure_ ? client.outgoing.sign(*failure_) : ""));
     if (!failure_) clients_.emplace(hello.rank, std::move(client));
   }
 
@@ -178,11 +191,12 @@ class Server {
       blame({endpoint_.rank_of(rank)}, HCCL_E_REMOTE, "rank ", name(rank),
             " died during the rendezvous");
     }
-    while (auto frame = Frame::take(client.buffer, kMostShareBytes)) {
+    while (auto frame = client.incoming.take(client.buffer, kMostShareBytes)) {
       if (frame->kind == Frame::kFailure) throw frame->failure();
       if (frame->kind == Frame::kGiveUp) {
         blame(absentees(), HCCL_E_TIMEOUT, "init timed out on rank ", name(rank), " (", frame->body,
-              "); missing: ", name_ranks(absentees(&Endpoint::label_of)), " of ", size_,
+              "); ", refusal_, refusal_.empty() ? "" : "; ",
+              "missing: ", name_ranks(absentees(&Endpoint::label_of)), " of ", size_,
               is_introduction() ? "" : endpoint_.source_of_ranks);
       }
       if (frame->kind == Frame::kLabels) {
@@ -209,16 +223,17 @@ class Server {
     const Descriptor file = std::exchange(is_first_round_, false) && !is_introduction()
                                 ? create_memory_file("hccl4py-segment")
                                 : Descriptor();
-    tell_all(Frame{Frame::kGathered, 0, join_shares(shares)}.encode(), file);
+    tell_all(Frame{Frame::kGathered, 0, join_shares(shares)}, file);
     if (is_last) clients_.clear();
   }
 
   // This process may exit as soon as its own ranks have heard, so they hear last.
-  void tell_all(const std::string& bytes, const Descriptor& file = {}) {
+  void tell_all(const EncodedFrame& frame, const Descriptor& file = {}) {
     for (const bool own : {false, true}) {
-      for (const auto& [rank, client] : clients_) {
+      for (auto& [rank, client] : clients_) {
         if (client.is_own_process == own)
-          send_all(client.socket, bytes, file && client.is_local ? &file : nullptr);
+          send_all(client.socket, client.outgoing.sign(frame),
+                   file && client.is_local ? &file : nullptr);
       }
     }
   }
@@ -227,7 +242,7 @@ class Server {
     // An introduction may be tried again at once, at the same address.
     if (failure_ || is_introduction() || (error.result() != HCCL_E_PARA && spare_))
       listeners_.clear();
-    failure_ = Frame::of(error).encode();
+    failure_ = Frame::of(error);
     end_ = Clock::now() + kLinger;
     tell_all(*failure_);
     clients_.clear();
@@ -258,8 +273,8 @@ class Server {
   uint32_t most_expected_ = 0;
   Instant first_arrival_;
   bool is_first_round_ = true;
-  bool has_refused_ = false;
-  std::optional<std::string> failure_;  // The encoded failure, once there is one.
+  std::string refusal_;  // Of the first process with another secret.
+  std::optional<Frame> failure_;
   StallWarning warning_;
 };
 

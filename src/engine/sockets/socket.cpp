@@ -1,7 +1,7 @@
 #include "sockets/socket.h"
 
+#include <linux/tcp.h>
 #include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <poll.h>
 #include <unistd.h>
 
@@ -24,6 +24,14 @@ Descriptor open_socket(int family) {
     setsockopt(opened.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
   }
   return opened;
+}
+
+// Zeros for any other socket.
+tcp_info tcp_info_of(const Descriptor& socket) {
+  tcp_info connection{};
+  socklen_t length = sizeof connection;
+  getsockopt(socket.get(), IPPROTO_TCP, TCP_INFO, &connection, &length);
+  return connection;
 }
 
 // Room for one descriptor.
@@ -91,6 +99,15 @@ int finish_connection(const Descriptor& socket) {
 Descriptor accept_connection(const Descriptor& listener) {
   return Descriptor::try_open(
       [&] { return accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK); });
+}
+
+Duration round_trip_of(const Descriptor& socket) {
+  const tcp_info connection = tcp_info_of(socket);
+  return std::chrono::microseconds(std::min(connection.tcpi_min_rtt, connection.tcpi_rtt));
+}
+
+Duration silence_on(const Descriptor& socket) {
+  return std::chrono::milliseconds(tcp_info_of(socket).tcpi_last_ack_recv);
 }
 
 Credentials credentials_of(const Descriptor& socket) {

@@ -22,6 +22,11 @@ Descriptor start_connection(const SocketAddress& address);
 int finish_connection(const Descriptor& socket);
 Descriptor accept_connection(const Descriptor& listener);
 
+// The shortest so far on a TCP connection, as the kernel has measured it; zero on a local one.
+Duration round_trip_of(const Descriptor& socket);
+// The time since the other end of a TCP connection last acknowledged anything.
+Duration silence_on(const Descriptor& socket);
+
 struct Credentials {
   bool is_same_user;
   bool is_same_process;

@@ -1,18 +1,11 @@
 #include "support/environment.h"
 
 #include <charconv>
-#include <cstdlib>
 #include <locale>
 
 #include "support/error.h"
 
 namespace hccl4py::engine {
-
-std::string_view trimmed(std::string_view text) {
-  const size_t first = text.find_first_not_of(" \t\r\n");
-  if (first == std::string_view::npos) return {};
-  return text.substr(first, text.find_last_not_of(" \t\r\n") + 1 - first);
-}
 
 std::string lowered(std::string_view text) {
   std::string lower(text);
@@ -43,9 +36,8 @@ std::optional<uint64_t> parse_size(std::string_view text) {
 }
 
 std::optional<std::string> environment_text(const char* name) {
-  const char* value = std::getenv(name);
-  if (value == nullptr || trimmed(value).empty()) return std::nullopt;
-  return std::string(trimmed(value));
+  const std::string_view value = variable(name);
+  return value.empty() ? std::nullopt : std::optional(std::string(value));
 }
 
 std::optional<uint64_t> environment_number(const char* name, uint64_t least, uint64_t most) {

@@ -5,9 +5,10 @@
 #include <string>
 #include <string_view>
 
+#include "text.h"
+
 namespace hccl4py::engine {
 
-std::string_view trimmed(std::string_view text);
 std::string lowered(std::string_view text);
 
 // Decimal digits and nothing else, apart from space around them.

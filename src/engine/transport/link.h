@@ -27,7 +27,7 @@ inline constexpr size_t kLargestZeroCopyBytes = size_t{1} << 20;
 
 // Where a payload lies on its way to a peer. Sender chooses.
 enum class Protocol : uint8_t {
-  kInline,       // In the message itself.
+  kInline,       // In the message itself, where send copies it.
   kStaged,       // In the sender's staging ring.
   kPingPong,     // In a buffer of the link's own.
   kMapped,       // Zero-copy: in the sender's heap, which the peer maps.
@@ -74,7 +74,11 @@ class Link {
   virtual uint64_t released() = 0;
   // True once what has been sent no longer needs this rank, nor its buffers.
   virtual bool is_settled() = 0;
+  // True once what has been sent has left this process, though it may not have arrived.
+  virtual bool is_flushed() { return true; }
   bool peer_maps_heap() const { return peer_maps_heap_; }
+  // Whether a payload of any size may be inline.
+  bool copies_at_once() const { return copies_at_once_; }
 
   // The oldest message from the peer, valid until pop; null if there is none.
   virtual const Message* peek() = 0;
@@ -86,6 +90,7 @@ class Link {
  protected:
   uint64_t sent_ = 0;
   bool peer_maps_heap_ = false;
+  bool copies_at_once_ = false;
 };
 
 [[noreturn]] inline void fail_corrupt(Rank peer) {

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <optional>
 #include <span>
+#include <vector>
 
 #include "kernels/kernels.h"
 #include "runtime/heap.h"
@@ -47,6 +48,11 @@ class Sender {
     if (bytes <= kInlineBytes)
       return data != nullptr ? in_place(Protocol::kInline)
                              : copied(Protocol::kInline, inline_.data());
+    if (copies_at_once(targets)) {
+      if (data != nullptr) return in_place(Protocol::kInline);
+      scratch_.resize(std::max(scratch_.size(), bytes));
+      return copied(Protocol::kInline, scratch_.data());
+    }
     if (data != nullptr && zero_copy != ZeroCopy::kNever) {
       if (is_mapped(targets, data, bytes)) return in_place(Protocol::kMapped);
       if (zero_copy == ZeroCopy::kOrCrossMemory) return in_place(Protocol::kCrossMemory);
@@ -57,6 +63,11 @@ class Sender {
     if (std::byte* const buffer = ring_.reserve(bytes, awaited))
       return copied(Protocol::kStaged, buffer);
     return std::nullopt;
+  }
+
+  bool copies_at_once(std::span<const Rank> targets) const {
+    return std::ranges::all_of(targets,
+                               [&](Rank target) { return links_[target].copies_at_once(); });
   }
 
   void fill(const Reservation& reservation, const std::byte* from) {
@@ -89,6 +100,7 @@ class Sender {
   Links& links_;
   StagingRing ring_;
   std::array<std::byte, kInlineBytes> inline_{};
+  std::vector<std::byte> scratch_;  // Unlike the ring, it stays in the cache.
 };
 
 }  // namespace hccl4py::engine

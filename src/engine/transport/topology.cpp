@@ -11,6 +11,7 @@
 
 #include "runtime/devices.h"
 #include "support/memory_file.h"
+#include "transport/net/buffer_pool.h"
 
 namespace hccl4py::engine {
 
@@ -94,18 +95,28 @@ Topology::Topology(Roster roster, Rank rank)
 void Topology::choose_sizes() {
   caches_ = member(0).caches;
   uint64_t ceiling = UINT64_MAX;
+  uint64_t round_trip_us = 0;
   for (const Member& member : *roster_) {
     caches_.core_bytes = std::min(caches_.core_bytes, member.caches.core_bytes);
     caches_.shared_bytes = std::min(caches_.shared_bytes, member.caches.shared_bytes);
     ceiling = std::min(ceiling, std::max<uint64_t>(member.buffer_ceiling_bytes, kMiB));
+    round_trip_us = std::max(round_trip_us, member.round_trip_us);
   }
   // A chunk, its source and its destination should fit in the core's cache together. On a network
-  // the cost of a message matters more, but over TCP twice this size took twice as long.
-  chunk_bytes_ = machine_count() > 1 ? 128 * kKiB
+  // the cost of a message matters more.
+  chunk_bytes_ = machine_count() > 1 ? kLargestMessageBytes
                                      : std::clamp<size_t>(std::bit_floor(caches_.core_bytes / 4),
                                                           32 * kKiB, 256 * kKiB);
   transfer_ring_bytes_ = std::min<size_t>(4 * chunk_bytes_, ceiling / 4);
   chunk_bytes_ = std::min(chunk_bytes_, std::bit_floor(transfer_ring_bytes_ / 2));
+  if (machine_count() > 1) {
+    // The bandwidth is unknown, so a high one is assumed. On a slower link the sender waits for its
+    // socket, and the rest of the window goes unused.
+    constexpr uint64_t kBytesPerMicrosecond = 12'500;  // 100 Gbit/s.
+    const uint64_t bytes =
+        std::min(round_trip_us * kBytesPerMicrosecond, std::min(16 * kMiB, ceiling / 12));
+    chunks_in_flight_ = std::max<size_t>(bytes / chunk_bytes_, 1);
+  }
   // Chunks shrink as ranks grow, so that the footprint does not.
   const size_t most_bytes = size_ <= 8 && machine_count() == 1 ? 2 * kMiB : 8 * kMiB;
   collective_ring_bytes_ =

@@ -19,6 +19,8 @@ namespace hccl4py::engine {
 inline constexpr Rank kMaxRanks = 1024;
 // How many each rank of a pair starts with: a reduction has up to this many messages under way.
 inline constexpr size_t kPingPongBuffers = 4;
+// A rank tells one on another machine each time it has finished with this many of its messages.
+inline constexpr size_t kMessagesPerAck = 8;
 
 // Sent between ranks as it is, so it has no padding.
 struct Member {
@@ -33,7 +35,8 @@ struct Member {
   int32_t device;
   int32_t physical_device;
   uint32_t job_rank;
-  uint64_t job = 0;  // As in Hccl4pyInitOptions.
+  uint64_t job = 0;            // As in Hccl4pyInitOptions.
+  uint64_t round_trip_us = 0;  // To the server of the rendezvous.
 
   static Member describe_self(int32_t device, uint64_t buffer_ceiling_bytes, uint64_t job_rank);
 };
@@ -93,6 +96,12 @@ class Topology {
   }
   // Messages per queue between the ranks of this machine; a power of two.
   size_t queue_depth() const;
+  // How many of the largest chunks a rank must have under way to keep its network link busy.
+  size_t chunks_in_flight() const { return chunks_in_flight_; }
+  // Messages per queue between machines. A plan has up to three on a queue in each round, and needs
+  // room for the rounds that are in flight, for two more, and for what is consumed but not yet
+  // acknowledged.
+  size_t window() const { return 3 * (chunks_in_flight_ + 2) + kMessagesPerAck - 1; }
   // Zero if there are to be none.
   size_t ping_pong_bytes() const { return ping_pong_bytes_; }
   // The largest message that is staged; a power of two.
@@ -120,6 +129,7 @@ class Topology {
   size_t transfer_ring_bytes_ = 0;
   size_t chunk_bytes_ = 0;
   size_t ping_pong_bytes_ = 0;
+  size_t chunks_in_flight_ = 1;
 };
 
 const Digest& machine_identity();

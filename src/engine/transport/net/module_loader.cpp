@@ -6,6 +6,7 @@
 #include <csignal>
 #include <filesystem>
 
+#include "support/environment.h"
 #include "support/error.h"
 
 namespace hccl4py::engine {
@@ -43,19 +44,30 @@ OpenWire load_module() {
     fail(HCCL_E_NOT_SUPPORT,
          "this job spans machines, which needs the network module, and that did not load (",
          dlerror(),
-         "). Install UCX 1.13 or later (Debian: libucx-dev), then reinstall hccl4py from source");
+         "). Install UCX 1.13 or later and OpenSSL (Debian: libucx-dev and libssl-dev), then "
+         "reinstall hccl4py from source");
   }
   return reinterpret_cast<OpenWire>(entry);
 }
 
 }  // namespace
 
+std::string ucx_choices() {
+  std::string text;
+  for (const char* name : {"UCX_NET_DEVICES", "UCX_TLS"}) {
+    if (const auto value = environment_text(name))
+      text += concat(text.empty() ? ", with " : " and ", name, "=", printable(*value));
+  }
+  return text;
+}
+
 std::unique_ptr<Wire> open_wire(const Wire::Options& options, Wire::Listener& listener) {
   static const OpenWire open = load_module();
   try {
     return std::unique_ptr<Wire>(open(options, listener));
   } catch (const std::runtime_error& error) {
-    fail(HCCL_E_NETWORK, "UCX did not start on interface ", options.interface, ": ", error.what());
+    fail(HCCL_E_NETWORK, "the network did not start on interface ", options.interface,
+         ucx_choices(), ": ", error.what());
   }
 }
 

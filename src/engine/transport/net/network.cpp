@@ -1,92 +1,70 @@
 #include "transport/net/network.h"
 
 #include <sched.h>
-#include <unistd.h>
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 
 #include "runtime/progress_thread.h"
-#include "support/settings.h"
+#include "support/hmac.h"
 #include "transport/net/module_loader.h"
 
 namespace hccl4py::engine {
+namespace {
 
-static_assert(std::has_unique_object_representations_v<Packet>);
+// A process that exits may take with it what its kernel has not transmitted yet. Less than TCP's
+// first window leaves at once; with more under way, a message needs a receipt.
+constexpr size_t kMostBytesWithoutReceipt = size_t{12} * 1024;
 
-// Time for several of TCP's retransmissions.
-constexpr Duration kLongestDelivery = 30s;
+// A dead node's last messages may be behind the news of its death, if they had to be sent again.
+constexpr Duration kLastMessagesTime = 1s;
+// Closing cannot be interrupted, so its wait for a stopped or cut-off node has an end.
+constexpr Duration kLongestClose = 30s;
+// The service thread takes over the wire when no call has used it for this long.
+constexpr Duration kServiceInterval = 20ms;
 
-// Owned by the wire from send until on_sent.
-struct Network::Sending {
-  Packet packet;
-  std::shared_ptr<Channel> channel;
-  Node to;
-  std::shared_ptr<const void> owner;
-  std::vector<std::byte> copy;
-};
-
-Network::Network(Node self, size_t nodes, const Digest& token, const std::string& interface,
-                 const SocketAddress& address)
-    : self_(self),
-      key_(Digest(token).add("network").words[0]),
-      port_(address),
-      lost_(nodes),
-      wire_(open_wire(
-          {interface.c_str(), address.get(), sizeof(Packet) + kLargestMessageBytes, self, key_},
-          *this)) {
-  spare_payloads_.reserve(2 * kWindow);  // So that recycle cannot throw.
-  // A forked child that held the connections open would hide this process's death.
-  fork_hook_.emplace([this] {
-    for (const int socket : wire_->sockets()) close(socket);
-  });
+uint64_t public_number_of(const Digest& token) {
+  const Mac mac = hmac({reinterpret_cast<const char*>(&token), sizeof token}, "network");
+  uint64_t number = 0;
+  std::memcpy(&number, mac.data(), sizeof number);
+  return number;
 }
 
+}  // namespace
+
+Network::Network(Node self, const Digest& token, bool encrypts, const Interface& interface)
+    : encrypts_(encrypts),
+      lifelines_(interface.address),
+      wire_(
+          open_wire({interface.name.c_str(), interface.address.get(), self, public_number_of(token),
+                     std::as_bytes(std::span(&token, encrypts ? 1 : 0)), pool_},
+                    *this)) {}
+
 Network::~Network() {
-  {
-    const std::lock_guard lock(mutex_);
-    needs_flusher_ = false;
+  try {
+    await_last_receipts();
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): it is closing anyway.
   }
-  if (flusher_.joinable()) flusher_.join();
-  if (must_deliver_) await_delivery();
-  fork_hook_.reset();
+  service_.reset();
   wire_.reset();
 }
 
 void Network::learn_addresses(std::vector<std::string> addresses) {
   for (std::string& address : addresses) {
-    ports_.push_back(address.substr(0, PresencePort::kAddressBytes));
-    address.erase(0, PresencePort::kAddressBytes);
+    lifelines_.learn_address(address);
+    address.erase(0, Lifelines::kAddressBytes);
   }
+  peers_.resize(addresses.size());
+  impersonated_.reserve(addresses.size());  // So that on_forged cannot throw.
   wire_->learn_addresses(std::move(addresses));
+  const std::lock_guard lock(mutex_);
+  service_.emplace([this] { return serve(); });
 }
 
-bool Network::is_delivered() {
-  return std::ranges::all_of(wire_->delivering_sockets(), [&](int socket) {
-    return std::ranges::any_of(abandoned_,
-                               [&](Node node) { return leads_to(socket, ports_[node]); });
-  });
-}
-
-void Network::await_delivery() {
-  try {
-    for (const Instant start = Clock::now(); !is_delivered(); wire_->progress()) {
-      const Duration waited = Clock::now() - start;
-      if (waited > kLongestDelivery) {
-        return warn(
-            concat("closed a communicator whose last messages had not reached another machine in ",
-                   whole_seconds(waited), " s"));
-      }
-      std::this_thread::sleep_for(std::clamp<Duration>(waited / 4, 200us, 100ms));
-    }
-  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): it is closing anyway.
-  }
-}
-
-std::shared_ptr<Channel> Network::channel(uint64_t id) {
-  auto& found = channels_[id];
-  if (!found) found = std::make_shared<Channel>();
-  return found;
+std::string Network::describe() const {
+  const std::string transports = wire_->transports();
+  return transports.empty() ? "" : transports + (encrypts_ ? ", encrypted" : ", not encrypted");
 }
 
 void Network::close_channel(uint64_t id) {
@@ -94,155 +72,143 @@ void Network::close_channel(uint64_t id) {
   closed_.insert(id);
 }
 
-void Network::send(const std::shared_ptr<Channel>& channel, Node to, Packet packet,
-                   std::span<const std::byte> payload, std::shared_ptr<const void> owner,
-                   std::vector<std::byte> buffer) {
-  packet.key = key_;
-  packet.from = self_;
-  auto sending =
-      std::make_unique<Sending>(Sending{packet, channel, to, std::move(owner), std::move(buffer)});
-  if (!sending->owner && sending->copy.empty()) {
-    sending->copy.assign(payload.begin(), payload.end());
-    payload = sending->copy;
-  }
-  Remote& remote = channel->remotes[to];
-  if (packet.kind == Packet::kMessage) remote.links[packet.link_kind].in_flight.push_back(true);
-  if (packet.kind == Packet::kAck) ++remote.unsent_acks;
-  ++remote.unsent;
-  ++unsent_;
-  const auto prefix = std::as_bytes(std::span(&sending->packet, 1));
-  if (lost_[to]) return on_sent(sending.release());
-  wire_->send(to, prefix, payload, sending.release());
+uint64_t Network::send(Node to, Packet packet, std::span<const std::byte> payload) {
+  const Peer& peer = peers_[to];
+  const uint64_t mark = peer.sent_bytes + sizeof packet + payload.size();
+  if (packet.kind == Packet::kMessage && mark - peer.receipted_bytes >= kMostBytesWithoutReceipt)
+    packet.wants_receipt = 1;
+  note_caller();
+  transmit(to, packet, payload);
+  return packet.wants_receipt != 0 ? mark : 0;
 }
 
-void Network::send_note(const std::shared_ptr<Channel>& channel, uint64_t id, Node to,
-                        std::string_view note) {
-  Packet packet{};
-  packet.channel = id;
-  packet.kind = Packet::kNote;
-  send(channel, to, packet, std::as_bytes(std::span(note)));
+void Network::transmit(Node to, Packet packet, std::span<const std::byte> payload) {
+  Peer& peer = peers_[to];
+  if (peer.sent_bytes == 0) lifelines_.watch(to);
+  peer.sent_bytes += sizeof packet + payload.size();
+  if (std::exchange(peer.is_owed_receipt, false)) peer.receipts_end = peer.sent_bytes;
+  packet.received_bytes = peer.received_bytes;
+  // A send to a node that has gone would fail, and discard what has not been read from that node.
+  if (!peer.is_broken && !lifelines_.death_of(to))
+    wire_->send(to, std::bit_cast<Wire::Prefix>(packet), payload);
+}
+
+void Network::send_note(uint64_t channel, Node to, std::string_view note) {
+  send(to, {.kind = Packet::kNote, .channel = channel}, std::as_bytes(std::span(note)));
+}
+
+void Network::send_receipts() {
+  for (const Node node : owed_receipts_) {
+    if (peers_[node].is_owed_receipt) transmit(node, {.kind = Packet::kReceipt}, {});
+  }
+  owed_receipts_.clear();
+}
+
+void Network::send_last(Node to, Packet packet) {
+  packet.wants_receipt = 1;
+  peers_[to].last_mark = send(to, packet);
+}
+
+// A node that is stopped takes nothing from its socket, and leaving must not wait for that node.
+void Network::finish_sending() {
+  const Instant end = Clock::now() + 50ms;
+  for (Node node = 0; node < peers_.size(); ++node) {
+    for (; unsent_bytes(node) != 0 && Clock::now() < end; sched_yield()) progress();
+  }
+}
+
+bool Network::awaits_last_receipt() const {
+  for (Node node = 0; node < peers_.size(); ++node) {
+    const Peer& peer = peers_[node];
+    if (!has_receipt(node, peer.last_mark) && !peer.is_broken && !peer.is_abandoned &&
+        !lifelines_.death_of(node))
+      return true;
+  }
+  return false;
+}
+
+void Network::await_last_receipts() {
+  for (const Instant start = Clock::now();;) {
+    std::unique_lock lock(mutex_);
+    if (!awaits_last_receipt()) return;
+    progress();
+    lock.unlock();
+    const Duration waited = Clock::now() - start;
+    if (waited > kLongestClose) {
+      return warn(
+          concat("closed a communicator whose last messages had not reached another machine in ",
+                 whole_seconds(waited), " s"));
+    }
+    std::this_thread::sleep_for(std::clamp<Duration>(waited / 4, 100us, 10ms));
+  }
 }
 
 void Network::progress(int most_turns) {
+  note_caller();
+  take_turns(most_turns);
+}
+
+void Network::take_turns(int most_turns) {
   int turns = 0;
   while (turns < most_turns && wire_->progress()) ++turns;
-  for (const auto& [id, node] : std::exchange(unanswered_, {})) {
-    Packet goodbye{};
-    goodbye.channel = id;
-    goodbye.kind = Packet::kGoodbye;
-    send(std::make_shared<Channel>(), node, goodbye, {});
-  }
+  for (const auto& [node, packet] : std::exchange(replies_, {})) transmit(node, packet, {});
   // What was taken off the wire may be for another channel, whose stream would sleep through it.
   if (turns != 0 && std::exchange(is_armed_, false)) ProgressThread::instance().wake();
 }
 
-// A peer that is late takes nothing from its socket, and leaving must not wait for it.
-void Network::finish_sending() {
-  for (const Instant end = Clock::now() + 50ms; unsent_ != 0 && Clock::now() < end; sched_yield())
-    progress();
-  if (unsent_ == 0 || std::exchange(needs_flusher_, true)) return;
-  if (flusher_.joinable()) flusher_.join();
-  flusher_ = start_thread("hccl4py-flusher", [this] {
-    for (;; std::this_thread::sleep_for(10ms)) {
-      const std::lock_guard lock(mutex_);
-      progress();
-      needs_flusher_ &= unsent_ != 0;
-      if (!needs_flusher_) return;
-    }
-  });
+// A call may take the event that the service thread is waiting for, so that thread must look again.
+void Network::note_caller() {
+  has_caller_ = true;
+  if (std::exchange(is_service_asleep_, false)) service_->wake();
 }
 
-void Network::on_sent(void* cookie) noexcept {
-  const std::unique_ptr<Sending> sending(static_cast<Sending*>(cookie));
-  Remote& remote = sending->channel->remotes[sending->to];
-  if (sending->packet.kind == Packet::kAck) --remote.unsent_acks;
-  --remote.unsent;
-  --unsent_;
-  if (sending->copy.size() > kInlineBytes) recycle(std::move(sending->copy));
-  if (sending->packet.kind != Packet::kMessage) return;
-  Remote::LinkState& link = remote.links[sending->packet.link_kind];
-  link.in_flight[sending->packet.number - link.released - 1] = false;
-  for (; !link.in_flight.empty() && !link.in_flight.front(); ++link.released)
-    link.in_flight.pop_front();
-}
-
-void Network::on_message(std::span<const std::byte> prefix,
-                         std::span<const std::byte> payload) noexcept {
-  Packet packet{};
-  if (prefix.size() != sizeof packet) return;
-  std::memcpy(&packet, prefix.data(), sizeof packet);
-  if (packet.key != key_ || packet.from >= lost_.size()) return;
+ServiceThread::Pause Network::serve() noexcept {
+  const std::lock_guard lock(mutex_);
+  ServiceThread::Pause pause{{lifelines_.descriptor(), -1}, kServiceInterval};
+  is_service_asleep_ = false;
   try {
-    if (!closed_.contains(packet.channel)) {
-      deliver(*channel(packet.channel), packet, payload);
-    } else if (packet.kind == Packet::kHello) {
-      unanswered_.emplace_back(packet.channel, packet.from);
-    }
-  } catch (const std::exception&) {
-    lost_[packet.from] = true;  // With a message missing, nothing more from it can be trusted.
+    lifelines_.progress();
+    const bool takes_over = !std::exchange(has_caller_, false);
+    if (takes_over) take_turns(8);
+    send_receipts();
+    if (!takes_over) return pause;
+    pause.descriptors[1] = wire_->arm();
+    if (pause.descriptors[1] < 0) return {pause.descriptors, 0s};
+    is_service_asleep_ = true;
+    pause.longest =
+        lifelines_.has_retries() ? std::optional(Lifelines::kRetryInterval) : std::nullopt;
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): it is tried again.
   }
+  return pause;
 }
 
-void Network::deliver(Channel& channel, const Packet& packet, std::span<const std::byte> payload) {
-  if (packet.link_kind >= kLinkKinds || payload.size() > kLargestMessageBytes)
-    fail_corrupt(packet.from);
-  Remote& remote = channel.remotes[packet.from];
-  Remote::LinkState& link = remote.links[packet.link_kind];
-  if (packet.consumed > link.released + link.in_flight.size()) fail_corrupt(packet.from);
-  link.acknowledged = std::max(link.acknowledged, packet.consumed);
-  switch (packet.kind) {
-    case Packet::kMessage: {
-      if (packet.number - link.consumed - 1 >= kWindow) fail_corrupt(packet.from);
-      Remote::Slot& slot = link.inbox[packet.number % kWindow];
-      if (slot.number == packet.number) fail_corrupt(packet.from);
-      slot.payload = spare_payload();
-      slot.payload.assign(payload.begin(), payload.end());
-      slot.header = packet.header;
-      slot.wants_ack = packet.wants_ack != 0;
-      slot.number = packet.number;
-      remote.status = {.last_call = packet.header, .collectives = packet.collectives};
-      break;
-    }
-    case Packet::kStatus:
-      remote.status = {packet.header, static_cast<Rank>(packet.number), packet.is_blocked != 0,
-                       packet.collectives, packet.culprit};
-      break;
-    case Packet::kFailure:
-      if (static_cast<HcclResult>(packet.number) == HCCL_SUCCESS) fail_corrupt(packet.from);
-      if (!channel.failure) {
-        channel.failure =
-            Error::decode(static_cast<HcclResult>(packet.number),
-                          {reinterpret_cast<const char*>(payload.data()), payload.size()});
-      }
-      break;
-    case Packet::kGoodbye:
-      remote.has_left = true;
-      break;
-    case Packet::kHello:
-      remote.has_said_hello = true;
-      break;
-    case Packet::kQuestion:
-      remote.has_asked = true;
-      break;
-    case Packet::kNote:
-      remote.note.assign(reinterpret_cast<const char*>(payload.data()), payload.size());
-      remote.note_came_at = Clock::now();
-      remote.has_been_asked = false;
-      break;
-    case Packet::kAck:
-      break;
+bool Network::is_lost(Node node) const {
+  const std::optional<Instant> death = lifelines_.death_of(node);
+  return peers_[node].is_broken || (death && Clock::now() - *death > kLastMessagesTime);
+}
+
+void Network::on_forged(Node node) noexcept {
+  if (!std::exchange(peers_[node].is_broken, true)) impersonated_.push_back(node);
+}
+
+void Network::on_message(Node from, const Wire::Prefix& prefix, Buffer payload) {
+  const auto packet = std::bit_cast<Packet>(prefix);
+  Peer& peer = peers_[from];
+  if (packet.received_bytes > peer.sent_bytes) fail_corrupt(from);
+  peer.receipted_bytes = packet.received_bytes;
+  peer.received_bytes += sizeof packet + payload.bytes().size();
+  // A message's receipt is put off until the call ends, since any reply would carry the receipt.
+  if (packet.wants_receipt != 0 && packet.kind != Packet::kMessage) {
+    replies_.emplace_back(from, Packet{.kind = Packet::kReceipt});
+  } else if (packet.wants_receipt != 0 && !std::exchange(peer.is_owed_receipt, true)) {
+    owed_receipts_.push_back(from);
   }
-}
-
-std::vector<std::byte> Network::spare_payload() {
-  if (spare_payloads_.empty()) return {};
-  std::vector<std::byte> payload = std::move(spare_payloads_.back());
-  spare_payloads_.pop_back();
-  return payload;
-}
-
-void Network::recycle(std::vector<std::byte>&& payload) {
-  if (spare_payloads_.size() < 2 * kWindow) spare_payloads_.push_back(std::move(payload));
+  if (packet.kind == Packet::kReceipt) return;
+  if (!closed_.contains(packet.channel)) {
+    channel(packet.channel).deliver(from, packet, std::move(payload));
+  } else if (packet.kind == Packet::kHello) {
+    replies_.emplace_back(from, Packet{.kind = Packet::kGoodbye, .channel = packet.channel});
+  }
 }
 
 }  // namespace hccl4py::engine

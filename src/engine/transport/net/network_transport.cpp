@@ -3,26 +3,17 @@
 #include <algorithm>
 #include <utility>
 
+#include "transport/net/module_loader.h"
+
 namespace hccl4py::engine {
 namespace {
 
-// A process that exits may take with it what its kernel has not transmitted yet. Less than TCP's
-// first window leaves at once; with more under way, a call ends only when the peer has taken it.
-constexpr size_t kConfirmedBytes = size_t{12} * 1024;
-
 constexpr size_t kMostEagerConnections = 32;
-
-Packet make_packet(Packet::Kind kind, const Header& header = {}, uint64_t number = 0) {
-  Packet packet{};
-  packet.kind = kind;
-  packet.header = header;
-  packet.number = number;
-  return packet;
-}
+// A copy that waits for the socket gains nothing, and leaves the cache.
+constexpr size_t kMostUnsentBytes = size_t{128} * 1024;
 
 }  // namespace
 
-// UCX cannot withdraw one send, so it never gets to read a program's buffer: nothing is zero-copy.
 class NetworkTransport::Queue final : public Link {
  public:
   Queue(NetworkTransport& transport, Node node, LinkKind kind)
@@ -31,97 +22,69 @@ class NetworkTransport::Queue final : public Link {
         node_(node),
         kind_(static_cast<uint8_t>(kind)),
         remote_(transport.channel_->remotes[node]),
-        state_(remote_.links[kind_]) {}
+        state_(remote_.links[kind_]) {
+    copies_at_once_ = true;
+  }
 
   bool has_room() override {
     const std::lock_guard lock(network_.mutex());
-    return sent_ - state_.acknowledged < kWindow;
+    return sent_ - state_.acknowledged < transport_.topology_.window() &&
+           network_.unsent_bytes(node_) < kMostUnsentBytes;
   }
 
   void send(const Header& header, const Payload& payload) override {
     const std::lock_guard lock(network_.mutex());
-    Packet packet = make_packet(Packet::kMessage, header, ++sent_);
-    sizes_[sent_ % kWindow] = payload.bytes;
-    size_t under_way = 0;
-    for (uint64_t message = sent_; message > state_.acknowledged; --message)
-      under_way += sizes_[message % kWindow];
-    if (under_way >= kConfirmedBytes) {
-      packet.wants_ack = 1;
-      last_to_confirm_ = sent_;
-    }
-    transmit(packet, payload);
+    ++sent_;
+    mark_ = std::max(mark_, transmit({.kind = Packet::kMessage, .header = header}, payload));
   }
 
-  // The buffer that was used last is still in this core's cache, where the staging ring is not.
-  std::byte* take_buffer(size_t bytes) override {
-    const std::lock_guard lock(network_.mutex());
-    if (network_.is_backed_up()) return nullptr;
-    spare_ = network_.spare_payload();
-    spare_.resize(bytes);
-    return spare_.data();
-  }
+  std::byte* take_buffer(size_t /*bytes*/) override { return nullptr; }
+  uint64_t released() override { return sent_; }
 
-  uint64_t released() override {
-    const std::lock_guard lock(network_.mutex());
-    return state_.released;
-  }
-
-  // A call asks this once it has all its messages, which is soon enough to acknowledge them.
+  // A call asks this once it has all its messages, which is soon enough for their receipts.
   bool is_settled() override {
     const std::lock_guard lock(network_.mutex());
-    for (Queue* queue : transport_.owing_) {
-      if (std::exchange(queue->owes_ack_, false) && queue->reported_ != queue->state_.consumed)
-        queue->transmit(make_packet(Packet::kAck), {});
-    }
-    transport_.owing_.clear();
-    return state_.in_flight.empty() && remote_.unsent_acks == 0 && !awaits_confirmation();
+    network_.send_receipts();
+    return network_.has_receipt(node_, mark_) && network_.has_sent(node_, end_);
+  }
+
+  bool is_flushed() override {
+    const std::lock_guard lock(network_.mutex());
+    return network_.has_sent(node_, end_);
   }
 
   const Message* peek() override {
     const std::lock_guard lock(network_.mutex());
-    if (!has_arrived(0)) return nullptr;
+    if (state_.inbox.empty()) return nullptr;
     static constexpr std::byte kNothing{};
-    const Remote::Slot& slot = slot_at(0);
-    message_ = {slot.header, slot.payload.size(),
-                slot.payload.empty() ? &kNothing : slot.payload.data()};
+    const auto& [header, payload] = state_.inbox.front();
+    message_ = {header, payload.bytes().size(),
+                payload.bytes().empty() ? &kNothing : payload.bytes().data()};
     return &message_;
   }
 
   void pop() override {
     const std::lock_guard lock(network_.mutex());
-    network_.recycle(std::exchange(slot_at(0).payload, {}));
-    if (slot_at(0).wants_ack && !std::exchange(owes_ack_, true)) transport_.owing_.push_back(this);
-    ++state_.consumed;
-    if (state_.consumed - reported_ >= kWindow / 2) {
-      transmit(make_packet(Packet::kAck), {});
-    }
+    state_.inbox.pop_front();
+    if (++consumed_ - reported_ >= kMessagesPerAck) transmit({.kind = Packet::kAck}, {});
   }
 
   size_t backlog() override {
     const std::lock_guard lock(network_.mutex());
-    size_t count = 0;
-    while (has_arrived(count)) ++count;
-    return count;
+    return state_.inbox.size();
   }
-
-  // Whether a call is still waiting for the peer to take its data. Needs the network's mutex.
-  bool awaits_confirmation() const { return state_.acknowledged < last_to_confirm_; }
 
  private:
-  Remote::Slot& slot_at(size_t ahead) {
-    return state_.inbox[(state_.consumed + ahead + 1) % kWindow];
-  }
-  bool has_arrived(size_t ahead) { return slot_at(ahead).number == state_.consumed + ahead + 1; }
-
-  void transmit(Packet packet, const Payload& payload) {
+  uint64_t transmit(Packet packet, const Payload& payload) {
     packet.channel = transport_.channel_id_;
     packet.link_kind = kind_;
     packet.collectives = transport_.published_.collectives;
-    packet.consumed = reported_ = state_.consumed;
-    network_.send(transport_.channel_, node_, packet, {payload.data, payload.bytes},
-                  payload.protocol == Protocol::kStaged ? transport_.staging_ : nullptr,
-                  payload.protocol == Protocol::kPingPong ? std::exchange(spare_, {})
-                                                          : std::vector<std::byte>());
+    packet.consumed = reported_ = consumed_;
+    // A receive may yet find what the peer sent before it left, and need not tell the peer.
+    if (remote_.has_left && payload.bytes == 0) return 0;
+    const uint64_t mark = network_.send(node_, packet, {payload.data, payload.bytes});
+    end_ = network_.sent_bytes(node_);
+    return mark;
   }
 
   NetworkTransport& transport_;
@@ -130,25 +93,22 @@ class NetworkTransport::Queue final : public Link {
   const uint8_t kind_;
   Remote& remote_;
   Remote::LinkState& state_;
+  uint64_t consumed_ = 0;
   uint64_t reported_ = 0;
-  bool owes_ack_ = false;
-  uint64_t last_to_confirm_ = 0;
-  std::array<size_t, kWindow> sizes_{};
-  std::vector<std::byte> spare_;  // From take_buffer until the send that follows it.
+  uint64_t mark_ = 0;  // Of the last message that needs a receipt.
+  uint64_t end_ = 0;   // Of the last packet, in the network's count of bytes.
   Message message_{};
 };
 
 NetworkTransport::NetworkTransport(std::shared_ptr<Network> network, uint64_t channel,
-                                   const Topology& topology, std::span<const Node> nodes,
-                                   std::shared_ptr<const void> staging)
+                                   const Topology& topology, std::span<const Node> nodes)
     : network_(std::move(network)),
       channel_id_(channel),
       nodes_(nodes.begin(), nodes.end()),
       topology_(topology),
-      staging_(std::move(staging)),
       queues_(topology.size() * kLinkKinds) {
   const std::lock_guard lock(network_->mutex());
-  channel_ = network_->channel(channel);
+  channel_ = &network_->channel(channel);
   for (const Rank peer : topology.others()) {
     if (network_->is_in_contact(nodes_[peer])) channel_->remotes.try_emplace(nodes_[peer]);
   }
@@ -157,25 +117,26 @@ NetworkTransport::NetworkTransport(std::shared_ptr<Network> network, uint64_t ch
 NetworkTransport::~NetworkTransport() {
   const std::lock_guard lock(network_->mutex());
   try {
-    // After a failure, or with a call cut short, the peer may never take what is left.
-    const auto is_cut_short = [](const auto& queue) {
-      return queue && queue->awaits_confirmation();
-    };
-    if (!has_announced_ && !channel_->failure && std::ranges::none_of(queues_, is_cut_short))
-      network_->deliver_before_closing();
-    tell_contacts(make_packet(Packet::kGoodbye));
+    // After a failure, a peer may be stopped or cut off, and needs no more data.
+    tell_contacts({.kind = Packet::kGoodbye}, {}, !has_announced_ && !channel_->failure);
     network_->close_channel(channel_id_);
     network_->finish_sending();
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the peers will time out.
   }
 }
 
-void NetworkTransport::tell_contacts(Packet packet, std::span<const std::byte> payload) {
+void NetworkTransport::tell_contacts(Packet packet, std::span<const std::byte> payload,
+                                     bool must_arrive) {
   packet.channel = channel_id_;
   // Sending to a peer that has gone closes its connection, so what it sent is collected first.
   network_->progress();
   for (const auto& [node, remote] : channel_->remotes) {
-    if (!remote.has_left) network_->send(channel_, node, packet, payload);
+    if (remote.has_left) continue;
+    if (must_arrive) {
+      network_->send_last(node, packet);
+    } else {
+      network_->send(node, packet, payload);
+    }
   }
 }
 
@@ -201,18 +162,35 @@ std::vector<Rank> NetworkTransport::unreached() {
   std::vector<Rank> missing;
   for (const Rank peer : eager_peers()) {
     const Remote& remote = channel_->remotes[nodes_[peer]];
-    if (!remote.has_said_hello || remote.unsent != 0) missing.push_back(peer);
+    if (!remote.has_said_hello || network_->unsent_bytes(nodes_[peer]) != 0)
+      missing.push_back(peer);
   }
   return missing;
 }
 
+std::optional<Error> NetworkTransport::forgery() const {
+  for (const Node node : network_->impersonated()) {
+    const auto peer = static_cast<Rank>(std::ranges::find(nodes_, node) - nodes_.begin());
+    if (peer == nodes_.size()) continue;
+    return Error(HCCL_E_NETWORK,
+                 concat("a message from rank ", topology_.job_rank(peer), " at ",
+                        network_->ip_of(node), " to rank ", topology_.job_rank(topology_.rank()),
+                        " failed authentication, and was not used; something between the machines "
+                        "has altered or forged it"),
+                 {peer});
+  }
+  return std::nullopt;
+}
+
 std::optional<Error> NetworkTransport::refusal() {
   const std::lock_guard lock(network_->mutex());
+  if (std::optional<Error> error = forgery()) return error;
   for (const Rank peer : eager_peers()) {
     if (!network_->is_lost(nodes_[peer])) continue;
     return Error(
         HCCL_E_NETWORK,
         concat("UCX could not connect to rank ", peer, " at ", network_->ip_of(nodes_[peer]),
+               ucx_choices(),
                "; check that no firewall lies between the machines, and HCCL_SOCKET_IFNAME"),
         {peer});
   }
@@ -225,9 +203,7 @@ Link& NetworkTransport::link(Rank peer, LinkKind kind) {
     const std::lock_guard lock(network_->mutex());
     for (size_t each = 0; each < kLinkKinds; ++each)
       queues[each] = std::make_unique<Queue>(*this, nodes_[peer], static_cast<LinkKind>(each));
-    Packet hello = make_packet(Packet::kHello);
-    hello.channel = channel_id_;
-    network_->send(channel_, nodes_[peer], hello, {});
+    network_->send(nodes_[peer], {.kind = Packet::kHello, .channel = channel_id_});
   }
   return *queues[static_cast<size_t>(kind)];
 }
@@ -235,11 +211,8 @@ Link& NetworkTransport::link(Rank peer, LinkKind kind) {
 std::string NetworkTransport::ask(Rank peer, Instant since) {
   const std::lock_guard lock(network_->mutex());
   Remote& remote = channel_->remotes[nodes_[peer]];
-  if (!remote.has_left && !std::exchange(remote.has_been_asked, true)) {
-    Packet question = make_packet(Packet::kQuestion);
-    question.channel = channel_id_;
-    network_->send(channel_, nodes_[peer], question, {});
-  }
+  if (!remote.has_left && !std::exchange(remote.has_been_asked, true))
+    network_->send(nodes_[peer], {.kind = Packet::kQuestion, .channel = channel_id_});
   return remote.note_came_at > since ? remote.note : "";
 }
 
@@ -248,7 +221,7 @@ void NetworkTransport::answer(std::string_view bytes) {
   network_->progress();
   for (auto& [node, remote] : channel_->remotes) {
     if (std::exchange(remote.has_asked, false) && !remote.has_left)
-      network_->send_note(channel_, channel_id_, node, bytes);
+      network_->send_note(channel_id_, node, bytes);
   }
 }
 
@@ -278,14 +251,14 @@ void NetworkTransport::announce(const Error& error) {
   // Passed on even if it came from a peer: not all ranks are connected, and this rank's goodbye
   // must not overtake the cause.
   const std::string encoded = error.encode();
-  tell_contacts(make_packet(Packet::kFailure, {}, error.result()),
+  tell_contacts({.kind = Packet::kFailure, .detail = error.result()},
                 std::as_bytes(std::span(encoded)));
   network_->finish_sending();
 }
 
 std::optional<Error> NetworkTransport::announcement() {
   const std::lock_guard lock(network_->mutex());
-  return channel_->failure;
+  return channel_->failure ? channel_->failure : forgery();
 }
 
 PeerState NetworkTransport::state_of(Rank peer) {
@@ -309,11 +282,12 @@ void NetworkTransport::publish(const Status& status) {
       status.culprit == before.culprit)
     return;
   const std::lock_guard lock(network_->mutex());
-  Packet packet = make_packet(Packet::kStatus, status.last_call, status.waiting_for);
-  packet.is_blocked = status.is_blocked ? 1 : 0;
-  packet.collectives = status.collectives;
-  packet.culprit = status.culprit;
-  tell_contacts(packet);
+  tell_contacts({.kind = Packet::kStatus,
+                 .is_blocked = status.is_blocked,
+                 .culprit = status.culprit,
+                 .detail = status.waiting_for,
+                 .collectives = status.collectives,
+                 .header = status.last_call});
 }
 
 }  // namespace hccl4py::engine

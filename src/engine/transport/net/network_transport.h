@@ -11,9 +11,9 @@ namespace hccl4py::engine {
 
 class NetworkTransport final : public Transport {
  public:
-  // `nodes` maps ranks to nodes. `staging` owns the staging rings, which a send may outlive.
+  // `nodes` maps ranks to nodes.
   NetworkTransport(std::shared_ptr<Network> network, uint64_t channel, const Topology& topology,
-                   std::span<const Node> nodes, std::shared_ptr<const void> staging);
+                   std::span<const Node> nodes);
   ~NetworkTransport() override;
 
   // A link begins with a hello, which makes the connection, and so lets a death show as its end.
@@ -45,16 +45,17 @@ class NetworkTransport final : public Transport {
 
   std::vector<Rank> eager_peers() const;
   // To the peers that this rank is connected to. Needs the network's mutex.
-  void tell_contacts(Packet packet, std::span<const std::byte> payload = {});
+  void tell_contacts(Packet packet, std::span<const std::byte> payload = {},
+                     bool must_arrive = false);
+  // Needs the network's mutex.
+  std::optional<Error> forgery() const;
 
   std::shared_ptr<Network> network_;
   uint64_t channel_id_;
-  std::shared_ptr<Channel> channel_;
+  Channel* channel_;
   std::vector<Node> nodes_;
   const Topology& topology_;
-  std::shared_ptr<const void> staging_;
   std::vector<std::unique_ptr<Queue>> queues_;  // By rank, then kind.
-  std::vector<Queue*> owing_;                   // Those whose peer waits for an acknowledgement.
   Status published_;
   bool has_announced_ = false;
 };

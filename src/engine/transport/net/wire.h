@@ -4,26 +4,31 @@
 
 #include <sys/socket.h>
 
-#include <cstddef>
+#include <array>
 #include <cstdint>
-#include <span>
 #include <string>
-#include <string_view>
-#include <vector>
+
+#include "transport/net/buffer_pool.h"
 
 namespace hccl4py::engine {
 
-// Reliable messages between numbered nodes. Not thread-safe. Failures are std::runtime_error.
+// A node is a rank of the communicator that made the network.
+using Node = uint32_t;
+
+// Messages between nodes, each delivered once and in order. Not thread-safe. Failures are
+// std::runtime_error.
 class Wire {
  public:
-  // Called from inside send, progress and the destructor.
+  using Prefix = std::array<std::byte, 64>;
+
+  // Called from inside progress, and on_broken from inside send too. It must not call the wire.
   class Listener {
    public:
-    virtual void on_message(std::span<const std::byte> prefix,
-                            std::span<const std::byte> payload) noexcept = 0;
-    // The message's memory is free again, whether or not it was delivered.
-    virtual void on_sent(void* cookie) noexcept = 0;
-    virtual void on_lost(uint32_t node) noexcept = 0;
+    virtual void on_message(Node from, const Prefix& prefix, Buffer payload) = 0;
+    // No more messages will pass.
+    virtual void on_broken(Node node) noexcept = 0;
+    // The same, because a message in the node's name has failed authentication.
+    virtual void on_forged(Node node) noexcept = 0;
 
    protected:
     ~Listener() = default;
@@ -32,9 +37,10 @@ class Wire {
   struct Options {
     const char* interface;
     const sockaddr* address;  // One of the interface's.
-    size_t largest_message_bytes;
-    uint32_t node;
-    uint64_t key;  // Only nodes with the same key connect.
+    Node node;
+    uint64_t job;                       // Public. A message with another job's number is dropped.
+    std::span<const std::byte> secret;  // Empty turns encryption off.
+    BufferPool& pool;
   };
 
   Wire() = default;
@@ -45,18 +51,17 @@ class Wire {
   virtual std::string address() = 0;
   virtual void learn_addresses(std::vector<std::string> addresses) = 0;
   // Whether either node has begun to connect, which its first message to the other does.
-  virtual bool is_in_contact(uint32_t node) const = 0;
-  virtual void send(uint32_t node, std::span<const std::byte> prefix,
-                    std::span<const std::byte> payload, void* cookie) = 0;
+  virtual bool is_in_contact(Node node) const = 0;
+  // Keeps no pointer to the prefix or the payload.
+  virtual void send(Node node, const Prefix& prefix, std::span<const std::byte> payload) = 0;
+  // The bytes of the prefixes and payloads that still need a call of progress.
+  virtual size_t unsent_bytes(Node node) const = 0;
   // Whether anything happened.
   virtual bool progress() = 0;
   // A descriptor that becomes readable when there is progress to make, or -1 if there is some now.
   virtual int arm() = 0;
-  // Those on which something has been sent that the other machine has not received, as far as that
-  // can be known without its process's help.
-  virtual std::vector<int> delivering_sockets() = 0;
-  // The sockets of the connections made so far.
-  virtual std::vector<int> sockets() = 0;
+  // What the connections so far run on, such as "tcp on eth0".
+  virtual std::string transports() const = 0;
 };
 
 using OpenWire = Wire* (*)(const Wire::Options& options, Wire::Listener& listener);
