@@ -158,9 +158,10 @@ def main() -> None:
     write(page, "overheads", overheads.others())
     write(page, "diagnosis", diagnosis.costs())
     if os.geteuid() == 0:
-        write(page, "network", network.compare())
+        write(page, "limited links", network.on_limited_links())
+        write(page, "open links", network.on_open_links())
     else:
-        print("The network benchmark needs root, to make namespaces; its table is unchanged.")
+        print("The network benchmark needs root, to make namespaces; its tables are unchanged.")
 
 
 if __name__ == "__main__":

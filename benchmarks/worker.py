@@ -17,6 +17,7 @@ import numpy as np
 
 Timed = Callable[[], object]
 REPEATS = 5
+STREAM = 100
 partial = functools.partial
 
 
@@ -36,6 +37,8 @@ class Ours:
     def bind(self, operation: str, x: np.ndarray, out: np.ndarray) -> Timed | None:
         if operation == "broadcast":
             return partial(self.comm.broadcast, out)
+        if operation == "reduce":
+            return partial(self.comm.reduce, x, out if self.rank == 0 else None, root=0)
         if operation == "send":
             return partial(self.comm.send, x, 1 - self.rank)
         if operation == "recv":
@@ -65,6 +68,7 @@ class Mpi:
             return None
         return {
             "all_reduce": partial(self.comm.Allreduce, self.mpi.IN_PLACE if x is out else x, out),
+            "reduce": partial(self.comm.Reduce, x, out),
             "reduce_scatter": partial(self.comm.Reduce_scatter_block, x, out),
             "all_gather": partial(self.comm.Allgather, x, out),
             "all_to_all": partial(self.comm.Alltoall, x, out),
@@ -88,18 +92,27 @@ class Gloo:
         self.rank, self.size, self.barrier = dist.get_rank(), dist.get_world_size(), dist.barrier
 
     def slowest(self, seconds: float) -> float:
-        value = self.torch.tensor([seconds])
+        value = self.torch.tensor([seconds], dtype=self.torch.float64)
         self.dist.all_reduce(value, self.dist.ReduceOp.MAX)
         return value.item()
 
     def bind(self, operation: str, x: np.ndarray, out: np.ndarray) -> Timed | None:
-        if operation != "all_reduce" or x.dtype != np.float32:
+        if x.dtype != np.float32:
             return None
-        source, target = self.torch.from_numpy(x), self.torch.from_numpy(out)
-        if x is out:
-            return partial(self.dist.all_reduce, target)
-        # torch reduces only in place.
-        return lambda: self.dist.all_reduce(target.copy_(source))
+        source, target, dist = self.torch.from_numpy(x), self.torch.from_numpy(out), self.dist
+        if x is out and operation == "all_reduce":
+            return partial(dist.all_reduce, target)
+        return {
+            # torch reduces only in place.
+            "all_reduce": lambda: dist.all_reduce(target.copy_(source)),
+            "reduce": lambda: dist.reduce(target.copy_(source), 0),
+            "reduce_scatter": partial(dist.reduce_scatter_single, target, source),
+            "all_gather": partial(dist.all_gather_single, target, source),
+            "all_to_all": partial(dist.all_to_all_single, target, source),
+            "broadcast": partial(dist.broadcast, target, 0),
+            "send": partial(dist.send, source, 1 - self.rank),
+            "recv": partial(dist.recv, target, 1 - self.rank),
+        }[operation]
 
 
 def data_of(rank: int, count: int, dtype: Any) -> np.ndarray:
@@ -109,9 +122,9 @@ def data_of(rank: int, count: int, dtype: Any) -> np.ndarray:
 def expected(operation: str, rank: int, size: int, count: int, dtype: Any) -> np.ndarray:
     """Return the output for inputs of `count` elements."""
     inputs = (data_of(source, count, dtype) for source in range(size))
-    if operation in ("all_reduce", "reduce_scatter"):
+    if "reduce" in operation:
         total = functools.reduce(np.add, inputs)
-        return total if operation == "all_reduce" else total.reshape(size, -1)[rank]
+        return total.reshape(size, -1)[rank] if operation == "reduce_scatter" else total
     if operation == "all_gather":
         return np.concatenate(list(inputs))
     if operation == "all_to_all":
@@ -127,6 +140,9 @@ def make_call(
             library.bind(name, x, out) for name in ("send", "recv")[:: 1 - 2 * library.rank]
         )
         return first and (lambda: (first(), second()))
+    if operation == "stream":
+        transfer = library.bind("send" if library.rank else "recv", x, out)
+        return lambda: [transfer() for _ in range(STREAM)]
     if variant in ("asynchronous", "100 at once"):
         outs = [out, *(out.copy() for _ in range(99 * (variant != "asynchronous")))]
         return None if isinstance(library, Gloo) else partial(library.queue_then_wait, x, outs)
@@ -143,6 +159,15 @@ def time_call(library: Any, call: Timed, calls: int) -> float:
     for _ in range(calls):
         call()
     return library.slowest(time.perf_counter() - start) / calls
+
+
+def time_from_rest(library: Any, call: Timed, calls: int) -> float:
+    """On a long link the ranks leave a barrier far apart, so they start by the machine's clock."""
+    start = library.slowest(time.monotonic()) + 0.1
+    time.sleep(max(start - time.monotonic(), 0))
+    for _ in range(calls):
+        call()
+    return (library.slowest(time.monotonic()) - start) / calls
 
 
 def measure(library: Any, operation: str, size_bytes: int, variant: str) -> float | None:
@@ -168,12 +193,17 @@ def measure(library: Any, operation: str, size_bytes: int, variant: str) -> floa
         out[:] = 0
         x[:] = data_of(library.rank, count, dtype)
         call()
-        if not np.array_equal(out, wanted):
+        has_result = library.rank == 0 or operation not in ("reduce", "stream")
+        if has_result and not np.array_equal(out, wanted):
             sys.exit(f"wrong result in {operation} of {size_bytes} bytes")
 
     check()
     if variant == "in place":
         x[:] = 0  # Repeated sums would overflow.
+    if variant == "from rest":
+        calls = 8 if operation == "ping_pong" else 1
+        # The first calls let TCP open its window.
+        return statistics.median([time_from_rest(library, call, calls) for _ in range(6)][3:]) * 1e6
     # A loop must span many of the scheduler's time slices where processes compete for the cores.
     loop_seconds = 0.1 if variant == "busy" or library.size > 2 else 0.02
     calls = 2
