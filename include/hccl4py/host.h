@@ -143,7 +143,10 @@ typedef enum Hccl4pyReduction HCCL4PY_ENUM_BASE {
   HCCL4PY_REDUCE_AS_GIVEN = 0,
   HCCL4PY_REDUCE_AVERAGE = 1,        /* With SUM on floats: divides before the one rounding. */
   HCCL4PY_REDUCE_SUM_TO_AVERAGE = 2, /* With SUM: the caller will divide. */
-  HCCL4PY_REDUCE_TRUTH = 3           /* With MAX or MIN on INT8: any or all, as 0 or 1. */
+  HCCL4PY_REDUCE_TRUTH = 3,          /* With MAX or MIN on INT8: any or all, as 0 or 1. */
+  HCCL4PY_REDUCE_AND = 4,            /* These three are bitwise. They go with SUM on integers. */
+  HCCL4PY_REDUCE_OR = 5,
+  HCCL4PY_REDUCE_XOR = 6
 } Hccl4pyReduction;
 
 /* What HCCL's arguments cannot say of a call. Ranks compare all of it, and errors show it. */
@@ -156,6 +159,11 @@ typedef struct Hccl4pyCallDescription {
    * themselves, so they need no order against the program's. */
   uint32_t origin;
   uint32_t* source; /* Unless null, gets the sender of a receive from HCCL4PY_ANY_SOURCE. */
+  /* For a collective's buffer that has a block for each rank: unless null, each block's address.
+   * The buffer itself is then not used, but must not be null. No block that is written may overlap
+   * other memory of the call, except that the caller's own block may be in place. */
+  void* const* sendBlocks;
+  void* const* recvBlocks;
 } Hccl4pyCallDescription;
 
 /* Describes this thread's operator calls, until it is called again with NULL. A batch has one

@@ -25,5 +25,5 @@ SPARSE_ALL_REDUCE = _Method("all_reduce", "a sparse tensor")
 TORCH_REDUCTIONS = {
     (name, op): _Method(name, f"op={op}", shows_elements=True, shows_root=name == "reduce")
     for name in ("all_reduce", "reduce", "reduce_scatter")
-    for op in ("BAND", "BOR", "BXOR", "AVG", "PREMUL_SUM")
+    for op in ("AVG", "PREMUL_SUM")
 }

@@ -73,7 +73,8 @@ NB_MODULE(_core, module) {
   bind_work(module);
   bind_method_class(module);
   bind_kernel(module);
-  nb::class_<JoinedArrays>(module, "_Joined", nb::is_final()).def(nb::init<nb::list>());
+  nb::class_<JoinedArrays>(module, "_Joined", nb::is_final())
+      .def(nb::init<nb::list, bool>(), "members"_a, "is_by_rank"_a = false);
   bind_device_memory(module).def("__init__", make_device_memory, "comm"_a, "count"_a, "type"_a,
                                  "itemsize"_a);
 }

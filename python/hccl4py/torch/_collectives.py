@@ -70,11 +70,11 @@ def allgather(call: Translation, outputs: list[Tensors], tensors: Tensors, opts:
     call.outputs.extend(_one_list(outputs))
     _increment_version(list(_one_list(outputs)))
     if all(block.numel() == x.numel() for block in blocks):
-        call.run(call.comm.all_gather, x, _Joined(blocks))
+        call.run(call.comm.all_gather, x, _Joined(blocks, True))
         return
     # Not every chip and release has all_gather_v.
     sent, displs = [x.numel()] * len(blocks), [0] * len(blocks)
-    call.run(call.comm.all_to_all_v, x, _Joined(blocks), sent, _counts(blocks), send_displs=displs)
+    call.run(call.comm.all_to_all_v, x, _Joined(blocks, True), sent, _counts(blocks), send_displs=displs)
 
 
 def allgather_coalesced(
@@ -91,7 +91,7 @@ def gather(call: Translation, outputs: list[Tensors], tensors: Tensors, opts: An
     if opts.rootRank == call.group.rank:
         blocks = _blocks(call, _one_list(outputs), x, "the gather list", has_own=True)
         call.outputs = list(_one_list(outputs))
-        joined, counts = _Joined(blocks), _counts(blocks)
+        joined, counts = _Joined(blocks, True), _counts(blocks)
     call.run(call.comm.gather_v, x, joined, counts, root=opts.rootRank)
 
 
@@ -106,7 +106,7 @@ def scatter(call: Translation, outputs: Tensors, tensors: list[Tensors], opts: A
     joined = counts = None
     if opts.rootRank == call.group.rank:
         blocks = _blocks(call, _one_list(tensors), out, "the scatter list", has_own=True)
-        joined, counts = _Joined(blocks), _counts(blocks)
+        joined, counts = _Joined(blocks, True), _counts(blocks)
     call.run(call.comm.scatter_v, joined, out, counts, root=opts.rootRank)
 
 
@@ -133,7 +133,7 @@ def reduce_scatter(call: Translation, outputs: Tensors, tensors: list[Tensors], 
     out = _output(call, outputs)
     blocks = _blocks(call, _one_list(tensors), out, "the input list", has_own=True)
     if all(block.numel() == out.numel() for block in blocks):
-        _reductions.reduce(call, "reduce_scatter", _Joined(blocks), out, opts.reduceOp)
+        _reductions.reduce(call, "reduce_scatter", _Joined(blocks, True), out, opts.reduceOp)
         return
     # Not every chip and release has reduce_scatter_v.
     for root, block in enumerate(blocks):
@@ -161,7 +161,7 @@ def alltoall(call: Translation, outputs: Tensors, tensors: Tensors, opts: Any) -
     received = _blocks(call, outputs, sent[0], "the output list")
     call.outputs = list(outputs)
     call.run(
-        call.comm.all_to_all_v, _Joined(sent), _Joined(received), _counts(sent), _counts(received)
+        call.comm.all_to_all_v, _Joined(sent, True), _Joined(received, True), _counts(sent), _counts(received)
     )
 
 

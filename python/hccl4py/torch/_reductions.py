@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -23,12 +22,7 @@ _NAMES: dict[int, _Name] = {
     ReduceOp.MIN.value: "min",
     ReduceOp.AVG.value: "avg",
 }
-_BITWISE = {
-    ReduceOp.BAND: torch.bitwise_and,
-    ReduceOp.BOR: torch.bitwise_or,
-    ReduceOp.BXOR: torch.bitwise_xor,
-}
-_FETCHES = {"all_reduce": "all_gather", "reduce": "gather", "reduce_scatter": "all_to_all"}
+_BITWISE: dict[Any, str] = {ReduceOp.BAND: "_and", ReduceOp.BOR: "_or", ReduceOp.BXOR: "_xor"}
 _WIDENED_ON_CHIPS = (torch.bool, torch.uint8)
 
 
@@ -49,27 +43,17 @@ def reduce(
     if name := direct_name(call, op, out.dtype):
         call.run(getattr(call.comm, method), x, out, op=name, **root)
     elif op.op in _BITWISE:
-        _reduce_bits(call, method, x, out, op.op, root)
+        if call.group.chip != "":
+            raise call.refusal(f"a chip has no {op.op.name}")
+        if out.is_floating_point() or out.is_complex():
+            raise call.refusal(f"{op.op.name} takes integers or bool, not {out.dtype}")
+        call.run(getattr(call.comm, method), x, out, op=_BITWISE[op.op], **root)
     elif op.op == ReduceOp.PREMUL_SUM:
         _reduce_scaled(call, method, x, out, op.factor, root)
     elif op.op == ReduceOp.AVG:
         _average_integers(call, method, x, out, root)
     else:
         _reduce_as_int32(call, method, x, out, op.op, root)
-
-
-def _reduce_bits(
-    call: Translation, method: str, x: Any, out: Tensor, kind: Any, root: dict[str, int]
-) -> None:
-    """HCCL has no such reductions, so every rank's part is fetched and combined here."""
-    if call.group.chip != "":
-        raise call.refusal(f"a chip has no {kind.name}")
-    if out.is_floating_point() or out.is_complex():
-        raise call.refusal(f"{kind.name} takes integers or bool, not {out.dtype}")
-    parts = out.new_empty((call.group.size, out.numel()))
-    combine = _writing(call, out, lambda: functools.reduce(_BITWISE[kind], parts.unbind()), root)
-    fetch = getattr(call.comm, _FETCHES[method])
-    call.run(fetch, x, parts, **root, _as=TORCH_REDUCTIONS[method, kind.name], _then=combine)
 
 
 def _reduce_scaled(

@@ -142,6 +142,15 @@ void describe_buffer(Array& array, Role role) {
     set_shape(array, {buffer->shape, static_cast<size_t>(buffer->ndim)}, buffer->strides, 1);
 }
 
+void describe_bytes(Array& array, Role role) {
+  static const Element& byte = Element::named("uint8", 1);
+  array.buffer = Buffer::get(array.object, PyBUF_SIMPLE);
+  check_writable(array, role, array.buffer->readonly == 0);
+  array.element = &byte;
+  array.data = static_cast<std::byte*>(array.buffer->buf);
+  array.count = array.buffer.bytes();
+}
+
 // The capsule is kept, not consumed, so it frees the tensor itself.
 void describe_dlpack(Array& array, Role role) {
   array.keeper = hooks.export_dlpack(array.object, array.name);
@@ -181,7 +190,9 @@ bool take_buffer(Array& array) {
 
 [[gnu::noinline]] void describe_otherwise(Array& array, Role role) {
   const nb::handle object = array.object;
-  if (nb::isinstance<DeviceMemory>(object)) {
+  if (PyBytes_CheckExact(object.ptr()) || PyByteArray_CheckExact(object.ptr())) {
+    describe_bytes(array, role);
+  } else if (nb::isinstance<DeviceMemory>(object)) {
     const auto& memory = nb::cast<const DeviceMemory&>(object);
     memory.check_process();
     array.data = static_cast<std::byte*>(memory.address);
@@ -202,6 +213,7 @@ bool take_buffer(Array& array) {
     const char* const name = array.name;
     for (const nb::handle member : nb::list(nb::cast<JoinedArrays&>(object).members))
       array.append(Array(member, name, role));
+    array.is_by_rank = nb::cast<JoinedArrays&>(object).is_by_rank;
   } else if (has_attribute(object, "data_ptr") && has_attribute(object, "is_conj")) {
     describe_any_tensor(array);
   } else if (take_buffer(array)) {

@@ -31,6 +31,8 @@ struct Array {
   std::span<const Array> pieces() const { return const_cast<Array*>(this)->pieces(); }
   // Whether its elements lie one after another from `data`.
   bool is_packed() const { return !layout && members.empty(); }
+  // Whether an operator can use it with no copy.
+  bool is_usable() const { return is_packed() || lies_apart; }
   // The NumPy array whose memory this one views.
   nb::handle numpy_owner() const;
   Region region() const { return Region::of(data, bytes(), layout); }
@@ -53,6 +55,8 @@ struct Array {
   Kind kind = Kind::kOther;
   bool is_held = false;  // Its memory stays valid even if torch moves the tensor elsewhere.
   std::vector<Array> members;
+  bool is_by_rank = false;  // Each member is one rank's block.
+  bool lies_apart = false;  // The operator is told each member's address.
 
   Buffer buffer;
   nb::object keeper;          // A DLPack capsule, or a torch tensor's storage.
@@ -62,6 +66,7 @@ struct Array {
 // How the package's Python passes a joined array. It has at least one member.
 struct JoinedArrays {
   nb::list members;
+  bool is_by_rank;
 };
 
 // The same as Array's constructor, for an array that must be in host memory.

@@ -33,8 +33,12 @@ struct Operand {
     }
   }
 
-  // What the operator is given.
-  std::byte* address() const { return staged_address != nullptr ? staged_address : array.data; }
+  // What the operator is given. For members that lie apart, it needs only to be unique.
+  std::byte* address() const {
+    if (staged_address != nullptr) return staged_address;
+    return array.lies_apart ? reinterpret_cast<std::byte*>(const_cast<Array*>(array.members.data()))
+                            : array.data;
+  }
 
   Array array;
   bool is_read = false;

@@ -96,8 +96,9 @@ nb::object all_gather(Communicator& self, const Mode& mode, Object x, Object out
   const Moving how(pair.x(), mode);
   return submit(self, pair.both, result_of(pair.out()), mode,
                 [=](const Operand* at, HcclComm comm, aclrtStream on) {
-                  how.launch(the_library.HcclAllGather, comm, on, at[0].address(), at[1].address(),
-                             how.count, how.type);
+                  BlockAddresses(how, at).launch(the_library.HcclAllGather, comm, on,
+                                                 at[0].address(), at[1].address(), how.count,
+                                                 how.type);
                 });
 }
 
@@ -108,8 +109,9 @@ nb::object reduce_scatter(Communicator& self, const Mode& mode, Object x, Object
   const Reducing how(op, pair.both, self.size, mode);
   return submit(self, pair.both, result_of(pair.out()), mode,
                 [=](const Operand* at, HcclComm comm, aclrtStream on) {
-                  how.launch(the_library.HcclReduceScatter, comm, on, at[0].address(),
-                             at[1].address(), at[1].array.count * how.units, how.type, how.op);
+                  BlockAddresses(how, at).launch(the_library.HcclReduceScatter, comm, on,
+                                                 at[0].address(), at[1].address(),
+                                                 at[1].array.count * how.units, how.type, how.op);
                 });
 }
 

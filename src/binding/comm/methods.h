@@ -47,6 +47,9 @@ nb::object submit(Communicator& self, Operands operands, nb::handle result, cons
                   const Callable& launch) {
   if (Callbacks::is_inside_one()) [[unlikely]]
     Callbacks::check_may_use(self);
+  if (operands.size() == 2 && (operands[0].array.is_by_rank || operands[1].array.is_by_rank))
+      [[unlikely]]
+    keep_blocks_apart(operands, self.rank);
   return self.queue.submit(mode.origin == 0 ? LaneId::kCollectives : LaneId::kCallbackCollectives,
                            operands, result, mode, launch);
 }

@@ -10,14 +10,16 @@
 namespace hccl4py {
 namespace {
 
-// The first four are in the order of HcclReduceOp.
-constexpr std::array kOperations{"sum", "prod", "max", "min", "avg"};
 constexpr size_t kAverage = 4;
+// The first four are in the order of HcclReduceOp. The last three are for the torch back end.
+constexpr std::array kOperations{"sum", "prod", "max", "min", "avg", "_and", "_or", "_xor"};
 
 size_t operation_index(nb::handle op) {
   if (nb::isinstance<nb::str>(op)) {
     for (size_t i = 0; i < kOperations.size(); ++i) {
-      if (PyUnicode_CompareWithASCIIString(op.ptr(), kOperations[i]) == 0) return i;
+      if (PyUnicode_CompareWithASCIIString(op.ptr(), kOperations[i]) == 0 &&
+          (i <= kAverage || backend().converts_reductions))
+        return i;
     }
   } else if (PyLong_Check(op.ptr()) && !PyBool_Check(op.ptr())) {
     int overflow = 0;
@@ -42,7 +44,12 @@ const char* operation_name(nb::handle op) { return kOperations[operation_index(o
 void Reducing::choose(nb::handle operation, Operands operands, uint32_t ranks) {
   const size_t index = operation_index(operation);
   const bool is_average = index == kAverage;
-  op = is_average ? HCCL_REDUCE_SUM : static_cast<HcclReduceOp>(index);
+  op = index >= kAverage ? HCCL_REDUCE_SUM : static_cast<HcclReduceOp>(index);
+  if (index > kAverage) {
+    description.reduction =
+        static_cast<Hccl4pyReduction>(HCCL4PY_REDUCE_AND + index - kAverage - 1);
+    return;
+  }
   const Element& element = *operands[0].array.element;
   const auto refuse = [&](const char* fix) {
     raise(PyExc_TypeError, "x is ", element.name, ", which op='", kOperations[index],
@@ -105,6 +112,41 @@ void for_each_overlap(Operands operands, bool only_written,
       if (is_written || !only_written) counted.insert(region, &operand);
     }
   }
+}
+
+BlockAddresses::BlockAddresses(const Described& how, const Operand* pair) : how_(how) {
+  for (size_t side = 0; side < 2; ++side) {
+    if (!pair[side].array.lies_apart || pair[side].staged_address != nullptr) continue;
+    for (const Array& member : pair[side].array.members) tables_[side].push_back(member.data);
+    (side == 0 ? how_.description.sendBlocks : how_.description.recvBlocks) = tables_[side].data();
+  }
+}
+
+void keep_blocks_apart(Operands pair, uint32_t rank) {
+  if (!backend().reaches_host_memory) return;
+  const auto own_block = [&](const Operand& operand) -> const Array& {
+    return operand.array.is_by_rank ? operand.array.members[rank] : operand.array;
+  };
+  const Array& sent = own_block(pair[0]);
+  const Array& received = own_block(pair[1]);
+  const bool is_in_place = sent.data == received.data && sent.count == received.count;
+  std::vector<MemoryUse> uses;
+  for (const Operand& operand : pair) {
+    for (const Array& piece : operand.array.pieces()) {
+      if (piece.layout || piece.device) return;
+      if (piece.count != 0 && !(is_in_place && &piece == &sent))
+        uses.push_back({piece.region(), operand.is_written});
+    }
+  }
+  std::ranges::sort(uses, {}, [](const MemoryUse& use) { return use.region.begin; });
+  const std::byte* used_end = nullptr;
+  const std::byte* written_end = nullptr;
+  for (const auto& [region, is_written] : uses) {
+    if (std::less()(region.begin, is_written ? used_end : written_end)) return;
+    used_end = std::max(used_end, region.end, std::less());
+    if (is_written) written_end = region.end;
+  }
+  for (Operand& operand : pair) operand.array.lies_apart = operand.array.is_by_rank;
 }
 
 void check_total(const Operand& operand, const char* name, const uint64_t* counts, size_t length,

@@ -71,7 +71,7 @@ void check_entry(const Operand& own, const char* list, uint32_t rank, uint64_t e
 // What the host engine is told beside an operator's arguments.
 struct Described {
   explicit Described(const Mode& mode)
-      : description{0, 0, 0, HCCL4PY_REDUCE_AS_GIVEN, mode.origin, nullptr} {
+      : description{0, 0, 0, HCCL4PY_REDUCE_AS_GIVEN, mode.origin, nullptr, nullptr, nullptr} {
     if (mode.method != nullptr) [[unlikely]]
       belongs_to(*mode.method, mode.method->root);
   }
@@ -81,8 +81,9 @@ struct Described {
 
   template <class... Arguments>
   void launch(const Arguments&... arguments) const {
-    const auto& [method, element, tag, reduction, origin, source] = description;
-    if ((method | element | tag | reduction | origin) == 0 && source == nullptr) [[likely]]
+    const auto& [method, element, tag, reduction, origin, source, sent, received] = description;
+    if ((method | element | tag | reduction | origin) == 0 && source == nullptr &&
+        sent == nullptr && received == nullptr) [[likely]]
       return hccl4py::launch(arguments...);
     launch_described(&description, arguments...);
   }
@@ -105,6 +106,25 @@ struct Described {
   }
 
   Hccl4pyCallDescription description;
+};
+
+// For an input and an output, either of which is joined by rank: leaves the members where they
+// lie, if the back end can use them so, and if they overlap at most in this rank's own block.
+void keep_blocks_apart(Operands pair, uint32_t rank);
+
+// A launch on such a pair.
+class BlockAddresses {
+ public:
+  BlockAddresses(const Described& how, const Operand* pair);
+
+  template <class... Arguments>
+  void launch(const Arguments&... arguments) const {
+    how_.launch(arguments...);
+  }
+
+ private:
+  Described how_;
+  std::array<std::vector<void*>, 2> tables_;
 };
 
 // How an array travels unchanged.

@@ -53,9 +53,10 @@ nb::object all_gather_v(Communicator& self, const Mode& mode, Object x, Object o
   const size_t offset = blocks.take_lone_offset(how.type, self.size);
   return submit(self, pair.both, result_of(pair.out()), mode,
                 [=](const Operand* at, HcclComm comm, aclrtStream on) {
-                  how.launch(the_library.HcclAllGatherV, comm, on,
-                             how.count != 0 ? at[0].address() : nullptr, how.count,
-                             at[1].address() + offset, blocks.counts(), blocks.displs(), how.type);
+                  BlockAddresses(how, at).launch(the_library.HcclAllGatherV, comm, on,
+                                                 how.count != 0 ? at[0].address() : nullptr,
+                                                 how.count, at[1].address() + offset,
+                                                 blocks.counts(), blocks.displs(), how.type);
                 });
 }
 
@@ -75,12 +76,12 @@ nb::object reduce_scatter_v(Communicator& self, const Mode& mode, Object x, Obje
 
 nb::object submit_exchange(Communicator& self, Pair& pair, Object result, const Mode& mode,
                            const Moving& how, const Blocks& sent, const Blocks& received) {
-  return submit(self, pair.both, result, mode,
-                [=](const Operand* at, HcclComm comm, aclrtStream on) {
-                  how.launch(the_library.HcclAlltoAllV, comm, on, unless_empty(at[0]),
-                             sent.counts(), sent.displs(), how.type, unless_empty(at[1]),
-                             received.counts(), received.displs(), how.type);
-                });
+  return submit(
+      self, pair.both, result, mode, [=](const Operand* at, HcclComm comm, aclrtStream on) {
+        BlockAddresses(how, at).launch(the_library.HcclAlltoAllV, comm, on, unless_empty(at[0]),
+                                       sent.counts(), sent.displs(), how.type, unless_empty(at[1]),
+                                       received.counts(), received.displs(), how.type);
+      });
 }
 
 nb::object all_to_all_v(Communicator& self, const Mode& mode, Object x, Object out,

@@ -31,7 +31,7 @@ bool ends_at_once(aclrtStream stream) {
 bool RequestQueue::is_free_for(Operands operands, const Mode& mode) const {
   const auto is_plain = [&](const Operand& operand) {
     const Array& array = operand.array;
-    return array.is_packed() && !operand.must_stage &&
+    return array.is_usable() && !operand.must_stage &&
            (!array.device ||
             (array.kind == Array::Kind::kDeviceArray && *array.device == comm_.device));
   };

@@ -137,7 +137,7 @@ void StagingPool::trim() {
 bool is_staged(const Operand& operand) {
   const Array& array = operand.array;
   if (!array || array.bytes() == 0 || array.is_npu_tensor()) return false;
-  return !array.is_packed() || operand.must_stage || operand.widens || operand.divisor != 1 ||
+  return !array.is_usable() || operand.must_stage || operand.widens || operand.divisor != 1 ||
          operand.is_truth || (!array.device && !backend().reaches_host_memory);
 }
 

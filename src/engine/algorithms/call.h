@@ -25,13 +25,25 @@ inline std::string name_of(HcclReduceOp op) {
 }
 
 // HcclReduceOp, and what a description can make of it.
-enum class Combine : uint8_t { kSum, kProd, kMax, kMin, kAverage, kSumToAverage, kAny, kAll };
+enum class Combine : uint8_t {
+  kSum,
+  kProd,
+  kMax,
+  kMin,
+  kAverage,
+  kSumToAverage,
+  kAny,
+  kAll,
+  kAnd,
+  kOr,
+  kXor
+};
 
 struct Signature {
   static constexpr uint64_t kCountMask = (uint64_t{1} << 36) - 1;
   static constexpr uint32_t kElementMask = (1U << 16) - 1;
   static constexpr uint32_t kMethodMask = (1U << 12) - 1;
-  static constexpr uint32_t kOriginMask = (1U << 15) - 1;
+  static constexpr uint32_t kOriginMask = (1U << 14) - 1;
 
   uint64_t count : 36 = 0;    // In the V forms, what goes to this one peer.
   uint64_t element : 16 = 0;  // See names.h, as for `method`.
@@ -42,20 +54,19 @@ struct Signature {
   uint32_t detail = 0;
   uint32_t tag = 0;
   Operator kind : 4 = Operator::kNone;
-  Combine combine : 3 = Combine::kSum;
+  Combine combine : 4 = Combine::kSum;
   uint32_t type : 5 = 0;
   uint32_t recv_type : 5 = 0;
-  uint32_t origin : 15 = 0;  // Which callback made this collective; 0 if the program did.
+  uint32_t origin : 14 = 0;  // Which callback made this collective; 0 if the program did.
 
   // The collectives of callbacks are a *sequence* of their own, apart from the program's.
   size_t sequence() const { return origin != 0 ? 1 : 0; }
   bool is_from_any() const { return kind == Operator::kRecv && detail == kNoRank; }
   void set_count(uint64_t value) { count = value & kCountMask; }
   HcclReduceOp op() const {
-    constexpr std::array kBases{HCCL_REDUCE_SUM, HCCL_REDUCE_PROD, HCCL_REDUCE_MAX,
-                                HCCL_REDUCE_MIN, HCCL_REDUCE_SUM,  HCCL_REDUCE_SUM,
-                                HCCL_REDUCE_MAX, HCCL_REDUCE_MIN};
-    return kBases[static_cast<size_t>(combine)];
+    if (combine <= Combine::kMin) return static_cast<HcclReduceOp>(combine);
+    if (combine == Combine::kAny) return HCCL_REDUCE_MAX;
+    return combine == Combine::kAll ? HCCL_REDUCE_MIN : HCCL_REDUCE_SUM;
   }
 
   static Signature from(const Header& header) { return std::bit_cast<Signature>(header); }
@@ -92,6 +103,9 @@ struct Collective {
   size_t block_bytes = 0;
   std::vector<Block> send_blocks;
   std::vector<Block> recv_blocks;
+  // The caller gave the blocks' addresses. What lies between them is then not the call's, and the
+  // sizes above are sums.
+  bool is_scattered = false;
 
   Operator kind() const { return signature.kind; }
   HcclDataType type() const { return static_cast<HcclDataType>(signature.type); }

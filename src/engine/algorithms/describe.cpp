@@ -33,8 +33,9 @@ std::string elements(const Signature& call, uint64_t count, uint32_t type) {
 }
 
 const char* spelling(Combine combine) {
-  constexpr std::array kNames{"SUM", "PROD", "MAX", "MIN", "AVG", "AVG", "MAX", "MIN"};
-  return kNames[static_cast<size_t>(combine)];
+  constexpr std::array kNames{"SUM", "PROD", "MAX",  "MIN", "AVG", "AVG",
+                              "MAX", "MIN",  "BAND", "BOR", "BXOR"};
+  return combine <= Combine::kXor ? kNames[static_cast<size_t>(combine)] : "?";
 }
 
 bool has_root(Operator kind) {

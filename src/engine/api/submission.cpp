@@ -30,10 +30,37 @@ void apply_description(const Hccl4pyCallDescription& description, Signature& sig
   } else if (description.reduction < HCCL4PY_REDUCE_TRUTH && is_float && given == Combine::kSum) {
     signature.combine = description.reduction == HCCL4PY_REDUCE_AVERAGE ? Combine::kAverage
                                                                         : Combine::kSumToAverage;
+  } else if (description.reduction >= HCCL4PY_REDUCE_AND &&
+             description.reduction <= HCCL4PY_REDUCE_XOR && !is_float && given == Combine::kSum) {
+    constexpr std::array kBitwise{Combine::kAnd, Combine::kOr, Combine::kXor};
+    signature.combine = kBitwise[description.reduction - HCCL4PY_REDUCE_AND];
   } else {
     fail(HCCL_E_PARA, "the call's description does not suit ", name_of(signature.op()), " on ",
          name_of(type));
   }
+}
+
+void Submission::scatter(Collective& call, const Hccl4pyCallDescription& description) {
+  if (chip_ != Chip::kNone)
+    fail(HCCL_E_NOT_SUPPORT, "on a chip, a call's blocks must lie in one buffer");
+  // Returns the lowest address, from which the blocks' offsets then count.
+  const auto place = [&](std::vector<Block>& blocks, void* const* addresses, Access access) {
+    if (blocks.empty()) blocks.assign(size(), {0, call.block_bytes});
+    uintptr_t lowest = UINTPTR_MAX;
+    for (Rank peer = 0; peer < size(); ++peer) {
+      Block& block = blocks[peer];
+      block.offset = reinterpret_cast<uintptr_t>(
+          operands_.resolve("a block", addresses[peer], block.bytes, access));
+      if (block.bytes != 0) lowest = std::min(lowest, block.offset);
+    }
+    for (Block& block : blocks) block.offset -= block.bytes != 0 ? lowest : 0;
+    return reinterpret_cast<std::byte*>(lowest);
+  };
+  call.is_scattered = true;
+  if (description.sendBlocks != nullptr && call.send_bytes != 0)
+    call.send = place(call.send_blocks, description.sendBlocks, Access::kRead);
+  if (description.recvBlocks != nullptr && call.recv_bytes != 0)
+    call.recv = place(call.recv_blocks, description.recvBlocks, Access::kWrite);
 }
 
 size_t Submission::read_blocks(std::vector<Block>& blocks, const char* name, const void* counts,

@@ -19,6 +19,9 @@ namespace hccl4py::engine {
 
 inline constexpr uint64_t kMostElements = 0x7FFFFFFFF;
 
+// The descriptions from Hccl4pyDescribeCalls, or null.
+inline thread_local const Hccl4pyCallDescription* call_descriptions = nullptr;
+
 class Submission {
  public:
   Submission(Operator kind, HcclComm comm, aclrtStream stream)
@@ -70,6 +73,10 @@ class Submission {
 
   // Either may be called once, and last.
   void queue(Collective&& call) {
+    if (const auto* const given = call_descriptions;
+        given != nullptr && (given->sendBlocks != nullptr || given->recvBlocks != nullptr))
+        [[unlikely]]
+      scatter(call, *given);
     check_races();
     const TaskGroup::Line line{communicator_->number(), call.signature.sequence()};
     queue(line, std::make_unique<CollectiveOperation>(std::move(communicator_), std::move(call)),
@@ -95,6 +102,8 @@ class Submission {
   }
 
  private:
+  void scatter(Collective& call, const Hccl4pyCallDescription& description);
+
   void check_races() const {
     if (operands_.uses().empty()) [[likely]]
       return;
@@ -119,9 +128,6 @@ class Submission {
   Ref<Stream> stream_;
   Operands operands_;
 };
-
-// The descriptions from Hccl4pyDescribeCalls, or null.
-inline thread_local const Hccl4pyCallDescription* call_descriptions = nullptr;
 
 void apply_description(const Hccl4pyCallDescription& description, Signature& signature);
 

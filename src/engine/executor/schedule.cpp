@@ -40,13 +40,14 @@ Schedule::Schedule(const Topology& topology, Links& links, Sender& sender, const
       inputs_(topology.size()) {}
 
 ReduceKernel Schedule::reducer_for(const Collective& call) const {
-  if (call.signature.combine == Combine::kAny) return reduce_any;
-  if (call.signature.combine == Combine::kAll) return reduce_all;
-  return kernels_.reducer(call.type(), call.op());
+  if (call.signature.combine < Combine::kAny) return kernels_.reducer(call.type(), call.op());
+  constexpr std::array kBytewise{reduce_any, reduce_all, reduce_and, reduce_or, reduce_xor};
+  return kBytewise[static_cast<size_t>(call.signature.combine) -
+                   static_cast<size_t>(Combine::kAny)];
 }
 
 void Schedule::start(Collective& call) {
-  if (overlaps_oddly(call, self_)) [[unlikely]] {
+  if (!call.is_scattered && overlaps_oddly(call, self_)) [[unlikely]] {
     snapshot_ = std::make_unique_for_overwrite<std::byte[]>(call.send_bytes);
     unsaved_ = {call.send, call.send_bytes};
     call.send = snapshot_.get();

@@ -48,6 +48,10 @@ extern const KernelSet kNeonKernels;
 // Any and all, on bytes that are true unless they are zero. The results are 0 and 1.
 void reduce_any(const Reduction& job, size_t begin, size_t end);
 void reduce_all(const Reduction& job, size_t begin, size_t end);
+// Bitwise, and so for integers of any size.
+void reduce_and(const Reduction& job, size_t begin, size_t end);
+void reduce_or(const Reduction& job, size_t begin, size_t end);
+void reduce_xor(const Reduction& job, size_t begin, size_t end);
 
 // The widest set that this processor runs.
 const KernelSet& best_kernels();
