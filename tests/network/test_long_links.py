@@ -46,11 +46,9 @@ def test_a_ranks_own_displacements_do_not_change_the_chunks(hosts):
     assert spread_results(hosts, (0, 0, 1, 1), scatter_padded_blocks) == [{4}] * 4
 
 
-def stream(by_tag):
+def stream():
     """The receiver begins its second receive only when the test has heard that all sends ended."""
     with hccl4py.init() as comm:
-        if by_tag:
-            comm._serve_torch()
         messages = [np.full(1 + 1000 * number, number) for number in range(10)]
         if comm.rank == 0:
             for number, message in enumerate(messages):
@@ -58,15 +56,14 @@ def stream(by_tag):
             return None
         comm.recv(np.ones_like(messages[0]), 0)
         listen()
-        for number in range(9, 0, -1) if by_tag else range(1, 10):
+        for number in range(1, 10):
             received = comm.recv(np.zeros_like(messages[number]), 0, tag=number)
             assert (received == number).all()
         return failure_of(comm.recv, np.zeros(1), 0)
 
 
-@pytest.mark.parametrize("by_tag", [False, True])
-def test_a_run_of_small_sends_does_not_wait_and_outlives_its_sender(hosts, by_tag):
-    with spread(hosts, (0, 1), stream, by_tag, **NEVER) as (sender, receiver):
+def test_a_run_of_small_sends_does_not_wait_and_outlives_its_sender(hosts):
+    with spread(hosts, (0, 1), stream, **NEVER) as (sender, receiver):
         sender.result()
         sender.process.wait()
         receiver.say()
@@ -75,6 +72,8 @@ def test_a_run_of_small_sends_does_not_wait_and_outlives_its_sender(hosts, by_ta
 
 def send_twice(between):
     comm = hccl4py.init()
+    if between == "torch":
+        comm._serve_torch()
     comm.send(np.ones(9), 1) if comm.rank == 0 else comm.recv(np.ones(9), 0)
     if between == "collective":
         comm.barrier()
@@ -86,11 +85,25 @@ def send_twice(between):
     return failure_of(comm.send, np.ones(1 << 20 if between == "large" else 9), 1)
 
 
-@pytest.mark.parametrize("between", ["collective", "reply", "large", "chip"])
+@pytest.mark.parametrize("between", ["collective", "reply", "large", "chip", "torch"])
 def test_any_other_send_waits_for_its_receive(hosts, between):
     chip = {"HCCL4PY_CHIP": "a2"} if between == "chip" else {}
     with spread(hosts, (0, 1), send_twice, between, **chip) as (sender, _):
         assert_error(sender.result(), TIMEOUT, "Missing: rank 1")
+
+
+def send_one_too_many():
+    with hccl4py.init() as comm:
+        for _ in range(2 - comm.rank):
+            comm.recv(np.ones(9), 0) if comm.rank else comm.send(np.ones(9), 1)
+        comm.barrier()
+
+
+def test_a_send_that_is_never_received_is_reported(hosts, capfd):
+    spread_results(hosts, (0, 1), send_one_too_many)
+    assert (
+        "rank 1 closed a communicator without receiving all that rank 0" in capfd.readouterr().err
+    )
 
 
 def disagree_within_a_run():

@@ -74,7 +74,9 @@ def allgather(call: Translation, outputs: list[Tensors], tensors: Tensors, opts:
         return
     # Not every chip and release has all_gather_v.
     sent, displs = [x.numel()] * len(blocks), [0] * len(blocks)
-    call.run(call.comm.all_to_all_v, x, _Joined(blocks, True), sent, _counts(blocks), send_displs=displs)
+    call.run(
+        call.comm.all_to_all_v, x, _Joined(blocks, True), sent, _counts(blocks), send_displs=displs
+    )
 
 
 def allgather_coalesced(
@@ -161,7 +163,11 @@ def alltoall(call: Translation, outputs: Tensors, tensors: Tensors, opts: Any) -
     received = _blocks(call, outputs, sent[0], "the output list")
     call.outputs = list(outputs)
     call.run(
-        call.comm.all_to_all_v, _Joined(sent, True), _Joined(received, True), _counts(sent), _counts(received)
+        call.comm.all_to_all_v,
+        _Joined(sent, True),
+        _Joined(received, True),
+        _counts(sent),
+        _counts(received),
     )
 
 

@@ -22,8 +22,7 @@ void TagMatcher::collect(Mesh& mesh, Rank peer) {
       add_offers(key, 1);
       if (!mesh.topology().is_local(peer))
         offers_.emplace(key, Offer{theirs, {message->data, message->data + message->bytes}});
-    } else if (const auto skipped = skipped_.find(peer);
-               skipped == skipped_.end() || !skipped->second.extract(theirs.tag)) {
+    } else {
       ready_.emplace(key, theirs);
     }
   }
@@ -33,13 +32,6 @@ std::optional<Signature> TagMatcher::take_ready(const Transfer& send) {
   const auto oldest = find_oldest(ready_, key_of(send));
   if (oldest == ready_.end()) return std::nullopt;
   return ready_.extract(oldest).mapped();
-}
-
-bool TagMatcher::skip_ready(const Transfer& send, size_t most) {
-  std::multiset<uint32_t>& tags = skipped_[send.peer()];
-  if (tags.size() >= most) return false;
-  tags.insert(send.signature.tag);
-  return true;
 }
 
 std::optional<TagMatcher::Offer> TagMatcher::take_offer(const Transfer& receive) {

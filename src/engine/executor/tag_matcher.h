@@ -9,7 +9,6 @@
 #pragma once
 
 #include <map>
-#include <set>
 
 #include "algorithms/call.h"
 #include "transport/mesh.h"
@@ -24,10 +23,6 @@ class TagMatcher {
 
   // The signature of the receive that matches this send, if the peer has begun that receive.
   std::optional<Signature> take_ready(const Transfer& send);
-
-  // Lets the send end before its receive begins. False if `most` such sends to the peer are
-  // outstanding, since the peer must hold their payloads.
-  bool skip_ready(const Transfer& send, size_t most);
 
   // For receives from other machines, each of which awaits an offer once it has said that it is
   // ready.
@@ -54,10 +49,9 @@ class TagMatcher {
   // Equal keys are in the order of their arrival.
   std::multimap<Key, Signature> ready_;
   std::multimap<Key, Offer> offers_;
-  std::multimap<Key, uint32_t> awaiting_;            // The receives' numbers.
-  std::map<Rank, std::multiset<uint32_t>> skipped_;  // The tags of sends that have not waited.
-  std::map<Key, int64_t> unclaimed_;                 // Offers less claims; never zero.
-  Rank next_source_ = 0;  // The senders take turns, so that none starves.
+  std::multimap<Key, uint32_t> awaiting_;  // The receives' numbers.
+  std::map<Key, int64_t> unclaimed_;       // Offers less claims; never zero.
+  Rank next_source_ = 0;                   // The senders take turns, so that none starves.
 };
 
 }  // namespace hccl4py::engine

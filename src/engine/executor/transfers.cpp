@@ -76,10 +76,11 @@ class Transfers::Pass {
     return order_.matcher() != nullptr && is_remote(transfer) && is_small(transfer);
   }
 
-  // On a chip every send waits.
+  // On a chip every send waits. So it does where tags select, since a sender that ran ahead would
+  // change which message a receive from any source gets.
   bool need_not_wait(const Transfer& send) const {
     return is_remote(send) && is_small(send) && order_.continues_run(send) && !rehearsing() &&
-           mesh_.state_of(send.peer()) == PeerState::kPresent;
+           order_.matcher() == nullptr && mesh_.state_of(send.peer()) == PeerState::kPresent;
   }
 
   // Tells the peer that this side has begun. Between machines, an announcement without a payload
@@ -98,7 +99,7 @@ class Transfers::Pass {
     return true;
   }
 
-  // These two return whether the send has been matched, or need not be.
+  // Returns whether the send has been matched, or need not be.
   bool match_in_order(Item& item) {
     const Transfer& transfer = item.transfer;
     if (transfer.bytes <= kInlineBytes || is_remote(transfer)) {
@@ -127,8 +128,7 @@ class Transfers::Pass {
     if (!announce(item)) return false;
     if (!item.has_partner) {
       const std::optional<Signature> ready = matcher.take_ready(transfer);
-      if (!ready)
-        return need_not_wait(transfer) && matcher.skip_ready(transfer, mesh_.topology().window());
+      if (!ready) return false;
       transfer.signature.number = ready->number;
       transfer.check_against(mesh_.topology(), ready->header());
       item.has_partner = true;

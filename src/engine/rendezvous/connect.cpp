@@ -123,11 +123,10 @@ Connection connect(const Endpoint& endpoint, Rank size, Rank rank, const Member&
     uint32_t is_remote;
     uint32_t encrypts;
   };
+  Introduction own{self, endpoint.remote ? 1U : 0U,
+                   static_cast<uint32_t>(environment_number("HCCL4PY_ENCRYPT", 0, 1).value_or(1))};
   RendezvousClient client(endpoint, size, rank, deadline);
   return reporting_failure(client, [&]() -> Connection {
-    Introduction own{
-        self, endpoint.remote ? 1U : 0U,
-        static_cast<uint32_t>(environment_number("HCCL4PY_ENCRYPT", 0, 1).value_or(1))};
     own.member.round_trip_us = client.round_trip() / 1us;
     std::vector<Rank> unencrypted;
     std::vector<Member> members;

@@ -19,7 +19,7 @@ constexpr size_t kMostBytesWithoutReceipt = size_t{12} * 1024;
 
 // A dead node's last messages may be behind the news of its death, if they had to be sent again.
 constexpr Duration kLastMessagesTime = 1s;
-// Closing cannot be interrupted, so its wait for a stopped or cut-off node has an end.
+// Closing cannot be interrupted, so it gives up on a node that confirms nothing for this long.
 constexpr Duration kLongestClose = 30s;
 // The service thread takes over the wire when no call has used it for this long.
 constexpr Duration kServiceInterval = 20ms;
@@ -117,26 +117,30 @@ void Network::finish_sending() {
   }
 }
 
-bool Network::awaits_last_receipt() const {
+uint64_t Network::awaited_bytes() const {
+  uint64_t bytes = 0;
   for (Node node = 0; node < peers_.size(); ++node) {
     const Peer& peer = peers_[node];
     if (!has_receipt(node, peer.last_mark) && !peer.is_broken && !peer.is_abandoned &&
         !lifelines_.death_of(node))
-      return true;
+      bytes += peer.last_mark - peer.receipted_bytes;
   }
-  return false;
+  return bytes;
 }
 
 void Network::await_last_receipts() {
-  for (const Instant start = Clock::now();;) {
+  uint64_t least = UINT64_MAX;
+  for (Instant moved_at;;) {
     std::unique_lock lock(mutex_);
-    if (!awaits_last_receipt()) return;
+    const uint64_t bytes = awaited_bytes();
+    if (bytes == 0) return;
+    if (bytes < std::exchange(least, bytes)) moved_at = Clock::now();
     progress();
     lock.unlock();
-    const Duration waited = Clock::now() - start;
+    const Duration waited = Clock::now() - moved_at;
     if (waited > kLongestClose) {
       return warn(
-          concat("closed a communicator whose last messages had not reached another machine in ",
+          concat("closed a communicator whose last messages another machine had not confirmed for ",
                  whole_seconds(waited), " s"));
     }
     std::this_thread::sleep_for(std::clamp<Duration>(waited / 4, 100us, 10ms));

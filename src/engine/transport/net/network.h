@@ -99,7 +99,7 @@ class Network final : Wire::Listener {
   void take_turns(int most_turns);
   void note_caller();
   ServiceThread::Pause serve() noexcept;
-  bool awaits_last_receipt() const;
+  uint64_t awaited_bytes() const;  // Whose receipts the destructor waits for.
   void await_last_receipts();
 
   std::mutex mutex_;

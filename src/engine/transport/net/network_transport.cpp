@@ -117,11 +117,25 @@ NetworkTransport::NetworkTransport(std::shared_ptr<Network> network, uint64_t ch
 NetworkTransport::~NetworkTransport() {
   const std::lock_guard lock(network_->mutex());
   try {
+    if (!has_announced_ && !channel_->failure) warn_of_unreceived();
     // After a failure, a peer may be stopped or cut off, and needs no more data.
     tell_contacts({.kind = Packet::kGoodbye}, {}, !has_announced_ && !channel_->failure);
     network_->close_channel(channel_id_);
     network_->finish_sending();
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the peers will time out.
+  }
+}
+
+// Their senders may have gone on without waiting, so nobody else can tell.
+void NetworkTransport::warn_of_unreceived() const {
+  for (const Rank peer : topology_.others()) {
+    const auto remote = channel_->remotes.find(nodes_[peer]);
+    if (remote == channel_->remotes.end() ||
+        remote->second.links[static_cast<size_t>(LinkKind::kSendData)].inbox.empty())
+      continue;
+    warn(concat("rank ", topology_.job_rank(topology_.rank()),
+                " closed a communicator without receiving all that rank ", topology_.job_rank(peer),
+                " had sent"));
   }
 }
 
@@ -187,12 +201,12 @@ std::optional<Error> NetworkTransport::refusal() {
   if (std::optional<Error> error = forgery()) return error;
   for (const Rank peer : eager_peers()) {
     if (!network_->is_lost(nodes_[peer])) continue;
-    return Error(
-        HCCL_E_NETWORK,
-        concat("UCX could not connect to rank ", peer, " at ", network_->ip_of(nodes_[peer]),
-               ucx_choices(),
-               "; check that no firewall lies between the machines, and HCCL_SOCKET_IFNAME"),
-        {peer});
+    return Error(HCCL_E_NETWORK,
+                 concat("UCX could not connect to rank ", peer, " at ",
+                        network_->ip_of(nodes_[peer]), ucx_choices(),
+                        "; check that no firewall lies between the machines, and "
+                        "HCCL_SOCKET_IFNAME and UCX_NET_DEVICES on both ranks"),
+                 {peer});
   }
   return std::nullopt;
 }

@@ -45,6 +45,7 @@ class NetworkTransport final : public Transport {
 
   std::vector<Rank> eager_peers() const;
   // To the peers that this rank is connected to. Needs the network's mutex.
+  void warn_of_unreceived() const;
   void tell_contacts(Packet packet, std::span<const std::byte> payload = {},
                      bool must_arrive = false);
   // Needs the network's mutex.
