@@ -100,27 +100,6 @@ def _name_of(dtype: Any) -> str:
     return name
 
 
-def allocate_like(comm: _core.Communicator, x: Any, times: int, parts: int) -> object:
-    """Return a new array of x's kind, `times / parts` as long on its first axis.
-
-    It is flat if its blocks would cut across rows.
-    """
-    shape = shape_of(x)
-    first, *rest = shape or (1,)
-    if first % parts == 0:
-        return allocate(comm, x, (first // parts * times, *rest))
-    return allocate(comm, x, (math.prod(shape) // parts * times,))
-
-
-def allocate_blocks(comm: _core.Communicator, x: Any, counts: Sequence[int]) -> object:
-    """Return a new array of x's kind for these blocks; flat if one would cut across x's rows."""
-    rest = shape_of(x)[1:]
-    row = math.prod(rest)
-    if row and not any(count % row for count in counts):
-        return allocate(comm, x, (sum(counts) // row, *rest))
-    return allocate(comm, x, (sum(counts),))
-
-
 def shape_of(x: Any) -> tuple[int, ...]:
     """Return the shape of an array whose kind `allocate` can make, or refuse it."""
     if isinstance(x, memoryview):

@@ -96,6 +96,7 @@ class Communicator(_core.Communicator):
         self._job_ranks = list(self._ranks)
         # A copy, since the caller may go on to change it.
         self._config_fields = {} if config is None else config.__getstate__()[0]
+        self._turns = _objects.Turns()
         _exit.track(self)
         return self
 
@@ -175,7 +176,7 @@ class Communicator(_core.Communicator):
 
     def send_object(self, obj: Any, peer: int) -> None:
         """Send `obj`, as a pickle, to a peer that calls recv_object. Raises HcclError."""
-        _objects.send(self, obj, peer)
+        _objects.send(self, self._turns, obj, peer)
 
     @overload
     def recv_object(self, peer: int, *, async_op: Literal[True]) -> _core.Work[Any]: ...
@@ -186,7 +187,7 @@ class Communicator(_core.Communicator):
 
         Raises HcclError.
         """
-        return _objects.start_recv(self, peer) if async_op else _objects.recv(self, peer)
+        return _objects.recv(self, self._turns, peer, async_op)
 
     def broadcast_named(
         self,

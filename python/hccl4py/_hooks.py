@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 import importlib
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from . import _arrays, _backend, _core, _errors, _numbers, _tensors, _uneven
+from . import _arrays, _backend, _core, _errors, _tensors
 from ._enums import HcclResult
 
 
@@ -18,19 +18,6 @@ def _in_order(arrays: Mapping[Any, Any]) -> tuple[list[Any], int]:
     if len(set(texts := [*map(str, keys)])) != len(keys):
         raise ValueError("two keys of the mapping have the same text, so they have no order")
     return [arrays[key] for key in keys], zlib.crc32(ascii(texts).encode())
-
-
-# The forms of a method, or of its arguments, that are written in Python.
-_CONVENIENCES: dict[str, Callable[..., Any]] = {
-    "all_reduce": _numbers.all_reduce,
-    "all_gather": _numbers.all_gather,
-    "broadcast": _numbers.broadcast,
-    "reduce": _numbers.reduce,
-    "gather": _numbers.gather,
-    "all_gather_v": _uneven.all_gather,
-    "mapping": _in_order,
-    "op": _tensors.name_reduction,
-}
 
 
 @functools.cache
@@ -45,8 +32,10 @@ class _Hooks:
     load_backend = _backend.load
     named_result = _errors.named_result
     make_error = _errors.make_error
-    allocate_like = _arrays.allocate_like
-    allocate_blocks = _arrays.allocate_blocks
+    order_mapping = _in_order
+    name_reduction = _tensors.name_reduction
+    shape_of = _arrays.shape_of
+    allocate = _arrays.allocate
     export_dlpack = _arrays.export_dlpack
     describe_tensor = _tensors.describe
     find_version_bump = _tensors.find_version_bump
@@ -61,10 +50,6 @@ class _Hooks:
     @staticmethod
     def open_engine() -> int:
         return _backend.open_engine()._handle
-
-    @staticmethod
-    def convenience(method: str, *arguments: Any) -> Any:
-        return _CONVENIENCES[method](*arguments)
 
 
 _core.set_hooks(_Hooks)

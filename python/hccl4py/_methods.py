@@ -7,12 +7,6 @@ from __future__ import annotations
 
 from ._core import _Method
 
-ALL_REDUCE_NUMBER = _Method("all_reduce", "a number")
-ALL_GATHER_NUMBER = _Method("all_gather", "a number")
-BROADCAST_NUMBER = _Method("broadcast", "a number", shows_root=True)
-REDUCE_NUMBER = _Method("reduce", "a number", shows_root=True)
-GATHER_NUMBER = _Method("gather", "a number", shows_root=True)
-ALL_GATHER_LENGTHS = _Method("all_gather_v", "no counts")
 BROADCAST_OBJECT = _Method("broadcast_object", shows_root=True)
 ALL_GATHER_OBJECT = _Method("all_gather_object")
 GATHER_OBJECT = _Method("gather_object", shows_root=True)

@@ -1,86 +1,142 @@
-"""Python objects, sent as pickles: first their lengths, and then their bytes."""
+"""Python objects, as a frame and then any parts; src/binding/comm/objects.h defines both."""
 
 from __future__ import annotations
 
-import itertools
 import pickle
+import struct
 import threading
 from array import array
-from collections.abc import Mapping, Sequence, Set, Sized
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set, Sized
 from typing import Any
 
 from . import _methods
-from ._core import Communicator, Work, _Method
+from ._core import (
+    FRAME_BYTES,
+    Communicator,
+    Work,
+    _Joined,
+    _Method,
+    empty_bytes,
+    needs_device_memory,
+    pack_object,
+    unpack_frames,
+)
 
-# In place of a length. The failure is raised only after the other ranks have been told.
+_SIZES_BYTES = 16
+_SIZES = struct.Struct(f"<qq{FRAME_BYTES - _SIZES_BYTES}x")  # Of a frame's table and pickle.
+# In place of a pickle's size. A failure is raised only after the other ranks have been told.
 _UNPICKLABLE = -1
 _NOT_ONE_FOR_EACH = -2
-_MOST_PADDING_BYTES = 1 << 16
+_SOME_HAVE_PARTS = -3
+
+Parts = Sequence[Any]
 
 
-def _dump(obj: object) -> tuple[bytes, int, Exception | None]:
+def _pack(obj: object) -> tuple[bytes, Parts, Exception | None]:
     try:
-        payload = pickle.dumps(obj, pickle.HIGHEST_PROTOCOL)
+        return *pack_object(obj), None
     except Exception as error:
-        return b"", _UNPICKLABLE, error
-    return payload, len(payload), None
+        return _SIZES.pack(0, _UNPICKLABLE), (), error
 
 
-def _check_pickled(lengths: Sequence[int], failure: Exception | None, first_rank: int = 0) -> None:
+def _check_pickled(frames: Any, failure: Exception | None, first_rank: int = 0) -> None:
     if failure is not None:
         raise failure
-    if _UNPICKLABLE in lengths:
-        rank = first_rank + lengths.index(_UNPICKLABLE)
-        raise pickle.PicklingError(
-            f"the object of rank {rank} does not pickle; see that rank's error"
-        )
+    for rank, (_, size) in enumerate(_SIZES.iter_unpack(frames), first_rank):
+        if size == _UNPICKLABLE:
+            raise pickle.PicklingError(
+                f"the object of rank {rank} does not pickle; see that rank's error"
+            )
 
 
-def _load_all(joined: bytearray, strides: Sequence[int]) -> list[Any]:
-    """A pickle knows its own end."""
-    view = memoryview(joined)
-    return [pickle.loads(view[start:]) for start in itertools.accumulate(strides[:-1], initial=0)]
+def _part(parts: Parts, index: int) -> Any:
+    return parts[index] if index < len(parts) else b""
+
+
+def _load(frame: Any, parts: Parts) -> Any:
+    if not any(parts):
+        return pickle.loads(frame[_SIZES_BYTES:FRAME_BYTES])
+    return pickle.loads(parts[1], buffers=parts[2:])
+
+
+def _receive_parts(
+    frames: Any, wanted: Iterable[int], move: Callable[[int, list[bytearray]], object]
+) -> list[Any]:
+    """Return the objects of the `wanted` frames. All ranks must have the same frames.
+
+    `move(index, outs)` makes the call that carries that part of every object. `outs` has an array
+    for each frame, which is empty if the part is not wanted.
+    """
+    heads = [*_SIZES.iter_unpack(frames)]
+    sizes = {each: [*heads[each]] for each in wanted}
+    rounds: list[list[bytearray]] = []
+    buffers = max(heads)[0] // 8
+    for index in range(2 + buffers):
+        outs = [empty_bytes(_part(sizes.get(each, ()), index) or 0) for each in range(len(heads))]
+        rounds.append(outs)
+        if index or buffers:
+            move(index, outs)
+        for each in sizes if index == 0 else ():
+            sizes[each] += array("q", outs[each])
+    view = memoryview(frames)
+    return [_load(view[each * FRAME_BYTES :], [outs[each] for outs in rounds]) for each in sizes]
 
 
 def broadcast(comm: Communicator, obj: object, root: int) -> Any:
     """Return the root's object."""
     method, is_root = _methods.BROADCAST_OBJECT, comm.rank == root
-    payload, length, failure = _dump(obj) if is_root else (b"", 0, None)
-    lengths = array("q", [length])
-    comm.broadcast(lengths, root=root, _as=method)
-    _check_pickled(lengths, failure, root)
-    received = comm.broadcast(payload if is_root else bytearray(lengths[0]), root=root, _as=method)
-    return obj if is_root else pickle.loads(received)
+    frame, parts, failure = _pack(obj) if is_root else (bytearray(FRAME_BYTES), (), None)
+    comm.broadcast(frame, root=root, _as=method)
+    if is_root and failure is None:
+        for part in filter(None, parts):
+            comm.broadcast(part, root=root, _as=method)
+        return obj
+    if small := unpack_frames(frame):
+        return small[0]
+    _check_pickled(frame, failure, root)
+    return _receive_parts(
+        frame, [0], lambda _, outs: comm.broadcast(outs[0], root=root, _as=method)
+    )[0]
 
 
 def all_gather(
     comm: Communicator, obj: object, method: _Method = _methods.ALL_GATHER_OBJECT
 ) -> list[Any]:
     """Return every rank's object."""
-    payload, length, failure = _dump(obj)
-    lengths = comm.all_gather(array("q", [length]), _as=method)
-    _check_pickled(lengths, failure)
-    # Not every chip and release has all_gather_v. Pickles of like sizes are padded, and others are
-    # exchanged pair by pair, so that one large object costs no more than its own size.
-    longest, total = max(lengths), sum(lengths)
-    if longest * comm.size <= 2 * total + _MOST_PADDING_BYTES:
-        joined: Any = comm.all_gather(payload.ljust(longest, b"\0"), _as=method)
-        return _load_all(joined, [longest] * comm.size)
-    joined = bytearray(total)
-    comm.all_to_all_v(
-        payload, joined, [length] * comm.size, lengths, send_displs=[0] * comm.size, _as=method
-    )
-    return _load_all(joined, lengths)
+    frame, parts, failure = _pack(obj)
+    frames = comm.all_gather(frame, bytearray(FRAME_BYTES * comm.size), _as=method)
+    return unpack_frames(frames) or _all_gather_parts(comm, frames, parts, failure, method)
+
+
+def _all_gather_parts(
+    comm: Communicator, frames: Any, parts: Parts, failure: Exception | None, method: _Method
+) -> list[Any]:
+    def move(index: int, outs: list[bytearray]) -> None:
+        x, out, counts = _part(parts, index), _Joined(outs, True), [*map(len, outs)]
+        if needs_device_memory():  # Not every chip and release has all_gather_v.
+            sent, displs = [len(x)] * comm.size, [0] * comm.size
+            comm.all_to_all_v(x, out, sent, counts, send_displs=displs, _as=method)
+        else:
+            comm.all_gather_v(x, out, counts, _as=method)
+
+    _check_pickled(frames, failure)
+    return _receive_parts(frames, range(comm.size), move)
 
 
 def gather(comm: Communicator, obj: object, root: int) -> list[Any] | None:
     """Return every rank's object on the root."""
-    method = _methods.GATHER_OBJECT
-    payload, length, failure = _dump(obj)
-    lengths = comm.all_gather(array("q", [length]), _as=method.with_root(comm._to_root(root)))
-    _check_pickled(lengths, failure)
-    joined = comm.gather_v(payload, None, lengths, root=root, _as=method)
-    return None if joined is None else _load_all(joined, lengths)
+    method, is_root = _methods.GATHER_OBJECT, comm._to_root(root) == comm.rank
+    frame, parts, failure = _pack(obj)
+    frames = comm.all_gather(frame, bytearray(FRAME_BYTES * comm.size), _as=method.with_root(root))
+    if not any(size for _, size in _SIZES.iter_unpack(frames)):
+        return unpack_frames(frames) if is_root else None
+    _check_pickled(frames, failure)
+
+    def move(index: int, outs: list[bytearray]) -> None:
+        out, counts = (_Joined(outs, True), [*map(len, outs)]) if is_root else (None, None)
+        comm.gather_v(_part(parts, index), out, counts, root=root, _as=method)
+
+    return _receive_parts(frames, range(comm.size * is_root), move) or None
 
 
 def _has_one_for_each(objs: Any, size: int) -> bool:
@@ -90,49 +146,60 @@ def _has_one_for_each(objs: Any, size: int) -> bool:
 
 def scatter(comm: Communicator, objs: Any, root: int) -> Any:
     """Return this rank's object of the root's."""
-    method = _methods.SCATTER_OBJECT
-    joined = lengths = failure = None
-    if comm.rank == root and not _has_one_for_each(objs, comm.size):
-        lengths = array("q", [_NOT_ONE_FOR_EACH] * comm.size)
-    elif comm.rank == root:
-        payloads, sizes, failures = zip(*map(_dump, objs), strict=True)
+    method, is_root = _methods.SCATTER_OBJECT, comm.rank == root
+    frames = sent = failure = None
+    if is_root and not _has_one_for_each(objs, comm.size):
+        sent = _SIZES.pack(0, _NOT_ONE_FOR_EACH) * comm.size
+    elif is_root:
+        each_frame, each_parts, failures = zip(*map(_pack, objs), strict=True)
         failure = next((each for each in failures if each is not None), None)
-        lengths = array("q", sizes if failure is None else [_UNPICKLABLE] * comm.size)
-        joined = b"".join(payloads)
-    own = comm.scatter(lengths, array("q", [0]), root=root, _as=method)
-    if own[0] == _NOT_ONE_FOR_EACH:
+        frames = sent = b"".join(each_frame)
+        if failure is not None or any(each_parts):
+            sent = _SIZES.pack(0, _SOME_HAVE_PARTS if failure is None else _UNPICKLABLE) * comm.size
+    own = comm.scatter(sent, bytearray(FRAME_BYTES), root=root, _as=method)
+    if small := unpack_frames(own):
+        return small[0]
+    if _SIZES.unpack(own)[1] == _NOT_ONE_FOR_EACH:
         raise ValueError(
             f"objs must be a sequence of {comm.size} objects on the root, one for each rank"
         )
     _check_pickled(own, failure, root)
-    return pickle.loads(comm.scatter_v(joined, bytearray(own[0]), lengths, root=root, _as=method))
+
+    def move(index: int, outs: list[bytearray]) -> None:
+        blocks = [_part(parts, index) for parts in each_parts] if is_root else None
+        x, counts = (_Joined(blocks, True), [*map(len, blocks)]) if blocks else (None, None)
+        comm.scatter_v(x, outs[comm.rank], counts, root=root, _as=method)
+
+    every = comm.broadcast(frames or bytearray(FRAME_BYTES * comm.size), root=root, _as=method)
+    return _receive_parts(every, [comm.rank], move)[0]
 
 
-def _turn(comm: Communicator, direction: str, peer: int) -> threading.RLock:
-    """An object is two transfers, which another thread's must not come between."""
-    locks: dict[tuple[str, int], threading.RLock] = vars(comm).setdefault("_object_locks", {})
-    return locks.setdefault((direction, peer), threading.RLock())
+class Turns(dict[tuple[str, int], Any]):
+    """A lock for each direction and peer, since no other thread's transfer may part an object's."""
+
+    def __missing__(self, key: tuple[str, int]) -> Any:
+        return self.setdefault(key, threading.RLock())
 
 
-def send(comm: Communicator, obj: object, peer: int) -> None:
+def send(comm: Communicator, turns: Turns, obj: object, peer: int) -> None:
     """Send an object."""
-    payload = pickle.dumps(obj, pickle.HIGHEST_PROTOCOL)
-    with _turn(comm, "send", peer):
-        comm.send(array("q", [len(payload)]), peer, _as=_methods.SEND_OR_RECV_OBJECT)
-        comm.send(payload, peer, _as=_methods.SEND_OR_RECV_OBJECT)
+    frame, parts = pack_object(obj)
+    with turns["send", peer]:
+        comm.send(frame, peer, _as=_methods.SEND_OR_RECV_OBJECT)
+        for part in parts:
+            if part:
+                comm.send(part, peer, _as=_methods.SEND_OR_RECV_OBJECT)
 
 
-def recv(comm: Communicator, peer: int) -> Any:
-    """Return the peer's next object."""
-    with _turn(comm, "recv", peer):
-        (length,) = comm.recv(array("q", [0]), peer, _as=_methods.SEND_OR_RECV_OBJECT)
-        payload = comm.recv(bytearray(length), peer, _as=_methods.SEND_OR_RECV_OBJECT)
-    return pickle.loads(payload)
-
-
-def start_recv(comm: Communicator, peer: int) -> Work[Any]:
-    """Return a Work for the peer's next object."""
-    with _turn(comm, "recv", peer):
-        work = comm._recv_sized(bytearray(), peer, async_op=True, _as=_methods.SEND_OR_RECV_OBJECT)
-    work._convert_with(pickle.loads)
-    return work
+def recv(comm: Communicator, turns: Turns, peer: int, async_op: bool) -> Any:
+    """Return the peer's next object, or a Work for that."""
+    method, frame = _methods.SEND_OR_RECV_OBJECT, bytearray(FRAME_BYTES)
+    with turns["recv", peer]:
+        first: Any = comm.recv(frame, peer, async_op=async_op, _as=method)
+        if not async_op and (small := unpack_frames(frame)):
+            return small[0]
+        sizes = memoryview(frame)[:_SIZES_BYTES]
+        work: Work[Any] = comm._recv_parts([sizes], peer, async_op=True, _as=method)
+    work = work._joined(first) if async_op else work
+    work._convert_with(lambda parts: _load(frame, parts[1:]))
+    return work if async_op else work.wait()

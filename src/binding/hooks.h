@@ -7,7 +7,7 @@
 // clang-format off
 #define HCCL4PY_HOOKS(X) \
   X(success) X(load_backend) X(open_engine) X(named_result) X(make_error) \
-  X(convenience) X(allocate_like) X(allocate_blocks) X(export_dlpack) \
+  X(order_mapping) X(name_reduction) X(shape_of) X(allocate) X(export_dlpack) \
   X(describe_tensor) X(find_version_bump) X(are_views) \
   X(pack_on_npu) X(unpack_on_npu) X(stream_address) X(drain_torch_npu) \
   X(make_future) X(make_awaitable)

@@ -6,6 +6,7 @@
 
 #include "arrays/device_memory.h"
 #include "comm/methods.h"
+#include "comm/objects.h"
 #include "flat/flat.h"
 #include "npu/kernel.h"
 #include "queue/completion_thread.h"
@@ -70,6 +71,7 @@ NB_MODULE(_core, module) {
   flat::bind_acl(module);
   flat::bind_engine_calls(module);
   bind_communicator(module);
+  bind_objects(module);
   bind_work(module);
   bind_method_class(module);
   bind_kernel(module);

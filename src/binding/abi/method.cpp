@@ -34,10 +34,7 @@ void bind_method_class(nb::module_& module) {
                        (elements ? HCCL4PY_SHOW_ELEMENTS : 0) | (root ? HCCL4PY_SHOW_ROOT : 0));
           },
           "name"_a, "subject"_a = "", "shows_elements"_a = false, "shows_root"_a = false)
-      .def("with_root", [](Method copy, uint32_t root) {
-        copy.root = root;
-        return copy;
-      });
+      .def("with_root", &Method::with_root);
 }
 
 }  // namespace hccl4py

@@ -19,6 +19,12 @@ class Method {
   // Lets the engine name every method, whichever rank calls it.
   static void register_all();
 
+  Method with_root(uint32_t own_root) const {
+    Method copy = *this;
+    copy.root = own_root;
+    return copy;
+  }
+
   uint32_t root = 0;  // The method's, where its operator has none.
 
  private:

@@ -1,7 +1,8 @@
 // Communicator's collectives whose blocks are all of one size.
 #include "comm/methods.h"
+#include "comm/numbers.h"
+#include "comm/outputs.h"
 #include "data_types.h"
-#include "hooks.h"
 
 namespace hccl4py {
 namespace {
@@ -27,7 +28,7 @@ Pair reduction_pair(Object x, Object out) {
 nb::object all_reduce(Communicator& self, const Mode& mode, Object x, Object out, Object op) {
   if (is_number(x)) [[unlikely]] {
     check_number_call(out, mode);
-    return hooks.convenience("all_reduce", self.object, x, operation_name(op));
+    return all_reduce_number(self, mode, x, op);
   }
   if (is_several(x)) [[unlikely]] {
     if (!out.is_none())
@@ -50,7 +51,7 @@ nb::object reduce(Communicator& self, const Mode& mode, Object x, Object out, Ob
   const uint32_t root = to_member(root_object, "root", self.size);
   if (is_number(x)) [[unlikely]] {
     check_number_call(out, mode);
-    return hooks.convenience("reduce", self.object, x, operation_name(op), root);
+    return reduce_number(self, mode, x, op, root);
   }
   const bool is_root = root == self.rank;
   check_no_gradient(out, "out");
@@ -72,34 +73,19 @@ nb::object broadcast(Communicator& self, const Mode& mode, Object x, Object root
   const uint32_t root = to_member(root_object, "root", self.size);
   if (is_number(x) || (x.is_none() && root != self.rank)) [[unlikely]] {
     check_number_call(nb::none(), mode);
-    return hooks.convenience("broadcast", self.object, x, root);
+    return broadcast_number(self, mode, x, root);
   }
   if (is_several(x)) [[unlikely]]
     return broadcast_list(self, x, root, mode);
-  Operand operand(x, "x", root == self.rank ? Role::kInput : Role::kOutput);
-  const Moving how(operand, mode);
-  return submit(self, {&operand, 1}, result_of(operand), mode,
-                [=](const Operand* at, HcclComm comm, aclrtStream on) {
-                  how.launch(the_library.HcclBroadcast, comm, on, at[0].address(), how.count,
-                             how.type, root);
-                });
+  return broadcast_array(self, mode, x, root);
 }
 
 nb::object all_gather(Communicator& self, const Mode& mode, Object x, Object out) {
   if (is_number(x) && !is_numpy_scalar(x)) [[unlikely]] {
     check_number_call(out, mode);
-    return hooks.convenience("all_gather", self.object, x);
+    return all_gather_number(self, mode, x);
   }
-  Pair pair = scaled_pair(self, x, out, self.size, 1);
-  check_apart(pair.x(), pair.out(),
-              is_block_of(pair.x(), pair.out(), self.rank * pair.x().array.bytes()));
-  const Moving how(pair.x(), mode);
-  return submit(self, pair.both, result_of(pair.out()), mode,
-                [=](const Operand* at, HcclComm comm, aclrtStream on) {
-                  BlockAddresses(how, at).launch(the_library.HcclAllGather, comm, on,
-                                                 at[0].address(), at[1].address(), how.count,
-                                                 how.type);
-                });
+  return all_gather_array(self, mode, x, out);
 }
 
 nb::object reduce_scatter(Communicator& self, const Mode& mode, Object x, Object out, Object op) {
@@ -167,11 +153,33 @@ nb::object barrier(Communicator& self, const Mode& mode) {
 
 }  // namespace
 
+nb::object broadcast_array(Communicator& self, const Mode& mode, Object x, uint32_t root) {
+  Operand operand(x, "x", root == self.rank ? Role::kInput : Role::kOutput);
+  const Moving how(operand, mode);
+  return submit(self, {&operand, 1}, result_of(operand), mode,
+                [=](const Operand* at, HcclComm comm, aclrtStream on) {
+                  how.launch(the_library.HcclBroadcast, comm, on, at[0].address(), how.count,
+                             how.type, root);
+                });
+}
+
+nb::object all_gather_array(Communicator& self, const Mode& mode, Object x, Object out) {
+  Pair pair = scaled_pair(self, x, out, self.size, 1);
+  check_apart(pair.x(), pair.out(),
+              is_block_of(pair.x(), pair.out(), self.rank * pair.x().array.bytes()));
+  const Moving how(pair.x(), mode);
+  return submit(self, pair.both, result_of(pair.out()), mode,
+                [=](const Operand* at, HcclComm comm, aclrtStream on) {
+                  BlockAddresses(how, at).launch(the_library.HcclAllGather, comm, on,
+                                                 at[0].address(), at[1].address(), how.count,
+                                                 how.type);
+                });
+}
+
 Pair scaled_pair(Communicator& self, Object x, Object out, uint32_t times, uint32_t parts) {
   Pair pair{{input(x), out.is_none() ? Operand() : output(out)}};
   check_divisible(pair.x(), parts);
-  if (out.is_none())
-    pair.out() = output(hooks.allocate_like(self.object, pair.x().array.object, times, parts));
+  if (out.is_none()) pair.out() = output(allocate_like(self, pair.x().array, times, parts));
   check_output(pair.x(), pair.out(), pair.x().array.count / parts * times);
   return pair;
 }

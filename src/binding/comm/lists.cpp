@@ -47,7 +47,7 @@ BucketedList::BucketedList(nb::handle arrays, Role role, bool is_read) {
   };
   nb::object values = nb::borrow(arrays);
   if (!is_list(arrays)) {
-    const nb::object sorted = hooks.convenience("mapping", arrays);
+    const nb::object sorted = hooks.order_mapping(arrays);
     values = sorted[0];
     mix(nb::cast<uint32_t>(sorted[1]));
   }
@@ -99,7 +99,7 @@ void launch_buckets(const std::vector<How>& calls, const Operand* buckets, const
 
 nb::object all_reduce_list(Communicator& self, nb::handle arrays, nb::handle op, const Mode& mode) {
   BucketedList list(arrays, Role::kOutput, true);
-  operation_name(op);
+  to_operation(op);
   std::vector<Reducing> calls;
   for (Operand& bucket : list.buckets) {
     calls

@@ -1,6 +1,8 @@
 // Communicator's methods. Each describes its arrays, applies its size rule, and submits its C call.
 #pragma once
 
+#include <cstring>
+
 #include "arrays/tensor.h"
 #include "comm/communicator.h"
 #include "comm/rules.h"
@@ -59,6 +61,20 @@ Pair scaled_pair(Communicator& self, nb::handle x, nb::handle out, uint32_t time
 
 inline Operand input(nb::handle x) { return {x, "x", Role::kInput}; }
 inline Operand output(nb::handle out) { return {out, "out", Role::kOutput}; }
+
+nb::object broadcast_array(Communicator& self, const Mode& mode, nb::handle x, uint32_t root);
+nb::object all_gather_array(Communicator& self, const Mode& mode, nb::handle x, nb::handle out);
+
+// Every rank's value, by a blocking call that is part of `method`.
+template <class T>
+std::vector<T> all_gather_values(Communicator& self, const Mode& mode, const Method& method,
+                                 const T& own) {
+  std::vector<T> values(self.size, own);
+  const nb::bytearray bytes(values.data(), values.size() * sizeof own);
+  all_gather_array(self, mode.as(method), nb::bytes(&own, sizeof own), bytes);
+  std::memcpy(values.data(), bytes.data(), bytes.size());
+  return values;
+}
 
 // Gives a method the four parameters that they all end with, as one Mode.
 template <auto Function, class... Objects>

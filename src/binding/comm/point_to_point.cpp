@@ -1,7 +1,6 @@
 // Communicator's sends and receives.
-#include <cstring>
-
 #include "comm/methods.h"
+#include "comm/objects.h"
 
 namespace hccl4py {
 namespace {
@@ -66,35 +65,39 @@ nb::object transfer(Communicator& self, const Mode& mode, Object array, Object p
                            operand.is_written ? result_of(operand) : nb::none(), mode, item);
 }
 
-// Two receives: a 64-bit length, and then that many bytes, to which the bytearray `out` is resized.
-// The second is deferred until the first has been staged back, and so are the lane's later calls.
-nb::object recv_sized(Communicator& self, const Mode& mode, Object out, Object peer) {
-  const std::array<char, sizeof(int64_t)> zeros{};
-  const nb::bytearray bytes(zeros.data(), zeros.size());
-  const nb::object length = steal_or_raise(PyMemoryView_FromObject(bytes.ptr())).attr("cast")("q");
-  Operand first = output(length);
-  first.must_stage = true;
-  std::array second{Operand(), input(length)};
-  const Item of_length(mode, first, to_peer(self, peer), {});
-  const Item of_bytes(mode, output(out), of_length.peer, {});
-  const auto receive = [of_bytes](const Operand* at, HcclComm comm, aclrtStream on) {
-    Item sized = of_bytes;
-    sized.how.count = at[0].array.count;
-    sized(at, comm, on);
-  };
-  const auto resize = [out = nb::borrow(out)](Operands operands) {
-    int64_t count = 0;
-    std::memcpy(&count, operands[1].array.data, sizeof count);
-    if (count < 0 || PyByteArray_Resize(out.ptr(), count) != 0) {
-      PyErr_Clear();
-      throw Failure{HCCL_E_MEMORY, "",
-                    concat("there is no memory for an object of ", count, " bytes")};
+// Once the lane's earlier calls have finished, receives a new bytearray for each 64-bit size in
+// parts[index], and appends those to `parts`. An empty one needs no transfer.
+Call recv_listed(Communicator& self, const Item& item, const nb::list& parts, size_t index) {
+  const auto prepare = [parts = parts, index](std::vector<Operand>& operands) mutable {
+    const Buffer table = Buffer::get(nb::object(parts[index]), PyBUF_SIMPLE);
+    for (const size_t size :
+         std::span(static_cast<const size_t*>(table->buf), table.bytes() / sizeof(size_t))) {
+      try {
+        const nb::object part = empty_bytes(size);
+        parts.append(part);
+        if (size != 0) operands.push_back(output(part));
+      } catch (const nb::python_error&) {
+        throw Failure{HCCL_E_MEMORY, "",
+                      concat("there is no memory for an object of ", size, " bytes")};
+      }
     }
-    operands[0] = output(out);
+    operands.emplace_back();  // Marks their end.
   };
-  std::array calls{Call{of_length.lane(self), {&first, 1}, of_length},
-                   Call{of_length.lane(self), second, receive, resize}};
-  return self.queue.submit(calls, out, mode);
+  const auto launch = [item](const Operand* at, HcclComm comm, aclrtStream on) {
+    for (Item sized = item; at->array; ++at) {
+      sized.how.count = at->array.count;
+      sized(at, comm, on);
+    }
+  };
+  return {item.lane(self), {}, launch, prepare};
+}
+
+// An object's parts; see objects.h. `out` begins with the sizes from its frame.
+nb::object recv_parts(Communicator& self, const Mode& mode, Object out, Object peer) {
+  const Item item(mode, output(nb::bytearray()), to_peer(self, peer), {});
+  const auto parts = nb::cast<nb::list>(out);
+  std::array calls{recv_listed(self, item, parts, 0), recv_listed(self, item, parts, 1)};
+  return self.queue.submit(calls, parts, mode);
 }
 
 nb::object recv_from_any(Communicator& self, const Mode& mode, Object out, Object source,
@@ -176,8 +179,8 @@ void bind_point_to_point(nb::handle type) {
   bind_method<transfer<HCCL_RECV>>(
       type, "recv", "out, peer, *, tag=0",
       "Fill `out` from `peer`, who sends exactly that many elements, and return it.");
-  bind_method<recv_sized>(type, "_recv_sized", "out, peer, *",
-                          "Receive a length, and then that many bytes into a bytearray.");
+  bind_method<recv_parts>(type, "_recv_parts", "out, peer, *",
+                          "Append an object's parts to the list `out`.");
   bind_method<recv_from_any>(type, "_recv_from_any", "out, source, *, tag=0",
                              "Fill `out` from any rank, and put that rank in `source`.");
   bind_method<batch_send_recv>(

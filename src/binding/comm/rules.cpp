@@ -10,49 +10,47 @@
 namespace hccl4py {
 namespace {
 
-constexpr size_t kAverage = 4;
-// The first four are in the order of HcclReduceOp. The last three are for the torch back end.
 constexpr std::array kOperations{"sum", "prod", "max", "min", "avg", "_and", "_or", "_xor"};
 
-size_t operation_index(nb::handle op) {
+}  // namespace
+
+Operation to_operation(nb::handle op, Operation last) {
+  if (!backend().converts_reductions) last = Operation::kAverage;
   if (nb::isinstance<nb::str>(op)) {
-    for (size_t i = 0; i < kOperations.size(); ++i) {
-      if (PyUnicode_CompareWithASCIIString(op.ptr(), kOperations[i]) == 0 &&
-          (i <= kAverage || backend().converts_reductions))
-        return i;
+    for (uint32_t i = 0; Operation{i} <= last; ++i) {
+      if (PyUnicode_CompareWithASCIIString(op.ptr(), kOperations[i]) == 0) return Operation{i};
     }
   } else if (PyLong_Check(op.ptr()) && !PyBool_Check(op.ptr())) {
     int overflow = 0;
     const auto number = static_cast<size_t>(PyLong_AsLongAndOverflow(op.ptr(), &overflow));
-    if (number < kAverage) return number;
-  } else if (const nb::object name = hooks.convenience("op", op); !name.is_none()) {
-    return operation_index(name);
+    if (number <= HCCL_REDUCE_MIN) return static_cast<Operation>(number);
+  } else if (const nb::object name = hooks.name_reduction(op); !name.is_none()) {
+    return to_operation(name);
   }
   raise(PyExc_ValueError, "op is ", text_of(nb::repr(op)),
         ", but must be 'sum', 'prod', 'max', 'min', 'avg' or an HcclReduceOp");
 }
 
-}  // namespace
+const char* name_of(Operation operation) { return kOperations.at(static_cast<size_t>(operation)); }
 
 nb::handle default_operation() {
   static const nb::handle sum = PyUnicode_InternFromString("sum");
   return sum;
 }
 
-const char* operation_name(nb::handle op) { return kOperations[operation_index(op)]; }
-
-void Reducing::choose(nb::handle operation, Operands operands, uint32_t ranks) {
-  const size_t index = operation_index(operation);
-  const bool is_average = index == kAverage;
-  op = index >= kAverage ? HCCL_REDUCE_SUM : static_cast<HcclReduceOp>(index);
-  if (index > kAverage) {
-    description.reduction =
-        static_cast<Hccl4pyReduction>(HCCL4PY_REDUCE_AND + index - kAverage - 1);
+void Reducing::choose(nb::handle given, Operands operands, uint32_t ranks) {
+  const Operation operation = to_operation(given);
+  const bool is_average = operation == Operation::kAverage;
+  if (operation < Operation::kAverage) op = static_cast<HcclReduceOp>(operation);
+  if (operation > Operation::kAverage) {
+    description.reduction = operation == Operation::kAnd  ? HCCL4PY_REDUCE_AND
+                            : operation == Operation::kOr ? HCCL4PY_REDUCE_OR
+                                                          : HCCL4PY_REDUCE_XOR;
     return;
   }
   const Element& element = *operands[0].array.element;
   const auto refuse = [&](const char* fix) {
-    raise(PyExc_TypeError, "x is ", element.name, ", which op='", kOperations[index],
+    raise(PyExc_TypeError, "x is ", element.name, ", which op='", name_of(operation),
           "' cannot reduce; ", fix);
   };
   switch (element.kind) {
@@ -149,14 +147,18 @@ void keep_blocks_apart(Operands pair, uint32_t rank) {
   for (Operand& operand : pair) operand.array.lies_apart = operand.array.is_by_rank;
 }
 
-void check_total(const Operand& operand, const char* name, const uint64_t* counts, size_t length,
-                 size_t stride) {
+uint64_t total_of(const char* name, const uint64_t* counts, size_t length, size_t stride) {
   uint64_t total = 0;
   for (size_t i = 0; i < length; ++i) {
     if (__builtin_add_overflow(total, counts[i * stride], &total))
       raise(PyExc_OverflowError, "the sum of ", name, " is too large");
   }
-  if (total != operand.array.count) {
+  return total;
+}
+
+void check_total(const Operand& operand, const char* name, const uint64_t* counts, size_t length,
+                 size_t stride) {
+  if (const uint64_t total = total_of(name, counts, length, stride); total != operand.array.count) {
     raise(PyExc_ValueError, operand.array.name, " has ", operand.array.count,
           " elements, but the sum of ", name, " is ", total,
           "; counts are in elements, not rows or bytes");

@@ -61,7 +61,9 @@ inline bool is_block_of(const Operand& part, const Operand& whole, size_t offset
 void for_each_overlap(Operands operands, bool only_written,
                       const std::function<void(Operand&, Operand&)>& visit);
 
-// The array must have exactly the sum of `length` counts, `stride` apart.
+// The sum of `length` counts, `stride` apart.
+uint64_t total_of(const char* name, const uint64_t* counts, size_t length, size_t stride);
+// The array must have exactly that many elements.
 void check_total(const Operand& operand, const char* name, const uint64_t* counts, size_t length,
                  size_t stride);
 
@@ -147,8 +149,10 @@ struct Moving : Described {
 
 // The interned "sum".
 nb::handle default_operation();
-// 'sum', 'prod', 'max', 'min' or 'avg'.
-const char* operation_name(nb::handle op);
+// The first four are HcclReduceOp. The last three are for the torch back end, on the host engine.
+enum class Operation : uint32_t { kSum, kProduct, kMax, kMin, kAverage, kAnd, kOr, kXor };
+Operation to_operation(nb::handle op, Operation last = Operation::kXor);
+const char* name_of(Operation operation);
 
 // How arrays of one type are reduced among `ranks`. It marks those that a chip needs converted.
 struct Reducing : Described {
@@ -165,7 +169,7 @@ struct Reducing : Described {
   HcclReduceOp op = HCCL_REDUCE_SUM;
 
  private:
-  void choose(nb::handle operation, Operands operands, uint32_t ranks);
+  void choose(nb::handle given, Operands operands, uint32_t ranks);
   void average(Operands operands, uint32_t ranks);
 };
 

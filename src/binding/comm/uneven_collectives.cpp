@@ -1,6 +1,7 @@
 // Communicator's collectives whose blocks come with counts, and gather, which HCCL lacks.
 #include "comm/methods.h"
-#include "hooks.h"
+#include "comm/numbers.h"
+#include "comm/outputs.h"
 
 namespace hccl4py {
 namespace {
@@ -18,9 +19,7 @@ Pair gathering_pair(Communicator& self, Object x, Object out, Object counts) {
   Operand own = input(x);
   if (!out.is_none()) return uneven_pair(std::move(own), out);
   const Counts checked_counts(counts, "counts", self.size);
-  nb::list lengths;
-  for (uint32_t rank = 0; rank < self.size; ++rank) lengths.append(checked_counts[rank]);
-  const nb::object made = hooks.allocate_blocks(self.object, own.array.object, lengths);
+  const nb::object made = allocate_blocks(self, own.array, {checked_counts.data(), self.size});
   return uneven_pair(std::move(own), made);
 }
 
@@ -38,9 +37,9 @@ nb::object all_gather_v(Communicator& self, const Mode& mode, Object x, Object o
       raise(PyExc_TypeError,
             "without counts the ranks must first exchange their lengths, so it takes no async_op "
             "or stream");
-    const Pair checked_pair = out.is_none() ? Pair{{input(x), {}}} : uneven_pair(input(x), out);
-    return hooks.convenience("all_gather_v", self.object, x, out, checked_pair.both[0].array.count,
-                             checked_pair.both[1].array.count);
+    Pair pair = out.is_none() ? Pair{{input(x), {}}} : uneven_pair(input(x), out);
+    const nb::list lengths = exchange_lengths(self, mode, pair);
+    return all_gather_v(self, mode, x, pair.out().array.object, lengths, displs);
   }
   Pair pair = gathering_pair(self, x, out, counts);
   const Moving how(pair.x(), mode);
@@ -171,7 +170,7 @@ nb::object gather(Communicator& self, const Mode& mode, Object x, Object out, Ob
   const Rooted call{kGather, to_member(root, "root", self.size), true};
   if (is_number(x) && !is_numpy_scalar(x)) [[unlikely]] {
     check_number_call(out, mode);
-    return hooks.convenience("gather", self.object, x, call.root);
+    return gather_number(self, mode, x, call.root);
   }
   const bool is_root = call.root == self.rank;
   check_no_gradient(out, "out");

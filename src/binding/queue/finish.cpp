@@ -60,6 +60,7 @@ void RequestQueue::finish(Request& request, bool is_failure) {
   request.state = Request::State::kReleasing;
   const bool was_launched = std::exchange(request.event, nullptr) != nullptr;
   request.prerequisites.clear();
+  request.prepare = nullptr;
   request.launch = nullptr;
   if (may_still_run_) {
     keep_for_ever(std::tuple(std::move(request.operands), std::move(request.holds),

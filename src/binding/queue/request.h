@@ -19,8 +19,8 @@ using Requests = std::span<const RequestPtr>;
 // Makes the C call. It owns its count arrays, and may run without the GIL.
 using Launch = std::function<void(const Operand* operands, HcclComm comm, aclrtStream stream)>;
 
-// Describes the operands that depend on an earlier call's results. It needs the GIL.
-using Preparation = std::function<void(Operands operands)>;
+// Adds the operands that depend on the results of the lane's earlier calls. It needs the GIL.
+using Preparation = std::function<void(std::vector<Operand>& operands)>;
 
 // What a Launch of several C calls throws if the library refuses one after the first.
 struct PartialRefusal : Failure {

@@ -13,6 +13,7 @@ namespace hccl4py {
 // How the caller wants a call run.
 struct Mode {
   bool blocks() const { return !is_async && stream.is_none(); }
+  Mode as(const Method& part_of) const { return {is_async, stream, &part_of, epilogue, origin}; }
 
   bool is_async;
   nb::handle stream;

@@ -148,6 +148,8 @@ void RequestQueue::start(const RequestPtr& request, bool blocks) {
     if (direct_ != nullptr) promote_direct_call();
     comm_.check_usable();
     ordering_.find_prerequisites(*request);
+    if (request->prepare && !request->lane->requests.empty())
+      request->prerequisites.push_back({request->lane->requests.back(), true});
     if (!is_foreign) Ordering::choose_stream(*request);
     earlier = ordering_.what_defers(*request);
     // The owner of a stream expects the call to be on it when this returns.
