@@ -31,7 +31,7 @@ def _series(
 
 
 HEADLINE = _series(
-    2, "all_reduce", "fresh", {8: None, 64 * KIB: 1.1, 256 * KIB: 1.1, MIB: 1.15, 16 * MIB: 1.2}
+    2, "all_reduce", "fresh", {8: None, 64 * KIB: 1.1, 256 * KIB: 1.1, MIB: 1.05, 16 * MIB: 1.5}
 )
 CASES = [
     *HEADLINE,
@@ -47,9 +47,26 @@ CASES = [
     *_series(2, "all_to_all", "", {MIB: 0.9, 16 * MIB: 1.0}),
     *_series(2, "broadcast", "", {8: 1.0, 16 * MIB: 1.3}),
     *_series(2, "ping_pong", "", {8: 1.2, 16 * MIB: 1.15}),
-    *_series(2, "all_reduce", "busy", {8: 0.7, 64 * KIB: 0.8, MIB: 1.0, 16 * MIB: 1.0}),
-    *_series(8, "all_reduce", "", {8: 1.8, MIB: 1.0}),
-    *_series(64, "all_reduce", "", {8: 1.2, 64 * KIB: 1.0, MIB: 1.0}),
+    *_series(2, "ping_pong", "fresh", {100 * KIB: 0.9}),
+    *_series(2, "all_gather", "fresh", {16 * MIB: 1.2}),
+    *_series(2, "all_to_all", "fresh", {16 * MIB: 1.2}),
+    *_series(2, "all_reduce, future", "", {12 * KIB: 0.3}),
+    *_series(2, "all_reduce, await", "", {12 * KIB: 1.5}),
+    *_series(2, "halo", "", {KIB: 0.8, 100 * KIB: 0.9}),
+    *_series(2, "all_reduce, a number", "", {8: 2.0}),
+    *_series(2, "broadcast, a number", "", {8: 2.0}),
+    *_series(2, "all_gather_object", "", {60: 0.8}),
+    *_series(2, "an object and its reply", "", {60: 0.8}),
+    *_series(2, "broadcast_object, one array", "", {100 * MIB: 2.0}),
+    *_series(2, "broadcast_object, ten arrays", "", {100 * MIB: 1.0}),
+    *_series(2, "all_gather_v, no counts", "", {KIB: 1.0}),
+    *_series(2, "all_reduce, transposed", "", {3 * MIB: 1.4}),
+    *_series(2, "split and close", "", {0: 0.02}),
+    *_series(2, "all_reduce", "busy", {8: 0.8, 64 * KIB: 1.0, MIB: 1.3, 16 * MIB: 2.0}),
+    *_series(4, "all_to_all", "fresh", {3 * MIB: 1.0}),
+    *_series(8, "all_reduce", "", {8: 1.6, KIB: 1.0, MIB: 1.1}),
+    *_series(8, "all_to_all", "fresh", {3 * MIB: 1.0}),
+    *_series(64, "all_reduce", "", {8: 1.4, 64 * KIB: 1.8, MIB: 1.1}),
 ]
 
 

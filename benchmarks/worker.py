@@ -15,6 +15,8 @@ from typing import Any
 
 import numpy as np
 
+import patterns
+
 Timed = Callable[[], object]
 REPEATS = 5
 STREAM = 100
@@ -139,7 +141,10 @@ def make_call(
         first, second = (
             library.bind(name, x, out) for name in ("send", "recv")[:: 1 - 2 * library.rank]
         )
-        return first and (lambda: (first(), second()))
+        if variant != "fresh":
+            return first and (lambda: (first(), second()))
+        source = x.copy()
+        return lambda: (np.copyto(x, source), first(), second(), out.max())
     if operation == "stream":
         transfer = library.bind("send" if library.rank else "recv", x, out)
         return lambda: [transfer() for _ in range(STREAM)]
@@ -170,7 +175,29 @@ def time_from_rest(library: Any, call: Timed, calls: int) -> float:
     return (library.slowest(time.monotonic()) - start) / calls
 
 
+def time_in_loops(library: Any, call: Timed, is_crowded: bool) -> float:
+    """Return the median of some loops, in microseconds per call."""
+    # A loop must span many of the scheduler's time slices where processes compete for the cores.
+    loop_seconds = 0.1 if is_crowded or library.size > 2 else 0.02
+    calls = 2
+    for _ in range(3):
+        calls = max(3, min(100 * calls, int(loop_seconds / time_call(library, call, calls))))
+    return 1e6 * statistics.median(time_call(library, call, calls) for _ in range(REPEATS))
+
+
+def measure_pattern(library: Any, name: str, size_bytes: int) -> float | None:
+    if isinstance(library, Gloo):
+        return None
+    job = patterns.Job(library.comm, getattr(library, "mpi", None))
+    call, wanted = patterns.PATTERNS[name](job, size_bytes)
+    microseconds = time_in_loops(library, call, False)
+    np.testing.assert_equal(call(), wanted)
+    return microseconds / (patterns.AWAITS if name.endswith("await") else 1)
+
+
 def measure(library: Any, operation: str, size_bytes: int, variant: str) -> float | None:
+    if operation in patterns.PATTERNS:
+        return measure_pattern(library, operation, size_bytes)
     dtype: Any = np.dtype(np.float32)
     if variant in ("float16", "bfloat16"):
         if not isinstance(library, Ours):
@@ -204,14 +231,9 @@ def measure(library: Any, operation: str, size_bytes: int, variant: str) -> floa
         calls = 8 if operation == "ping_pong" else 1
         # The first calls let TCP open its window.
         return statistics.median([time_from_rest(library, call, calls) for _ in range(6)][3:]) * 1e6
-    # A loop must span many of the scheduler's time slices where processes compete for the cores.
-    loop_seconds = 0.1 if variant == "busy" or library.size > 2 else 0.02
-    calls = 2
-    for _ in range(3):
-        calls = max(3, min(100 * calls, int(loop_seconds / time_call(library, call, calls))))
-    seconds = statistics.median(time_call(library, call, calls) for _ in range(REPEATS))
+    microseconds = time_in_loops(library, call, variant == "busy")
     check()
-    return seconds * 1e6 / (2 if operation == "ping_pong" else 1)
+    return microseconds / (2 if operation == "ping_pong" else 1)
 
 
 def main() -> None:
