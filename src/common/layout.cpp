@@ -75,15 +75,45 @@ bool Layout::overlaps_itself() const {
          }) != offsets.end();
 }
 
+// Copies the runs of two axes. If `fine` has the smaller stride, as in a transpose, then it goes by
+// tiles, so that both sides use the whole of each cache line while that is cached.
+template <bool Packs, class Bytes>
+static void copy_plane(std::byte* data, std::byte* packed, Layout::Axis fine, size_t fine_step,
+                       Layout::Axis last, Bytes bytes) {
+  constexpr size_t kTile = 16;
+  constexpr size_t kBand = 256;
+  const size_t width = fine.length == 1 ? last.length : kTile;
+  for (size_t band = 0; band < fine.length; band += kBand) {
+    for (size_t first = 0; first < last.length; first += width) {
+      for (size_t i = band; i < std::min(band + kBand, fine.length); ++i) {
+        std::byte* strided = data + static_cast<ptrdiff_t>(i) * fine.stride +
+                             static_cast<ptrdiff_t>(first) * last.stride;
+        std::byte* next = packed + i * fine_step + first * bytes;
+        for (size_t k = std::min(width, last.length - first); k != 0;
+             --k, strided += last.stride, next += bytes)
+          std::memcpy(Packs ? next : strided, Packs ? strided : next, bytes);
+      }
+    }
+  }
+}
+
 template <bool Packs>
 void Layout::copy(std::byte* data, std::byte* packed) const {
-  // A length that the compiler knows makes each copy one load and one store.
-  const auto copy_runs = [&](auto bytes) {
-    for_each_run([data, bytes, &packed](ptrdiff_t offset) {
-      std::memcpy(Packs ? packed : data + offset, Packs ? data + offset : packed, bytes);
-      packed += bytes;
-    });
+  const size_t last = axes_.size() - 1;
+  const auto finest =
+      static_cast<size_t>(std::ranges::min_element(axes_, {}, magnitude) - axes_.begin());
+  std::vector<size_t> steps(axes_.size(), run_bytes_);  // Each axis's stride when packed.
+  for (size_t axis = last; axis-- > 0;) steps[axis] = steps[axis + 1] * axes_[axis + 1].length;
+  const Axis fine = finest == last ? Axis{1, 0} : axes_[finest];
+  const auto walk = [&](const auto& self, auto bytes, size_t axis, std::byte* from,
+                        std::byte* to) -> void {
+    if (axis == last) return copy_plane<Packs>(from, to, fine, steps[finest], axes_[last], bytes);
+    const size_t length = axis == finest ? 1 : axes_[axis].length;
+    for (size_t i = 0; i < length; ++i, from += axes_[axis].stride, to += steps[axis])
+      self(self, bytes, axis + 1, from, to);
   };
+  // A length that the compiler knows makes each copy one load and one store.
+  const auto copy_runs = [&](auto bytes) { walk(walk, bytes, 0, data, packed); };
   switch (run_bytes_) {
     case 1:
       return copy_runs(std::integral_constant<size_t, 1>());
