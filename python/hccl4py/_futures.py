@@ -6,7 +6,7 @@ import contextlib
 import functools
 import logging
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
 from typing import Any
 
 from . import _core
@@ -18,8 +18,12 @@ class WorkFuture(Future[Any]):
     def __init__(self, work: _core.Work[Any]) -> None:
         super().__init__()
         self._work = work
-        self.set_running_or_notify_cancel()
-        work._watch(self._resolve)
+        self._has_result = False
+        if work._ends_soon():
+            self._resolve()
+        else:
+            self.set_running_or_notify_cancel()
+            work._watch(self._resolve)
 
     def add_done_callback(self, fn: Callable[[Future[Any]], object]) -> None:
         """Have `fn(self)` called once it is done, after the callbacks of the calls before it."""
@@ -27,25 +31,34 @@ class WorkFuture(Future[Any]):
 
     def result(self, timeout: float | None = None) -> Any:
         """Return what Work.wait would, or raise its error."""
+        if self._has_result:
+            return self._work._peek()
         self.exception(timeout)
         return super().result()
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         """Return the call's error, which closing the communicator then need not raise."""
-        if (error := super().exception(timeout)) is not None:
+        if not self.done() and self._work._drive(timeout):
+            self._resolve()
+        if (error := super().exception(0)) is not None:
             self._work._acknowledge_failure()
         return error
 
     def _resolve(self) -> None:
+        """Whoever waits may do this, and so may the completion thread."""
         try:
-            result = self._work._peek()
-        except Exception as error:
-            self.set_exception(error)
-        else:
-            self.set_result(result)
+            try:
+                result = self._work._peek()
+            except Exception as error:
+                self.set_exception(error)
+            else:
+                self.set_result(result)
+                self._has_result = True
+        except InvalidStateError:
+            pass
 
     def _call(self, fn: Callable[[Future[Any]], object]) -> None:
-        super().exception()  # The call has finished, but another thread resolves the future.
+        self._resolve()
         try:
             fn(self)
         except Exception:
@@ -54,9 +67,9 @@ class WorkFuture(Future[Any]):
 
 async def completion(work: _core.Work[Any]) -> Any:
     """Wait for the work without blocking the event loop. Cancelling this leaves the work queued."""
-    import asyncio
+    if not work._ends_soon():
+        import asyncio
 
-    if not work.is_completed():
         loop = asyncio.get_running_loop()
         finished = asyncio.Event()
 

@@ -24,19 +24,22 @@ Callback = Callable[[Any], Any]
 # The latest call that each future follows, whose callbacks its own are. The list holds that call or
 # none, and a future shares it with those that `then` makes of it.
 _calls: WeakKeyDictionary[Any, list[Translation]] = WeakKeyDictionary()
+# Of the futures that were made before their calls had ended.
+_promises: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 _MOST_NESTED = 32  # A callback that adds itself again must not recurse without end.
 
 
 def future_of(call: Translation) -> Any:
     """Return a future of the call's outputs."""
     future = promise = torch.futures.Future()
-    if call.has_ended() or call.work is None:
+    if call.work is None or (call.work._ends_soon() and call.has_ended()):
         call.wait()
         promise.set_result(call.results())
     else:
         # set_exception only stores a value, which C++ would take for the result.
         future = promise.then(lambda done: done.value())
         call.work._watch(functools.partial(_resolve, call, promise))
+        _promises[future] = promise
         if torch._C._current_graph_task_id() != -1:
             # Ahead of DDP's own wait, through which the error would become a plain RuntimeError.
             torch.autograd.Variable._execution_engine.queue_callback(call.wait)
@@ -57,18 +60,27 @@ def follow_callbacks() -> None:
         set_result(future, result)
 
     torch._C.Future.set_result = set_followed_result
+    wait = torch._C.Future.wait
+
+    @functools.wraps(wait)
+    def drive_and_wait(future: Any) -> Any:
+        if (promise := _promises.pop(future, None)) is not None:
+            (call,) = _calls[future]
+            if call.work is not None and call.work._drive(None) and call.sequel is None:
+                _resolve(call, promise)
+        return wait(future)
+
+    torch._C.Future.wait = drive_and_wait
 
 
 def _resolve(call: Translation, promise: Any) -> None:
     if call.sequel is not None and not call.sequel.is_completed():
         call.sequel._watch(functools.partial(_resolve, call, promise))
         return
-    try:
-        Translation.wait(call)  # Transfers.wait could block the completion thread.
-    except Exception as error:
-        promise.set_exception(error)
-    else:
-        promise.set_result(call.results())
+    failure = call.outcome()
+    # Whoever waits for the future may have resolved it, as may the completion thread.
+    with contextlib.suppress(RuntimeError):
+        promise.set_result(call.results()) if failure is None else promise.set_exception(failure)
 
 
 def _derived(future: Any, sources: list[Any]) -> Any:

@@ -56,9 +56,15 @@ class RequestQueue {
   // Whether a batch must go whole on one stream, and not as a call for each item.
   bool takes_whole_batch(Operands operands, const Mode& mode) const;
 
+  // What an exception from a signal handler does to the communicator, in a wait.
+  enum class Interruption : uint8_t { kAborts, kLeavesQueued };
   // These two say whether the requests have finished, and fail the communicator at its time-out.
   bool poll(Requests requests, StallClock& clock);
-  bool wait(Requests requests, StallClock& clock, Timeout limit = {});
+  bool wait(Requests requests, StallClock& clock, Timeout limit = {},
+            Interruption interruption = Interruption::kAborts);
+  // Drives small requests for about as long as handing them to another thread would take, and says
+  // whether they have finished.
+  bool ends_soon(Requests requests);
 
   // Waits for the receives that write the array, which the caller is about to read by itself.
   void await_receives_into(nb::handle array);

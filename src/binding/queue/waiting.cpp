@@ -67,7 +67,25 @@ bool RequestQueue::poll(Requests requests, StallClock& clock) {
   return comm_.failure && have_ended();
 }
 
-bool RequestQueue::wait(Requests requests, StallClock& clock, Timeout limit) {
+bool RequestQueue::ends_soon(Requests requests) {
+  constexpr size_t kMostBytes = size_t{256} << 10;
+  constexpr std::chrono::microseconds kHandOffTime{30};
+  const auto is_large = [](const RequestPtr& request) {
+    return std::ranges::any_of(request->operands, [](const Operand& each) {
+      return each.array && each.array.bytes() > kMostBytes;
+    });
+  };
+  const bool is_worth_it =
+      backend().reaches_host_memory && std::ranges::none_of(requests, is_large);
+  StallClock unused;
+  for (const Deadline deadline(Seconds(kHandOffTime).count()); !poll(requests, unused);) {
+    if (!is_worth_it || deadline.has_passed()) return false;
+  }
+  return true;
+}
+
+bool RequestQueue::wait(Requests requests, StallClock& clock, Timeout limit,
+                        Interruption interruption) {
   if (std::ranges::all_of(requests, &Request::is_finished)) return true;
   if (comm_.is_inherited()) comm_.refuse_use();
   const UseScope in_use(*this);
@@ -75,7 +93,7 @@ bool RequestQueue::wait(Requests requests, StallClock& clock, Timeout limit) {
   if (limit_of(clock) && !limit) clock.resume(ordering_);
   for (const RequestPtr& request : requests) {
     for (bool has_slept = false; !advance(*request); has_slept = true) {
-      if (has_slept) check_interrupts();
+      if (has_slept) interruption == Interruption::kAborts ? check_interrupts() : check_signals();
       check_stall(requests, clock);
       if (request->is_finished()) break;
       if (deadline.has_passed()) return false;

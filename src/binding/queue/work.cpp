@@ -1,5 +1,7 @@
 #include "queue/work.h"
 
+#include <nanobind/stl/optional.h>
+
 #include <algorithm>
 
 #include "define.h"
@@ -28,6 +30,14 @@ bool is_completed(Work& self) { return self.queue.poll(self.requests, self.clock
 bool is_over(Work& self) {
   StallClock unused;
   return self.queue.poll(self.requests, unused);
+}
+
+bool ends_soon(Work& self) { return self.queue.ends_soon(self.requests); }
+
+// For whoever waits on a future, and so does the call's work. Returns whether it has finished.
+bool drive(Work& self, Timeout limit) {
+  return self.queue.wait(self.requests, self.clock, limit,
+                         RequestQueue::Interruption::kLeavesQueued);
 }
 
 bool has_failed(const Work& work) {
@@ -140,6 +150,8 @@ void bind_work(nb::module_& module) {
               [](Work& self, nb::object function) { self.conversion = std::move(function); },
               "function"_a)
           .def("_is_over", is_over)
+          .def("_ends_soon", ends_soon)
+          .def("_drive", drive, any("timeout"))
           .def("_peek", peek)
           .def("_acknowledge_failure",
                [](const Work& self) { self.queue.comm().is_failure_known = true; })
