@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from typing import Any
@@ -18,9 +19,9 @@ class WorkFuture(Future[Any]):
     def __init__(self, work: _core.Work[Any]) -> None:
         super().__init__()
         self._work = work
-        self._has_result = False
-        if work._ends_soon():
-            self._resolve()
+        self._has_result = work._succeeds_soon()
+        if self._has_result:
+            self.set_result(work._peek())
         else:
             self.set_running_or_notify_cancel()
             work._watch(self._resolve)
@@ -38,27 +39,29 @@ class WorkFuture(Future[Any]):
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         """Return the call's error, which closing the communicator then need not raise."""
-        if not self.done() and self._work._drive(timeout):
-            self._resolve()
-        if (error := super().exception(0)) is not None:
+        if not self.done():
+            start = time.monotonic()
+            if self._work._drive(timeout):
+                self._succeed(self._work._peek())
+            timeout = timeout and start + timeout - time.monotonic()
+        if (error := super().exception(timeout)) is not None:
             self._work._acknowledge_failure()
         return error
 
+    def _succeed(self, result: Any) -> None:
+        with contextlib.suppress(InvalidStateError):  # A waiter and the completion thread both try.
+            self.set_result(result)
+
     def _resolve(self) -> None:
-        """Whoever waits may do this, and so may the completion thread."""
         try:
-            try:
-                result = self._work._peek()
-            except Exception as error:
-                self.set_exception(error)
-            else:
-                self.set_result(result)
-                self._has_result = True
-        except InvalidStateError:
-            pass
+            result = self._work._peek()
+        except Exception as error:
+            self.set_exception(error)
+        else:
+            self._succeed(result)
 
     def _call(self, fn: Callable[[Future[Any]], object]) -> None:
-        self._resolve()
+        super().exception()  # The call has finished, but another thread resolves the future.
         try:
             fn(self)
         except Exception:
@@ -67,7 +70,7 @@ class WorkFuture(Future[Any]):
 
 async def completion(work: _core.Work[Any]) -> Any:
     """Wait for the work without blocking the event loop. Cancelling this leaves the work queued."""
-    if not work._ends_soon():
+    if not work._succeeds_soon():
         import asyncio
 
         loop = asyncio.get_running_loop()

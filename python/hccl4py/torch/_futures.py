@@ -32,7 +32,9 @@ _MOST_NESTED = 32  # A callback that adds itself again must not recurse without 
 def future_of(call: Translation) -> Any:
     """Return a future of the call's outputs."""
     future = promise = torch.futures.Future()
-    if call.work is None or (call.work._ends_soon() and call.has_ended()):
+    if call.work is not None:
+        call.work._succeeds_soon()
+    if call.has_ended() or call.work is None:
         call.wait()
         promise.set_result(call.results())
     else:
@@ -66,8 +68,8 @@ def follow_callbacks() -> None:
     def drive_and_wait(future: Any) -> Any:
         if (promise := _promises.pop(future, None)) is not None:
             (call,) = _calls[future]
-            if call.work is not None and call.work._drive(None) and call.sequel is None:
-                _resolve(call, promise)
+            if call.work and call.work._drive(None) and not (call.sequel or call.failure):
+                _succeed(call, promise)
         return wait(future)
 
     torch._C.Future.wait = drive_and_wait
@@ -77,10 +79,21 @@ def _resolve(call: Translation, promise: Any) -> None:
     if call.sequel is not None and not call.sequel.is_completed():
         call.sequel._watch(functools.partial(_resolve, call, promise))
         return
-    failure = call.outcome()
-    # Whoever waits for the future may have resolved it, as may the completion thread.
-    with contextlib.suppress(RuntimeError):
-        promise.set_result(call.results()) if failure is None else promise.set_exception(failure)
+    try:
+        Translation.wait(call)  # Transfers.wait could block the completion thread.
+    except Exception as error:
+        promise.set_exception(error)
+    else:
+        _succeed(call, promise)
+
+
+def _succeed(call: Translation, promise: Any) -> None:
+    try:
+        if not promise.done():
+            promise.set_result(call.results())
+    except RuntimeError:
+        if not promise.done():  # A waiter and the completion thread both try.
+            raise
 
 
 def _derived(future: Any, sources: list[Any]) -> Any:

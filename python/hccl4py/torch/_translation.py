@@ -102,18 +102,6 @@ class Translation:
             return False
         return self.sequel is None or self.sequel.is_completed()
 
-    def outcome(self) -> Exception | None:
-        """Return the error of a call that has ended, without waiting for its futures."""
-        try:
-            for work in filter(None, (self.work, self.sequel)):
-                work._peek()
-        except HcclError as error:
-            self.work._acknowledge_failure()
-            explained = self.group.explain(error, self.name)
-            explained.__cause__ = error
-            return explained
-        return self.failure
-
     def wait(self, seconds: float | None = None) -> None:
         """Wait for the results. Raises DistBackendError."""
         deadline = None if seconds is None else time.monotonic() + seconds

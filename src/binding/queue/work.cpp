@@ -32,16 +32,21 @@ bool is_over(Work& self) {
   return self.queue.poll(self.requests, unused);
 }
 
-bool ends_soon(Work& self) { return self.queue.ends_soon(self.requests); }
-
-// For whoever waits on a future, and so does the call's work. Returns whether it has finished.
-bool drive(Work& self, Timeout limit) {
-  return self.queue.wait(self.requests, self.clock, limit,
-                         RequestQueue::Interruption::kLeavesQueued);
-}
-
 bool has_failed(const Work& work) {
   return std::ranges::any_of(work.requests, &Request::has_failed);
+}
+
+// The next two return whether the call has finished with a result that needs no conversion. Only
+// then may a future be resolved in the caller's thread, where any other exception could be a signal
+// handler's.
+bool succeeds_soon(Work& self) {
+  return self.queue.ends_soon(self.requests) && !has_failed(self) && !self.conversion;
+}
+
+bool drive(Work& self, Timeout limit) {
+  return self.queue.wait(self.requests, self.clock, limit,
+                         RequestQueue::Interruption::kLeavesQueued) &&
+         !has_failed(self) && !self.conversion;
 }
 
 nb::object future(Work& self) {
@@ -150,7 +155,7 @@ void bind_work(nb::module_& module) {
               [](Work& self, nb::object function) { self.conversion = std::move(function); },
               "function"_a)
           .def("_is_over", is_over)
-          .def("_ends_soon", ends_soon)
+          .def("_succeeds_soon", succeeds_soon)
           .def("_drive", drive, any("timeout"))
           .def("_peek", peek)
           .def("_acknowledge_failure",
