@@ -77,9 +77,20 @@ HCCL4PY_API HcclResult Hccl4pyCommIsDeadlocked(HcclComm comm, bool* isDeadlocked
  * afterwards. */
 HCCL4PY_API HcclResult Hccl4pyCommAbort(HcclComm comm, aclrtStream stream);
 
+/* Gives `own` to the other members of a split, and fills `all` with each member's word. False, on
+ * every member, if any word is 0. */
+typedef bool (*Hccl4pyExchange)(void* argument, uint64_t own, uint64_t* all);
+
+/* Makes a communicator of `ranks` of `parent`, in that order and with no rendezvous. Each of them
+ * calls this, which calls `exchange` once or twice and otherwise does not wait. If any member
+ * cannot take part, `*part` is NULL on all, and they must meet through a root info. */
+HCCL4PY_API HcclResult Hccl4pyCommSplit(HcclComm parent, const uint32_t* ranks, uint32_t count,
+                                        const HcclCommConfig* config, Hccl4pyExchange exchange,
+                                        void* argument, HcclComm* part);
+
 /* Makes a communicator of the ranks that are left, in their order. Each of them calls this. It
- * fails `comm`, which must still be destroyed. A rank that is alive, and that no time-out has
- * named, gets `timeoutMs` to come; 0 stands for HCCL_CONNECT_TIMEOUT. Hccl4pySetInitOptions
+ * fails `comm`, which must still be destroyed. A rank that is alive, and is no time-out's
+ * root cause, gets `timeoutMs` to come; 0 stands for HCCL_CONNECT_TIMEOUT. Hccl4pySetInitOptions
  * applies. */
 HCCL4PY_API HcclResult Hccl4pyCommShrink(HcclComm comm, uint64_t timeoutMs, HcclComm* shrunk);
 

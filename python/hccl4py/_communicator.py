@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import operator
-import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, Protocol, SupportsIndex, overload
 
-from . import _backend, _core, _exit, _methods, _objects
+from . import _backend, _core, _exit, _objects, _parts
 from ._arrays import DeviceArray
 from ._devices import device_for, index_of
 from ._errors import HcclError
@@ -215,7 +213,7 @@ class Communicator(_core.Communicator):
     def subgroup(self, ranks: Iterable[SupportsIndex], *, name: str | None = None) -> Communicator:
         """Return a new communicator of these ranks, in this order. Only they call it.
 
-        The first of them makes a send and a receive with each other one. The device, the time-out
+        The first of them exchanges a few transfers with each other one. The device, the time-out
         and the config carry over, except for the name. Raises ValueError, and HcclError.
         """
         members = [*map(operator.index, ranks)]
@@ -224,20 +222,7 @@ class Communicator(_core.Communicator):
                 f"ranks is {members}, but must have distinct ranks from 0 to {self.size - 1}, "
                 f"with this rank, {self.rank}, among them"
             )
-        config = self._config_named(name)
-        first, *others = members
-        # The engine compares tags, and so the lists.
-        tag, method = zlib.crc32(str(members).encode()), _methods.SUBGROUP
-        if self.rank != first:
-            self.send(b"?", first, tag=tag, _as=method)
-            blank = bytearray(bytes(_core.HcclRootInfo()))
-            return self._part(members, config, bytes(self.recv(blank, first, tag=tag, _as=method)))
-        # A root info lasts for a limited time, so it is made when all have come.
-        self.batch_send_recv(recvs=[(bytearray(1), peer, tag) for peer in others], _as=method)
-        root_info = self._get_root_info()
-        with _discarded_on_failure(root_info, self.device):
-            self.batch_send_recv([(bytes(root_info), peer, tag) for peer in others], _as=method)
-        return self._part(members, config, root_info)
+        return _parts.subgroup(self, members, self._config_named(name))
 
     @overload
     def split(self, color: None, key: int = 0, *, name: str | None = None) -> None: ...
@@ -255,17 +240,7 @@ class Communicator(_core.Communicator):
         Every rank must call it. The new ranks are ordered by `key`, then by their old rank. The
         device, the time-out and the config carry over, except for the name. Raises HcclError.
         """
-        config = self._config_named(name)
-        choices = _objects.all_gather(self, (color, operator.index(key)), _methods.SPLIT)
-        members = sorted(
-            (k, rank) for rank, (c, k) in enumerate(choices) if c == color or rank == self.rank
-        )
-        ranks = [rank for _, rank in members]
-        leads = color is not None and ranks[0] == self.rank
-        root_info = self._get_root_info() if leads else None
-        with _discarded_on_failure(root_info, self.device):
-            root_infos = _objects.all_gather(self, root_info, _methods.SPLIT)
-        return None if color is None else self._part(ranks, config, root_infos[ranks[0]])
+        return _parts.split(self, color, operator.index(key), self._config_named(name))
 
     def _config_named(self, name: str | None) -> _core.HcclCommConfig:
         return _core.config_init(**{**self._config_fields, "hcclCommName": name or ""})
@@ -284,11 +259,18 @@ class Communicator(_core.Communicator):
             parent_ranks=ranks,
         )
 
+    def _child(self, handle: _core.HcclComm, config_fields: dict[str, int | str]) -> Communicator:
+        """Return the owner of a communicator that the engine has made from this one."""
+        child = Communicator.__new__(Communicator)
+        _core.Communicator.__init__(child, handle, self.timeout, True)
+        child._adopt(None, None)._config_fields = config_fields
+        return child
+
     def shrink(self) -> Communicator:
         """Return a new communicator of the ranks that are left, in their order, and close this one.
 
         Each survivor calls it, usually after an HcclError. Ranks that have died are left out, and
-        so are those that a time-out has named, unless they come at once. Any other rank gets
+        so is the root cause of a time-out, unless it comes soon. Any other rank gets
         this communicator's `timeout`, or else HCCL_CONNECT_TIMEOUT, to come. The name, device,
         time-out and config carry over, and `ranks` says who is left. If it raises, on Ctrl-C too,
         this rank has left the job.
@@ -296,22 +278,7 @@ class Communicator(_core.Communicator):
         Raises HcclError: UNAVAIL in a rank that has been left out, NETWORK on the smaller side of a
         cut network, and NOT_SUPPORT on a chip or in rehearsal.
         """
-        shrunk = Communicator.__new__(Communicator)
-        _core.Communicator.__init__(shrunk, self._shrink(), self.timeout, True)
-        shrunk._adopt(None, None)._config_fields = self._config_fields
-        return shrunk
-
-
-@contextlib.contextmanager
-def _discarded_on_failure(root_info: _core.HcclRootInfo | None, device: int) -> Iterator[None]:
-    """Use it up then. Otherwise the engine keeps its thread until HCCL_CONNECT_TIMEOUT."""
-    try:
-        yield
-    except HcclError:
-        if root_info is not None and not _core.needs_device_memory():
-            with contextlib.suppress(HcclError):
-                Communicator(1, root_info, 0, device=device).close()
-        raise
+        return self._child(self._shrink(), self._config_fields)
 
 
 def check_timeout(timeout: float | None) -> float | None:

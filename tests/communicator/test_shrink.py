@@ -201,18 +201,27 @@ def test_the_launcher_ends_a_stopped_rank_that_was_left_out_and_counts_failures(
     assert (run(*launch).returncode, run(*launch, 2, 3).returncode) == (0, 1)
 
 
-def die_in_a_split():
+def decline_to_split():
+    """As where ranks may not open one another's files, so that they meet through a root info."""
+    hccl4py.Communicator._split = lambda _self, _ranks, _config, exchange: exchange(0)
+
+
+def die_in_a_split(has_root_info):
     comm = hccl4py.init()
-    if comm.rank == 1:
+    if comm.rank == 1 and not has_root_info:
+        hccl4py.Communicator._split = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+    elif comm.rank == 1:
+        decline_to_split()
         hccl4py.Communicator._of_job = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
     error = failure_of(comm.split, 0, comm.rank)
     return error, comm.shrink().ranks
 
 
-def test_a_split_notices_a_member_that_dies_on_its_way():
-    with job(3, die_in_a_split, **NEVER) as ranks:
+@pytest.mark.parametrize("has_root_info", [False, True])
+def test_a_split_notices_a_member_that_dies_on_its_way(has_root_info):
+    with job(3, die_in_a_split, has_root_info, **NEVER) as ranks:
         for error, survivors in (ranks[0].result(), ranks[2].result()):
-            assert_error(error, REMOTE, "rank 1 left")
+            assert_error(error, REMOTE, "rank 1 left" if has_root_info else "rank 1 exited")
             assert survivors == (0, 2)
 
 
@@ -221,6 +230,7 @@ def stay_out_of_a_split():
     comm.barrier()
     comm._set_timeout(3 if comm.rank == 0 else 100)
     if comm.rank == 1:
+        decline_to_split()
         hccl4py.Communicator._of_job = lambda *_, **__: time.sleep(600)
     # The new ranks 0, 1 and 2 are the job's 2, 0 and 1.
     return failure_of(comm.split, 0, (comm.rank + 1) % 3)

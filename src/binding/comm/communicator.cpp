@@ -103,6 +103,36 @@ nb::object Communicator::shrink() {
   return nb::cast(CommHandle{run_init(run, {}).front()});
 }
 
+nb::object Communicator::split(const std::vector<uint32_t>& ranks, nb::handle config,
+                               nb::handle exchange) {
+  check_usable();
+  const RequestQueue::UseScope in_use(queue);
+  ConfigImage image(config);
+  if (timeout) image.allow_waits_of(*timeout);
+  struct Exchange {
+    nb::handle function;
+    size_t count;
+    std::exception_ptr thrown{};  // It must not cross the C ABI.
+  } state{exchange, ranks.size()};
+  const auto run = [](void* argument, uint64_t own, uint64_t* all) {
+    Exchange& given = *static_cast<Exchange*>(argument);
+    try {
+      const nb::object words = call_or_park(given.function, own);
+      for (size_t i = 0; !words.is_none() && i < given.count; ++i)
+        all[i] = nb::cast<uint64_t>(words[i]);
+      return !words.is_none();
+    } catch (const std::exception&) {
+      given.thrown = std::current_exception();
+      return false;
+    }
+  };
+  HcclComm part = nullptr;
+  call(the_library.Hccl4pyCommSplit, pointer(), ranks.data(), static_cast<uint32_t>(ranks.size()),
+       image.get(), +run, &state, &part);
+  if (state.thrown) std::rethrow_exception(state.thrown);
+  return part == nullptr ? nb::none() : nb::cast(CommHandle{part});
+}
+
 void Communicator::close() {
   if (is_closed || is_inherited()) return;
   const RequestQueue::UseScope in_use(queue);

@@ -19,6 +19,8 @@ class Communicator : public CommState {
 
   // Fails it, and returns the handle of a new one, of the ranks that are left.
   nb::object shrink();
+  // As in Hccl4pyCommSplit. `exchange` returns None for false.
+  nb::object split(const std::vector<uint32_t>& ranks, nb::handle config, nb::handle exchange);
   void close();
   void abort();
 

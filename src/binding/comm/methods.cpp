@@ -78,6 +78,7 @@ void bind_communicator(nb::module_& module) {
           [](Communicator& self, Object array) { self.queue.await_receives_into(array); },
           "array"_a)
       .def("_shrink", &Communicator::shrink)
+      .def("_split", &Communicator::split, "ranks"_a, "config"_a, "exchange"_a)
       .def_prop_ro(
           "_is_closed",
           [](const Communicator& self) { return self.is_closed || self.pointer() == nullptr; })

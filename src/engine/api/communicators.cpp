@@ -239,6 +239,23 @@ HcclResult Hccl4pyCommAbort(HcclComm comm, aclrtStream stream) {
   return hccl_call([&] { communicator_at(comm)->abort(*own_stream_at(stream)); });
 }
 
+HcclResult Hccl4pyCommSplit(HcclComm parent, const uint32_t* ranks, uint32_t count,
+                            const HcclCommConfig* config, Hccl4pyExchange exchange, void* argument,
+                            HcclComm* part) {
+  return hccl_call([&] {
+    required(exchange, "exchange");
+    required(part, "part");
+    const Ref<Communicator> made =
+        create_split(*communicator_at(parent), {required(ranks, "ranks"), count},
+                     Config::read(config), [&](uint64_t own) {
+                       std::vector<uint64_t> words(count);
+                       if (!exchange(argument, own, words.data())) words.clear();
+                       return words;
+                     });
+    *part = made ? made.handle() : nullptr;
+  });
+}
+
 HcclResult Hccl4pyCommShrink(HcclComm comm, uint64_t timeoutMs, HcclComm* shrunk) {
   return hccl_call([&] {
     required(shrunk, "shrunk");

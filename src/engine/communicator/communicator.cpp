@@ -57,6 +57,12 @@ std::unique_ptr<Communicator> Communicator::make_sub(Identity identity, std::spa
   return sub;
 }
 
+std::optional<Inheritance> Communicator::inheritance() {
+  const std::lock_guard lock(lock_);
+  if (!mesh_ || !membership_) return std::nullopt;
+  return Inheritance{*membership_, mesh_->topology(), mesh_->access()};
+}
+
 bool Communicator::take_connection() {
   mesh_ = connector_->take(identity_.config.exec_limit);
   if (!mesh_) return false;

@@ -11,7 +11,7 @@
 #include "diagnostics/trace.h"
 #include "executor/schedule.h"
 #include "executor/transfers.h"
-#include "rendezvous/connect.h"
+#include "rendezvous/split.h"
 #include "support/handle_table.h"
 #include "support/spin_lock.h"
 
@@ -66,6 +66,9 @@ class Communicator {
   // Returns at once; the sub-communicator connects in the background.
   std::unique_ptr<Communicator> make_sub(Identity identity, std::span<const Rank> ranks,
                                          uint64_t id);
+
+  // None if it is closed, or its ranks have yet to meet.
+  std::optional<Inheritance> inheritance();
 
   // A failure surfaces at a synchronise. Only after that do calls refuse to be queued.
   void check_usable() {

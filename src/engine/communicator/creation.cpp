@@ -51,6 +51,20 @@ RankTable await_table(const std::string& path, const InitDeadline& deadline) {
   }
 }
 
+void check_members(const Communicator& parent, std::span<const Rank> ranks) {
+  std::set<Rank> seen;
+  for (const Rank member : ranks) {
+    if (member >= parent.size())
+      fail(HCCL_E_PARA, "rank_ids has ", member, ", but the parent has ranks 0 to ",
+           parent.size() - 1);
+    if (!seen.insert(member).second) fail(HCCL_E_PARA, "rank_ids has ", member, " twice");
+  }
+}
+
+std::string default_name(const Endpoint& endpoint) {
+  return "hccl4py_" + endpoint.place.hex().substr(0, 12);
+}
+
 }  // namespace
 
 void check_rank_count(Rank size, Rank rank) {
@@ -65,7 +79,7 @@ Ref<Communicator> create_from_root_info(const HcclRootInfo& info, Rank size, Ran
                                         Config config, const InitOptions& options) {
   const int32_t device = current_device();
   const Endpoint endpoint = read_root_info(info);
-  if (config.name.empty()) config.name = "hccl4py_" + endpoint.place.hex().substr(0, 12);
+  if (config.name.empty()) config.name = default_name(endpoint);
   return join(endpoint, {rank, size, device, Origin::kRootInfo, std::move(config)}, options,
               {.watch = options.watch});
 }
@@ -91,13 +105,7 @@ Ref<Communicator> create_sub(Communicator& parent, std::span<const Rank> ranks, 
   if (rank >= ranks.size())
     fail(HCCL_E_PARA, "sub_comm_rank_id is ", rank, ", but rank_ids has ", ranks.size(),
          " entries");
-  std::set<Rank> seen;
-  for (const Rank member : ranks) {
-    if (member >= parent.size())
-      fail(HCCL_E_PARA, "rank_ids has ", member, ", but the parent has ranks 0 to ",
-           parent.size() - 1);
-    if (!seen.insert(member).second) fail(HCCL_E_PARA, "rank_ids has ", member, " twice");
-  }
+  check_members(parent, ranks);
   if (ranks[rank] != parent.rank()) {
     fail(HCCL_E_PARA, "sub_comm_rank_id is ", rank, ", but rank_ids[", rank, "] is ", ranks[rank],
          " and the caller is rank ", parent.rank());
@@ -108,6 +116,23 @@ Ref<Communicator> create_sub(Communicator& parent, std::span<const Rank> ranks, 
   rehearsal::check_device_has_room(identity);
   return HandleTable<Communicator>::instance().insert(
       parent.make_sub(std::move(identity), ranks, id));
+}
+
+Ref<Communicator> create_split(Communicator& parent, std::span<const Rank> ranks, Config config,
+                               const WordExchange& exchange) {
+  check_members(parent, ranks);
+  const auto rank = static_cast<Rank>(std::ranges::find(ranks, parent.rank()) - ranks.begin());
+  if (rank == ranks.size()) fail(HCCL_E_PARA, "ranks lacks the caller, rank ", parent.rank());
+  const std::optional<Inheritance> inheritance = rehearsing() ? std::nullopt : parent.inheritance();
+  if (!inheritance) exchange(0);
+  std::optional<Connection> connection =
+      inheritance ? connect_split(*inheritance, ranks, exchange) : std::nullopt;
+  if (!connection) return {};
+  if (config.name.empty()) config.name = default_name(connection->membership.endpoint);
+  Identity identity{rank, static_cast<Rank>(ranks.size()), parent.identity().device,
+                    Origin::kRootInfo, std::move(config)};
+  return HandleTable<Communicator>::instance().insert(
+      std::make_unique<Communicator>(std::move(identity), std::move(*connection)));
 }
 
 std::vector<Ref<Communicator>> create_all(std::span<const int32_t> devices) {

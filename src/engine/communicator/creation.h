@@ -26,6 +26,9 @@ Ref<Communicator> create_from_table(const std::string& path, Rank rank, Config c
 Ref<Communicator> create_sub(Communicator& parent, std::span<const Rank> ranks, uint64_t id,
                              Rank rank, Config config);
 // One for each device, in this process.
+// As in Hccl4pyCommSplit.
+Ref<Communicator> create_split(Communicator& parent, std::span<const Rank> ranks, Config config,
+                               const WordExchange& exchange);
 std::vector<Ref<Communicator>> create_all(std::span<const int32_t> devices);
 
 struct Init {

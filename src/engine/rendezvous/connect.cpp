@@ -28,14 +28,11 @@ std::unique_ptr<Mesh> share_memory(RendezvousClient& client,
   Descriptor file = client.take_file();
   if (!file) fail_protocol();
   const auto segment = std::make_shared<const Segment>(std::move(file), *topology);
-  const std::vector<Probe> probes = client.gather_values(Probe::offer(*segment));
-  std::unique_ptr<NetworkTransport> remote;
-  if (topology->machine_count() > 1) {
-    remote = std::make_unique<NetworkTransport>(
-        membership.network, membership.endpoint.job.words[0], *topology, membership.nodes);
-  }
-  auto mesh = std::make_unique<Mesh>(topology, segment, probes, std::move(remote));
-  const auto abilities = client.gather(mesh->reads_all_peers() ? "reads" : "", true);
+  segment->check_affordable();
+  const PeerAccess access =
+      PeerAccess::find(*segment, *topology, client.gather_values(Probe::offer(*segment)));
+  std::unique_ptr<Mesh> mesh = make_mesh(topology, segment, access, membership);
+  const auto abilities = client.gather(access.reads_all ? "reads" : "", true);
   if (std::ranges::count(abilities, "") == 0) topology->allow_cross_memory();
   return mesh;
 }
@@ -99,6 +96,17 @@ void settle_job_ranks(std::vector<Member>& members) {
 }
 
 }  // namespace
+
+std::unique_ptr<Mesh> make_mesh(const std::shared_ptr<Topology>& topology,
+                                const std::shared_ptr<const Segment>& segment,
+                                const PeerAccess& access, const Membership& membership) {
+  std::unique_ptr<NetworkTransport> remote;
+  if (topology->machine_count() > 1) {
+    remote = std::make_unique<NetworkTransport>(
+        membership.network, membership.endpoint.job.words[0], *topology, membership.nodes);
+  }
+  return std::make_unique<Mesh>(topology, segment, access, std::move(remote));
+}
 
 Membership Membership::subset(std::span<const Rank> ranks, const Digest& purpose) const {
   Membership subset{endpoint.derive(purpose, {}, {}), {}};

@@ -25,6 +25,10 @@ struct Connection {
   Membership membership;
 };
 
+std::unique_ptr<Mesh> make_mesh(const std::shared_ptr<Topology>& topology,
+                                const std::shared_ptr<const Segment>& segment,
+                                const PeerAccess& access, const Membership& membership);
+
 // Waits for all the ranks.
 Connection connect(const Endpoint& endpoint, Rank size, Rank rank, const Member& self,
                    const InitDeadline& deadline);

@@ -3,9 +3,9 @@
 namespace hccl4py::engine {
 
 Mesh::Mesh(std::shared_ptr<const Topology> topology, const std::shared_ptr<const Segment>& segment,
-           std::span<const Probe> probes, std::unique_ptr<NetworkTransport> remote)
+           const PeerAccess& access, std::unique_ptr<NetworkTransport> remote)
     : topology_(std::move(topology)),
-      local_(segment, *topology_, probes),
+      local_(segment, *topology_, access),
       remote_(std::move(remote)),
       links_{make_links(LinkKind::kCollective), make_links(LinkKind::kCallbackCollective),
              make_links(LinkKind::kSendData), make_links(LinkKind::kMatching)},

@@ -14,13 +14,13 @@ class Mesh {
  public:
   // `remote` is null when all ranks are on this machine.
   Mesh(std::shared_ptr<const Topology> topology, const std::shared_ptr<const Segment>& segment,
-       std::span<const Probe> probes, std::unique_ptr<NetworkTransport> remote);
+       const PeerAccess& access, std::unique_ptr<NetworkTransport> remote);
 
   const Topology& topology() const { return *topology_; }
   const std::shared_ptr<const Segment>& segment() const { return local_.segment(); }
   // Null when all ranks are on this machine.
   NetworkTransport* remote() { return remote_.get(); }
-  bool reads_all_peers() const { return local_.reads_all_peers(); }
+  const PeerAccess& access() const { return local_.access(); }
   Link& link(Rank peer, LinkKind kind) { return links_[static_cast<size_t>(kind)][peer]; }
   Links& links(LinkKind kind) { return links_[static_cast<size_t>(kind)]; }
   Sender& sender(LinkKind kind) { return senders_[static_cast<size_t>(kind)]; }

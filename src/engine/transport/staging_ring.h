@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bit>
 #include <deque>
 #include <functional>
 #include <span>
@@ -70,7 +71,7 @@ class StagingRing {
   }
 
   void back_up_to(size_t offset) {
-    const size_t end = std::min(memory_.size(), round_up(offset, 64 * kKiB));
+    const size_t end = std::min(memory_.size(), std::bit_ceil(std::max(offset, page_bytes())));
     back_(memory_.subspan(backed_, end - backed_));
     backed_ = end;
   }

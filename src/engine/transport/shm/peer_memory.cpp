@@ -8,10 +8,6 @@
 namespace hccl4py::engine {
 namespace {
 
-std::string path_of(int32_t pid, int64_t descriptor) {
-  return concat("/proc/", pid, "/fd/", descriptor);
-}
-
 uint64_t pid_namespace() {
   struct stat space{};
   stat("/proc/self/ns/pid", &space);
@@ -19,6 +15,30 @@ uint64_t pid_namespace() {
 }
 
 }  // namespace
+
+std::string path_of_descriptor(int32_t pid, int64_t descriptor) {
+  return concat("/proc/", pid, "/fd/", descriptor);
+}
+
+PeerAccess PeerAccess::find(const Segment& segment, const Topology& topology,
+                            std::span<const Probe> probes) {
+  PeerAccess access;
+  std::optional<Digest> probed;
+  bool maps = false;
+  for (size_t local_rank = 0; local_rank < probes.size(); ++local_rank) {
+    const Rank rank = topology.ranks_here()[local_rank];
+    const Member& member = topology.member(rank);
+    // Ranks that are threads of one process are alike.
+    if (probed != member.process) {
+      const PeerMemory memory(rank, member, segment.record(local_rank));
+      maps = memory.can_map(probes[local_rank], segment);
+      access.reads_all &= memory.can_read(probes[local_rank]);
+      probed = member.process;
+    }
+    access.maps[local_rank] = maps;
+  }
+  return access;
+}
 
 Probe Probe::offer(const Segment& segment) {
   return {reinterpret_cast<uint64_t>(&process_identity()), segment.file().get(),
@@ -35,7 +55,7 @@ PeerMemory::PeerMemory(Rank peer, const Member& member, const Record& record)
 bool PeerMemory::can_map(const Probe& probe, const Segment& segment) const {
   if (is_this_process_) return true;
   struct stat found{};
-  return stat(path_of(member_.pid, probe.segment_descriptor).c_str(), &found) == 0 &&
+  return stat(path_of_descriptor(member_.pid, probe.segment_descriptor).c_str(), &found) == 0 &&
          found.st_ino == status_of(segment.file()).inode && probe.pid_namespace == pid_namespace();
 }
 
@@ -64,7 +84,7 @@ const std::byte* PeerMemory::map(uint64_t offset, size_t bytes) {
 
 bool PeerMemory::open_arena(size_t arena) {
   const std::string path =
-      path_of(member_.pid, record_.heap_descriptor.load(std::memory_order_relaxed));
+      path_of_descriptor(member_.pid, record_.heap_descriptor.load(std::memory_order_relaxed));
   const Descriptor file =
       Descriptor::try_open([&] { return open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK); });
   if (!file && errno == EMFILE) fail_system(errno, "open a peer's device memory");

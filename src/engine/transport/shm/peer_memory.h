@@ -20,6 +20,18 @@ struct Probe {
   static Probe offer(const Segment& segment);
 };
 
+// What the kernel lets this rank do with the memory of the others on its machine.
+struct PeerAccess {
+  std::bitset<kMaxRanks> maps{};  // By local rank: whether their files can be opened.
+  bool reads_all = true;
+
+  // `probes` has every local rank's.
+  static PeerAccess find(const Segment& segment, const Topology& topology,
+                         std::span<const Probe> probes);
+};
+
+std::string path_of_descriptor(int32_t pid, int64_t descriptor);
+
 class PeerMemory {
  public:
   PeerMemory(Rank peer, const Member& member, const Record& record);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 
 #include "transport/shm/segment.h"
 
@@ -16,7 +17,7 @@ namespace hccl4py::engine {
 class PingPong {
  public:
   PingPong(const Segment& segment, size_t local_rank, size_t peer_local_rank, size_t bytes)
-      : bytes_(bytes) {
+      : segment_(segment), bytes_(bytes) {
     const size_t low = std::min(local_rank, peer_local_rank);
     const size_t high = std::max(local_rank, peer_local_rank);
     for (size_t i = 0; i < kPingPongBuffers; ++i) {
@@ -24,12 +25,19 @@ class PingPong {
       all_[kPingPongBuffers + i] = segment.ping_pong(high, low) + i * bytes;
       keep(local_rank == low ? i : kPingPongBuffers + i);
     }
-    segment.back({segment.ping_pong(local_rank, peer_local_rank), kPingPongBuffers * bytes});
   }
 
   // The one that arrived last, which is the likeliest to be in the cache.
   std::byte* take(size_t bytes) {
-    return count_ != 0 && bytes <= bytes_ ? all_[held_[--count_]] : nullptr;
+    if (count_ == 0 || bytes > bytes_) return nullptr;
+    const size_t number = held_[count_ - 1];
+    if (bytes > backed_[number]) [[unlikely]] {
+      const size_t wanted = std::min(bytes_, std::bit_ceil(std::max(bytes, page_bytes())));
+      segment_.back({all_[number], wanted});
+      backed_[number] = wanted;
+    }
+    --count_;
+    return all_[number];
   }
   uint64_t number_of(const std::byte* buffer) const {
     return static_cast<uint64_t>(std::ranges::find(all_, buffer) - all_.begin());
@@ -45,7 +53,9 @@ class PingPong {
   }
 
  private:
+  const Segment& segment_;
   size_t bytes_;
+  std::array<size_t, 2 * kPingPongBuffers> backed_{};
   std::array<std::byte*, 2 * kPingPongBuffers> all_{};
   std::array<uint8_t, 2 * kPingPongBuffers> held_{};
   size_t count_ = 0;

@@ -68,17 +68,17 @@ Segment::Segment(Descriptor file, const Topology& topology)
                        : 0)),
       shared_(SharedFile::adopt(std::move(file), header_bytes_ + local_size_ * area_bytes_)),
       base_(shared_->mapping.data()) {
-  const size_t local_rank = topology.local_rank_of(topology.rank());
-  const size_t begin = local_rank == 0 ? 0 : header_bytes_ + local_rank * area_bytes_;
-  const size_t bytes = is_backed_on_demand() ? sizeof(Record) : rare_offset_;
-  check_available(bytes);
-  reserve_pages(shared_->file, begin, header_bytes_ + local_rank * area_bytes_ + bytes - begin);
+  back({base_, header_bytes_});
+  back({area(topology.local_rank_of(topology.rank())), sizeof(Record)});
+}
+
+void Segment::check_affordable() const {
+  // Among very many ranks, each uses little of its area.
+  if (local_size_ <= 64) check_available(rare_offset_);
 }
 
 void Segment::back(std::span<std::byte> part) const {
-  if (is_backed_on_demand() ||
-      static_cast<size_t>(part.data() - area(0)) % area_bytes_ >= rare_offset_)
-    reserve_pages(shared_->file, static_cast<uint64_t>(part.data() - base_), part.size());
+  reserve_pages(shared_->file, static_cast<uint64_t>(part.data() - base_), part.size());
 }
 
 std::span<std::byte> Segment::queue(size_t local_rank, size_t peer_local_rank,

@@ -3,7 +3,7 @@
 //   record | a queue for each link | staging ring for collectives | staging ring for sends
 //          | ping-pong buffers for each peer | staging ring for callbacks | fetch buffer
 //
-// Few programs use the last two, so those get their pages only when needed.
+// Each part but the header and the records gets its pages only when it is first used.
 //
 // Only the local rank writes to its area, except that a ping-pong buffer is written by whoever
 // holds it, that peers wake its sleepers and ask it for copies, and that a peer which it has asked
@@ -87,9 +87,11 @@ struct SegmentHeader {
 
 class Segment {
  public:
-  // Maps the file, and backs this rank's area with pages. Among very many ranks, most of it would
-  // never be used, so it backs only the record.
+  // Maps the file, and backs the header and this rank's record.
   Segment(Descriptor file, const Topology& topology);
+
+  // Fails now if large calls could not get their memory, which is better than failing in one.
+  void check_affordable() const;
 
   // Comes before the first use of any other part, so that a lack of memory is not a bus error.
   void back(std::span<std::byte> part) const;
@@ -120,7 +122,6 @@ class Segment {
   std::byte* area(size_t local_rank) const {
     return base_ + header_bytes_ + local_rank * area_bytes_;
   }
-  bool is_backed_on_demand() const { return local_size_ > 64; }
 
   size_t local_size_;
   size_t queue_depth_;

@@ -261,30 +261,17 @@ class SharedMemoryTransport::Queue final : public Link, CrossMemorySource {
 };
 
 SharedMemoryTransport::SharedMemoryTransport(std::shared_ptr<const Segment> segment,
-                                             const Topology& topology,
-                                             std::span<const Probe> probes)
+                                             const Topology& topology, const PeerAccess& access)
     : segment_(std::move(segment)),
       topology_(topology),
       local_rank_(topology.local_rank_of(topology.rank())),
       segment_header_(segment_->header()),
       record_(segment_->record(local_rank_)),
+      access_(access),
       peers_(topology.ranks_here().size()) {
   segment_->occupy(local_rank_);
   touched_.reserve(peers_.size());
-  std::optional<Digest> probed;
-  bool maps = false;
-  for (size_t local_rank = 0; local_rank < peers_.size(); ++local_rank) {
-    const Rank rank = topology.ranks_here()[local_rank];
-    const Member& member = topology.member(rank);
-    // Ranks that are threads of one process are alike.
-    if (probed != member.process) {
-      const PeerMemory memory(rank, member, segment_->record(local_rank));
-      maps = memory.can_map(probes[local_rank], *segment_);
-      reads_all_peers_ &= memory.can_read(probes[local_rank]);
-      probed = member.process;
-    }
-    record_.maps_heap_of[local_rank] = maps;
-  }
+  record_.maps_heap_of = access.maps;
 }
 
 // The fence keeps the program's next writes to a zero-copy buffer behind the news that it has left.

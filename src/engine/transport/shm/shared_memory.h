@@ -16,14 +16,13 @@ namespace hccl4py::engine {
 
 class SharedMemoryTransport final : public Transport {
  public:
-  // Every local rank must have reserved its area, and offered one of `probes`. The ranks must then
-  // meet once more before any of them sends.
+  // The ranks must meet once more before any of them sends.
   SharedMemoryTransport(std::shared_ptr<const Segment> segment, const Topology& topology,
-                        std::span<const Probe> probes);
+                        const PeerAccess& access);
   ~SharedMemoryTransport() override;
 
   const std::shared_ptr<const Segment>& segment() const { return segment_; }
-  bool reads_all_peers() const { return reads_all_peers_; }
+  const PeerAccess& access() const { return access_; }
 
   Link& link(Rank rank, LinkKind kind) override;
   void poll() override {
@@ -85,7 +84,7 @@ class SharedMemoryTransport final : public Transport {
   SegmentHeader& segment_header_;
   Record& record_;
   Doorbell doorbell_;
-  bool reads_all_peers_ = true;
+  const PeerAccess access_;
   std::vector<std::unique_ptr<Peer>> peers_;  // By local rank; null until first needed.
   std::vector<Peer*> touched_;                // Those with news since the last flush.
   std::deque<Queue*> fetching_;  // Those that wait for a copy. The first has the fetch buffer.
