@@ -18,10 +18,9 @@ bool is_small(const Operand& operand) {
 }
 
 // Polls for a few microseconds with the GIL held, which costs less than holding the memory.
-bool ends_at_once(aclrtStream stream) {
-  constexpr int kPolls = 64;
+bool ends_at_once(aclrtStream stream, int polls) {
   aclrtStreamStatus status = ACL_STREAM_STATUS_NOT_READY;
-  for (int i = 0; i < kPolls && status != ACL_STREAM_STATUS_COMPLETE; ++i)
+  for (int i = 0; i < polls && status != ACL_STREAM_STATUS_COMPLETE; ++i)
     the_library.aclrtStreamQuery(stream, &status);
   return status == ACL_STREAM_STATUS_COMPLETE && WaitTarget{stream}.wait_slice();
 }
@@ -90,7 +89,9 @@ void RequestQueue::try_to_finish(DirectCall& call, bool is_async) {
   try {
     if (call.has_tensors) bump_versions(tensors_written_by(call.operands));
     const bool polls = is_async || (call.may_move && std::ranges::all_of(call.operands, is_small));
-    bool is_over = polls && direct_ == &call && ends_at_once(call.stream);
+    // A queued receive is usually posted ahead of its send.
+    const int most_polls = is_async && is_receive_lane(call.lane->id) ? 1 : 64;
+    bool is_over = polls && direct_ == &call && ends_at_once(call.stream, most_polls);
     if (!is_over && (is_async || call.may_move))
       holds = hold_memory(call.operands, purpose, comm_.holds_tensors);
     // With no other thread, letting go of the GIL would only cost time. A new one waits less than

@@ -70,6 +70,7 @@ class Ordering {
   }
 
   bool is_idle() const { return busy_.empty(); }
+  size_t busy_lanes() const { return busy_.size(); }
   bool has_deferred() const { return deferred_ != 0; }
   uint64_t last_number() const { return last_number_; }
 

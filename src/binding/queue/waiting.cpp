@@ -92,6 +92,13 @@ bool RequestQueue::wait(Requests requests, StallClock& clock, Timeout limit,
   const Deadline deadline(limit);
   if (limit_of(clock) && !limit) clock.resume(ordering_);
   for (const RequestPtr& request : requests) {
+    // In a halo, the peer of this request may be waiting for a send in another lane.
+    constexpr size_t kMostTurns = 32;
+    for (size_t turns = ordering_.busy_lanes();
+         turns < kMostTurns && ordering_.busy_lanes() > 1 && backend().reaches_host_memory &&
+         request->is_outstanding();
+         turns += ordering_.busy_lanes())
+      advance_all();
     for (bool has_slept = false; !advance(*request); has_slept = true) {
       if (has_slept) interruption == Interruption::kAborts ? check_interrupts() : check_signals();
       check_stall(requests, clock);

@@ -99,16 +99,21 @@ class Transfers::Pass {
     return true;
   }
 
+  // Whether the next chunk can be sent before the match, and hold up no other transfer.
+  bool may_go_ahead(const Item& item) {
+    const Transfer& send = item.transfer;
+    if (is_remote(send)) return item.done_bytes < selection::bytes_ahead(mesh_.topology());
+    return send.bytes <= kInlineBytes ||
+           mesh_.link(send.peer(), LinkKind::kSendData).has_buffer(next_bytes(item));
+  }
+
   // Returns whether the send has been matched, or need not be.
   bool match_in_order(Item& item) {
     const Transfer& transfer = item.transfer;
-    if (transfer.bytes <= kInlineBytes || is_remote(transfer)) {
-      if (!item.is_started && !send_chunk(item)) return false;
+    while ((!item.is_started || item.done_bytes < transfer.bytes) && may_go_ahead(item) &&
+           send_chunk(item))
       item.is_started = true;
-      const size_t ahead_bytes = std::min(transfer.bytes, selection::bytes_ahead(mesh_.topology()));
-      while (item.done_bytes < ahead_bytes && send_chunk(item)) {
-      }
-    }
+    if (!item.is_started && transfer.bytes == 0) return false;  // Even an empty send has one chunk.
     Link& ready = mesh_.link(transfer.peer(), LinkKind::kMatching);
     for (; const Message* const message = ready.peek(); ready.pop()) {
       // Skips the ready messages of earlier sends that ended unmatched; their receiver checks

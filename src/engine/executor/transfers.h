@@ -2,8 +2,9 @@
 //
 // A receive begins by telling its sender that it is ready, and a send ends only once it has been
 // matched with that. On one machine the sender streams chunks only after the match, so that no
-// unmatched send can fill the staging ring. A payload that fits in a cache line goes ahead of the
-// match, and so does the first part of any payload for another machine.
+// unmatched send can fill the staging ring. What needs no room in that ring goes ahead of the
+// match: a cache line, the pair's ping-pong buffers, and the first part of any payload for another
+// machine.
 //
 // A *run* is the sends to one peer, with no receive from that peer and no collective between them.
 // Between machines, each wait for a match costs a round trip. So there, a small send need not wait

@@ -66,7 +66,8 @@ class Link {
 
   virtual bool has_room() = 0;
   // A ping-pong buffer for the next send, if one is free.
-  virtual std::byte* take_buffer(size_t bytes) = 0;
+  virtual std::byte* take_buffer(size_t /*bytes*/) { return nullptr; }
+  virtual bool has_buffer(size_t /*bytes*/) { return false; }
   // A staged payload must stay until it is released, and a zero-copy one until the link is settled.
   virtual void send(const Header& header, const Payload& payload) = 0;
   // Counts of messages: those sent, and those whose memory is free again.

@@ -38,7 +38,6 @@ class NetworkTransport::Queue final : public Link {
     mark_ = std::max(mark_, transmit({.kind = Packet::kMessage, .header = header}, payload));
   }
 
-  std::byte* take_buffer(size_t /*bytes*/) override { return nullptr; }
   uint64_t released() override { return sent_; }
 
   // A call asks this once it has all its messages, which is soon enough for their receipts.

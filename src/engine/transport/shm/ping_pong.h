@@ -27,9 +27,10 @@ class PingPong {
     }
   }
 
+  bool has(size_t bytes) const { return count_ != 0 && bytes <= bytes_; }
   // The one that arrived last, which is the likeliest to be in the cache.
   std::byte* take(size_t bytes) {
-    if (count_ == 0 || bytes > bytes_) return nullptr;
+    if (!has(bytes)) return nullptr;
     const size_t number = held_[count_ - 1];
     if (bytes > backed_[number]) [[unlikely]] {
       const size_t wanted = std::min(bytes_, std::bit_ceil(std::max(bytes, page_bytes())));

@@ -56,6 +56,7 @@ class SharedMemoryTransport::Queue final : public Link, CrossMemorySource {
   bool has_room() override { return sent_ - released_ < depth_ || sent_ - released() < depth_; }
 
   std::byte* take_buffer(size_t bytes) override { return peer_.ping_pong.take(bytes); }
+  bool has_buffer(size_t bytes) override { return peer_.ping_pong.has(bytes); }
 
   void send(const Header& header, const Payload& payload) override {
     // Gathered first, so that the line is written in one burst while the peer polls it.
