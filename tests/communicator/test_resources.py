@@ -111,7 +111,7 @@ def sealed_off():
     with hccl4py.init() as comm:
         cases = [
             suite.Case(operator, 1 << 20, device=device)
-            for operator in ("all_gather", "send_recv")
+            for operator in ("all_gather", "scatter", "send_recv")
             for device in (False, True)
         ]
         suite.run(comm.handle, acl.create_stream(), cases)
@@ -131,7 +131,7 @@ def drop_privileges_after_init(droppers):
                 os.setuid(65534 - comm.rank)
         cases = [
             suite.Case(operator, 1 << 20, device=device)
-            for operator in ("all_reduce", "all_gather", "broadcast", "all_to_all", "send_recv")
+            for operator in ("all_reduce", "all_gather", "broadcast", "scatter", "send_recv")
             for device in (True, False)
         ]
         suite.run(comm.handle, stream, cases)

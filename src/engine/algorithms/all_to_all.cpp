@@ -6,11 +6,11 @@ namespace hccl4py::engine {
 
 void plan_all_to_all(Plan& plan, const Collective& call) {
   const Topology& topology = plan.topology();
-  const bool is_cross_memory = plan.size_chunks_to_copy(call.block_bytes, topology.size());
+  plan.size_chunks(topology.size());
   for (const Rank peer : topology.others()) {
     const Block block = call.send_block(peer);
     plan.send(0, topology.only(peer), call.send + block.offset, block.bytes,
-              selection::zero_copy(block.bytes, is_cross_memory));
+              selection::zero_copy(block.bytes));
   }
   const Block own = call.send_block(topology.rank());
   plan.copy(call.send + own.offset, call.recv + call.recv_block(topology.rank()).offset, own.bytes);

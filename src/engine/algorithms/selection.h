@@ -64,9 +64,10 @@ inline size_t pipeline_chunk_bytes(size_t bytes, size_t hops) {
   return std::max(round_up(bytes / (32 * hops), 4 * kKiB), 24 * kKiB);
 }
 
-// Whether blocks are copied straight out of their owners' memory. That halves the copying, but
-// leaves an input's cache lines with the peer, and its owner pays to rewrite them. So it is for
-// blocks that would not stay in the cache anyway.
+// Whether a scatter's blocks are copied straight out of the root's memory, which spares the root
+// all that copying. It leaves the input's cache lines with the peers, and the root pays to rewrite
+// them, so it is for blocks that would not stay in the cache anyway. Where every rank sends, as in
+// an all-gather, it is no faster on fresh data, and much slower on small pages.
 inline bool reads_cross_memory(const Topology& topology, size_t block_bytes) {
   return topology.has_cross_memory() &&
          block_bytes * topology.size() >= topology.caches().shared_bytes / 4;
