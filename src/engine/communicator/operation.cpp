@@ -232,8 +232,13 @@ void Operation::before_blocking(WakeSource& source) noexcept {
 
 bool Operation::waits_for_core(int core) {
   const std::lock_guard lock(communicator_->lock_);
-  const Mesh* const mesh = communicator_->mesh_.get();
-  return mesh != nullptr && awaited() != kNoRank && mesh->last_ran_on(awaited(), core);
+  Mesh* const mesh = communicator_->mesh_.get();
+  if (mesh == nullptr) return false;
+  mesh->publish_core();  // This thread may have moved during a long call.
+  // A batch waits for no one rank.
+  const Topology& topology = mesh->topology();
+  return std::ranges::any_of(awaited() != kNoRank ? topology.only(awaited()) : topology.others(),
+                             [&](Rank peer) { return mesh->last_ran_on(peer, core); });
 }
 
 // The call has its number, so without it the ranks are out of step for good.

@@ -15,6 +15,8 @@ namespace {
 
 // Before the clock is read: a few cache line round trips.
 constexpr int kSpins = 32;
+// After so many, it looks whether the awaited rank needs this very core.
+constexpr int kSpinsBeforeLook = 3;
 constexpr Duration kSpinTime = 200us;
 // Long enough that the 100 us which a sleep and a wake-up cost are a small part of the wait.
 constexpr Duration kYieldTime = 2ms;
@@ -141,6 +143,7 @@ void Stream::poll(uint64_t position, Deadline& deadline) {
         spins = 0;
       } else if (++spins <= allowed_spins) {
         relax_cpu();
+        if (spins == kSpinsBeforeLook && waits_for_this_core()) spins = allowed_spins;
       } else if (const Instant now = Clock::now(); now >= deadline.instant()) {
         return;
       } else if (!pass_time(position, now, deadline.instant())) {
