@@ -20,6 +20,7 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 
+import decoding
 import diagnosis
 import growth
 import network
@@ -152,6 +153,7 @@ def main() -> None:
     write(page, "comparison", comparison(runs, CASES))
     write(page, "growth", growth.measure())
     write(page, "torch", torch_backend.compare())
+    write(page, "decoding", decoding.compare())
     write(page, "weights", weight_sync.compare())
     write(page, "rehearsal", rehearsal.compare())
     write(page, "calls", overheads.flat_api())
