@@ -185,7 +185,7 @@ class Communicator(_core.Communicator):
 
         Raises HcclError.
         """
-        return _objects.recv(self, self._turns, peer, async_op)
+        return (_objects.start_recv if async_op else _objects.recv)(self, self._turns, peer)
 
     def broadcast_named(
         self,

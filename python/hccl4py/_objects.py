@@ -6,7 +6,7 @@ import pickle
 import struct
 import threading
 from array import array
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set, Sized
+from collections.abc import Callable, Mapping, Sequence, Set, Sized
 from typing import Any
 
 from . import _methods
@@ -53,14 +53,15 @@ def _part(parts: Parts, index: int) -> Any:
     return parts[index] if index < len(parts) else b""
 
 
-def _load(frame: Any, parts: Parts) -> Any:
-    if not any(parts):
-        return pickle.loads(frame[_SIZES_BYTES:FRAME_BYTES])
-    return pickle.loads(parts[1], buffers=parts[2:])
+def _load(frames: Any, index: int, own_pickle: bytearray, buffers: Parts) -> Any:
+    start = index * FRAME_BYTES
+    return pickle.loads(
+        own_pickle or frames[start + _SIZES_BYTES : start + FRAME_BYTES], buffers=buffers
+    )
 
 
 def _receive_parts(
-    frames: Any, wanted: Iterable[int], move: Callable[[int, list[bytearray]], object]
+    frames: Any, wanted: Sequence[int], move: Callable[[int, list[bytearray]], object]
 ) -> list[Any]:
     """Return the objects of the `wanted` frames. All ranks must have the same frames.
 
@@ -68,18 +69,20 @@ def _receive_parts(
     for each frame, which is empty if the part is not wanted.
     """
     heads = [*_SIZES.iter_unpack(frames)]
-    sizes = {each: [*heads[each]] for each in wanted}
-    rounds: list[list[bytearray]] = []
-    buffers = max(heads)[0] // 8
-    for index in range(2 + buffers):
-        outs = [empty_bytes(_part(sizes.get(each, ()), index) or 0) for each in range(len(heads))]
-        rounds.append(outs)
-        if index or buffers:
-            move(index, outs)
-        for each in sizes if index == 0 else ():
-            sizes[each] += array("q", outs[each])
-    view = memoryview(frames)
-    return [_load(view[each * FRAME_BYTES :], [outs[each] for outs in rounds]) for each in sizes]
+
+    def carry(index: int, sizes: list[int]) -> list[bytearray]:
+        move(index, outs := [*map(empty_bytes, sizes)])
+        return outs
+
+    count = max(heads)[0] // 8
+    sizes = [head if each in wanted else (0, 0) for each, head in enumerate(heads)]
+    tables = [array("q", table) for table in carry(0, [size for size, _ in sizes])] if count else []
+    pickles = carry(1, [size for _, size in sizes])
+    buffers = [carry(2 + i, [_part(table, i) or 0 for table in tables]) for i in range(count)]
+    return [
+        _load(frames, each, pickles[each], [outs[each] for outs in buffers] if count else ())
+        for each in wanted
+    ]
 
 
 def broadcast(comm: Communicator, obj: object, root: int) -> Any:
@@ -191,15 +194,26 @@ def send(comm: Communicator, turns: Turns, obj: object, peer: int) -> None:
                 comm.send(part, peer, _as=_methods.SEND_OR_RECV_OBJECT)
 
 
-def recv(comm: Communicator, turns: Turns, peer: int, async_op: bool) -> Any:
-    """Return the peer's next object, or a Work for that."""
+def recv(comm: Communicator, turns: Turns, peer: int) -> Any:
+    """Return the peer's next object."""
+    method = _methods.SEND_OR_RECV_OBJECT
+    with turns["recv", peer]:
+        frame = comm.recv(bytearray(FRAME_BYTES), peer, _as=method)
+        table_bytes, pickle_bytes = _SIZES.unpack(frame)
+        if not pickle_bytes:
+            return pickle.loads(frame[_SIZES_BYTES:])
+        table = comm.recv(empty_bytes(table_bytes), peer, _as=method) if table_bytes else b""
+        sizes = pickle_bytes, *array("q", table)
+        parts = [comm.recv(empty_bytes(size), peer, _as=method) for size in sizes]
+    return pickle.loads(parts[0], buffers=parts[1:])
+
+
+def start_recv(comm: Communicator, turns: Turns, peer: int) -> Work[Any]:
+    """Return a Work for the peer's next object."""
     method, frame = _methods.SEND_OR_RECV_OBJECT, bytearray(FRAME_BYTES)
     with turns["recv", peer]:
-        first: Any = comm.recv(frame, peer, async_op=async_op, _as=method)
-        if not async_op and (small := unpack_frames(frame)):
-            return small[0]
+        first = comm.recv(frame, peer, async_op=True, _as=method)
         sizes = memoryview(frame)[:_SIZES_BYTES]
-        work: Work[Any] = comm._recv_parts([sizes], peer, async_op=True, _as=method)
-    work = work._joined(first) if async_op else work
-    work._convert_with(lambda parts: _load(frame, parts[1:]))
-    return work if async_op else work.wait()
+        work = comm._recv_parts([sizes], peer, async_op=True, _as=method)._joined(first)
+    work._convert_with(lambda parts: _load(frame, 0, parts[2], parts[3:]))
+    return work
