@@ -77,6 +77,11 @@ HCCL4PY_API HcclResult Hccl4pyCommIsDeadlocked(HcclComm comm, bool* isDeadlocked
  * afterwards. */
 HCCL4PY_API HcclResult Hccl4pyCommAbort(HcclComm comm, aclrtStream stream);
 
+/* Whether every rank makes this call with the same `layout` just before its next collective, which
+ * may then treat memory as it lies. All who ask get the same answer. It is false if a rank begins
+ * that collective without asking, or is more than a moment late, or is on another machine. */
+HCCL4PY_API HcclResult Hccl4pyCommMatchLayout(HcclComm comm, uint32_t layout, bool* isAlike);
+
 /* Gives `own` to the other members of a split, and fills `all` with each member's word. False, on
  * every member, if any word is 0. */
 typedef bool (*Hccl4pyExchange)(void* argument, uint64_t own, uint64_t* all);

@@ -40,7 +40,7 @@
   X(Hccl4pyGetRecentPeers, 1) X(Hccl4pyCommExpire, 3) X(Hccl4pyCommAbort, 2) \
   X(Hccl4pyStreamGetMoves, 2) X(Hccl4pyEventNotify, 2) X(Hccl4pyRegisterElement, 4) \
   X(Hccl4pyDescribeCalls, 1) X(Hccl4pyGetSecret, 2) X(Hccl4pyGetCpuQuota, 1) \
-  X(Hccl4pyPrintRefusals, 1) X(Hccl4pyCommShrink, 3) X(Hccl4pyCommSplit, 7) \
+  X(Hccl4pyPrintRefusals, 1) X(Hccl4pyCommShrink, 3) X(Hccl4pyCommSplit, 7) X(Hccl4pyCommMatchLayout, 3) \
   X(Hccl4pySurvey, 1) \
   X(Hccl4pyRegisterMethod, 4) X(Hccl4pyCommIsDeadlocked, 2) X(Hccl4pyIntroduce, 2) \
   X(Hccl4pyCommSelectByTag, 1) X(Hccl4pyRootInfoOpensPort, 2) X(Hccl4pyBeginKernel, 5) \

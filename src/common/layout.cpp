@@ -1,14 +1,61 @@
 #include "layout.h"
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <numeric>
+#include <string_view>
 
 namespace hccl4py {
 namespace {
 
+constexpr size_t kTile = 64;
+constexpr size_t kLargestTiledRun = 8;
+
 size_t magnitude(const Layout::Axis& axis) { return static_cast<size_t>(std::abs(axis.stride)); }
 size_t reach(const Layout::Axis& axis) { return (axis.length - 1) * magnitude(axis); }
+
+// Copies one axis of runs, between their places and `packed`, in which they are `step` apart.
+template <bool Packs, class Bytes>
+void copy_line(std::byte* data, Layout::Axis axis, std::byte* packed, size_t step, Bytes bytes) {
+  for (size_t i = 0; i < axis.length; ++i, data += axis.stride, packed += step)
+    std::memcpy(Packs ? packed : data, Packs ? data : packed, bytes);
+}
+
+// Copies two axes, of which the `last` has the larger stride, as in a transpose. Each tile passes
+// through a buffer, so that both sides are read or written whole cache lines at a time.
+template <bool Packs, class Bytes>
+void copy_plane(std::byte* data, Layout::Axis fine, Layout::Axis last, std::byte* packed,
+                size_t fine_step, Bytes bytes) {
+  std::array<std::byte, kTile * kTile * kLargestTiledRun> tile;
+  const size_t row_bytes = kTile * bytes;
+  for (size_t i = 0; i < fine.length; i += kTile) {
+    for (size_t k = 0; k < last.length; k += kTile) {
+      const size_t rows = std::min(kTile, fine.length - i);
+      const size_t columns = std::min(kTile, last.length - k);
+      std::byte* const corner =
+          data + static_cast<ptrdiff_t>(i) * fine.stride + static_cast<ptrdiff_t>(k) * last.stride;
+      const auto copy_rows = [&] {
+        copy_line<!Packs>(packed + i * fine_step + k * bytes,
+                          {rows, static_cast<ptrdiff_t>(fine_step)}, tile.data(), row_bytes,
+                          columns * bytes);
+      };
+      if (!Packs) copy_rows();
+      // The processor cannot foresee the next tile, which lies in many pages.
+      for (size_t line = 0; line < kTile && k + 2 * kTile <= last.length; ++line) {
+        for (size_t at = 0; at < row_bytes; at += 64) {
+          __builtin_prefetch(corner + static_cast<ptrdiff_t>(kTile + line) * last.stride + at);
+          if (line < rows)
+            __builtin_prefetch(packed + (i + line) * fine_step + (k + kTile) * bytes + at);
+        }
+      }
+      for (size_t column = 0; column < columns; ++column)
+        copy_line<Packs>(corner + static_cast<ptrdiff_t>(column) * last.stride, {rows, fine.stride},
+                         tile.data() + column * bytes, row_bytes, bytes);
+      if (Packs) copy_rows();
+    }
+  }
+}
 
 }  // namespace
 
@@ -64,6 +111,13 @@ bool Layout::has_gaps() const {
   return runs() * run_bytes_ != static_cast<size_t>(end_ - begin_) || !is_nested();
 }
 
+uint32_t Layout::digest() const {
+  std::vector<Axis> axes = axes_;
+  axes.push_back({run_bytes_, 0});
+  return static_cast<uint32_t>(std::hash<std::string_view>()(
+      {reinterpret_cast<const char*>(axes.data()), axes.size() * sizeof(Axis)}));
+}
+
 bool Layout::overlaps_itself() const {
   if (is_nested()) return false;
   if (runs() * run_bytes_ > static_cast<size_t>(end_ - begin_)) return true;
@@ -75,39 +129,21 @@ bool Layout::overlaps_itself() const {
          }) != offsets.end();
 }
 
-// Copies the runs of two axes. If `fine` has the smaller stride, as in a transpose, then it goes by
-// tiles, so that both sides use the whole of each cache line while that is cached.
-template <bool Packs, class Bytes>
-static void copy_plane(std::byte* data, std::byte* packed, Layout::Axis fine, size_t fine_step,
-                       Layout::Axis last, Bytes bytes) {
-  constexpr size_t kTile = 16;
-  constexpr size_t kBand = 256;
-  const size_t width = fine.length == 1 ? last.length : kTile;
-  for (size_t band = 0; band < fine.length; band += kBand) {
-    for (size_t first = 0; first < last.length; first += width) {
-      for (size_t i = band; i < std::min(band + kBand, fine.length); ++i) {
-        std::byte* strided = data + static_cast<ptrdiff_t>(i) * fine.stride +
-                             static_cast<ptrdiff_t>(first) * last.stride;
-        std::byte* next = packed + i * fine_step + first * bytes;
-        for (size_t k = std::min(width, last.length - first); k != 0;
-             --k, strided += last.stride, next += bytes)
-          std::memcpy(Packs ? next : strided, Packs ? strided : next, bytes);
-      }
-    }
-  }
-}
-
 template <bool Packs>
 void Layout::copy(std::byte* data, std::byte* packed) const {
   const size_t last = axes_.size() - 1;
-  const auto finest =
-      static_cast<size_t>(std::ranges::min_element(axes_, {}, magnitude) - axes_.begin());
+  const size_t finest =
+      run_bytes_ > kLargestTiledRun
+          ? last
+          : static_cast<size_t>(std::ranges::min_element(axes_, {}, magnitude) - axes_.begin());
   std::vector<size_t> steps(axes_.size(), run_bytes_);  // Each axis's stride when packed.
   for (size_t axis = last; axis-- > 0;) steps[axis] = steps[axis + 1] * axes_[axis + 1].length;
-  const Axis fine = finest == last ? Axis{1, 0} : axes_[finest];
   const auto walk = [&](const auto& self, auto bytes, size_t axis, std::byte* from,
                         std::byte* to) -> void {
-    if (axis == last) return copy_plane<Packs>(from, to, fine, steps[finest], axes_[last], bytes);
+    if (axis == last && finest == last)
+      return copy_line<Packs>(from, axes_[last], to, bytes, bytes);
+    if (axis == last)
+      return copy_plane<Packs>(from, axes_[finest], axes_[last], to, steps[finest], bytes);
     const size_t length = axis == finest ? 1 : axes_[axis].length;
     for (size_t i = 0; i < length; ++i, from += axes_[axis].stride, to += steps[axis])
       self(self, bytes, axis + 1, from, to);

@@ -26,6 +26,7 @@ class Layout {
   // Whether it leaves gaps between those, as a column does and a transpose does not.
   bool has_gaps() const;
   bool overlaps_itself() const;
+  uint32_t digest() const;
 
   // To and from C order.
   void pack(std::byte* packed, const std::byte* data) const;

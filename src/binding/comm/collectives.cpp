@@ -25,6 +25,28 @@ Pair reduction_pair(Object x, Object out) {
   return pair;
 }
 
+// Copying a transposed array to C order and back costs many times its reduction. That is needless
+// if all ranks have the same layout. Returns its digest if so, and otherwise 0.
+uint32_t flatten_if_alike(Communicator& self, Operand& operand, const Mode& mode) {
+  constexpr size_t kLeastBytes = size_t{16} << 10;
+  Array& x = operand.array;
+  if (!backend().reaches_host_memory || !mode.blocks() || mode.origin != 0 ||
+      x.bytes() < kLeastBytes || x.layout->has_gaps())
+    return 0;
+  self.check_usable();
+  const RequestQueue::UseScope in_use(self.queue);
+  const uint32_t digest = x.layout->digest() | 1;
+  bool is_alike = false;
+  {
+    HcclComm comm = self.pointer();
+    const WithoutGil released;
+    call(the_library.Hccl4pyCommMatchLayout, comm, digest, &is_alike);
+  }
+  if (!is_alike) return 0;
+  x.data += std::exchange(x.layout, nullptr)->begin();
+  return digest;
+}
+
 nb::object all_reduce(Communicator& self, const Mode& mode, Object x, Object out, Object op) {
   if (is_number(x)) [[unlikely]] {
     check_number_call(out, mode);
@@ -38,7 +60,10 @@ nb::object all_reduce(Communicator& self, const Mode& mode, Object x, Object out
   }
   Pair pair = reduction_pair(x, out);
   const size_t target = pair.out().array ? 1 : 0;
-  const Reducing how(op, pair.both, self.size, mode);
+  Reducing how(op, pair.both, self.size, mode);
+  // The ranks compare the digest, in case another thread's call has come between.
+  if (target == 0 && pair.x().array.layout) [[unlikely]]
+    how.description.tag = flatten_if_alike(self, pair.x(), mode);
   return submit(self, pair.both, result_of(pair.both[target]), mode,
                 [=](const Operand* at, HcclComm comm, aclrtStream on) {
                   how.launch(the_library.HcclAllReduce, comm, on, at[0].address(),

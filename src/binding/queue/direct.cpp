@@ -87,7 +87,8 @@ void RequestQueue::try_to_finish(DirectCall& call, bool is_async) {
   std::vector<MemoryHold> holds;
   direct_ = &call;
   try {
-    if (call.has_tensors) bump_versions(tensors_written_by(call.operands));
+    // The torch back end passes aliases, whose versions nobody reads.
+    if (call.has_tensors && comm_.holds_tensors) bump_versions(tensors_written_by(call.operands));
     const bool polls = is_async || (call.may_move && std::ranges::all_of(call.operands, is_small));
     // A queued receive is usually posted ahead of its send.
     const int most_polls = is_async && is_receive_lane(call.lane->id) ? 1 : 64;

@@ -235,6 +235,11 @@ HcclResult Hccl4pyCommIsDeadlocked(HcclComm comm, bool* isDeadlocked) {
       [&] { *required(isDeadlocked, "isDeadlocked") = communicator_at(comm)->is_deadlocked(); });
 }
 
+HcclResult Hccl4pyCommMatchLayout(HcclComm comm, uint32_t layout, bool* isAlike) {
+  return hccl_call(
+      [&] { *required(isAlike, "isAlike") = communicator_at(comm)->match_layout(layout); });
+}
+
 HcclResult Hccl4pyCommAbort(HcclComm comm, aclrtStream stream) {
   return hccl_call([&] { communicator_at(comm)->abort(*own_stream_at(stream)); });
 }

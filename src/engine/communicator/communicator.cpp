@@ -63,6 +63,30 @@ std::optional<Inheritance> Communicator::inheritance() {
   return Inheritance{*membership_, mesh_->topology(), mesh_->access()};
 }
 
+bool Communicator::match_layout(uint32_t layout) {
+  // The wait sees no signal or time-out, so it is short.
+  constexpr Duration kLongestWait = 100ms;
+  std::unique_lock lock(lock_);
+  const uint32_t call = sequences_[0].finished + 1;
+  if (!mesh_ || failure_ || layout_.machine_count() > 1 ||
+      sequences_[0].queued.load(std::memory_order_relaxed) + 1 != call)
+    return false;
+  const std::shared_ptr<const Segment> segment = mesh_->segment();
+  lock.unlock();
+  const auto has_begun = [&](Rank rank) {
+    return segment->record(rank).collectives.load(std::memory_order_relaxed) == call;
+  };
+  LayoutVote& vote = segment->header().layout_vote;
+  vote.cast(call, layout, size());
+  for (const Instant start = Clock::now();;) {
+    const Duration waited = Clock::now() - start;
+    const LayoutVote::Verdict verdict = vote.count(
+        size(), waited > kLongestWait || std::ranges::any_of(layout_.others(), has_begun));
+    if (verdict != LayoutVote::Verdict::kOpen) return verdict == LayoutVote::Verdict::kAlike;
+    waited < 500us ? std::this_thread::yield() : std::this_thread::sleep_for(waited / 16);
+  }
+}
+
 bool Communicator::take_connection() {
   mesh_ = connector_->take(identity_.config.exec_limit);
   if (!mesh_) return false;

@@ -70,6 +70,9 @@ class Communicator {
   // None if it is closed, or its ranks have yet to meet.
   std::optional<Inheritance> inheritance();
 
+  // As in Hccl4pyCommMatchLayout.
+  bool match_layout(uint32_t layout);
+
   // A failure surfaces at a synchronise. Only after that do calls refuse to be queued.
   void check_usable() {
     if (has_failed_.load(std::memory_order_acquire)) [[unlikely]]

@@ -16,6 +16,7 @@
 #include <span>
 
 #include "support/memory_file.h"
+#include "transport/shm/layout_vote.h"
 #include "transport/shm/sleepers.h"
 #include "transport/topology.h"
 
@@ -83,6 +84,7 @@ struct SegmentHeader {
   // The machine's view of the survivors. Both only grow; sequentially consistent.
   std::atomic<uint64_t> round;
   std::array<std::atomic<uint64_t>, kMaxRanks / 64> excluded;
+  alignas(kApart) LayoutVote layout_vote;
 };
 
 class Segment {
