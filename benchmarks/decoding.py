@@ -1,4 +1,4 @@
-"""The all-reduce of tensor-parallel decoding, beside DeepSpeed's shared-memory kernel, on 2 ranks."""
+"""The all-reduce of decoding, beside DeepSpeed's shared-memory kernel, on 2 ranks."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """`make bench`: measure everything, and rewrite the tables and the plot in docs/performance.md.
 
-With arguments, such as `busy` or `2 all_reduce plain`, it only prints the cases with that size of
+With the argument `local` it leaves out the network. With others, such as `busy` or `2 all_reduce plain`, it only prints the cases with that size of
 job, operation and variant, beside their targets.
 """
 
@@ -142,7 +142,7 @@ def main() -> None:
     for mpi in peers.MPIS.values():
         mpi.install()
     page = DOCS / "performance.md"
-    if wanted := set(sys.argv[1:]):
+    if wanted := set(sys.argv[1:]) - {"local"}:
         cases = [c for c in CASES if wanted <= {c.variant or "plain", c.operation, str(c.ranks)}]
         print(comparison(measure(cases, STRONGEST, 3), cases, with_targets=True))
         return
@@ -159,11 +159,11 @@ def main() -> None:
     write(page, "calls", overheads.flat_api())
     write(page, "overheads", overheads.others())
     write(page, "diagnosis", diagnosis.costs())
-    if os.geteuid() == 0:
+    if os.geteuid() == 0 and "local" not in sys.argv:
         write(page, "limited links", network.on_limited_links())
         write(page, "open links", network.on_open_links())
     else:
-        print("The network benchmark needs root, to make namespaces; its tables are unchanged.")
+        print("The network's tables are unchanged. Measuring them needs root, to make namespaces.")
 
 
 if __name__ == "__main__":

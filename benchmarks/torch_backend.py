@@ -41,8 +41,14 @@ def compare() -> str:
     labels |= {
         "future": "The same through a future, 8 B (µs)",
         "callback": "With a callback (µs)",
+        "future, 100 KiB": "Through a future, 100 KiB (µs)",
         "futures": "Each of 100 futures at once (µs)",
         "round trip": "A round trip with tags and any source, 8 B (µs)",
+        "BOR": "`BOR`, 24 MiB (µs)",
+        "channels_last": "A sum in `channels_last`, 24 MiB (µs)",
+        "queued": "The same with `async_op=True`, which copies it (µs)",
+        "all_gather": "`all_gather` into a list, 24 MiB (µs)",
+        "scatter": "`scatter` of a list, 24 MiB (µs)",
     }
     labels |= {name: f"A {name} step, beyond its computing (µs)" for name in ("DDP", "FSDP2")}
     rows = [

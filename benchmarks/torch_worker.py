@@ -45,6 +45,25 @@ def future_of(x: torch.Tensor) -> torch.futures.Future:
     return dist.all_reduce(x, async_op=True).get_future()
 
 
+def large_calls(size_bytes: int = 24 << 20) -> dict[str, float]:
+    """Return the times of calls whose tensors are not plain floats in one piece."""
+    size, count = dist.get_world_size(), size_bytes // 4
+    bits = torch.empty(count, dtype=torch.int32)
+    image = torch.empty(count // (64 * 56 * 56), 64, 56, 56, memory_format=torch.channels_last)
+    ins, outs = ([torch.empty(count // size) for _ in range(size)] for _ in range(2))
+    calls: dict[str, tuple[list[torch.Tensor], Callable[[], object]]] = {
+        "BOR": ([bits], lambda: dist.all_reduce(bits, dist.ReduceOp.BOR)),
+        "channels_last": ([image], lambda: dist.all_reduce(image)),
+        "queued": ([image], lambda: dist.all_reduce(image, async_op=True).wait()),
+        "all_gather": (ins[:1], lambda: dist.all_gather(outs, ins[0])),
+        "scatter": (ins, lambda: dist.scatter(outs[0], None if dist.get_rank() else ins)),
+    }
+    return {
+        name: microseconds(lambda inputs=inputs: [x.fill_(1) for x in inputs], call, 10)
+        for name, (inputs, call) in calls.items()
+    }
+
+
 def many_futures() -> float:
     """Return the time for each of 100 that are outstanding at once."""
     xs = torch.empty(100, 2)
@@ -117,6 +136,8 @@ def main() -> None:
     times = {name: all_reduce(size) for name, size in SIZES.items()}
     times["future"] = all_reduce(8, lambda x: future_of(x).wait())
     times["callback"] = all_reduce(8, lambda x: future_of(x).then(torch.Future.value).wait())
+    times["future, 100 KiB"] = all_reduce(100 << 10, lambda x: future_of(x).wait())
+    times |= large_calls()
     times["futures"] = many_futures()
     times["round trip"] = round_trip()
     times["computing"] = step(network())

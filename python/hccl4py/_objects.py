@@ -53,6 +53,10 @@ def _part(parts: Parts, index: int) -> Any:
     return parts[index] if index < len(parts) else b""
 
 
+def _by_rank(blocks: list[Any]) -> Any:
+    return _Joined(blocks, is_by_rank=True)
+
+
 def _load(frames: Any, index: int, own_pickle: bytearray, buffers: Parts) -> Any:
     start = index * FRAME_BYTES
     return pickle.loads(
@@ -107,7 +111,7 @@ def all_gather(
 ) -> list[Any]:
     """Return every rank's object."""
     frame, parts, failure = _pack(obj)
-    frames = comm.all_gather(frame, bytearray(FRAME_BYTES * comm.size), _as=method)
+    frames: Any = comm.all_gather(frame, bytearray(FRAME_BYTES * comm.size), _as=method)
     return unpack_frames(frames) or _all_gather_parts(comm, frames, parts, failure, method)
 
 
@@ -115,7 +119,7 @@ def _all_gather_parts(
     comm: Communicator, frames: Any, parts: Parts, failure: Exception | None, method: _Method
 ) -> list[Any]:
     def move(index: int, outs: list[bytearray]) -> None:
-        x, out, counts = _part(parts, index), _Joined(outs, True), [*map(len, outs)]
+        x, out, counts = _part(parts, index), _by_rank(outs), [*map(len, outs)]
         if needs_device_memory():  # Not every chip and release has all_gather_v.
             sent, displs = [len(x)] * comm.size, [0] * comm.size
             comm.all_to_all_v(x, out, sent, counts, send_displs=displs, _as=method)
@@ -130,13 +134,15 @@ def gather(comm: Communicator, obj: object, root: int) -> list[Any] | None:
     """Return every rank's object on the root."""
     method, is_root = _methods.GATHER_OBJECT, comm._to_root(root) == comm.rank
     frame, parts, failure = _pack(obj)
-    frames = comm.all_gather(frame, bytearray(FRAME_BYTES * comm.size), _as=method.with_root(root))
+    frames: Any = comm.all_gather(
+        frame, bytearray(FRAME_BYTES * comm.size), _as=method.with_root(root)
+    )
     if not any(size for _, size in _SIZES.iter_unpack(frames)):
         return unpack_frames(frames) if is_root else None
     _check_pickled(frames, failure)
 
     def move(index: int, outs: list[bytearray]) -> None:
-        out, counts = (_Joined(outs, True), [*map(len, outs)]) if is_root else (None, None)
+        out, counts = (_by_rank(outs), [*map(len, outs)]) if is_root else (None, None)
         comm.gather_v(_part(parts, index), out, counts, root=root, _as=method)
 
     return _receive_parts(frames, range(comm.size * is_root), move) or None
@@ -170,7 +176,7 @@ def scatter(comm: Communicator, objs: Any, root: int) -> Any:
 
     def move(index: int, outs: list[bytearray]) -> None:
         blocks = [_part(parts, index) for parts in each_parts] if is_root else None
-        x, counts = (_Joined(blocks, True), [*map(len, blocks)]) if blocks else (None, None)
+        x, counts = (_by_rank(blocks), [*map(len, blocks)]) if blocks else (None, None)
         comm.scatter_v(x, outs[comm.rank], counts, root=root, _as=method)
 
     every = comm.broadcast(frames or bytearray(FRAME_BYTES * comm.size), root=root, _as=method)

@@ -99,7 +99,7 @@ def _from_parent(
 def _discarded_on_failure(
     root_info: _core.HcclRootInfo | None, comm: Communicator
 ) -> Iterator[None]:
-    """Use up the root info if the block fails. Else the engine's thread would wait for its ranks."""
+    """Use up the root info if the block fails. Its server would otherwise go on waiting."""
     try:
         yield
     except HcclError:

@@ -69,6 +69,69 @@ def test_objects():
     comm_threads(3, body)
 
 
+def with_buffers(rank):
+    """Rank 0's object is small. The others have different numbers of large arrays."""
+    frozen = np.arange(20_000.0) + rank
+    frozen.flags.writeable = False
+    columns = np.asfortranarray(np.arange(30_000).reshape(100, 300) * rank)
+    return ["small", [frozen, columns, np.ones(3)], [frozen + i for i in range(70)]][rank]
+
+
+@on_both_engines
+def test_objects_with_large_buffers():
+    objects = [with_buffers(rank) for rank in range(3)]
+
+    def check(found, wanted):
+        np.testing.assert_equal(found, wanted)
+        return found
+
+    def body(comm):
+        rank, own = comm.rank, with_buffers(comm.rank)
+        frozen, columns, _ = check(comm.all_gather_object(own), objects)[1]
+        assert (frozen.flags.writeable, columns.flags.writeable) == (False, True)
+        assert columns.flags.f_contiguous
+        assert rank != 1 or not np.shares_memory(columns, own[1])
+        for root in range(3):
+            check(comm.broadcast_object(own, root=root), objects[root])
+            check(comm.gather_object(own, root=root), objects if rank == root else None)
+            check(comm.scatter_object(objects, root=root), own)
+        if rank == 0:
+            for obj in objects * 2:
+                comm.send_object(obj, 1)
+            comm.send(np.array([5]), 1)
+        if rank == 1:
+            check([comm.recv_object(0) for _ in objects], objects)
+            works = [comm.recv_object(0, async_op=True) for _ in objects]
+            assert comm.recv(np.array([0]), 0) == 5
+            check([work.wait() for work in works], objects)
+
+    comm_threads(3, body)
+
+
+def test_objects_of_every_size_around_a_frames():
+    def body(comm):
+        for size in range(440, 540):
+            texts = ["a" * size, "b" * (size - 7)]
+            assert comm.all_gather_object(texts[comm.rank]) == texts
+
+    comm_threads(2, body)
+
+
+def test_integers_at_the_edges_of_each_width():
+    edges = [
+        sign * 2**bits + step for bits in (0, 63, 64, 126) for sign in (1, -1) for step in (-1, 0)
+    ]
+
+    def body(comm):
+        for edge in [*edges, -(2**127)]:
+            pair = [edge, -edge - 1]
+            assert comm.all_gather(pair[comm.rank]) == pair
+            assert comm.all_reduce(pair[comm.rank], op="prod") == math.prod(pair)
+            assert comm.all_reduce(pair[comm.rank], op="min") == min(pair)
+
+    comm_threads(2, body)
+
+
 def test_every_rank_raises_for_an_object_that_does_not_pickle():
     def body(comm):
         obj = threading.Lock() if comm.rank == 1 else 0

@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import time
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from numpy.lib.stride_tricks import as_strided
 
 import hccl4py
 from harness import comm_threads, on_both_engines, two_ranks
+from hccl4py import _core
 
 
 @on_both_engines
@@ -140,3 +142,77 @@ def test_overlap_among_many_slices_is_found_exactly():
             ):
                 comm.batch_send_recv(sends, [(view, 0) for view in views])
     assert 300 < sum(verdicts) < 1200
+
+
+def permuted(chance, dtype):
+    """Return a new array in a random order of axes, some of them longer than a tile."""
+    shape = chance.sample([1, 2, 3, 63, 64, 65, 131], chance.randint(2, 3))
+    base = (np.arange(np.prod(shape)) % 97).astype(dtype).reshape(shape)
+    view = base.transpose(chance.sample(range(len(shape)), len(shape)))
+    return view[tuple(slice(None, None, chance.choice([1, 1, 1, -1, 2])) for _ in shape)]
+
+
+def test_large_transposes_keep_their_logical_order():
+    def body(comm):
+        for seed in range(120):
+            dtype = ("u1", "f2", "f4", "f8", "c16")[seed % 5]
+            x, out = permuted(random.Random(seed), dtype), permuted(random.Random(seed), dtype)
+            out[...] = 0
+            assert (comm.all_gather(x) == x).all(), seed
+            assert (comm.all_gather(x.copy(), out) == x).all(), seed
+
+    comm_threads(1, body)
+
+
+def test_ranks_may_differ_in_the_layout_of_a_large_sum_and_in_when_they_come():
+    values = np.arange(30 * 40 * 50, dtype=np.int32).reshape(30, 40, 50)
+    layouts = [
+        np.copy,
+        np.asfortranarray,
+        lambda x: x.transpose(1, 0, 2).copy().transpose(1, 0, 2),
+        lambda x: x[::-1].copy()[::-1],
+    ]
+
+    def body(comm):
+        for seed in range(200):
+            chance = random.Random(seed)
+            shared = chance.choice(layouts)
+            own = [chance.choice([shared] * 6 + layouts) for _ in range(3)][comm.rank]
+            x = own(values * (comm.rank + 1))
+            if seed % 40 == comm.rank:
+                time.sleep(0.15)  # Longer than the others wait to hear of its layout.
+            if chance.randrange(12) == comm.rank:
+                comm.all_reduce(x, async_op=True).wait()
+            else:
+                comm.all_reduce(x)
+            assert (x == values * 6).all(), seed
+
+    comm_threads(3, body)
+
+
+@on_both_engines
+def test_blocks_by_rank_may_lie_anywhere_and_overlap():
+    def body(comm):
+        for seed in range(60):
+            chance = random.Random(seed)
+            length = chance.choice([1, 7, 40_000])
+            memory = np.arange(9 * length) + 10**6 * comm.rank
+            places = chance.sample(range(9), 3)
+            outs = [memory[at * length :][:length] for at in places]
+            # An input may be any output, or lie across two.
+            starts = [chance.randrange(16) * length // 2 for _ in range(3)]
+            ins = [memory[start:][:length] for start in starts]
+            sent = [[np.arange(length) + s + 10**6 * rank for s in starts] for rank in range(3)]
+            if seed % 3 == 0:
+                comm.all_to_all_v(
+                    _core._Joined(ins, True), _core._Joined(outs, True), *[[length] * 3] * 2
+                )
+                np.testing.assert_equal(outs, [each[comm.rank] for each in sent])
+            elif seed % 3 == 1:
+                comm.all_gather(ins[0], _core._Joined(outs, True), async_op=True).wait()
+                np.testing.assert_equal(outs, [each[0] for each in sent])
+            else:
+                comm.reduce_scatter(_core._Joined(ins, True), outs[0], op="max")
+                np.testing.assert_equal(outs[0], sent[2][comm.rank])
+
+    comm_threads(3, body)

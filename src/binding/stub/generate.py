@@ -79,7 +79,8 @@ FORMS = {
         Form("_A", "_A", "_A"): "all_gather reduce_scatter all_to_all",
         Form("_A", "_A", "_A | None"): "reduce gather",
         Form("_Array", "_A", "_A"): "all_gather_v reduce_scatter_v all_to_all_v all_to_all_vc "
-        "_recv_from_any _recv_parts",
+        "_recv_from_any",
+        Form("", "list[Any]", "list[Any]"): "_recv_parts",
         Form("_Array | None", "_A", "_A"): "scatter scatter_v",
         Form("_Array", "_A | None", "_A | None"): "gather_v",
         Form("_Arrays", "", "None"): "send barrier",
