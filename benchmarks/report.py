@@ -1,7 +1,8 @@
 """`make bench`: measure everything, and rewrite the tables and the plot in docs/performance.md.
 
-With the argument `local` it leaves out the network. With others, such as `busy` or `2 all_reduce plain`, it only prints the cases with that size of
-job, operation and variant, beside their targets.
+With the argument `local` it leaves out the network. With others, such as `busy` or
+`2 all_reduce plain`, it only prints the cases with that size of job, operation and variant, beside
+their targets.
 """
 
 from __future__ import annotations

@@ -57,7 +57,7 @@ nb::tuple pack_object(nb::handle object) {
   const nb::bytes pickle(steal_or_raise(
       PyObject_Vectorcall(functions.dumps, arguments.data(), 2, functions.keywords)));
   ObjectFrame frame;
-  if (parts.size() == 0 && pickle.size() <= frame.pickle.size()) {
+  if (parts.empty() && pickle.size() <= frame.pickle.size()) {
     std::copy_n(pickle.c_str(), pickle.size(), frame.pickle.begin());
   } else {
     std::vector<int64_t> sizes;

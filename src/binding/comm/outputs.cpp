@@ -88,7 +88,7 @@ nb::list exchange_lengths(Communicator& self, const Mode& mode, Pair& pair) {
                         (has_attribute(x.object, "shape") && !PyMemoryView_Check(x.object.ptr()));
   if (!has_output) shape_of(x);  // If the output cannot be made, nothing should be sent.
   if (const nb::tuple shape = has_axes ? nb::tuple(x.object.attr(*shape_name)) : nb::tuple();
-      shape.size() != 0 && shape.size() <= own.shape.size()) {
+      !shape.empty() && shape.size() <= own.shape.size()) {
     own.axes = shape.size();
     for (size_t axis = 0; axis < own.axes; ++axis) own.shape[axis] = nb::cast<size_t>(shape[axis]);
   }
