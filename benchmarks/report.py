@@ -24,6 +24,7 @@ import matplotlib.pyplot as plt
 import decoding
 import diagnosis
 import growth
+import monitor
 import network
 import overheads
 import peers
@@ -160,6 +161,7 @@ def main() -> None:
     write(page, "calls", overheads.flat_api())
     write(page, "overheads", overheads.others())
     write(page, "diagnosis", diagnosis.costs())
+    write(page, "monitor", monitor.compare())
     if os.geteuid() == 0 and "local" not in sys.argv:
         write(page, "limited links", network.on_limited_links())
         write(page, "open links", network.on_open_links())

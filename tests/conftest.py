@@ -63,6 +63,13 @@ def hosts():
         yield made
 
 
+@pytest.fixture
+def own_hosts(hosts):
+    """Two more, which a test may reconfigure."""
+    with Hosts(2) as made:
+        yield made
+
+
 @pytest.fixture(scope="module")
 def npu_process():
     with harness.Child(npu_jobs.serve_tests, **npu_jobs.rehearsing()) as child:

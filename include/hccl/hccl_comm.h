@@ -14,6 +14,12 @@ HCCL4PY_API HcclResult HcclCommInitRootInfo(uint32_t nRanks, const HcclRootInfo*
 HCCL4PY_API HcclResult HcclCommInitRootInfoConfig(uint32_t nRanks, const HcclRootInfo* rootInfo,
                                                   uint32_t rank, const HcclCommConfig* config,
                                                   HcclComm* comm);
+/* The same for very large jobs, with several roots. Every rank passes the same list. */
+HCCL4PY_API HcclResult HcclGetRootInfoScalable(HcclRootInfo* rootInfo);
+HCCL4PY_API HcclResult HcclCommInitRootInfoScalable(uint32_t nRanks, uint32_t nRoot,
+                                                    const HcclRootInfo* rootInfoList, uint32_t rank,
+                                                    uint32_t nExtRoot, const HcclCommConfig* config,
+                                                    HcclComm* comm);
 /* clusterInfo is the path of a rank table. */
 HCCL4PY_API HcclResult HcclCommInitClusterInfo(const char* clusterInfo, uint32_t rank,
                                                HcclComm* comm);
@@ -53,6 +59,8 @@ HCCL4PY_API HcclResult HcclCommRegCommStateCallback(const char* name,
                                                     HcclCommStateCallback callback, void* args);
 
 /* The host engine exports these so that programs link; each returns HCCL_E_NOT_SUPPORT. */
+HCCL4PY_API HcclResult HcclGroupEnqueueOp(HcclComm comm, const HcclOpDesc* opDesc,
+                                          aclrtStream stream, void* func);
 HCCL4PY_API HcclResult HcclCommSuspend(HcclComm comm);
 HCCL4PY_API HcclResult HcclCommResume(HcclComm comm);
 HCCL4PY_API HcclResult HcclCommWorkingDevNicSet(HcclComm comm, uint32_t* ranks, bool* useBackup,
@@ -86,6 +94,7 @@ static inline void HcclCommConfigInit(HcclCommConfig* config) {
   config->hcclQos = HCCL_COMM_QOS_CONFIG_NOT_SET;
   config->hcclSymWinMaxMemSizePerRank = HCCL_DEFAULT_SYMMETRIC_MEMORY_STRIDE;
   config->hcclChannelSqDepth = HCCL_COMM_SQ_DEPTH_CONFIG_NOT_SET;
+  config->hcclChannelScqDepth = HCCL_COMM_SCQ_DEPTH_CONFIG_NOT_SET;
 }
 
 #endif

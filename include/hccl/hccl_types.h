@@ -1,4 +1,4 @@
-/* The types of the HCCL C ABI, with the values and layouts of CANN 9.2. */
+/* The types of the HCCL C ABI, with the values and layouts of config version 12. */
 #ifndef HCCL4PY_HCCL_TYPES_H
 #define HCCL4PY_HCCL_TYPES_H
 
@@ -113,7 +113,10 @@ typedef enum HcclCommStatePhase HCCL4PY_SIGNED_ENUM_BASE {
 typedef enum HcclConfigType HCCL4PY_SIGNED_ENUM_BASE {
   HCCL_CONFIG_TYPE_INVALID = -1,
   HCCL_CONFIG_TYPE_OP_EXPANSION_MODE = 0,
-  HCCL_CONFIG_TYPE_HCCL_ALGO = 1
+  HCCL_CONFIG_TYPE_HCCL_ALGO = 1, /* Text of HCCL_COMM_ALGO_MAX_LENGTH bytes. */
+  HCCL_CONFIG_TYPE_UB_MULTI_CHANNEL_NUM = 2,
+  HCCL_CONFIG_TYPE_DETERMINISTIC = 3,
+  HCCL_CONFIG_TYPE_UDI = 4 /* Text of UDI_MAX_LENGTH bytes. */
 } HcclConfigType;
 
 /* What HcclConfigGetInfo reports. The config's hcclOpExpansionMode is numbered differently. */
@@ -123,10 +126,16 @@ typedef enum HcclOpExpansionMode HCCL4PY_SIGNED_ENUM_BASE {
   HCCL_OP_EXPANSION_MODE_AIV = 1,
   HCCL_OP_EXPANSION_MODE_HOST = 2,
   HCCL_OP_EXPANSION_MODE_HOST_TS = 3,
-  HCCL_OP_EXPANSION_CCU_MS = 4,
-  HCCL_OP_EXPANSION_CCU_SCHED = 5,
-  HCCL_OP_EXPANSION_AIV_ONLY = 6
+  HCCL_OP_EXPANSION_MODE_CCU_MS = 4,
+  HCCL_OP_EXPANSION_MODE_CCU_SCHED = 5,
+  HCCL_OP_EXPANSION_AIV_ONLY = 6,
+  HCCL_OP_EXPANSION_MODE_CCU_MS_ONLY = 7,
+  HCCL_OP_EXPANSION_MODE_CCU_SCHED_ONLY = 8,
+  /* The names in the headers of CANN 9.2. */
+  HCCL_OP_EXPANSION_CCU_MS = HCCL_OP_EXPANSION_MODE_CCU_MS,
+  HCCL_OP_EXPANSION_CCU_SCHED = HCCL_OP_EXPANSION_MODE_CCU_SCHED
 } HcclOpExpansionMode;
+typedef HcclOpExpansionMode HcclConfigTypeOpExpansionMode;
 
 typedef union HcclConfigValue {
   int32_t value;
@@ -134,6 +143,7 @@ typedef union HcclConfigValue {
 
 typedef void* HcclComm;
 typedef void* HcclCommSymWindow;
+typedef struct HcclOpDesc HcclOpDesc; /* Only libraries of operators fill one in. */
 typedef HcclResult (*HcclCommStateCallback)(HcclComm comm, HcclCommStatePhase phase, void* args);
 
 #define HCCL_ROOT_INFO_BYTES 4108u
@@ -145,7 +155,7 @@ typedef HcclResult (*HcclCommStateCallback)(HcclComm comm, HcclCommStatePhase ph
 #define HCCL_COMM_RETRY_PARAMS_MAX_LENGTH 128u
 #define HCCL_COMM_CONFIG_INFO_BYTES 24u
 #define HCCL_COMM_CONFIG_MAGIC_WORD 0xF0F0F0F0u
-#define HCCL_COMM_CONFIG_VERSION 11u
+#define HCCL_COMM_CONFIG_VERSION 12u
 
 #define HCCL_COMM_DEFAULT_BUFFSIZE 200u
 #define HCCL_COMM_DEFAULT_DETERMINISTIC 0u
@@ -157,6 +167,7 @@ typedef HcclResult (*HcclCommStateCallback)(HcclComm comm, HcclCommStatePhase ph
 #define HCCL_COMM_SERVICE_LEVEL_CONFIG_NOT_SET 0xFFFFFFFFu
 #define HCCL_COMM_QOS_CONFIG_NOT_SET 0xFFFFFFFFu
 #define HCCL_COMM_SQ_DEPTH_CONFIG_NOT_SET 0xFFFFFFFFu
+#define HCCL_COMM_SCQ_DEPTH_CONFIG_NOT_SET 0xFFFFFFFFu
 #define HCCL_COMM_EXECTIMEOUT_CONFIG_NOT_SET (-1)
 
 /* Opaque, and not a string: it contains NUL bytes. */
@@ -193,6 +204,7 @@ typedef struct HcclCommConfigDef {
   uint32_t hcclQos;
   uint64_t hcclSymWinMaxMemSizePerRank; /* GB */
   uint32_t hcclChannelSqDepth;
+  uint32_t hcclChannelScqDepth;
 } HcclCommConfig;
 
 #endif

@@ -41,6 +41,8 @@ typedef struct Hccl4pyInitOptions {
   /* Every member's rank in the job, if the caller knows that, for the messages of a failed init. */
   const uint32_t* jobRanks;
   uint32_t jobRankCount;
+  /* Makes a twin (see Hccl4pyTwin). A root info then leaves alone the ports that HCCL may need. */
+  bool isTwin;
 } Hccl4pyInitOptions;
 
 /* For the init calls that this thread makes later. NULL restores the defaults. */
@@ -98,6 +100,33 @@ HCCL4PY_API HcclResult Hccl4pyCommSplit(HcclComm parent, const uint32_t* ranks, 
  * root cause, gets `timeoutMs` to come; 0 stands for HCCL_CONNECT_TIMEOUT. Hccl4pySetInitOptions
  * applies. */
 HCCL4PY_API HcclResult Hccl4pyCommShrink(HcclComm comm, uint64_t timeoutMs, HcclComm* shrunk);
+
+/* A twin stands beside a communicator of a real HCCL. Each operator is called on the twin, with the
+ * same arguments, just before it is launched there. The twin touches no buffer, and only compares
+ * the ranks' calls. Its verdicts on the job are HCCL_E_PARA, HCCL_E_TIMEOUT and HCCL_E_REMOTE. Any
+ * other failure means that the twin is of no more use. */
+typedef struct Hccl4pyTwin {
+  HcclComm comm;
+  aclrtStream stream; /* For all its calls. */
+} Hccl4pyTwin;
+
+/* Follows this thread's launch, and gives the call a position. A call that was not launched is
+ * withdrawn, unless the launch blocked for so long that the peers know of it: HCCL_E_AGAIN. */
+HCCL4PY_API HcclResult Hccl4pyTwinSettle(const Hccl4pyTwin* twin, bool isLaunched,
+                                         uint64_t* position);
+/* Waits until the other ranks have made the call too. Returns the twin's failure, if any. */
+HCCL4PY_API HcclResult Hccl4pyTwinWait(const Hccl4pyTwin* twin, uint64_t position,
+                                       uint32_t timeoutMs, bool* isMatched);
+/* For a call that the chip has not finished: returns the twin's failure, or HCCL_E_REMOTE if a rank
+ * has died since it made that call. */
+HCCL4PY_API HcclResult Hccl4pyTwinCheck(const Hccl4pyTwin* twin, uint64_t position, bool isAwaited);
+/* As Hccl4pyCommExpire, but it returns the failure. */
+HCCL4PY_API HcclResult Hccl4pyTwinExpire(const Hccl4pyTwin* twin, uint64_t position,
+                                         const char* setting);
+/* Ends the twin's work on every rank. Unless `culprit` is null, that is a verdict on that rank. The
+ * twin should outlast its communicator, since the peers take the twin's end for the rank's. */
+HCCL4PY_API HcclResult Hccl4pyTwinStop(const Hccl4pyTwin* twin, const uint32_t* culprit,
+                                       const char* reason);
 
 /* What this user's ranks on this machine are doing, as a JSON array. It takes half a second. The
  * text lasts until the thread's next call of this function. */
@@ -215,8 +244,12 @@ HCCL4PY_API HcclResult Hccl4pyIntroduce(const Hccl4pyIntroduction* introduction,
 HCCL4PY_API HcclResult Hccl4pyRootInfoOpensPort(const HcclRootInfo* rootInfo, bool* opensPort);
 
 /* Makes later inits span machines through this local address, or the interface of this name, unless
- * HCCL_IF_IP or HCCL_SOCKET_IFNAME chooses one. */
+ * HCCL_IF_IP or HCCL_SOCKET_IFNAME chooses one. "" stands for the one that HCCL would take. */
 HCCL4PY_API HcclResult Hccl4pySetDefaultAddress(const char* ip);
+
+/* The interface that HCCL's variables choose, or else HCCL would, as "name (address)". The text
+ * lasts until the thread's next call of this function. A bad port variable is an error too. */
+HCCL4PY_API HcclResult Hccl4pyGetInterface(const char** text);
 
 /* What ranks on different machines prove to one another: HCCL4PY_SECRET, or the user's key file,
  * which is made if need be. `advice` is for a rank whose secret is refused. Both texts last until

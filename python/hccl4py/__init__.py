@@ -4,7 +4,7 @@
 each C call, taking addresses and counts. Importing the package loads no library.
 """
 
-from . import _hooks, acl, types  # noqa: F401  (_hooks completes the extension module.)
+from . import _hooks, acl, comm, ops, types  # noqa: F401  (_hooks completes the extension module.)
 from ._arrays import DeviceArray
 from ._backend import backend
 from ._bootstrap import connect, init
@@ -42,6 +42,7 @@ __all__ = [
     "barrier",
     "batch_send_recv",
     "broadcast",
+    "comm",
     "comm_activate_comm_memory",
     "comm_deactivate_comm_memory",
     "comm_get_handle_with_name",
@@ -68,7 +69,9 @@ __all__ = [
     "get_rank_id",
     "get_rank_size",
     "get_root_info",
+    "get_root_info_scalable",
     "group_end",
+    "group_enqueue_op",
     "group_start",
     "group_status_get",
     "init",
@@ -77,7 +80,9 @@ __all__ = [
     "init_cluster_config",
     "init_rank",
     "init_rank_config",
+    "init_rank_scalable",
     "npu_kernel",
+    "ops",
     "recv",
     "reduce",
     "reduce_scatter",

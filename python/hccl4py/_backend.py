@@ -38,6 +38,7 @@ class Loaded:
         self.libraries = libraries
         self.missing_symbols = _core.attach_library([library._handle for library in libraries])
         self.is_engine = hasattr(libraries[0], "Hccl4pyGetChip")
+        self.monitors = _wants_monitor() and not self.is_engine
 
 
 _loaded: Loaded | None = None
@@ -80,13 +81,23 @@ def choose() -> tuple[Literal["cann", "host"], str]:
         return "host", "HCCL4PY_BACKEND=host"
     if forced:
         raise _unavailable(f"HCCL4PY_BACKEND is {forced!r}, but must be cann or host")
-    if variable := _root_variable():
+    if variable := "HCCL4PY_LIB_PATH" if _chosen_library() else _root_variable():
         return "cann", f"{variable} is set"
     if chosen := _by_loader_path():
         return chosen
     if found := _devices.npus():
         return "cann", f"there is an NPU (/dev/davinci{found[0]})"
     return "host", "neither CANN nor an NPU was found"
+
+
+def check_unchanged() -> None:
+    """Refuse a choice of back end that has come too late."""
+    forced = os.environ.get("HCCL4PY_BACKEND", "").strip().lower()
+    if forced in ("cann", "host") and forced != (loaded := load()).name:
+        raise _unavailable(
+            f"HCCL4PY_BACKEND is {forced}, but this process has already loaded {loaded.name}; set "
+            "it before the first call of hccl4py, or use hccl4py.spawn"
+        )
 
 
 def open_engine() -> CDLL:
@@ -108,6 +119,18 @@ def mapped_path(names: tuple[str, ...]) -> str | None:
 
 def _unavailable(explanation: str) -> HcclError:
     return HcclError(HcclResult.HCCL_E_UNAVAIL, explanation=explanation)
+
+
+def _wants_monitor() -> bool:
+    if (value := os.environ.get("HCCL4PY_MONITOR", "").strip()) not in ("", "0", "1"):
+        raise _unavailable(f"HCCL4PY_MONITOR is {value!r}, but must be 0 or 1")
+    return value != "0"
+
+
+def _chosen_library() -> str:
+    path = os.environ.get("HCCL4PY_LIB_PATH", "").strip()
+    path = path and os.path.abspath(os.path.expanduser(path))
+    return os.path.join(path, _HCCL_NAMES[0]) if os.path.isdir(path) else path
 
 
 def _root_variable() -> str | None:
@@ -139,10 +162,19 @@ def _is_installed(name: str) -> bool:
 
 
 def _open_cann(reason: str) -> list[CDLL]:
+    import ctypes
+
+    variable = _root_variable()
+    folder = os.path.abspath(os.path.join(os.environ[variable], "lib64")) if variable else ""
     try:
+        if chosen := _chosen_library():
+            os.stat(chosen)
+            beside = os.path.dirname(chosen)
+            if any(os.path.exists(os.path.join(beside, name)) for name in _ACL_NAMES):
+                folder = beside
         # libhccl.so needs the runtime, and brings libhcomm.so with it where there is one.
-        runtime = _open_first(_ACL_NAMES)
-        return [_open_first(_HCCL_NAMES), runtime]
+        runtime = _open_first(_ACL_NAMES, folder)
+        return [ctypes.CDLL(chosen) if chosen else _open_first(_HCCL_NAMES, folder), runtime]
     except OSError as error:
         message = (
             f"the back end is cann, because {reason}, but it did not load: {error}. {_REMEDIES}"
@@ -150,14 +182,12 @@ def _open_cann(reason: str) -> list[CDLL]:
         raise _unavailable(message) from None
 
 
-def _open_first(names: tuple[str, ...]) -> CDLL:
+def _open_first(names: tuple[str, ...], directory: str) -> CDLL:
     import ctypes
 
     # A second copy beside torch_npu's or pyACL's would have devices and streams of its own.
     if path := mapped_path(names):
         return ctypes.CDLL(path)
-    variable = _root_variable()
-    directory = os.path.abspath(os.path.join(os.environ[variable], "lib64")) if variable else ""
     complaints = []
     for name in names:
         try:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, Protocol, SupportsIndex, overload
 
-from . import _backend, _core, _exit, _objects, _parts
+from . import _backend, _core, _exit, _monitor, _objects, _parts
 from ._arrays import DeviceArray
 from ._devices import device_for, index_of
 from ._errors import HcclError
@@ -67,18 +67,18 @@ class Communicator(_core.Communicator):
         timeout: float | None,
         config: _core.HcclCommConfig | None,
         *,
-        root_info: _core.HcclRootInfo | bytes | None = None,
+        invitation: bytes = b"",
         table: str | None = None,
         parent: _core.HcclComm | None = None,
         parent_ranks: Sequence[int] = (),
     ) -> Self:
-        """Return one whose members have these `ranks` in the job, from a root info or a table.
+        """Return one whose members have these `ranks` in the job, from an invitation or a table.
 
         With a `parent`, the init fails as soon as one of `parent_ranks` has left that.
         """
         self, timeout = cls.__new__(cls), check_timeout(timeout)
         job_rank = ranks[rank] if rank < len(ranks) else -1
-        place = len(ranks), root_info, table, rank, device
+        place = len(ranks), _monitor.root_info_in(invitation), table, rank, device
         try:
             _core.Communicator.__init__(
                 self, *place, timeout, config, job_rank, parent, parent_ranks, 0, ranks
@@ -87,7 +87,8 @@ class Communicator(_core.Communicator):
             if list(ranks) != list(range(len(ranks))):
                 error.rank, error._job_ranks = rank, tuple(ranks)
             raise
-        return self._adopt(ranks, config)
+        _monitor.start(self._adopt(ranks, config), invitation, table)
+        return self
 
     def _adopt(self, ranks: Sequence[int] | None, config: _core.HcclCommConfig | None) -> Self:
         self._ranks = tuple(ranks or self._job_ranks or range(self.size))
@@ -245,8 +246,11 @@ class Communicator(_core.Communicator):
     def _config_named(self, name: str | None) -> _core.HcclCommConfig:
         return _core.config_init(**{**self._config_fields, "hcclCommName": name or ""})
 
+    def _invite(self) -> bytes:
+        return _monitor.invite(self._get_root_info())
+
     def _part(
-        self, ranks: list[int], config: _core.HcclCommConfig, root_info: _core.HcclRootInfo | bytes
+        self, ranks: list[int], config: _core.HcclCommConfig, invitation: bytes
     ) -> Communicator:
         return Communicator._of_job(
             [self.ranks[rank] for rank in ranks],
@@ -254,7 +258,7 @@ class Communicator(_core.Communicator):
             self.device,
             self.timeout,
             config,
-            root_info=root_info,
+            invitation=invitation,
             parent=self.handle,
             parent_ranks=ranks,
         )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from . import _core
 from ._enums import HcclResult
 from ._words import name_ranks, quoted
 
@@ -32,10 +33,47 @@ _NEXT_STEPS: dict[int, str] = {
     HcclResult.HCCL_E_PROFILING: "run without profiling",
     HcclResult.HCCL_E_NETWORK: _CHECK_NETWORK,
     HcclResult.HCCL_E_AGAIN: "try again",
-    HcclResult.HCCL_E_REMOTE: "look at that rank's own error; survivors can go on with shrink()",
+    HcclResult.HCCL_E_REMOTE: "look at that rank's own error",
     HcclResult.HCCL_E_SUSPENDING: "resume the communicator, or make a new one",
     HcclResult.HCCL_E_OPRETRY_FAIL: _CHECK_DEVICE_NETWORK,
     HcclResult.HCCL_E_OOM: _FREE_MEMORY,
+}
+
+_FIND_LATE_RANK = (
+    "find the rank that failed first or came late: `hccl4py status` shows it while the job waits, "
+    "and HCCL's heartbeat writes it to each rank's log (~/ascend/log)"
+)
+_CHECK_TABLE = "run `hccl4py check-table --chip`, and compare the table's addresses with hccn_tool"
+_FREE_PORT = (
+    "if processes share a machine or an NPU, set HCCL_HOST_SOCKET_PORT_RANGE=auto and "
+    "HCCL_NPU_SOCKET_PORT_RANGE=auto; otherwise end the earlier job that holds the port"
+)
+_CHECK_PEER_AND_LINK = f"look whether that peer ended first; if not, {_CHECK_DEVICE_NETWORK}"
+
+# The codes that CANN publishes, and puts in its explanations.
+_CANN_CURES = {
+    "EI0001": "mend the environment variable that is named",
+    "EI0002": _FIND_LATE_RANK,
+    "EI0004": _CHECK_TABLE,
+    "EI0005": "make every rank pass the same operator, count, type and op",
+    "EI0006": f"{_FIND_LATE_RANK}; if none did, compare the NPUs' TLS settings (hccn_tool)",
+    "EI0007": "close communicators and streams that are no longer needed",
+    "EI0008": "install the same CANN on every machine; `hccl4py info` shows each one's",
+    "EI0009": _CHECK_DEVICE_NETWORK,
+    "EI0010": "check the NPUs' health (npu-smi info), or try HCCL_INTRA_ROCE_ENABLE=1",
+    "EI0011": _FREE_MEMORY,
+    "EI0012": "look whether that peer ended first, and that the buffers were whole and still alive",
+    "EI0013": _CHECK_PEER_AND_LINK,
+    "EI0014": _CHECK_TABLE,
+    "EI0015": f"check that every rank came to the init; then {_CHECK_NETWORK}",
+    "EI0017": _CHECK_TABLE,
+    "EI0018": _CHECK_PEER_AND_LINK,
+    "EI0019": _FREE_PORT,
+    "EI0020": _FREE_PORT,
+    "EJ0001": "end the last job's processes on this NPU (npu-smi info), wait 10 s, and try again",
+    "EJ0002": _CHECK_DEVICE_NETWORK,
+    "EJ0003": _FREE_PORT,
+    "EJ0004": _CHECK_TABLE,
 }
 
 # ACL has hundreds of codes. These few say what went wrong better than RUNTIME does.
@@ -67,7 +105,7 @@ class HcclError(Exception):
         explanation: The library's own words, or "".
         rank: The rank that raised it, in its communicator, if known.
         communicator: The name of the communicator that failed, if known.
-        peers: The ranks at fault in that communicator. Only the host engine can tell.
+        peers: The ranks at fault in that communicator. On a chip, the monitor finds them.
     """
 
     __module__ = "hccl4py"
@@ -91,6 +129,7 @@ class HcclError(Exception):
         self.peers = tuple(peers)
         self._peer_pids: tuple[int, ...] = ()
         self._job_ranks: tuple[int, ...] = ()
+        self._can_shrink = False
 
     def __str__(self) -> str:
         named = named_result(self.result)
@@ -106,10 +145,18 @@ class HcclError(Exception):
             text += f" ({name_ranks(self._job_ranks)})"
         if self.explanation:
             text += f": {self.explanation.strip().rstrip('.')}"
-        return f"{text}. Next: {_NEXT_STEPS.get(self._cause(), _CHECK_LOG)}."
+        return f"{text}. Next: {self._advice()}."
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({str(self)!r})"
+
+    def _advice(self) -> str:
+        codes = [code for code in _CANN_CURES if code in self.explanation]
+        # With `peers`, the monitor has found the cause already.
+        if codes and not self.peers:
+            return _CANN_CURES[min(codes, key=self.explanation.index)]
+        advice = _NEXT_STEPS.get(self._cause(), _CHECK_LOG)
+        return f"{advice}; survivors can go on with shrink()" if self._can_shrink else advice
 
     def _detail(self) -> str:
         return ""
@@ -160,6 +207,8 @@ def make_error(
         error = kind(code, function, explanation, rank)
         error.communicator, error.peers = communicator, tuple(peers)
         error._peer_pids, error._job_ranks = tuple(peer_pids), tuple(job_ranks)
+        is_lost_peer = result == HcclResult.HCCL_E_REMOTE and communicator is not None
+        error._can_shrink = is_lost_peer and not _core.needs_device_memory()
         return error
 
     latest = make()

@@ -12,7 +12,7 @@ from array import array
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from . import _core, _methods, _objects
+from . import _core, _methods, _monitor, _objects
 from ._errors import HcclError
 
 if TYPE_CHECKING:
@@ -39,10 +39,10 @@ def split(
         return None
     if color is not None and (part := _from_parent(comm, members, config, exchange)):
         return part
-    root_info = comm._get_root_info() if color is not None and members[0] == comm.rank else None
-    with _discarded_on_failure(root_info, comm):
-        root_infos = _objects.all_gather(comm, root_info, _methods.SPLIT)
-    return None if color is None else comm._part(members, config, root_infos[members[0]])
+    invitation = comm._invite() if color is not None and members[0] == comm.rank else None
+    with _discarded_on_failure(invitation, comm):
+        invitations = _objects.all_gather(comm, invitation, _methods.SPLIT)
+    return None if color is None else comm._part(members, config, invitations[members[0]])
 
 
 def subgroup(comm: Communicator, members: list[int], config: _core.HcclCommConfig) -> Communicator:
@@ -74,13 +74,13 @@ def subgroup(comm: Communicator, members: list[int], config: _core.HcclCommConfi
     if part := _from_parent(comm, members, config, exchange):
         return part
     if comm.rank != first:
-        blank = bytearray(bytes(_core.HcclRootInfo()))
+        blank = bytearray(_monitor.invitation_bytes())
         return comm._part(members, config, bytes(ask_first(_words(1), blank)))
     collect(0)  # A root info lasts for a limited time, so it is made when all have come.
-    root_info = comm._get_root_info()
-    with _discarded_on_failure(root_info, comm):
-        answer_others(bytes(root_info))
-    return comm._part(members, config, root_info)
+    invitation = comm._invite()
+    with _discarded_on_failure(invitation, comm):
+        answer_others(invitation)
+    return comm._part(members, config, invitation)
 
 
 def _words(count: int) -> array[int]:
@@ -96,14 +96,12 @@ def _from_parent(
 
 
 @contextlib.contextmanager
-def _discarded_on_failure(
-    root_info: _core.HcclRootInfo | None, comm: Communicator
-) -> Iterator[None]:
+def _discarded_on_failure(invitation: bytes | None, comm: Communicator) -> Iterator[None]:
     """Use up the root info if the block fails. Its server would otherwise go on waiting."""
     try:
         yield
     except HcclError:
-        if root_info is not None and not _core.needs_device_memory():
+        if invitation is not None and not _core.needs_device_memory():
             with contextlib.suppress(HcclError):
-                comm._of_job([0], 0, comm.device, None, None, root_info=root_info).close()
+                comm._of_job([0], 0, comm.device, None, None, invitation=invitation).close()
         raise

@@ -70,6 +70,7 @@ NB_MODULE(_core, module) {
   module.def("set_hooks", set_hooks, "hooks"_a);
   flat::bind_acl(module);
   flat::bind_engine_calls(module);
+  flat::bind_timing(module);
   bind_communicator(module);
   bind_objects(module);
   bind_work(module);

@@ -37,6 +37,7 @@ FIELDS = {
     "hcclQos": (2228, "I", UNSET, 6, 10),
     "hcclSymWinMaxMemSizePerRank": (2232, "Q", 16, (1 << 40) + 3, 10),
     "hcclChannelSqDepth": (2240, "I", UNSET, 64, 10),
+    "hcclChannelScqDepth": (2244, "I", 0, 128, 10),  # Padding, in the versions without it.
 }
 
 
@@ -163,6 +164,8 @@ def management_calls():
         ("comm_working_dev_nic_set", (HANDLE, [9, 4], [True, False]), (HANDLE, 9, 4, 1, 0, 2), 0),
         ("config_get_info", (HANDLE, 0), (HANDLE, 0, 4), 0x61616161),
         ("config_get_info", (HANDLE, 1), (HANDLE, 1, 1600), "a" * 1600),
+        ("config_get_info", (HANDLE, 4), (HANDLE, 4, 128), "a" * 128),
+        ("group_enqueue_op", (HANDLE, address, STREAM, size), None, 0),
         ("comm_set_memory_range", (HANDLE, address, size, size + 1, size + 2), None, 0),
         ("comm_unset_memory_range", (HANDLE, address), None, 0),
         ("comm_activate_comm_memory", (HANDLE, address, size, size + 1, STREAM, size + 2), None, 0),
@@ -175,6 +178,9 @@ def management_calls():
         symbol = "Hccl" + name.title().replace("_", "")
         assert controls.take_calls() == [(symbol, *(recorded or arguments))]
     assert hccl4py.comm_get_handle_with_name("abc").value == HANDLE
+    acl.set_device(0)
+    hccl4py.init_rank_scalable(7, [bytes(4108), hccl4py.get_root_info_scalable()], 5, None, 3)
+    assert controls.take_calls()[-1] == ("HcclCommInitRootInfoScalable", 7, 2, 9, 5, 3)
     heard = []
     hccl4py.comm_reg_comm_state_callback("mine", lambda *event: heard.append(event))
     return heard
@@ -183,11 +189,7 @@ def management_calls():
 def test_the_rest_of_hccl_comm_h_arrives_in_its_place_and_width(tmp_path):
     assert fresh(management_calls, **fake_cann.build(tmp_path / "new", LATEST)) == [(HANDLE, 3)]
     older = fake_cann.build(tmp_path / "old", fake_cann.RELEASES[-2])
-    assert_error(fresh(status_of_an_older_release, **older), NOT_SUPPORT, "older form")
-
-
-def status_of_an_older_release():
-    return failure_of(hccl4py.comm_get_status, "name")
+    assert fresh(hccl4py.comm_get_status, "name", **older) == 254
 
 
 def retry_an_init():
@@ -212,6 +214,7 @@ def expected_image(capability, values, real_defaults):
             f"<{layout}", image, offset, value.encode() if isinstance(value, str) else value
         )
     size, version = (32, 1) if capability is None else (328, 6) if capability <= 8 else (2248, 11)
+    version += "hcclChannelScqDepth" in values
     if size == 328:
         if image[312]:
             image[324], version = 1, 7
@@ -259,7 +262,7 @@ def every_field(capability):
 
 def test_each_config_image_is_right_byte_for_byte(installed):
     release, environment = installed
-    kept = {None: 2, 3: 4, 4: 5, 5: 7, 7: 9, 8: 10, 10: 15, 11: 14, 12: 18}[release.capability]
+    kept = {None: 2, 3: 4, 4: 5, 5: 7, 7: 9, 8: 10, 10: 16, 11: 14, 12: 19}[release.capability]
     assert fresh(every_field, release.capability, **environment) == kept
 
 

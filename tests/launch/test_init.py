@@ -194,6 +194,7 @@ def test_strays_do_not_disturb_the_delivery():
         ({"PALS_RANKID": "1"}, "PMI_SIZE or WORLD_SIZE is not"),
         ({"SLURM_STEP_ID": "0", "SLURM_PROCID": "1"}, "SLURM_NTASKS is not"),
         ({"MS_ROLE": "MS_SCHED", "MS_WORKER_NUM": "2"}, "msrun's scheduler"),
+        ({"MS_ROLE": "MS_SCHED", "RANK_ID": "0", "RANK_SIZE": "2"}, "msrun's scheduler"),
         (
             {"RANK": "0", "WORLD_SIZE": "1", "PMI_RANK": "1", "PMI_SIZE": "2"},
             "RANK=0 and WORLD_SIZE=1, but PMI_RANK=1 and PMI_SIZE=2",

@@ -27,7 +27,7 @@ from harness import (
     tell,
 )
 from hccl4py import HcclResult, _core
-from hosts import Hosts, ip, spread, spread_results
+from hosts import ip, spread, spread_results
 
 
 def sum_ranks():
@@ -185,13 +185,6 @@ def test_a_key_file_as_people_save_it(key_file):
 def test_a_home_that_cannot_hold_a_key_names_the_other_way(key_file, monkeypatch):
     monkeypatch.setenv("HOME", str(key_file.parent / "absent"))
     assert_error(failure_of(secret), HcclResult.HCCL_E_OPEN_FILE_FAILURE, "HCCL4PY_SECRET")
-
-
-@pytest.fixture
-def own_hosts(hosts):
-    """Two more, which a test may reconfigure."""
-    with Hosts(2) as made:
-        yield made
 
 
 def test_an_interfaces_second_address(own_hosts):

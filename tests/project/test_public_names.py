@@ -139,7 +139,7 @@ def test_every_public_name_has_a_docstring():
             assert re.search(r"[Rr]aises?\b", text), thing
 
 
-# Those of Huawei's hccl.h and hccl_comm.h, in CANN 9.2.
+# Those of Huawei's hccl.h and hccl_comm.h, at config version 12.
 PUBLIC_CALLS = """
     AllReduce Broadcast Reduce AllGather AllGatherV ReduceScatter ReduceScatterV Scatter AlltoAll
     AlltoAllV AlltoAllVC Send Recv BatchSendRecv Barrier GetRootInfo CommInitRootInfo
@@ -149,6 +149,7 @@ PUBLIC_CALLS = """
     CommSuspend CommResume CommGetStatus CommGetHandleWithName CommWorkingDevNicSet ConfigGetInfo
     CommRegCommStateCallback CommSetMemoryRange CommUnsetMemoryRange CommActivateCommMemory
     CommDeactivateCommMemory CommSymWinRegister CommSymWinDeregister CommSymWinGet
+    GetRootInfoScalable CommInitRootInfoScalable GroupEnqueueOp
 """
 
 

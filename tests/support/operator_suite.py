@@ -190,13 +190,9 @@ class Check(contextlib.ExitStack):
         for index in self.ranks:
             send.put(index * count, self.block(self.me, index, count))
         recv.expect(at, self.block(self.root, self.me, count))
+        needs_input = self.me == self.root or "950" in acl.soc_name()
         self.call(
-            "scatter",
-            send.at() if self.me == self.root else None,
-            recv.at(at),
-            count,
-            kind,
-            self.root,
+            "scatter", send.at() if needs_input else None, recv.at(at), count, kind, self.root
         )
 
     def all_gather(self, count, kind):

@@ -17,6 +17,7 @@ def init(
 
     Raises HcclError: PARA for a wrong variable or secret, TIMEOUT if a rank does not come.
     """
+    _backend.check_unchanged()
     with _backend.loading:
         from . import world
 
@@ -42,6 +43,7 @@ def connect(
     Raises TypeError or ValueError for a bad argument, and HcclError: PARA for a wrong secret, or
     TIMEOUT if a rank does not come.
     """
+    _backend.check_unchanged()
     with _backend.loading:
         from .side import Member
 

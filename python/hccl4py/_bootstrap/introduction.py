@@ -7,7 +7,7 @@ import os
 import time
 from typing import NamedTuple
 
-from .. import _core
+from .. import _core, _monitor
 from .._enums import HcclResult
 from .._errors import HcclError
 from . import addresses, machines
@@ -77,7 +77,9 @@ def _introduce(ip: str, own: Entry, place: Meeting, deadline: Deadline) -> Outco
         entries.extend(Entry(*line.split(" ")) for line in lines.splitlines())
         machines.choose_address(own, machines.peer_of_first(entries))
         try:
-            return "" if place.rank else (nonce + mask(bytes(_core.get_root_info()), nonce)).hex()
+            if place.rank:
+                return ""
+            return (nonce + mask(_monitor.invite(_core.get_root_info()), nonce)).hex()
         except HcclError as error:
             failures.append(error)
             return json.dumps(for_peers(error))

@@ -33,7 +33,8 @@ class Placement:
     table: str = ""
     source: str = "no launcher's variables are set"
     """Where the rank and the size came from, for messages."""
-    local_rank_variable: str = ""
+    device_variable: str = ""
+    """Has this rank's device, or else its place on its machine."""
     spans_machines: bool = False
     is_span_guessed: bool = False
     """No variable says how the ranks are placed, so rank 0's address has decided."""
@@ -77,6 +78,11 @@ class _Launcher(NamedTuple):
 
 def detect() -> Placement:
     """Read the variables of the innermost launcher that has set both a rank and a size."""
+    # msrun runs the script as its scheduler too, with the variables of rank 0.
+    if text("MS_ROLE") == "MS_SCHED":
+        raise bad_environment(
+            "this is msrun's scheduler (MS_ROLE=MS_SCHED), and not a rank; let it exit before init"
+        )
     rows = [row for row in map(_Launcher._make, _core.launchers()) if row.applies()]
     complete: dict[str, _Launcher] = {}
     for row in rows:
@@ -151,7 +157,7 @@ def _placement(chosen: _Launcher) -> Placement:
         rank,
         size,
         source=source,
-        local_rank_variable=first_set(chosen.local_rank),
+        device_variable=first_set(_device_variable(chosen), chosen.local_rank),
         spans_machines=spans and size > 1,
         is_span_guessed=not chosen.knows_placement(),
         master_variables=master,
@@ -159,12 +165,13 @@ def _placement(chosen: _Launcher) -> Placement:
     )
 
 
+def _device_variable(launcher: _Launcher) -> str:
+    """Paddle's launcher hides no NPU, and names each rank's."""
+    return "FLAGS_selected_npus" if launcher.rank == "PADDLE_TRAINER_ID" else ""
+
+
 def _check_halves(rows: list[_Launcher]) -> None:
     """With half of a launcher's pair, this process may be one of several, and must not go on."""
-    if text("MS_ROLE") == "MS_SCHED":
-        raise bad_environment(
-            "this is msrun's scheduler (MS_ROLE=MS_SCHED), and not a rank; let it exit before init"
-        )
     doubts = []
     for row in rows:
         if text(row.rank).isdecimal():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import os
 from collections import Counter
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .. import _backend, _core
+from .._errors import HcclError
 from . import addresses
 from .variables import bad_environment, first_set
 
@@ -16,7 +18,8 @@ from .variables import bad_environment, first_set
 class Outcome(NamedTuple):
     """What a rank learns from meeting the others."""
 
-    root_info: bytes
+    invitation: bytes
+    """See _monitor.py."""
     local_rank: int
 
 
@@ -54,9 +57,14 @@ def peer_of_first(entries: list[Entry]) -> str | None:
 
 def choose_address(own: Entry, peer: str | None, interface: str = "") -> None:
     """Tell the host engine. A machine's own name may mean loopback there, but `peer` does not."""
-    if peer is None or not _backend.load().is_engine:
+    backend = _backend.load()
+    if peer is None or not (backend.is_engine or backend.monitors):
         return
-    if address := interface or own.address or addresses.towards(peer):
+    address = interface or own.address or addresses.towards(peer)
+    if backend.monitors:
+        with contextlib.suppress(HcclError):  # The monitor says why, when it starts.
+            _core.set_default_address(address)
+    elif address:
         _core.set_default_address(address)
     elif not first_set("HCCL_IF_IP", "HCCL_SOCKET_IFNAME"):
         raise bad_environment(

@@ -26,7 +26,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from .. import _backend, _core
+from .. import _backend, _core, _monitor
 from .._enums import HcclResult
 from .._errors import HcclError
 from .._words import name_ranks
@@ -119,7 +119,7 @@ class Rendezvous:
             entries = [member.entry for member in members]
             choose_address(self._own, peer := peer_of_first(entries), self._interface)
             places = {"peer": peer, "local_ranks": local_ranks(entries)}
-            ending = self._seal(bytes(_core.get_root_info()), places, members)
+            ending = self._seal(_monitor.invite(_core.get_root_info()), places, members)
         except HcclError as error:
             self._end(opened, for_peers(error))
             raise

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from .. import _core, _devices
+from .. import _core, _devices, _monitor
 from .._communicator import Communicator
 from .._enums import HcclResult
 from .._errors import HcclError
@@ -88,15 +88,18 @@ class Member:
         try:
             if self.rank == 0:
                 with _devices.using(device or 0):  # A root info needs a device.
-                    root_info, local_rank = meet_others()
+                    invitation, local_rank = meet_others()
             else:
-                root_info, local_rank = meet_others()
+                invitation, local_rank = meet_others()
             if device is None:
                 device = _devices.device_for(
                     local_rank, "this rank's place on its machine", "pass device="
                 )
             options: dict[str, Any] = {"timeout": self.timeout, "config": self.config}
-            return Communicator(self.size, root_info, self.rank, device=device, **options)
+            root_info = _monitor.root_info_in(invitation)
+            comm = Communicator(self.size, root_info, self.rank, device=device, **options)
+            _monitor.start(comm, invitation)
+            return comm
         except HcclError as error:
             error.rank, error.communicator = self.rank, self.name
             raise

@@ -53,16 +53,16 @@ def _join_by_root_info(
 ) -> tuple[Communicator, bytes]:
     """Also return what all the job's ranks have, and another job's do not."""
     # A root info needs a device. Where no variable has the local rank, the rendezvous finds it.
-    if place.local_rank_variable:
-        _devices.thread_device(number(place.local_rank_variable) or 0, place.local_rank_variable)
+    if place.device_variable:
+        _devices.thread_device(number(place.device_variable) or 0, place.device_variable)
     elif place.rank == 0:
         _devices.thread_device(0, "the local rank")
-    root_info, local_rank = _meet(place, deadline)
+    invitation, local_rank = _meet(place, deadline)
     device = _devices.thread_device(local_rank, "this rank's place on its machine")
     comm = Communicator._of_job(
-        range(place.size), place.rank, device, timeout, config, root_info=root_info
+        range(place.size), place.rank, device, timeout, config, invitation=invitation
     )
-    return comm, root_info
+    return comm, invitation
 
 
 def _meet(place: Placement, deadline: Deadline) -> Outcome:
@@ -119,11 +119,11 @@ def _join_by_table(
     global _from_table
     if (first := _from_table) is not None and first.handle:
         # A chip allows one communicator from a table at a time, so that one introduces the next.
-        root_info = first.broadcast_object(first._get_root_info() if first.rank == 0 else None)
+        invitation = first.broadcast_object(first._invite() if first.rank == 0 else None)
         comm = Communicator._of_job(
-            first.ranks, first.rank, first.device, timeout, config, root_info=root_info
+            first.ranks, first.rank, first.device, timeout, config, invitation=invitation
         )
-        return comm, bytes(root_info)
+        return comm, invitation
     size, _, physical_device, local_rank = _await_table(place, deadline)
     # A table names physical devices.
     physical = _devices.physical_devices()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import itertools
 import struct
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,6 +30,9 @@ class Kind(enum.IntEnum):
     TRANSFER = 2
     LAUNCH = 3
     SYNCHRONISE = 4
+
+
+_BINDINGS = (Kind.LAUNCH, Kind.SYNCHRONISE)
 
 
 class Communicator(NamedTuple):
@@ -82,7 +86,8 @@ class Trace:
         if record_bytes != _RECORD.size or path.stat().st_size < size:
             raise ValueError("it is damaged, or has been cut short")
         self._capacity: int = capacity
-        self._pid: int = pid
+        self.pid: int = pid
+        self.process = id(self)
         self.total: int = total
         self.kept: int = min(total, capacity)
 
@@ -126,8 +131,8 @@ class Trace:
                         awaited=None if awaited == _NOBODY else awaited,
                         kind=Kind(kind),
                         outcome=_OUTCOMES[outcome],
-                        pid=self._pid,
-                        file=id(self),
+                        pid=self.pid,
+                        file=self.process,
                     )
                 )
         return calls
@@ -144,7 +149,23 @@ def read_all(directory: Path) -> tuple[list[Trace], list[str]]:
                 notes.append(f"left out {path.name!r}: {error}")
             except OSError as error:
                 notes.append(f"left out {path.name!r}: {error.strerror}")
+    _pair_up(traces)
     return traces, notes
+
+
+def _pair_up(traces: list[Trace]) -> None:
+    """On a chip, a process has one file from the binding and one from the monitor."""
+    for first, second in itertools.combinations(traces, 2):
+        if first.pid != second.pid:
+            continue
+        calls = sorted(first.calls(first.kept) + second.calls(second.kept), key=lambda c: c.begin)
+        # Their records alternate, and only the binding's are launches.
+        turns = sum(
+            a.file != b.file and a.rank == b.rank and (a.kind in _BINDINGS) != (b.kind in _BINDINGS)
+            for a, b in itertools.pairwise(calls)
+        )
+        if turns > 1:
+            second.process = first.process
 
 
 def latest_job(traces: list[Trace]) -> list[Trace]:
@@ -153,6 +174,7 @@ def latest_job(traces: list[Trace]) -> list[Trace]:
     for trace in traces:
         calls = trace.calls(trace.kept)
         identities[trace] = {call.communicator.identity for call in calls} - {""}
+        identities[trace].add(f"process {trace.process}")
         ends[trace] = max((call.end for call in calls), default=0)
     jobs = connected([trace for trace in traces if trace.total], identities.__getitem__)
     return max(jobs, key=lambda job: max(ends[trace] for trace in job), default=[])

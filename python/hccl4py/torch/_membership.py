@@ -76,9 +76,9 @@ class Membership:
             interface,
             is_private(self.store) or is_torchruns,
         )
-        root_info, _ = rendezvous.follow() if self.rank else rendezvous.lead()
+        invitation, _ = rendezvous.follow() if self.rank else rendezvous.lead()
         comm = Communicator._of_job(
-            self.ranks, self.rank, device, timeout, self._config(is_world), root_info=root_info
+            self.ranks, self.rank, device, timeout, self._config(is_world), invitation=invitation
         )
         comm._serve_torch()
         if self.rank == 0:
@@ -137,6 +137,7 @@ class Membership:
             return self.error(
                 call, "the group has been destroyed; destroy it only after its last use"
             )
+        error._can_shrink = False  # A process group cannot.
         return self.error(call, str(error))
 
     def leave(self) -> None:

@@ -41,24 +41,68 @@ constexpr uint32_t kCann85 = 11;
   }
 
 constexpr std::array kFields{
-    HCCL4PY_FIELD(hcclBufferSize, kUnsigned, 0, "The communicator's buffer, in MiB."),
-    HCCL4PY_FIELD(hcclDeterministic, kUnsigned, 0, "0, 1, or 2 for strict."),
-    HCCL4PY_FIELD(hcclCommName, kText, 3, "The communicator's name; at most 127 bytes."),
-    HCCL4PY_FIELD(hcclUdi, kText, 3, "Free text; at most 127 bytes."),
-    HCCL4PY_FIELD(hcclOpExpansionMode, kUnsigned, 4, "Where a chip expands operators."),
-    HCCL4PY_FIELD(hcclRdmaTrafficClass, kUnsigned, 5, "0 to 255, a multiple of 4."),
-    HCCL4PY_FIELD(hcclRdmaServiceLevel, kUnsigned, 5, "0 to 7."),
-    HCCL4PY_FIELD(hcclWorldRankID, kUnsigned, 6, "This rank's number in the whole job."),
-    HCCL4PY_FIELD(hcclJobID, kUnsigned, 7, "Tells apart jobs that share a rank table."),
-    HCCL4PY_FIELD(aclGraphZeroCopyEnable, kUnsigned, 8, "0 or 1."),
-    HCCL4PY_FIELD(hcclExecTimeOut, kSigned, 9, "Seconds to wait for peers; 0 means never."),
-    HCCL4PY_FIELD(hcclAlgo, kText, 10, "As HCCL_ALGO; at most 1599 bytes."),
-    HCCL4PY_FIELD(hcclRetryEnable, kText, 11, "As HCCL_OP_RETRY_ENABLE; at most 49 bytes."),
-    HCCL4PY_FIELD(hcclRetryParams, kText, 11, "As HCCL_OP_RETRY_PARAMS; at most 127 bytes."),
-    HCCL4PY_FIELD(hcclBufferName, kText, 12, "Equal names share a buffer; at most 127 bytes."),
-    HCCL4PY_FIELD(hcclQos, kUnsigned, 10, "0 to 7."),
-    HCCL4PY_FIELD(hcclSymWinMaxMemSizePerRank, kUnsigned, 10, "In GB."),
-    HCCL4PY_FIELD(hcclChannelSqDepth, kUnsigned, 10, "At least 16."),
+    HCCL4PY_FIELD(
+        hcclBufferSize, kUnsigned, 0,
+        "The size of each of the communicator's two staging buffers on the device, in MiB. "
+        "Unset: HCCL_BUFFSIZE, or else 200."),
+    HCCL4PY_FIELD(hcclDeterministic, kUnsigned, 0,
+                  "Whether reductions give the same bits on every run: 0 not promised, 1 yes, 2 in "
+                  "a fixed order too. Unset: HCCL_DETERMINISTIC."),
+    HCCL4PY_FIELD(
+        hcclCommName, kText, 3,
+        "The communicator's name in errors and logs, unique on its device; at most 127 bytes."),
+    HCCL4PY_FIELD(hcclUdi, kText, 3,
+                  "A label of the user's, which HCCL repeats in its errors; at most 127 bytes."),
+    HCCL4PY_FIELD(
+        hcclOpExpansionMode, kUnsigned, 4,
+        "Which processor plans an operator's steps: 0 the chip's default, 1 the host, 2 the AI "
+        "CPU, 3 the vector cores, 4 those only; on Ascend 950 also 5 and 6, the CCU."),
+    HCCL4PY_FIELD(
+        hcclRdmaTrafficClass, kUnsigned, 5,
+        "The traffic class of RDMA packets, which is 4 times their DSCP: 0 to 252. Unset: 132."),
+    HCCL4PY_FIELD(
+        hcclRdmaServiceLevel, kUnsigned, 5,
+        "The priority of RDMA packets, to match the switches' flow control: 0 to 7. Unset: 4."),
+    HCCL4PY_FIELD(hcclWorldRankID, kUnsigned, 6,
+                  "This rank's number in the whole job, for the network's load balancing."),
+    HCCL4PY_FIELD(
+        hcclJobID, kUnsigned, 7,
+        "A number for the job, for the network's load balancing. On the host engine it tells "
+        "apart jobs that share a rank table."),
+    HCCL4PY_FIELD(
+        aclGraphZeroCopyEnable, kUnsigned, 8,
+        "1 lets reductions in a captured graph skip the staging buffers, which may change "
+        "their bits; 0 does not."),
+    HCCL4PY_FIELD(hcclExecTimeOut, kSigned, 9,
+                  "How long a call waits for its peers, in seconds; 0 means for ever. Unset: "
+                  "HCCL_EXEC_TIMEOUT."),
+    HCCL4PY_FIELD(hcclAlgo, kText, 10,
+                  "The algorithms between servers, in the syntax of HCCL_ALGO, such as "
+                  "'level0:NA;level1:ring'; at most 1599 bytes."),
+    HCCL4PY_FIELD(
+        hcclRetryEnable, kText, 11,
+        "On Atlas A3, whether a failed operator is retried between servers (L1) and between "
+        "pods (L2), such as 'L1:1,L2:0'; at most 49 bytes."),
+    HCCL4PY_FIELD(hcclRetryParams, kText, 11,
+                  "On Atlas A3, the number of retries and their pauses in ms, such as "
+                  "'MaxCnt:3,HoldTime:5000,IntervalTime:1000'; at most 127 bytes."),
+    HCCL4PY_FIELD(
+        hcclBufferName, kText, 12,
+        "Communicators with equal names here share their staging buffers, and must share a "
+        "stream; at most 127 bytes."),
+    HCCL4PY_FIELD(
+        hcclQos, kUnsigned, 10,
+        "The priority of the traffic between NPUs: 0 to 7. Unset: 6, or 4 on Ascend 950."),
+    HCCL4PY_FIELD(
+        hcclSymWinMaxMemSizePerRank, kUnsigned, 10,
+        "On Atlas A3, the address space kept for each rank's symmetric windows, in GB. Unset: 16."),
+    HCCL4PY_FIELD(
+        hcclChannelSqDepth, kUnsigned, 10,
+        "On Ascend 950, the entries in a channel's send queue: at least 16, rounded up to a "
+        "power of two."),
+    HCCL4PY_FIELD(
+        hcclChannelScqDepth, kUnsigned, 10,
+        "On Ascend 950, the entries in the queue of a channel's completed sends: at least 64."),
 };
 
 #undef HCCL4PY_FIELD
@@ -156,6 +200,11 @@ ConfigImage::ConfigImage(nb::handle config) {
                     std::string("this CANN release would silently drop config.") + field.name +
                         "; leave it unset, or upgrade"};
     }
+  }
+  // No release has version 12 yet, and each logs a warning for a version above its own.
+  if (fields.hcclChannelScqDepth == HCCL_COMM_SCQ_DEPTH_CONFIG_NOT_SET) {
+    set_identity(fields, sizeof fields, 11);
+    fields.hcclChannelScqDepth = 0;
   }
   if (capability <= 4) spell_out_defaults(fields);
   if (!reported) {

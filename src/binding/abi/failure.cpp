@@ -17,11 +17,7 @@ Failure attributed_to(HcclComm comm, Failure failure) {
     failure.rank = rank;
   failure.communicator = name_of(comm);
   failure.job_ranks = job_ranks_of(comm);
-  for (const uint32_t peer : failure.peers) {
-    Hccl4pyMember member{};
-    the_library.Hccl4pyCommGetMember(comm, peer, &member);
-    if (member.pid != 0) failure.peer_pids.push_back(member.pid);
-  }
+  if (the_library.is_engine()) failure.peer_pids = local_pids(comm, failure.peers);
   recent_explanation();
   return failure;
 }
@@ -52,6 +48,21 @@ std::vector<uint32_t> job_ranks_of(HcclComm comm) {
     job_ranks.push_back(member.jobRank);
   }
   return job_ranks;
+}
+
+void check_engine(HcclResult code) {
+  if (code != HCCL_SUCCESS) throw recent_failure(code, "", the_engine);
+}
+
+std::vector<int32_t> local_pids(HcclComm comm, const std::vector<uint32_t>& ranks,
+                                const Library& table) {
+  std::vector<int32_t> pids;
+  for (const uint32_t rank : ranks) {
+    Hccl4pyMember member{};
+    table.Hccl4pyCommGetMember(comm, rank, &member);
+    if (member.pid != 0) pids.push_back(member.pid);
+  }
+  return pids;
 }
 
 std::optional<std::string> name_of(HcclComm comm) {
@@ -86,7 +97,10 @@ Failure refine(Failure failure, HcclComm comm) {
   std::optional<Failure> own = failure_of(comm);
   if (!own) return attributed_to(comm, std::move(failure));
   own->function = failure.function;
-  if (own->explanation.empty()) own->explanation = failure.explanation;
+  if (own->explanation.empty() || (own->peers.empty() && !failure.peers.empty())) {
+    std::tie(own->explanation, own->peers, own->peer_pids) =
+        std::tie(failure.explanation, failure.peers, failure.peer_pids);
+  }
   return *own;
 }
 

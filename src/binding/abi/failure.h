@@ -5,7 +5,6 @@
 #include <string>
 #include <vector>
 
-#include "abi/chip_trace.h"
 #include "abi/library.h"
 
 namespace hccl4py {
@@ -37,8 +36,13 @@ struct Failure : std::exception {
 std::string recent_explanation(const Library& table = the_library);
 // The same, with the ranks at fault.
 Failure recent_failure(uint32_t result, const char* function, const Library& table = the_library);
+// Throws for a code of the_engine's.
+void check_engine(HcclResult code);
 // Each member's rank in the job; empty if the library cannot say.
 std::vector<uint32_t> job_ranks_of(HcclComm comm);
+// The processes of those ranks that are on this machine, if the library can say.
+std::vector<int32_t> local_pids(HcclComm comm, const std::vector<uint32_t>& ranks,
+                                const Library& table = the_library);
 // None if the library cannot say.
 std::optional<std::string> name_of(HcclComm comm);
 
@@ -57,18 +61,6 @@ void check(const Function<Prototype>& function, Code code, HcclComm comm = nullp
 template <class Prototype, class... Arguments>
 void call(const Function<Prototype>& function, Arguments... arguments) {
   check(function, function(arguments...));
-}
-
-// For an operator, whose last two parameters are the communicator and the stream.
-template <class Prototype, class... Arguments>
-void launch(const Function<Prototype>& function, HcclComm comm, aclrtStream stream,
-            Arguments... arguments) {
-  if (the_library.is_chip) {
-    follow_device();
-    const TracedLaunch traced(function.name, comm, bytes_in(arguments...));
-    return check(function, function(arguments..., comm, stream), comm);
-  }
-  check(function, function(arguments..., comm, stream), comm);
 }
 
 template <class Prototype>

@@ -41,6 +41,8 @@ class OpenGroup {
 
   // The streams on which the group holds back calls.
   std::set<void*> streams;
+  // Where its inits are to put their communicators.
+  std::vector<void* const*> handles;
 
  private:
   static inline size_t count_ = 0;  // Spares the other threads a thread-local lookup.

@@ -43,11 +43,12 @@ Library resolve_all(const std::vector<uintptr_t>& handles, std::vector<std::stri
 void load_library() { hooks.load_backend(); }
 
 const Library& engine_library() {
-  static constinit Library engine;
-  std::vector<std::string> missing;
-  if (!engine.is_engine())
-    engine = resolve_all({nb::cast<uintptr_t>(hooks.open_engine())}, missing);
-  return engine;
+  if (!the_engine.is_engine()) {
+    std::vector<std::string> missing;
+    the_engine = resolve_all({nb::cast<uintptr_t>(hooks.open_engine())}, missing);
+    Method::register_all();
+  }
+  return the_engine;
 }
 
 std::vector<std::string> attach_library(const std::vector<uintptr_t>& handles) {
@@ -56,6 +57,7 @@ std::vector<std::string> attach_library(const std::vector<uintptr_t>& handles) {
   const Library found = resolve_all(handles, missing);
   the_library = found;
   if (found.is_engine()) {
+    the_engine = found;
     found.Hccl4pyPrintRefusals(false);
     const char* const chip = found.Hccl4pyGetChip();
     if (chip == nullptr) throw Failure{HCCL_E_UNAVAIL, "", recent_explanation()};

@@ -61,8 +61,19 @@ inline const Library& library() {
   return the_library;
 }
 
-// The host engine, whichever back end is in use. Needs the GIL.
+// The host engine, whichever back end is in use. Beside a chip, its functions are missing until
+// engine_library() has filled it, with the GIL held.
+inline Library the_engine;
 const Library& engine_library();
+
+// The engine's function of the same name as one of the_library's.
+template <class Prototype>
+const Function<Prototype>& in_engine(const Function<Prototype>& function) {
+  const auto offset =
+      reinterpret_cast<const char*>(&function) - reinterpret_cast<const char*>(&the_library);
+  return *reinterpret_cast<const Function<Prototype>*>(reinterpret_cast<const char*>(&the_engine) +
+                                                       offset);
+}
 
 // Fills the table from dlopen handles, searched in order. Returns the names that are missing.
 std::vector<std::string> attach_library(const std::vector<uintptr_t>& handles);

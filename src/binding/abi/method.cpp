@@ -17,10 +17,10 @@ Method::Method(std::string name, std::string subject, uint32_t shows)
 }
 
 void Method::register_all() {
-  if (!the_library.is_engine()) return;
+  if (!the_engine.is_engine()) return;
   for (auto& [name, subject, shows, number] : entries()) {
     if (number == 0)
-      call(the_library.Hccl4pyRegisterMethod, name.c_str(), subject.c_str(), shows, &number);
+      call(the_engine.Hccl4pyRegisterMethod, name.c_str(), subject.c_str(), shows, &number);
   }
 }
 

@@ -14,7 +14,7 @@ class Method {
   // As in Hccl4pyRegisterMethod.
   Method(std::string name, std::string subject, uint32_t shows);
 
-  // 0 on a chip.
+  // 0 until the engine has been loaded.
   uint32_t number() const { return entry_->number; }
   // Lets the engine name every method, whichever rank calls it.
   static void register_all();

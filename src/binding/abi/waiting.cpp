@@ -80,7 +80,8 @@ void perform_init(InitState& state, const std::function<std::vector<HcclComm>()>
                                      static_cast<uint32_t>(given.parent_ranks.size()),
                                      given.job,
                                      given.job_ranks.data(),
-                                     static_cast<uint32_t>(given.job_ranks.size())};
+                                     static_cast<uint32_t>(given.job_ranks.size()),
+                                     false};
     the_library.Hccl4pySetInitOptions(&options);
     comms = init();
   } catch (...) {

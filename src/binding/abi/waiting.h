@@ -6,6 +6,7 @@
 #include <functional>
 #include <optional>
 
+#include "abi/chip_trace.h"
 #include "abi/failure.h"
 #include "python.h"
 

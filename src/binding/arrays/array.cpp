@@ -159,6 +159,10 @@ void describe_dlpack(Array& array, Role role) {
   if (PyCapsule_IsValid(capsule, "dltensor_versioned") != 0) {
     const auto* const versioned =
         static_cast<dlpack::VersionedTensor*>(PyCapsule_GetPointer(capsule, "dltensor_versioned"));
+    if (versioned->major != 1) {
+      raise(PyExc_ValueError, array.name, " uses DLPack version ", versioned->major,
+            ", whose layout hccl4py does not know; it takes version 1");
+    }
     check_writable(array, role,
                    (versioned->flags & (versioned->kReadOnly | versioned->kCopied)) == 0);
     tensor = &versioned->tensor;
@@ -168,7 +172,8 @@ void describe_dlpack(Array& array, Role role) {
     tensor = static_cast<dlpack::Tensor*>(PyCapsule_GetPointer(capsule, "dltensor"));
     if (tensor == nullptr) throw nb::python_error();
   }
-  if (tensor->device_type == dlpack::kExtension) {
+  // torch_npu uses the first, from before DLPack had the second.
+  if (tensor->device_type == dlpack::kExtension || tensor->device_type == dlpack::kAscend) {
     array.device = tensor->device_id;
   } else if (tensor->device_type != dlpack::kCpu && tensor->device_type != dlpack::kCudaHost) {
     raise(PyExc_ValueError, array.name, " is on another device (DLPack device type ",

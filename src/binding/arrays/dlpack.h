@@ -5,7 +5,7 @@
 
 namespace hccl4py::dlpack {
 
-enum DeviceType : int32_t { kCpu = 1, kCudaHost = 3, kExtension = 12 };
+enum DeviceType : int32_t { kCpu = 1, kCudaHost = 3, kExtension = 12, kAscend = 21 };
 
 struct Tensor {
   void* data;

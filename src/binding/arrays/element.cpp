@@ -85,8 +85,8 @@ std::map<std::string, size_t> element_sizes() {
 
 uint32_t Element::engine_number() const {
   if (number == 0)
-    the_library.Hccl4pyRegisterElement(name.c_str(), bytes, static_cast<uint32_t>(reduced_units),
-                                       &number);
+    the_engine.Hccl4pyRegisterElement(name.c_str(), bytes, static_cast<uint32_t>(reduced_units),
+                                      &number);
   return number;
 }
 

@@ -139,8 +139,9 @@ nb::object scatter(Communicator& self, const Mode& mode, Object x, Object out, O
   const Moving how(pair.out(), mode);
   return submit(self, pair.both, result_of(pair.out()), mode,
                 [=](const Operand* at, HcclComm comm, aclrtStream on) {
-                  how.launch(the_library.HcclScatter, comm, on, at[0].address(), at[1].address(),
-                             how.count, how.type, root);
+                  // Ascend 950 wants an input on every rank, though it reads only the root's.
+                  how.launch(the_library.HcclScatter, comm, on, at[at[0].array ? 0 : 1].address(),
+                             at[1].address(), how.count, how.type, root);
                 });
 }
 

@@ -133,6 +133,14 @@ nb::object Communicator::split(const std::vector<uint32_t>& ranks, nb::handle co
   return part == nullptr ? nb::none() : nb::cast(CommHandle{part});
 }
 
+void Communicator::start_monitor(nb::handle root_info, nb::handle table, double seconds) {
+  engine_library();
+  register_known_elements();
+  Monitor::start(pointer(), device,
+                 {root_info.is_none() ? nullptr : nb::cast<const HcclRootInfo*>(root_info),
+                  table.is_none() ? "" : to_path(table), job_ranks, seconds});
+}
+
 void Communicator::close() {
   if (is_closed || is_inherited()) return;
   const RequestQueue::UseScope in_use(queue);
@@ -143,6 +151,10 @@ void Communicator::close() {
     throw;
   }
   is_closed = true;
+  if (const auto twin = failure ? nullptr : monitor()) {
+    if (const std::optional<Failure> disagreement = twin->await_comparisons())
+      note_failure(*disagreement);
+  }
   if (!failure) return;
   queue.cancel(*failure);
   // Only a failure that nobody has been told of is raised here.

@@ -21,6 +21,8 @@ class Communicator : public CommState {
   nb::object shrink();
   // As in Hccl4pyCommSplit. `exchange` returns None for false.
   nb::object split(const std::vector<uint32_t>& ranks, nb::handle config, nb::handle exchange);
+  // Throws if the twins do not meet. `root_info` or `table` is None.
+  void start_monitor(nb::handle root_info, nb::handle table, double seconds);
   void close();
   void abort();
 

@@ -77,6 +77,8 @@ void bind_communicator(nb::module_& module) {
           "_await_receives_into",
           [](Communicator& self, Object array) { self.queue.await_receives_into(array); },
           "array"_a)
+      .def("_start_monitor", &Communicator::start_monitor, any("root_info"), any("table"),
+           "seconds"_a)
       .def("_shrink", &Communicator::shrink)
       .def("_split", &Communicator::split, "ranks"_a, "config"_a, "exchange"_a)
       .def_prop_ro(

@@ -5,6 +5,7 @@
 #include <span>
 
 #include "abi/arguments.h"
+#include "abi/launch.h"
 #include "arrays/operand.h"
 #include "data_types.h"
 #include "queue/request_queue.h"
@@ -94,10 +95,10 @@ struct Described {
   static void launch_described(const Hccl4pyCallDescription* descriptions,
                                const Arguments&... arguments) {
     const auto forget = [](const void* /*descriptions*/) {
-      the_library.Hccl4pyDescribeCalls(nullptr);
+      the_engine.Hccl4pyDescribeCalls(nullptr);
     };
     const std::unique_ptr<const void, decltype(forget)> scope(descriptions);
-    the_library.Hccl4pyDescribeCalls(descriptions);
+    the_engine.Hccl4pyDescribeCalls(descriptions);
     hccl4py::launch(arguments...);
   }
 

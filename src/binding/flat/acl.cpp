@@ -1,6 +1,7 @@
 // hccl4py.acl: the little of the runtime that a program needs without pyACL or torch_npu.
 #include "abi/arguments.h"
 #include "abi/group.h"
+#include "abi/monitor.h"
 #include "abi/resources.h"
 #include "arrays/array.h"
 #include "flat/flat.h"
@@ -43,14 +44,19 @@ void check_not_held_back(aclrtStream stream) {
 
 void synchronize_stream(Object stream, Object comm) {
   const WaitTarget target{to_address(stream, "stream")};
-  to_comm(comm, library().aclrtSynchronizeStreamWithTimeout.name);
+  const auto monitor = Monitor::of(to_comm(comm, library().aclrtSynchronizeStreamWithTimeout.name));
+  const uint64_t newest = monitor ? monitor->position() : 0;
   check_not_held_back(target.stream);
+  std::optional<Failure> verdict;
   try {
-    for (;; check_signals()) {
-      const WithoutGil released;
-      if (target.wait_slice()) return;
+    for (; !verdict; check_signals()) {
+      if (const WithoutGil released; target.wait_slice()) break;
+      if (monitor) verdict = monitor->verdict_on(newest, /*is_awaited=*/true);
     }
-  } catch (const Failure& failure) {
+    if (verdict) abort_stream(target.stream);
+    if (!verdict && monitor) verdict = monitor->await_comparisons();
+  } catch (Failure& failure) {
+    if (monitor) monitor->explain(failure, newest);
     // Another thread may have destroyed the communicator meanwhile.
     const CommHandle* const handle = CommHandle::in(comm);
     throw refine(failure, handle != nullptr ? handle->pointer : to_address(comm, "comm"));
@@ -58,6 +64,7 @@ void synchronize_stream(Object stream, Object comm) {
     abort_stream(target.stream);
     throw;
   }
+  if (verdict) throw Failure(*verdict);
 }
 
 void destroy_stream(Object stream) {

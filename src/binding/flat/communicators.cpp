@@ -3,6 +3,7 @@
 #include "abi/arguments.h"
 #include "abi/buffer.h"
 #include "abi/group.h"
+#include "abi/monitor.h"
 #include "flat/flat.h"
 
 namespace hccl4py::flat {
@@ -55,6 +56,19 @@ struct RootInfoInit {
   }
 };
 
+struct ScalableInit {
+  uint32_t size;
+  std::vector<HcclRootInfo> infos;
+  uint32_t rank;
+  uint32_t extra_roots;
+  ConfigImage config;
+
+  void operator()(HcclComm* comm) {
+    call(the_library.HcclCommInitRootInfoScalable, size, static_cast<uint32_t>(infos.size()),
+         infos.data(), rank, extra_roots, config.get(), comm);
+  }
+};
+
 struct TableInit {
   std::string path;
   uint32_t rank;
@@ -82,7 +96,9 @@ nb::object init_now_or_in_group(Init init) {
   OpenGroup* const group = OpenGroup::current();
   if (group == nullptr) return init_now(std::move(init), {});
   nb::object handle = group->keep(wrap(nullptr));
-  group->keep(std::move(init))(&CommHandle::in(handle)->pointer);
+  HcclComm* const result = &CommHandle::in(handle)->pointer;
+  group->keep(std::move(init))(result);
+  group->handles.push_back(result);
   return handle;
 }
 
@@ -155,6 +171,25 @@ nb::object init_rank(Object size, Object root_info, Object rank) {
   return init_rank_config(size, root_info, rank, nb::none());
 }
 
+HcclRootInfo root_info_from(const Function<HcclResult(HcclRootInfo*)>& function) {
+  HcclRootInfo info{};
+  const WithoutGil released;
+  follow_device();
+  call(function, &info);
+  return info;
+}
+
+HcclRootInfo get_root_info_scalable() { return root_info_from(library().HcclGetRootInfoScalable); }
+
+nb::object init_rank_scalable(Object size, Object root_infos, Object rank, Object config,
+                              Object extra_roots) {
+  std::vector<HcclRootInfo> infos;
+  for (const Object info : root_infos) infos.push_back(to_root_info(info, "each of root_infos"));
+  return init_now(ScalableInit{to_rank(size, "nranks"), std::move(infos), to_rank(rank, "rank"),
+                               to_rank(extra_roots, "n_ext_root"), ConfigImage(config)},
+                  {});
+}
+
 nb::object init_cluster_config(Object path, Object rank, Object config) {
   return init_now_or_in_group(TableInit{to_path(path), to_rank(rank, "rank"), ConfigImage(config)});
 }
@@ -209,6 +244,8 @@ void bind_handles(nb::module_& module) {
       .def("__repr__", [](const HcclRootInfo& /*self*/) { return "<HcclRootInfo of 4108 bytes>"; });
 
   const auto address = [](const CommHandle& self) {
+    Monitor::stop(self.pointer,
+                  "the program has taken the handle's pointer, for calls that hccl4py cannot see");
     return reinterpret_cast<uintptr_t>(self.pointer);
   };
   CommHandle::type =
@@ -222,21 +259,14 @@ void bind_handles(nb::module_& module) {
                        })
           .def("__index__", address)
           .def("__bool__", [](const CommHandle& self) { return self.pointer != nullptr; })
-          .def("__repr__", [address](const CommHandle& self) {
-            return nb::str("<HcclComm {:#x}>").format(address(self));
+          .def("__repr__", [](const CommHandle& self) {
+            return nb::str("<HcclComm {:#x}>").format(reinterpret_cast<uintptr_t>(self.pointer));
           });
 }
 
 }  // namespace
 
-HcclRootInfo get_root_info() {
-  const auto& function = library().HcclGetRootInfo;
-  HcclRootInfo info{};
-  const WithoutGil released;
-  follow_device();
-  call(function, &info);
-  return info;
-}
+HcclRootInfo get_root_info() { return root_info_from(library().HcclGetRootInfo); }
 
 nb::object init_from_root_info(uint32_t size, Object root_info, uint32_t rank, ConfigImage config,
                                const InitOptions& options) {
@@ -257,6 +287,7 @@ void destroy_comm(Object comm) {
   try {
     const WithoutGil released;
     follow_device();
+    const auto twin = Monitor::take(pointer);  // It ends after the communicator.
     call(function, pointer);
   } catch (const Failure&) {
     if (handle != nullptr) handle->pointer = pointer;
@@ -275,6 +306,15 @@ void bind_communicator_calls(nb::module_& module) {
                            "Wait for all `nranks` ranks, and return this one's HcclComm "
                            "(HcclCommInitRootInfoConfig).\n\n"
                            "`root_info` is an HcclRootInfo or its 4108 bytes. Raises HcclError.");
+  define<get_root_info_scalable>(
+      module, "get_root_info_scalable", "",
+      "Return one root's HcclRootInfo for init_rank_scalable (HcclGetRootInfoScalable).\n\n"
+      "Raises HcclError.");
+  define<init_rank_scalable>(
+      module, "init_rank_scalable", "nranks, root_infos, rank, config=None, n_ext_root=0",
+      "init_rank_config with several roots, for a very large job "
+      "(HcclCommInitRootInfoScalable).\n\n"
+      "Every rank passes the same list. `n_ext_root` is reserved. Raises HcclError.");
   define<init_cluster_config>(module, "init_cluster_config", "cluster_info, rank, config=None",
                               "Return an HcclComm from the rank table at the path `cluster_info` "
                               "(HcclCommInitClusterInfoConfig).\n\nRaises HcclError.");

@@ -4,6 +4,7 @@
 #include <nanobind/stl/tuple.h>
 
 #include "abi/arguments.h"
+#include "abi/monitor.h"
 #include "arrays/element.h"
 #include "data_types.h"
 #include "flat/flat.h"
@@ -11,10 +12,6 @@
 
 namespace hccl4py::flat {
 namespace {
-
-void check_engine(HcclResult code) {
-  if (code != HCCL_SUCCESS) throw recent_failure(code, "", engine_library());
-}
 
 auto read_rank_table(nb::handle path, nb::handle chip, nb::handle rank) {
   Hccl4pyTableFacts facts{};
@@ -114,6 +111,12 @@ std::string survey() {
   return json;
 }
 
+std::string host_interface() {
+  const char* text = nullptr;
+  check_engine(engine_library().Hccl4pyGetInterface(&text));
+  return text;
+}
+
 nb::list launchers() {
   nb::list rows;
   for (const auto& [rank, size, local_rank, local_size, machines, job, master, needs] : kLaunchers)
@@ -130,6 +133,8 @@ void bind_engine_calls(nb::module_& module) {
   module.def("introduce", introduce, "job"_a, "ip"_a, "port"_a, "rank"_a, "size"_a, "seconds"_a,
              "setting"_a, "source"_a, "job_setting"_a, "port_setting"_a, "entry"_a, "answer"_a);
   module.def("secret", secret);
+  module.def("host_interface", host_interface);
+  module.def("twin_root_info", Monitor::make_root_info);
   module.def(
       "opens_port",
       [](const HcclRootInfo& root_info) {

@@ -13,6 +13,7 @@ void bind_communicator_calls(nb::module_& module);
 void bind_management_calls(nb::module_& module);
 void bind_acl(nb::module_& module);
 void bind_engine_calls(nb::module_& module);
+void bind_timing(nb::module_& module);
 
 HcclRootInfo get_root_info();
 // These return an HcclComm.

@@ -45,8 +45,10 @@ nb::object group_end() {
   const auto& function = library().HcclGroupEnd;
   const std::unique_ptr<OpenGroup> kept = OpenGroup::leave();
   const HcclResult code = [&] {
-    const Hccl4pyInitOptions options{
-        interruption, PyThreadState_Get(), -1, nullptr, nullptr, 0, 0, nullptr, 0};
+    Hccl4pyInitOptions options{};
+    options.verdict = interruption;
+    options.argument = PyThreadState_Get();
+    options.jobRank = -1;
     const WithoutGil released;
     the_library.Hccl4pySetInitOptions(&options);
     const HcclResult result = function();
@@ -55,7 +57,21 @@ nb::object group_end() {
   }();
   if (PyErr_Occurred() != nullptr) throw nb::python_error();
   check(function, code);
+  // Atlas A2 and A3 drop the code of an init that fails in a group.
+  if (kept && std::ranges::any_of(kept->handles, [](void* const* each) { return !*each; })) {
+    Failure failure = recent_failure(HCCL_E_INTERNAL, function.name);
+    failure.explanation =
+        "an init of the group made no communicator, though HCCL returned success" +
+        (failure.explanation.empty() ? "" : ": " + failure.explanation);
+    throw Failure(failure);
+  }
   return nb::borrow(hooks.success);
+}
+
+nb::object group_enqueue_op(Object comm, Object op_desc, Object stream, Object func) {
+  return call_on(library().HcclGroupEnqueueOp, comm,
+                 static_cast<const HcclOpDesc*>(to_address(op_desc, "op_desc")),
+                 to_address(stream, "stream"), to_address(func, "func"));
 }
 
 bool group_status_get() {
@@ -79,9 +95,10 @@ int32_t get_config(Object config) {
 
 nb::object config_get_info(Object comm, Object config_type) {
   const auto type = static_cast<HcclConfigType>(to_int32(config_type, "config_type"));
-  if (type == HCCL_CONFIG_TYPE_HCCL_ALGO) {
+  if (type == HCCL_CONFIG_TYPE_HCCL_ALGO || type == HCCL_CONFIG_TYPE_UDI) {
     std::array<char, HCCL_COMM_ALGO_MAX_LENGTH + 1> text{};
-    call_on(library().HcclConfigGetInfo, comm, type, HCCL_COMM_ALGO_MAX_LENGTH, text.data());
+    call_on(library().HcclConfigGetInfo, comm, type,
+            type == HCCL_CONFIG_TYPE_UDI ? UDI_MAX_LENGTH : HCCL_COMM_ALGO_MAX_LENGTH, text.data());
     return decode(text.data());
   }
   int32_t number = 0;
@@ -96,13 +113,8 @@ nb::object comm_get_handle_with_name(Object name) {
 }
 
 uint32_t comm_get_status(Object name) {
-  const auto& function = library().HcclCommGetStatus;
-  // Releases from before the callbacks have a call of this name that takes a handle.
-  if (function.exists() && !the_library.HcclCommRegCommStateCallback.exists())
-    throw Failure{HCCL_E_NOT_SUPPORT, function.name,
-                  "this CANN release has an older form of the call"};
   HcclCommStatus status = HCCL_COMM_STATUS_RESERVED;
-  call(function, to_name(name).c_str(), &status);
+  call(library().HcclCommGetStatus, to_name(name).c_str(), &status);
   return status;
 }
 
@@ -213,13 +225,17 @@ void bind_management_calls(nb::module_& module) {
                   "Start the group's calls together, and wait for its inits (HcclGroupEnd).");
   bind<group_status_get>(module, "group_status_get", "",
                          "Return whether this thread is in a group (HcclGroupStatusGet).");
+  bind<group_enqueue_op>(
+      module, "group_enqueue_op", "hccl_comm, op_desc, stream, func",
+      "For a library of operators: add a transfer to the open group (HcclGroupEnqueueOp).\n"
+      "`op_desc` and `func` are addresses.");
   bind<set_config>(module, "set_config", "config, value",
                    "Change an HcclConfig setting of the whole process (HcclSetConfig).");
   bind<get_config>(module, "get_config", "config", "Return an HcclConfig setting (HcclGetConfig).");
   bind<config_get_info>(
       module, "config_get_info", "hccl_comm, config_type",
       "Return a communicator's setting of an HcclConfigType (HcclConfigGetInfo).\n"
-      "The algorithm is a str, and any other an int.");
+      "The algorithm and the UDI are a str, and any other an int.");
   bind<comm_get_handle_with_name>(
       module, "comm_get_handle_with_name", "name",
       "Return the HcclComm of that name on this thread's device (HcclCommGetHandleWithName).");
@@ -229,7 +245,7 @@ void bind_management_calls(nb::module_& module) {
       module, "comm_reg_comm_state_callback", "name, callback",
       "Have callback(address, phase) called around every destroy and resume "
       "(HcclCommRegCommStateCallback).\nIt replaces an earlier one of the same name, and is kept "
-      "for good.");
+      "for good. Of the chips, only Ascend 950 calls it.");
   bind<comm_suspend>(module, "comm_suspend", "hccl_comm",
                      "Suspend a communicator (HcclCommSuspend).");
   bind<comm_resume>(module, "comm_resume", "hccl_comm",

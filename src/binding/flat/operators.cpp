@@ -1,7 +1,8 @@
 #include <bit>
 
 #include "abi/arguments.h"
-#include "abi/group.h"
+#include "abi/launch.h"
+#include "abi/resources.h"
 #include "flat/flat.h"
 
 namespace hccl4py::flat {
@@ -26,6 +27,9 @@ class OperatorCall {
 
   template <class... Arguments>
   nb::object operator()(Arguments... arguments) const {
+    if (Monitor::of(comm_) && (OpenGroup::current() != nullptr || is_being_captured(stream_)))
+        [[unlikely]]
+      Monitor::stop(comm_, "it cannot follow calls in a group or a captured graph");
     {
       const WithoutGil released;
       launch(function_, comm_, stream_, arguments...);

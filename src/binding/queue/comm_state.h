@@ -3,13 +3,14 @@
 
 #include "abi/arguments.h"
 #include "abi/group.h"
-#include "abi/waiting.h"
+#include "abi/monitor.h"
 #include "fork.h"
 
 namespace hccl4py {
 
 struct CommState {
   HcclComm pointer() const { return handle->pointer; }
+  std::shared_ptr<Monitor> monitor() const { return Monitor::of(pointer()); }
   bool is_inherited() const { return forks != fork_count; }
 
   // Raises if it is closed, has failed or belongs to a parent process, or if the thread is in a

@@ -32,6 +32,13 @@ std::vector<nb::object> let_go_of(std::vector<Operand> operands) {
 void RequestQueue::conclude(Request& request) {
   std::optional<Failure> failure = backend().failure_of_call(
       comm_.pointer(), request.shares_stream(), request.stream_failure, comm_.failure);
+  if (const auto monitor = comm_.failure ? nullptr : comm_.monitor()) {
+    if (failure) {
+      monitor->explain(*failure, request.twin_position);
+    } else {
+      failure = monitor->disagreement();
+    }
+  }
   request.state = Request::State::kDelivering;
   try {
     if (!failure && !request.is_refused) {
@@ -98,7 +105,9 @@ bool RequestQueue::is_over(Request& request) {
   try {
     // Only a synchronise reports a failure.
     const WaitTarget event{request.stream, request.event.get()};
-    return event.is_complete() && event.wait_slice(1) &&
+    if (!event.is_complete()) return false;
+    const auto monitor = comm_.monitor();
+    return (!monitor || monitor->has_compared(request.twin_position)) && event.wait_slice(1) &&
            backend().confirm_end(request.stream, request.stream_owner);
   } catch (const Failure& failure) {
     request.stream_failure = failure;
@@ -137,6 +146,7 @@ void RequestQueue::cancel(const Failure& reason) {
   });
   // Taken first, so that no other thread mistakes an aborted request for one that is over.
   for (const RequestPtr& request : dropped) request->state = Request::State::kAborting;
+  if (const auto monitor = comm_.monitor(); monitor && !dropped.empty()) monitor->give_up(reason);
   abort_streams(dropped);
   for (const RequestPtr& request : dropped) finish(*request, true);
 }

@@ -86,6 +86,7 @@ struct Request : std::enable_shared_from_this<Request> {
   aclrtStream stream = nullptr;
   StreamOwner stream_owner = StreamOwner::kQueue;
   SharedEvent event;
+  uint64_t twin_position = 0;             // See Monitor::position.
   std::optional<Failure> stream_failure;  // What a wait for the event has reported.
 
   bool is_urgent = false;  // Something passive depends on its end: a future, or a deferred call.

@@ -150,6 +150,8 @@ class RequestQueue {
   Timeout limit_of(const StallClock& clock) const {
     return clock.own_limit ? clock.own_limit : comm_.timeout;
   }
+  // Fails the communicator if the monitor knows that the request cannot finish.
+  void consult_monitor(Requests requests, bool is_awaited);
   void check_stall(Requests requests, StallClock& clock);
 
   // leaving.cpp

@@ -89,6 +89,7 @@ void RequestQueue::capture(std::span<Call> calls, aclrtStream stream) {
       }
     }
   }
+  Monitor::stop(comm_.pointer(), "it cannot follow calls in a captured graph");
   for (Call& call : calls) {
     bump_versions(tensors_written_by(call.operands));
     HcclComm comm = comm_.pointer();
@@ -227,6 +228,7 @@ std::optional<Failure> RequestQueue::launch(Request& request, bool releases_gil)
     if (may_still_run_) keep_for_ever(request.shared_from_this());
     refusal = comm_.failure;
   }
+  if (const auto monitor = comm_.monitor()) request.twin_position = monitor->position();
   request.event = std::move(event);
   request.state = Request::State::kLaunched;
   request.is_refused = refusal.has_value();

@@ -14,6 +14,9 @@ void RequestQueue::sleep_on(Request& request, int32_t milliseconds) {
     return CompletionThread::instance().await_change(milliseconds);
   // Its own event passes last, so one wait then covers all that is before it.
   Request& target = request.state == Request::State::kLaunched ? request : *obstacle;
+  if (const auto monitor = comm_.monitor();
+      monitor && monitor->sleep_on(obstacle->twin_position, milliseconds))
+    return;
   const SharedEvent event = target.event;
   try {
     const WaitTarget wait{target.stream, event.get()};
@@ -39,17 +42,33 @@ void RequestQueue::note_interruption() {
   comm_.is_failure_known = true;
 }
 
+void RequestQueue::consult_monitor(Requests requests, bool is_awaited) {
+  const auto monitor = comm_.monitor();
+  if (!monitor) [[likely]]
+    return;
+  const auto stalled = std::ranges::find_if(requests, &Request::is_outstanding);
+  if (stalled == requests.end()) return;
+  const uint64_t call = Ordering::obstacle_of(**stalled)->twin_position;
+  if (const std::optional<Failure> verdict = monitor->verdict_on(call, is_awaited))
+    cancel(*verdict);
+}
+
 void RequestQueue::check_stall(Requests requests, StallClock& clock) {
+  consult_monitor(requests, /*is_awaited=*/true);
   const Timeout limit = limit_of(clock);
   if (!limit || !clock.has_run_out(ordering_, *limit)) return;
   const auto stalled = std::ranges::find_if(requests, &Request::is_outstanding);
   if (stalled == requests.end()) return;
-  aclrtStream stream = Ordering::obstacle_of(**stalled)->stream;
+  const RequestPtr obstacle = Ordering::obstacle_of(**stalled);
   const std::string setting = text_of(nb::str("timeout={:g} s").format(*limit));
   // The engine can say who is missing, and tells the other ranks.
   std::optional<Failure> explained;
-  if (the_library.Hccl4pyCommExpire(comm_.pointer(), stream, setting.c_str()) == HCCL_SUCCESS)
+  if (const auto monitor = comm_.monitor()) {
+    explained = monitor->expire(obstacle->twin_position, setting);
+  } else if (the_library.Hccl4pyCommExpire(comm_.pointer(), obstacle->stream, setting.c_str()) ==
+             HCCL_SUCCESS) {
     explained = failure_of(comm_.pointer());
+  }
   cancel(explained.value_or(comm_.own_failure(
       HCCL_E_TIMEOUT, "the other ranks did not all take part within " + setting)));
 }
@@ -143,6 +162,8 @@ RequestQueue::Urgency RequestQueue::collect() {
   const UseScope in_use(*this);
   pool_.trim();
   advance_all();
+  // The program may be waiting for the stream by other means, such as torch's.
+  if (comm_.monitor()) consult_monitor(ordering_.newest(), /*is_awaited=*/false);
   // Progress for the oldest watch is progress for the others, so with one limit it expires first.
   std::erase_if(watches_with_limits_, [&](uint64_t id) { return !watches_.contains(id); });
   std::vector<uint64_t> timed = watches_with_limits_;

@@ -24,11 +24,12 @@ def by_name(names_by_type: dict[str, str]) -> dict[str, str]:
 # Keys are `parameter`, or `function.parameter`. Any other parameter is an integer.
 FLAT_PARAMETERS = by_name({
     "_Comm": "hccl_comm comm",
-    "_Address": "send_data recv_data buf stream address base handle window",
+    "_Address": "send_data recv_data buf stream address base handle window op_desc func",
     "_List | _Address": "send_counts send_displs recv_counts recv_displs",
     "_Matrix | _Address": "send_count_matrix",
     "_Array": "source destination",
     "HcclRootInfo | Buffer": "root_info",
+    "Iterable[HcclRootInfo | Buffer]": "root_infos",
     "HcclCommConfig | None": "config",
     "_Int": "set_config.config get_config.config",
     "str | bytes | PathLike[str] | PathLike[bytes]": "cluster_info",
@@ -41,9 +42,9 @@ FLAT_PARAMETERS = by_name({
 })  # fmt: skip
 # Any other function returns HcclResult.
 FLAT_RESULTS = by_name({
-    "HcclRootInfo": "get_root_info",
+    "HcclRootInfo": "get_root_info get_root_info_scalable",
     "HcclComm": "init_rank init_rank_config init_cluster init_cluster_config "
-    "comm_get_handle_with_name",
+    "init_rank_scalable comm_get_handle_with_name",
     "HcclComm | None": "create_sub_comm_config",
     "list[HcclComm]": "init_all",
     "int": "get_rank_size get_rank_id get_comm_async_error get_comm_config_capability get_config "

@@ -106,6 +106,8 @@ struct Collective {
   // The caller gave the blocks' addresses. What lies between them is then not the call's, and the
   // sizes above are sums.
   bool is_scattered = false;
+  // In a twin there are no buffers, and the sizes are only compared.
+  bool has_buffers = true;
 
   Operator kind() const { return signature.kind; }
   HcclDataType type() const { return static_cast<HcclDataType>(signature.type); }

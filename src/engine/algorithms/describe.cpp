@@ -111,7 +111,8 @@ std::string Signature::name_by_number() const {
 
 std::string Signature::describe_numbered() const {
   if (kind == Operator::kNone) return "none yet";
-  if (is_from_any()) return describe();  // It is numbered among the receives from its sender.
+  // A receive from any source is numbered among those from its sender.
+  if (is_from_any() || number == 0) return describe();
   return name_by_number() + ", " + describe();
 }
 

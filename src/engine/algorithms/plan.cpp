@@ -25,10 +25,11 @@ void Plan::make_afresh(const Collective& call) {
   rounds_ = 0;
   // In place, the output's lines are in the cache already, and streaming would only evict them.
   streaming_ =
-      call.send != call.recv && selection::streams(*topology_, call.send_bytes + call.recv_bytes);
+      call.send != call.recv &&
+      selection::streams(*topology_, call.send_bytes + call.recv_bytes, reduces(call.kind()));
   const bool is_empty = call.send_bytes + call.recv_bytes + call.block_bytes == 0 &&
                         call.send_blocks.empty() && call.recv_blocks.empty();
-  planner_of(is_empty ? Operator::kBarrier : call.kind())(*this, call);
+  planner_of(is_empty || !call.has_buffers ? Operator::kBarrier : call.kind())(*this, call);
   if (topology_->tree() != nullptr && opening_.empty()) barrier_on_tree(*this);
   peers_ = topology_->tree() == nullptr || steps_.empty() ? topology_->neighbours() : find_peers();
 }

@@ -100,9 +100,11 @@ inline ZeroCopy zero_copy(size_t bytes, bool is_cross_memory = false) {
   return bytes >= 4 * kKiB ? ZeroCopy::kMapped : ZeroCopy::kNever;
 }
 
-// Whether a call's output would only push its input out of the shared cache.
-inline bool streams(const Topology& topology, size_t touched_bytes) {
-  return touched_bytes * topology.ranks_here().size() >= topology.caches().shared_bytes;
+// Whether a call's output is written past the caches, where it would only push out the input. A
+// plain copy gains by that only once little of its output could stay for the program to read.
+inline bool streams(const Topology& topology, size_t touched_bytes, bool reduces) {
+  return touched_bytes * topology.ranks_here().size() >=
+         topology.caches().shared_bytes * (reduces ? 1 : 4);
 }
 
 }  // namespace hccl4py::engine::selection

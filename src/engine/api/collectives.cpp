@@ -47,6 +47,8 @@ constexpr auto kEach = Uniform::kBlockPerRank;
       return extent == kEach ? submission.size() : static_cast<size_t>(extent);
     };
     if (blocks_of(given.send) != 0) required(given.send.address, given.send.name);
+    if (given.kind == Operator::kScatter && !submission.is_twin())
+      rehearsal::check_scatter_input(given.send.address);
     // HcclReduce wants a receive buffer even where it writes none.
     if (blocks_of(given.recv) != 0 || given.kind == Operator::kReduce)
       required(given.recv.address, given.recv.name);

@@ -61,6 +61,7 @@ struct StateCallbacks {
 };
 
 void run_callbacks(HcclComm comm, HcclCommStatePhase phase) {
+  if (rehearsing_atlas()) return;
   std::unique_lock lock(per_process<StateCallbacks>().mutex);
   const auto callbacks = per_process<StateCallbacks>().by_name;
   lock.unlock();
@@ -109,7 +110,7 @@ HcclResult HcclGetRootInfo(HcclRootInfo* rootInfo) {
   return hccl_call([&] {
     rehearsal::renew_cached_device();
     required(rootInfo, "root_info");
-    *rootInfo = make_root_info();
+    *rootInfo = make_root_info(init_options.is_twin);
   });
 }
 
@@ -123,6 +124,28 @@ HcclResult HcclCommInitRootInfoConfig(uint32_t nRanks, const HcclRootInfo* rootI
   return hccl_call([&] {
     if (config == nullptr) fail(chip_profile().null_config, "config is null");
     init_from_root_info(nRanks, rootInfo, rank, config, comm);
+  });
+}
+
+HcclResult HcclGetRootInfoScalable(HcclRootInfo* rootInfo) { return HcclGetRootInfo(rootInfo); }
+
+// One root serves as many ranks as the engine takes, so all meet at the first.
+HcclResult HcclCommInitRootInfoScalable(uint32_t nRanks, uint32_t nRoot,
+                                        const HcclRootInfo* rootInfoList, uint32_t rank,
+                                        uint32_t nExtRoot, const HcclCommConfig* config,
+                                        HcclComm* comm) {
+  return hccl_call([&] {
+    check_rank_count(nRanks, rank);
+    if (nRoot == 0 || nRoot > nRanks || nExtRoot != 0) {
+      fail(HCCL_E_PARA, "there are ", nRoot, " root infos and n_ext_root is ", nExtRoot,
+           ", but there must be from 1 to nranks, and that must be 0");
+    }
+    const std::span roots(required(rootInfoList, "root_infos"), nRoot);
+    required(config, "config");
+    // The other roots' servers would go on waiting, so each is used up.
+    if (rank != 0 && rank < nRoot)
+      destroy(create_from_root_info(roots[rank], 1, 0, Config::read(nullptr), {}));
+    init_from_root_info(nRanks, roots.data(), rank, config, comm);
   });
 }
 
@@ -182,6 +205,8 @@ HcclResult HcclCommRegCommStateCallback(const char* name, HcclCommStateCallback 
     const std::lock_guard lock(per_process<StateCallbacks>().mutex);
     per_process<StateCallbacks>().by_name[required(name, "name")] = {required(callback, "callback"),
                                                                      args};
+    if (rehearsing_atlas())
+      warn(concat(chip_profile().product, " takes a state callback, but never calls it"));
   });
 }
 
@@ -200,6 +225,7 @@ void Hccl4pySetInitOptions(const Hccl4pyInitOptions* options) {
   if (options == nullptr) return;
   if (options->jobRank >= 0) init_options.job_rank = options->jobRank;
   init_options.job = options->job;
+  init_options.is_twin = options->isTwin;
   init_options.job_ranks.assign(options->jobRanks, options->jobRanks + options->jobRankCount);
   init_options.has_parent = options->parent != nullptr;
   init_options.watch = [verdict = options->verdict, argument = options->argument,

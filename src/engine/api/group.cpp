@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "api/boundary.h"
 #include "rehearsal/rules.h"
 
 namespace hccl4py::engine {
@@ -58,6 +59,13 @@ void Group::add(Operator kind, const Ref<Stream>& stream, TaskGroup::Line line,
                 std::unique_ptr<Task> task, std::span<const Use> uses) {
   rehearsal::check_grouped(kind);
   check_kind(is_point_to_point(kind) ? Kind::kTransfers : Kind::kCollectives);
+  if (rehearsing() && is_point_to_point(kind) &&
+      transfer_streams_.try_emplace(line.first, stream->identity()).first->second !=
+          stream->identity()) {
+    fail(HCCL_E_NOT_SUPPORT,
+         "a chip runs all of a communicator's sends and receives in a group on one stream, "
+         "whichever they name; give them the same stream");
+  }
   calls_.push_back(task.get());
   note_uses(stream, uses).tasks->add(line, std::move(task));
 }
@@ -101,6 +109,17 @@ void Group::note_array(const char* name, const void* address, size_t bytes) {
     arrays_.push_back({name, original, std::string(original)});
 }
 
+void Group::make_communicators(const std::function<void()>& watch) {
+  try {
+    const std::vector<Ref<Communicator>> made = create_together(inits_, watch);
+    for (size_t i = 0; i < made.size(); ++i) *results_[i] = made[i].handle();
+  } catch (const Error& error) {
+    // Atlas A2 and A3 return success, and leave the handles as they were.
+    if (!rehearsing_atlas()) throw;
+    report_to_hccl("an init in HcclGroupEnd");
+  }
+}
+
 void Group::launch(const std::function<void()>& watch) {
   if (!unmatched_.empty()) {
     fail(HCCL_E_PARA, "the group has a ", name_of(unmatched_.front().transfer.signature.kind),
@@ -113,8 +132,7 @@ void Group::launch(const std::function<void()>& watch) {
            "only then");
     }
   }
-  const std::vector<Ref<Communicator>> made = create_together(inits_, watch);
-  for (size_t i = 0; i < made.size(); ++i) *results_[i] = made[i].handle();
+  make_communicators(watch);
   // All are queued, or none. A stream may have failed or been destroyed meanwhile.
   for (const Queued& each : queued_) {
     const Ref<Stream> stream = HandleTable<Stream>::instance().at(each.stream.handle());

@@ -65,6 +65,7 @@ class Group {
   void check_kind(Kind kind);
   Queued& note_uses(const Ref<Stream>& stream, std::span<const Use> uses);
   void refuse_wait_for(const Stream& stream) const;
+  void make_communicators(const std::function<void()>& watch);
   void launch(const std::function<void()>& watch);
 
   static inline thread_local constinit Group* open_ = nullptr;
@@ -74,6 +75,7 @@ class Group {
   std::optional<Kind> kind_;
   std::vector<Queued> queued_;
   std::vector<Task*> calls_;  // All of those, in the order in which they were made.
+  std::map<uint64_t, uint64_t> transfer_streams_;  // In rehearsal, by communicator.
   std::vector<Unmatched> unmatched_;
   std::vector<Init> inits_;
   std::vector<HcclComm*> results_;

@@ -62,6 +62,17 @@ HcclResult Hccl4pySetDefaultAddress(const char* ip) {
   return hccl_call([&] { set_default_address(required(ip, "ip")); });
 }
 
+HcclResult Hccl4pyGetInterface(const char** text) {
+  return hccl_call([&] {
+    thread_local std::string handed_out;
+    allowed_ports();
+    const std::optional<Interface> chosen = chosen_interface();
+    const Interface interface = chosen ? *chosen : first_interface();
+    handed_out = concat(interface.name, " (", ip_text(interface.address), ")");
+    *required(text, "text") = handed_out.c_str();
+  });
+}
+
 HcclResult Hccl4pyGetSecret(const char** secret, const char** advice) {
   return hccl_call([&] {
     thread_local Secret handed_out;

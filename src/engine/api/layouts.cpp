@@ -30,6 +30,7 @@ static_assert(offsetof(HcclCommConfig, hcclBufferName) == 2098);
 static_assert(offsetof(HcclCommConfig, hcclQos) == 2228);
 static_assert(offsetof(HcclCommConfig, hcclSymWinMaxMemSizePerRank) == 2232);
 static_assert(offsetof(HcclCommConfig, hcclChannelSqDepth) == 2240);
+static_assert(offsetof(HcclCommConfig, hcclChannelScqDepth) == 2244);
 
 static_assert(sizeof(aclrtMemLocation) == 8 && sizeof(aclrtPtrAttributes) == 28);
 static_assert(sizeof(aclrtPhysicalMemProp) == 32 && offsetof(aclrtPhysicalMemProp, location) == 12);

@@ -19,6 +19,7 @@ struct Names {
 Transfer make_transfer(Submission& submission, Operator kind, const Names& names, void* buffer,
                        uint64_t count, HcclDataType type, Rank peer, size_t item = 0) {
   Transfer transfer{make_signature(kind, count, type, HCCL_REDUCE_SUM, peer, item)};
+  if (submission.is_twin()) transfer.signature.tag = 0;  // A chip has no tags.
   if (count != 0) {
     required(buffer, names.buffer);
     Submission::check_count(names.count, count);

@@ -52,16 +52,30 @@ HcclResult HcclConfigGetInfo(HcclComm comm, HcclConfigType type, uint32_t infoLe
   return hccl_call([&] {
     const Ref<Communicator> communicator = communicator_at(comm);
     required(info, "info");
-    if (rehearsing() && rehearsed_chip() != Chip::k950)
+    if (rehearsing_atlas())
       fail(HCCL_E_NOT_SUPPORT, chip_profile().product, " does not report its config");
-    if (type == HCCL_CONFIG_TYPE_OP_EXPANSION_MODE && infoLen == sizeof(HcclOpExpansionMode)) {
-      *static_cast<HcclOpExpansionMode*>(info) = HCCL_OP_EXPANSION_MODE_HOST;
-    } else if (type == HCCL_CONFIG_TYPE_HCCL_ALGO && infoLen >= HCCL_COMM_ALGO_MAX_LENGTH) {
-      const std::string& algorithm = communicator->identity().config.algorithm;
-      std::memcpy(info, algorithm.c_str(), algorithm.size() + 1);
-    } else {
-      fail(HCCL_E_PARA, "the type is ", static_cast<int>(type), " and the length ", infoLen,
-           "; they must be 0 and 4, or 1 and at least ", HCCL_COMM_ALGO_MAX_LENGTH);
+    const auto give_number = [&](uint32_t number) {
+      if (infoLen != sizeof number) fail(HCCL_E_PARA, "the length is ", infoLen, ", but must be 4");
+      std::memcpy(info, &number, sizeof number);
+    };
+    const auto give_text = [&](const std::string& text, uint32_t least) {
+      if (infoLen < least)
+        fail(HCCL_E_PARA, "the length is ", infoLen, ", but must be at least ", least);
+      std::memcpy(info, text.c_str(), text.size() + 1);
+    };
+    const Config& config = communicator->identity().config;
+    switch (type) {
+      case HCCL_CONFIG_TYPE_OP_EXPANSION_MODE:
+        return give_number(HCCL_OP_EXPANSION_MODE_HOST);
+      case HCCL_CONFIG_TYPE_HCCL_ALGO:
+        return give_text(config.algorithm, HCCL_COMM_ALGO_MAX_LENGTH);
+      case HCCL_CONFIG_TYPE_UB_MULTI_CHANNEL_NUM:
+      case HCCL_CONFIG_TYPE_DETERMINISTIC:
+        return give_number(1);  // There is one channel, and results are always the same.
+      case HCCL_CONFIG_TYPE_UDI:
+        return give_text(config.udi, UDI_MAX_LENGTH);
+      default:
+        fail(HCCL_E_PARA, "config_type is ", static_cast<int>(type), ", but must be from 0 to 4");
     }
   });
 }

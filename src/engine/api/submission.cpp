@@ -63,6 +63,33 @@ void Submission::scatter(Collective& call, const Hccl4pyCallDescription& descrip
     call.recv = place(call.recv_blocks, description.recvBlocks, Access::kWrite);
 }
 
+// A chip returns at once from a call that moves nothing, so the other ranks need not make it.
+void Submission::queue_in_twin(Collective&& call) {
+  const bool always_meets = kind_ == Operator::kBarrier || kind_ == Operator::kAllToAllV ||
+                            kind_ == Operator::kAllToAllVC;
+  if (!always_meets && call.send_bytes + call.recv_bytes + call.block_bytes == 0) return;
+  call.has_buffers = false;
+  if (communicator_->twin()->admit(call.signature))
+    queue_in_twin(std::make_unique<CollectiveOperation>(communicator_, std::move(call)));
+}
+
+void Submission::queue_in_twin(std::span<const Transfer> transfers) {
+  std::vector<Transfer> described;
+  bool is_admitted = true;
+  for (const Transfer& transfer : transfers) {
+    if (transfer.bytes == 0 || transfer.peer() == rank()) continue;
+    is_admitted &= communicator_->twin()->admit(transfer.signature);
+    described.push_back({transfer.signature});
+  }
+  if (is_admitted && !described.empty())
+    queue_in_twin(std::make_unique<TransferOperation>(communicator_, described));
+}
+
+void Submission::queue_in_twin(std::unique_ptr<Operation> operation) {
+  unsettled_original = operation->make_original();
+  stream_->enqueue(std::move(operation), {}, /*advances=*/false);
+}
+
 size_t Submission::read_blocks(std::vector<Block>& blocks, const char* name, const void* counts,
                                const void* displacements, size_t element_bytes,
                                size_t stride) const {

@@ -22,15 +22,19 @@ inline constexpr uint64_t kMostElements = 0x7FFFFFFFF;
 // The descriptions from Hccl4pyDescribeCalls, or null.
 inline thread_local const Hccl4pyCallDescription* call_descriptions = nullptr;
 
+// What this thread has told a twin, and is now launching on the chip.
+inline thread_local std::shared_ptr<Original> unsettled_original;
+
 class Submission {
  public:
   Submission(Operator kind, HcclComm comm, aclrtStream stream)
       : kind_(kind),
-        chip_(rehearsed_chip()),
         communicator_(HandleTable<Communicator>::instance().at(required(comm, "hccl_comm"))),
+        is_twin_(communicator_->twin() != nullptr),
+        chip_(is_twin_ ? Chip::kNone : rehearsed_chip()),
         stream_(HandleTable<Stream>::instance().at(required(stream, "stream"))),
         operands_(name_of(kind), Operands::Rule::kDeviceMemory) {
-    communicator_->check_usable();
+    if (!is_twin_) communicator_->check_usable();
     if (chip_ != Chip::kNone) [[unlikely]] {
       rehearsal::check_placement(kind, *communicator_, stream_->device());
       if (Group::open() == nullptr) rehearsal::check_cached_device(stream_->device());
@@ -40,6 +44,7 @@ class Submission {
   const Topology& layout() const { return communicator_->layout(); }
   Rank rank() const { return communicator_->rank(); }
   Rank size() const { return communicator_->size(); }
+  bool is_twin() const { return is_twin_; }
   bool selects_by_tag() const { return communicator_->selects_by_tag(); }
 
   static void check_count(const char* name, uint64_t count) {
@@ -50,6 +55,8 @@ class Submission {
   size_t check_type(HcclDataType type, HcclReduceOp op = HCCL_REDUCE_SUM,
                     const char* name = "data_type") const {
     check_support(chip_, kind_, type, op, name);
+    if (chip_ != Chip::kNone) [[unlikely]]
+      rehearsal::check_type_across_servers(kind_, type, layout().machine_count());
     return element_bytes(type);
   }
   void check_rank(const char* name, Rank rank) const {
@@ -63,16 +70,22 @@ class Submission {
 
   const std::byte* input(const char* name, const void* address, size_t bytes,
                          size_t element_bytes) {
+    if (is_twin_) [[unlikely]]
+      return nullptr;
     return operands_.resolve(name, address, bytes, Access::kRead,
                              reduces(kind_) ? element_bytes : 1);
   }
   std::byte* output(const char* name, const void* address, size_t bytes, size_t element_bytes) {
+    if (is_twin_) [[unlikely]]
+      return nullptr;
     return operands_.resolve(name, address, bytes, Access::kWrite,
                              reduces(kind_) ? element_bytes : 1);
   }
 
   // Either may be called once, and last.
   void queue(Collective&& call) {
+    if (is_twin_) [[unlikely]]
+      return queue_in_twin(std::move(call));
     if (const auto* const given = call_descriptions;
         given != nullptr && (given->sendBlocks != nullptr || given->recvBlocks != nullptr))
         [[unlikely]]
@@ -83,6 +96,8 @@ class Submission {
           operands_.uses());
   }
   void queue(std::span<const Transfer> transfers) {
+    if (is_twin_) [[unlikely]]
+      return queue_in_twin(transfers);
     check_races();
     if (Group::open() == nullptr)
       return queue({}, std::make_unique<TransferOperation>(std::move(communicator_), transfers),
@@ -103,6 +118,9 @@ class Submission {
 
  private:
   void scatter(Collective& call, const Hccl4pyCallDescription& description);
+  void queue_in_twin(Collective&& call);
+  void queue_in_twin(std::span<const Transfer> transfers);
+  void queue_in_twin(std::unique_ptr<Operation> operation);
 
   void check_races() const {
     if (operands_.uses().empty()) [[likely]]
@@ -123,8 +141,9 @@ class Submission {
   }
 
   Operator kind_;
-  Chip chip_;
   Ref<Communicator> communicator_;
+  bool is_twin_;
+  Chip chip_;
   Ref<Stream> stream_;
   Operands operands_;
 };

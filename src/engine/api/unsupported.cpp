@@ -27,6 +27,9 @@ HcclResult HcclCommResume(HcclComm) { return hccl_refusal(__func__); }
 HcclResult HcclCommWorkingDevNicSet(HcclComm, uint32_t*, bool*, uint32_t) {
   return hccl_refusal(__func__);
 }
+HcclResult HcclGroupEnqueueOp(HcclComm, const HcclOpDesc*, aclrtStream, void*) {
+  return hccl_refusal(__func__);
+}
 HcclResult HcclCommSymWinGet(HcclComm, void*, size_t, HcclCommSymWindow*, size_t*) {
   return hccl_refusal(__func__);
 }

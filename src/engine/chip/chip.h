@@ -44,6 +44,8 @@ inline Chip rehearsed_chip() {
 uint64_t device_memory_bytes();
 
 inline bool rehearsing() { return rehearsed_chip() != Chip::kNone; }
+// Atlas A2 and A3 share one implementation of HCCL, and Ascend 950 has another.
+inline bool rehearsing_atlas() { return rehearsing() && rehearsed_chip() != Chip::k950; }
 inline const ChipProfile& chip_profile() { return profile_of(rehearsed_chip()); }
 
 }  // namespace hccl4py::engine

@@ -20,7 +20,7 @@ void check_config(const HcclCommConfig& config) {
 
 // A chip keeps its communicators in a table per device, by name.
 void check_device_has_room(const Identity& wanted) {
-  if (!rehearsing()) return;
+  if (!rehearsing() || wanted.is_twin) return;
   HandleTable<Communicator>::instance().for_each([&](const Ref<Communicator>& communicator) {
     const Identity& other = communicator->identity();
     if (other.device != wanted.device) return;

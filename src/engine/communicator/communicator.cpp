@@ -2,6 +2,7 @@
 
 #include <thread>
 
+#include "chip/chip.h"
 #include "communicator/operation.h"
 #include "diagnostics/explain.h"
 #include "recovery/survivors.h"
@@ -19,7 +20,7 @@ Communicator::Communicator(Identity identity, Connection connection, Ancestry an
     : identity_(std::move(identity)),
       layout_(connection.membership.roster, identity_.rank),
       trace_(identity_.config.name, identity_of(connection.membership), layout_),
-      transfer_order_(identity_.size),
+      transfer_order_(identity_.size, /*every_send_waits=*/rehearsing() || identity_.is_twin),
       journal_(identity_.config.name, identity_of(connection.membership), layout_),
       ancestry_(std::move(ancestry)),
       membership_(std::move(connection.membership)),
@@ -108,9 +109,13 @@ const Error& Communicator::record_failure(const Error& error) {
   const Error& first = failure_.emplace(error);
   has_failed_.store(true, std::memory_order_release);
   journal_.slot().has_failed = 1;
-  if (connector_) connector_->give_up(as_seen_by_peers(error, rank(), job_rank()));
+  // A twin's own fault must not look to its peers like this rank's.
+  const bool is_twins_own = twin_ && !Twin::is_verdict(error);
+  if (is_twins_own) journal_.slot().is_open = 0;
+  const Error told = is_twins_own ? error : as_seen_by_peers(error, rank(), job_rank());
+  if (connector_) connector_->give_up(told);
   if (!mesh_) return first;
-  mesh_->announce(as_seen_by_peers(error, rank(), job_rank()));
+  mesh_->announce(told);
   mesh_->wake_waiters();
   return first;
 }

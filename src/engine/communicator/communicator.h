@@ -7,6 +7,7 @@
 
 #include "communicator/config.h"
 #include "communicator/connector.h"
+#include "communicator/twin.h"
 #include "diagnostics/journal.h"
 #include "diagnostics/trace.h"
 #include "executor/schedule.h"
@@ -30,6 +31,7 @@ struct Identity {
   int32_t device;
   Origin origin;
   Config config;
+  bool is_twin = false;
 };
 
 // Where a communicator that came of shrinking stands.
@@ -59,6 +61,9 @@ class Communicator {
   // Such as `communicator "row" (ranks 2, 3)`.
   std::string describe() const;
 
+  // Null unless it is a twin.
+  Twin* twin() const { return twin_.get(); }
+
   // As in Hccl4pyCommSelectByTag.
   void select_by_tag() { transfer_order_.select_by_tag(); }
   bool selects_by_tag() { return transfer_order_.matcher() != nullptr; }
@@ -75,9 +80,10 @@ class Communicator {
 
   // A failure surfaces at a synchronise. Only after that do calls refuse to be queued.
   void check_usable() {
-    if (has_failed_.load(std::memory_order_acquire)) [[unlikely]]
+    if (has_failed()) [[unlikely]]
       throw_if_reported();
   }
+  bool has_failed() const { return has_failed_.load(std::memory_order_acquire); }
   // Includes what peers have announced.
   std::optional<Error> failure();
 
@@ -102,6 +108,7 @@ class Communicator {
   friend class Operation;
   friend class CollectiveOperation;
   friend class TransferOperation;
+  friend class Twin;
 
   // Collectives that run one after another.
   struct Sequence {
@@ -132,6 +139,7 @@ class Communicator {
   // Its absence tells a sub-communicator's peers that this process has gone.
   const Doorbell doorbell_;
   const TraceContext trace_;
+  const std::unique_ptr<Twin> twin_ = identity_.is_twin ? std::make_unique<Twin>(*this) : nullptr;
 
   std::array<Sequence, 2> sequences_;  // By Signature::sequence.
   TransferOrder transfer_order_;

@@ -22,8 +22,8 @@ struct Prefix {
 };
 
 // How many bytes each version shares with today's layout. Version 7's last fields have moved.
-constexpr std::array<size_t, 12> kBytesOfVersion{24,  32,  160,  288,  292,  300,
-                                                 312, 312, 2098, 2226, 2240, 2248};
+constexpr std::array<size_t, 13> kBytesOfVersion{24,  32,   160,  288,  292,  300, 312,
+                                                 312, 2098, 2226, 2240, 2244, 2248};
 
 HcclCommConfig complete(const HcclCommConfig* given) {
   HcclCommConfig config;
@@ -69,7 +69,8 @@ Config Config::read(const HcclCommConfig* given) {
           (config.hcclBufferSize != UINT32_MAX ? config.hcclBufferSize : variable_mib) * kMiB,
           engine::exec_limit(config.hcclExecTimeOut),
           {},
-          std::string(config.hcclAlgo, strnlen(config.hcclAlgo, sizeof config.hcclAlgo - 1))};
+          std::string(config.hcclAlgo, strnlen(config.hcclAlgo, sizeof config.hcclAlgo - 1)),
+          std::string(config.hcclUdi, strnlen(config.hcclUdi, sizeof config.hcclUdi - 1))};
 }
 
 std::optional<int32_t> deterministic_variable() {

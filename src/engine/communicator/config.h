@@ -15,7 +15,8 @@ struct Config {
   uint64_t buffer_ceiling_bytes = 0;
   Limit exec_limit;
   StallWarning warning;
-  std::string algorithm;  // Only kept for the asking.
+  std::string algorithm;  // Only kept for the asking, like the next.
+  std::string udi;
 
   // `given` may be null, or of any release's size. Fails with PARA, naming a bad field or variable.
   static Config read(const HcclCommConfig* given);

@@ -17,6 +17,8 @@ namespace {
 Ref<Communicator> join(Endpoint endpoint, Identity identity, const InitOptions& options,
                        const InitDeadline& deadline) {
   process_trace();  // A failure is better found before the peers count on this rank.
+  identity.is_twin = options.is_twin;
+  rehearsal::check_settings();
   rehearsal::check_device_has_room(identity);
   rehearsal::renew_cached_device();
   const rehearsal::InitTurn turn(identity.device, endpoint.place);

@@ -15,6 +15,7 @@ struct InitOptions {
   std::optional<Rank> job_rank{};  // If it differs from the rank.
   uint64_t job = 0;
   std::vector<uint32_t> job_ranks{};  // Every member's, if known.
+  bool is_twin = false;
 };
 
 void check_rank_count(Rank size, Rank rank);
@@ -25,10 +26,10 @@ Ref<Communicator> create_from_table(const std::string& path, Rank rank, Config c
                                     const InitOptions& options);
 Ref<Communicator> create_sub(Communicator& parent, std::span<const Rank> ranks, uint64_t id,
                              Rank rank, Config config);
-// One for each device, in this process.
 // As in Hccl4pyCommSplit.
 Ref<Communicator> create_split(Communicator& parent, std::span<const Rank> ranks, Config config,
                                const WordExchange& exchange);
+// One for each device, in this process.
 std::vector<Ref<Communicator>> create_all(std::span<const int32_t> devices);
 
 struct Init {

@@ -74,7 +74,19 @@ void Operation::begin(Mesh& mesh) {
   mesh.publish_core();
 }
 
+// A twin's call may yet be withdrawn, so it is numbered when it begins. It has one stream.
+void Operation::on_queued(uint64_t position) noexcept {
+  position_ = position;
+  if (!original_) number();
+}
+
 Progress Operation::advance(size_t& budget_bytes) {
+  if (original_ && !has_begun_) [[unlikely]] {
+    const Original::State state = original_->state();
+    if (state == Original::State::kLaunching) return Progress::kStalled;
+    if (state == Original::State::kRefused) return Progress::kDone;
+    number();
+  }
   return guarded([&](Mesh& mesh) {
     if (rehearsed_ && rehearsed_->is_held_up()) [[unlikely]]
       return Progress::kStalled;
@@ -101,7 +113,11 @@ Progress Operation::advance(size_t& budget_bytes) {
     }
     has_moved_ = true;
     ++communicator_->moves_;
-    if (progress == Progress::kDone) communicator_->journal_.note_ended();
+    if (progress == Progress::kDone) {
+      communicator_->journal_.note_ended();
+      if (original_) [[unlikely]]
+        communicator_->twin_->note_matched(position_, signature());
+    }
     stop_reporting(&mesh);
     // Another thread may be waiting for this call, or for its turn after it.
     mesh.wake_waiters();
@@ -112,7 +128,7 @@ Progress Operation::advance(size_t& budget_bytes) {
 void Operation::watchdog(Instant now, bool is_awaited) {
   bool has_chain = false;
   guarded([&](Mesh& mesh) {
-    is_awaited_ = is_awaited;
+    is_awaited_ = is_awaited || (original_ && original_->state() == Original::State::kBlocked);
     has_chain = watch(mesh, now);
     return Progress::kStalled;
   });
@@ -182,7 +198,9 @@ bool Operation::watch(Mesh& mesh, Instant now) {
   // is still stalled in a pass that began afterwards.
   departed_.clear();
   for (const Rank peer : stall.needed) {
-    if (mesh.state_of(peer) != PeerState::kPresent) departed_.push_back(peer);
+    // A twin's broken connection says nothing of the chip's.
+    if (original_ ? mesh.has_ended(peer) : mesh.state_of(peer) != PeerState::kPresent)
+      departed_.push_back(peer);
   }
   // While an earlier call on another stream has the turn, that call's progress counts.
   const bool turn_came_nearer = stall.awaited == kNoRank && moves_seen_ != communicator_->moves_;
@@ -212,7 +230,7 @@ bool Operation::watch(Mesh& mesh, Instant now) {
 void Operation::confirm_departure(Mesh& mesh) {
   const Stall stall = inspect(mesh);
   for (const Rank peer : std::exchange(departed_, {})) {
-    if (std::ranges::count(stall.needed, peer) != 0) fail_departed(mesh, peer, stall);
+    if (std::ranges::count(stall.needed, peer) != 0) fail_departed(mesh, peer, stall.call);
   }
 }
 
@@ -252,7 +270,7 @@ void Operation::cancel(const Error& reason) {
   communicator_->record_failure(error);
 }
 
-void CollectiveOperation::on_queued(uint64_t /*position*/) noexcept {
+void CollectiveOperation::number() noexcept {
   call_.signature.number = sequence().queued.fetch_add(1, std::memory_order_relaxed) + 1;
 }
 
@@ -296,9 +314,7 @@ TransferOperation::TransferOperation(Ref<Communicator> communicator,
   }
 }
 
-void TransferOperation::on_queued(uint64_t /*position*/) noexcept {
-  transfers_.number(communicator_->transfer_order_);
-}
+void TransferOperation::number() noexcept { transfers_.number(communicator_->transfer_order_); }
 
 Progress TransferOperation::run(Mesh& mesh, size_t& budget_bytes) {
   return transfers_.advance(mesh, communicator_->transfer_order_, budget_bytes);

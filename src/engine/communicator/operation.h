@@ -12,6 +12,7 @@ class Operation : public Task {
  public:
   explicit Operation(Ref<Communicator> communicator) : communicator_(std::move(communicator)) {}
 
+  void on_queued(uint64_t position) noexcept final;
   Progress advance(size_t& budget_bytes) final;
   void watchdog(Instant now, bool is_awaited) final;
   void before_sleep(Sleep& sleep) final;
@@ -26,8 +27,12 @@ class Operation : public Task {
   [[noreturn]] void expire(Mesh& mesh, const std::string& setting);
   // In rehearsal, before it is queued.
   void rehearse(std::span<const Use> uses);
+  // In a twin, before it is queued.
+  std::shared_ptr<Original> make_original() { return original_ = std::make_shared<Original>(); }
 
  protected:
+  // Gives it its place among the communicator's calls.
+  virtual void number() noexcept = 0;
   virtual const Signature& signature() const = 0;
   virtual size_t bytes() const = 0;
   virtual Progress run(Mesh& mesh, size_t& budget_bytes) = 0;
@@ -58,6 +63,8 @@ class Operation : public Task {
   void stop_reporting(Mesh* mesh);
 
   std::shared_ptr<rehearsal::QueuedCall> rehearsed_;
+  std::shared_ptr<Original> original_;
+  uint64_t position_ = 0;  // On its stream.
   std::unique_ptr<TracedCall> traced_;
   Rank last_awaited_ = kNoRank;
   bool has_begun_ = false;
@@ -79,9 +86,8 @@ class CollectiveOperation final : public Operation {
   CollectiveOperation(Ref<Communicator> communicator, Collective&& call)
       : Operation(std::move(communicator)), call_(std::move(call)) {}
 
-  void on_queued(uint64_t position) noexcept override;
-
  private:
+  void number() noexcept override;
   const Signature& signature() const override { return call_.signature; }
   size_t bytes() const override { return std::max(call_.send_bytes, call_.recv_bytes); }
   Stall inspect(Mesh& mesh) override;
@@ -100,9 +106,8 @@ class TransferOperation final : public Operation {
  public:
   TransferOperation(Ref<Communicator> communicator, std::span<const Transfer> transfers);
 
-  void on_queued(uint64_t position) noexcept override;
-
  private:
+  void number() noexcept override;
   const Signature& signature() const override { return transfers_.first(); }
   size_t bytes() const override { return transfers_.bytes(); }
   Stall inspect(Mesh& mesh) override;

@@ -171,7 +171,7 @@ void fail_timed_out(Mesh& mesh, const Stall& stall, const WaitChain& chain,
         " timed out (", setting, ") ", why.text);
 }
 
-void fail_departed(Mesh& mesh, Rank peer, const Stall& stall) {
+void fail_departed(Mesh& mesh, Rank peer, const Signature& call) {
   mesh.throw_announcement();
   const Topology& topology = mesh.topology();
   const PeerState state = mesh.state_of(peer);
@@ -179,7 +179,7 @@ void fail_departed(Mesh& mesh, Rank peer, const Stall& stall) {
                            : state == PeerState::kDead    ? "exited or was killed"
                                                           : "exited, was killed or was cut off";
   blame({peer}, HCCL_E_REMOTE, "rank ", topology.job_rank(peer), " ", fate, " while rank ",
-        topology.job_rank(topology.rank()), " needed it in ", stall.call.describe_numbered(),
+        topology.job_rank(topology.rank()), " needed it in ", call.describe_numbered(),
         ". Its last call, as process ", topology.member(peer).pid, ": ",
         Signature::from(mesh.status(peer).last_call).describe_numbered());
 }

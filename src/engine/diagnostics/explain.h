@@ -27,7 +27,7 @@ std::vector<Rank> find_culprits(const Topology& topology, const Stall& stall,
 
 [[noreturn]] void fail_timed_out(Mesh& mesh, const Stall& stall, const WaitChain& chain,
                                  const std::string& setting);
-[[noreturn]] void fail_departed(Mesh& mesh, Rank peer, const Stall& stall);
+[[noreturn]] void fail_departed(Mesh& mesh, Rank peer, const Signature& call);
 
 // Whether no lower rank of this machine is waiting too, so that a warning is printed once there.
 bool is_first_waiter(Mesh& mesh);

@@ -47,7 +47,7 @@ ReduceKernel Schedule::reducer_for(const Collective& call) const {
 }
 
 void Schedule::start(Collective& call) {
-  if (!call.is_scattered && overlaps_oddly(call, self_)) [[unlikely]] {
+  if (call.has_buffers && !call.is_scattered && overlaps_oddly(call, self_)) [[unlikely]] {
     snapshot_ = std::make_unique_for_overwrite<std::byte[]>(call.send_bytes);
     unsaved_ = {call.send, call.send_bytes};
     call.send = snapshot_.get();

@@ -4,7 +4,6 @@
 #include <cstring>
 
 #include "algorithms/selection.h"
-#include "chip/chip.h"
 #include "kernels/kernels.h"
 
 namespace hccl4py::engine {
@@ -76,10 +75,10 @@ class Transfers::Pass {
     return order_.matcher() != nullptr && is_remote(transfer) && is_small(transfer);
   }
 
-  // On a chip every send waits. So it does where tags select, since a sender that ran ahead would
-  // change which message a receive from any source gets.
+  // Where tags select every send waits, since a sender that ran ahead would change which message a
+  // receive from any source gets.
   bool need_not_wait(const Transfer& send) const {
-    return is_remote(send) && is_small(send) && order_.continues_run(send) && !rehearsing() &&
+    return is_remote(send) && is_small(send) && order_.continues_run(send) &&
            order_.matcher() == nullptr && mesh_.state_of(send.peer()) == PeerState::kPresent;
   }
 
@@ -209,7 +208,7 @@ class Transfers::Pass {
       if (!affords(bytes)) return false;
       if (bytes != 0) {
         copy_bytes(transfer.recv + item.done_bytes, message->data, bytes,
-                   selection::streams(mesh_.topology(), transfer.bytes));
+                   selection::streams(mesh_.topology(), transfer.bytes, /*reduces=*/false));
       }
       data.pop();
       item.is_matched = true;
@@ -264,7 +263,10 @@ Progress Transfers::advance(Mesh& mesh, TransferOrder& order, size_t& budget_byt
 
 size_t Transfers::bytes() const {
   size_t sum = 0;
-  for (const Item& item : items_) sum += item.transfer.bytes;
+  for (const Item& item : items_) {
+    const Signature& call = item.transfer.signature;  // A twin's transfer has no bytes of its own.
+    sum += call.count * element_bytes(static_cast<HcclDataType>(call.type));
+  }
   return sum;
 }
 

@@ -25,7 +25,9 @@ namespace hccl4py::engine {
 // The order of one communicator's transfers, per peer and direction.
 class TransferOrder {
  public:
-  explicit TransferOrder(Rank size) : lines_(size_t{2} * size) {}
+  // On a chip every send waits for its receive.
+  explicit TransferOrder(Rank size, bool every_send_waits = false)
+      : lines_(size_t{2} * size), has_runs_(!every_send_waits) {}
 
   static size_t line_of(const Transfer& transfer) {
     return size_t{2} * transfer.peer() + (transfer.is_send() ? 1 : 0);
@@ -50,7 +52,9 @@ class TransferOrder {
     lines_[line_of(transfer) | 1].run = transfer.is_send() ? run_ : 0;
   }
   void end_runs() { ++run_; }
-  bool continues_run(const Transfer& send) const { return lines_[line_of(send)].run == run_; }
+  bool continues_run(const Transfer& send) const {
+    return has_runs_ && lines_[line_of(send)].run == run_;
+  }
 
  private:
   struct Line {
@@ -60,6 +64,7 @@ class TransferOrder {
   };
 
   std::vector<Line> lines_;
+  const bool has_runs_;
   uint64_t run_ = 1;
   std::unique_ptr<TagMatcher> matcher_;
 };

@@ -6,9 +6,27 @@
 
 #include "runtime/devices.h"
 #include "runtime/heap.h"
+#include "support/environment.h"
 #include "transport/topology.h"
 
 namespace hccl4py::engine::rehearsal {
+
+void check_settings() {
+  if (const Chip wanted = chip_in_environment();
+      wanted != Chip::kNone && wanted != rehearsed_chip()) {
+    fail(HCCL_E_PARA, "HCCL4PY_CHIP is ", profile_of(wanted).setting,
+         ", but this process has already begun as ", chip_profile().product,
+         "; set it before the first call of hccl4py, or use hccl4py.spawn");
+  }
+  if (!rehearsing_atlas()) return;
+  const auto pcie = environment_number("HCCL_INTRA_PCIE_ENABLE", 0, 1);
+  const auto roce = environment_number("HCCL_INTRA_ROCE_ENABLE", 0, 1);
+  if ((pcie == 1 && roce == 1) || (pcie == 0 && !roce) || (roce == 0 && !pcie)) {
+    fail(HCCL_E_PARA, chip_profile().product,
+         " takes neither HCCL_INTRA_PCIE_ENABLE and HCCL_INTRA_ROCE_ENABLE both at 1, nor one of "
+         "them alone at 0; set one to 1 and the other to 0, or unset both");
+  }
+}
 
 void check_deterministic_mode(int32_t mode) {
   if (mode == 2 && rehearsed_chip() == Chip::kA3)
@@ -41,6 +59,23 @@ void check_devices_differ(std::span<const Member> roster) {
       fail(HCCL_E_PARA, "ranks ", other->second, " and ", rank, " are both on device ",
            roster[rank].physical_device, ", and a chip needs one device for each rank");
     }
+  }
+}
+
+// Huawei's docs allow a null one off the root.
+void check_scatter_input(const void* send) {
+  if (send == nullptr && rehearsed_chip() == Chip::k950) {
+    fail(HCCL_E_PTR,
+         "send_data is null, which Ascend 950 refuses on every rank up to CANN 9.2.0-beta.1; off "
+         "the root, pass recv_data");
+  }
+}
+
+void check_type_across_servers(Operator kind, HcclDataType type, size_t servers) {
+  if (rehearsed_chip() == Chip::k950 && reduces(kind) && element_bytes(type) == 8 && servers > 1) {
+    fail(HCCL_E_NOT_SUPPORT, "data_type is ", name_of(type),
+         ", which Ascend 950 reduces within one server only, up to CANN 9.2.0-beta.2; use a 32-bit "
+         "type");
   }
 }
 
@@ -99,9 +134,7 @@ void check_batch(std::span<const Transfer> transfers, Rank size) {
   }
 }
 
-bool never_times_out(Operator kind) {
-  return kind == Operator::kBarrier && rehearsing() && rehearsed_chip() != Chip::k950;
-}
+bool never_times_out(Operator kind) { return kind == Operator::kBarrier && rehearsing_atlas(); }
 
 void check_stream_device(int32_t stream_device) {
   if (rehearsing() && stream_device != require_device()) {

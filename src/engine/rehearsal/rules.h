@@ -19,12 +19,16 @@ struct Member;
 namespace hccl4py::engine::rehearsal {
 
 // Making and destroying communicators.
+// This one also holds outside rehearsal: HCCL4PY_CHIP must not have come too late.
+void check_settings();
 void check_deterministic_mode(int32_t mode);
 void check_table_path(Chip chip, const std::string& path);
 void check_table_device(const std::string& path, Rank rank, uint32_t listed_device);
 void check_devices_differ(std::span<const Member> roster);
 
 // Operators.
+void check_scatter_input(const void* send);
+void check_type_across_servers(Operator kind, HcclDataType type, size_t servers);
 void check_not_in_place(const Collective& call);
 void check_displacements(std::span<const Block> blocks);
 void check_grouped(Operator kind);

@@ -55,7 +55,7 @@ struct Endpoint {
 };
 
 // Starts a server in this process.
-HcclRootInfo make_root_info();
+HcclRootInfo make_root_info(bool takes_any_port = false);
 // Whether ranks on other machines can use the root info.
 bool opens_port(const HcclRootInfo& info);
 // Fails with PARA for anything that make_root_info did not make.

@@ -38,7 +38,7 @@ Endpoint endpoint_of(const RootInfoContent& content) {
 
 }  // namespace
 
-HcclRootInfo make_root_info() {
+HcclRootInfo make_root_info(bool takes_any_port) {
   RootInfoContent content{};
   content.protocol = kProtocol;
   content.place = Digest::random();
@@ -47,7 +47,9 @@ HcclRootInfo make_root_info() {
   std::vector<Descriptor> listeners;
   listeners.push_back(try_listen(endpoint_of(content).local()));
   if (const auto interface = chosen_interface()) {
-    const SocketAddress address = address_of(listeners.emplace_back(listen_on(*interface)));
+    listeners.push_back(takes_any_port ? try_listen(with_port(interface->address, 0))
+                                       : listen_on(*interface));
+    const SocketAddress address = address_of(listeners.back());
     content.address_bytes = address.length;
     std::memcpy(content.address.data(), address.get(), address.length);
   }

@@ -44,7 +44,7 @@ Stream::Stream(int32_t device) : device_(device), identity_(next_identity()) {}
 
 Stream::~Stream() { drop_all(aborted()); }
 
-void Stream::enqueue(std::unique_ptr<Task> task, std::span<const Use> uses) {
+void Stream::enqueue(std::unique_ptr<Task> task, std::span<const Use> uses, bool advances) {
   if (!failures_.is_empty()) [[unlikely]]
     throw_if(failures_.final_failure(true));
   ThreadState& thread = thread_state();
@@ -69,7 +69,7 @@ void Stream::enqueue(std::unique_ptr<Task> task, std::span<const Use> uses) {
     }
     tail_ = added;
   }
-  advance(kQueuingBytes);
+  if (advances) advance(kQueuingBytes);
   ProgressThread::instance().nudge(!has_reached(position));
 }
 
@@ -77,7 +77,7 @@ Progress Stream::advance() { return advance(kPassBytes); }
 
 void Stream::poke(uint64_t position) {
   // On a chip, that is how a program waits.
-  if (rehearsing()) awaited_.store(position, std::memory_order_relaxed);
+  if (rehearsing()) note_awaited(position);
   advance(kPassBytes / 4);
 }
 

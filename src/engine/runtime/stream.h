@@ -47,7 +47,7 @@ class Stream {
   uint64_t moves() const { return moves_.load(std::memory_order_relaxed); }
 
   // In rehearsal, `uses` go on record. The caller has checked them.
-  void enqueue(std::unique_ptr<Task> task, std::span<const Use> uses = {});
+  void enqueue(std::unique_ptr<Task> task, std::span<const Use> uses = {}, bool advances = true);
 
   // Each of these does nothing if another thread is driving the stream.
   Progress advance();
@@ -55,7 +55,9 @@ class Stream {
   void watchdog(Instant now);
   void before_sleep(Sleep& sleep);
 
-  // The program wants the stream to reach `position`, and leaves that to the progress thread.
+  // The program wants the stream to reach `position`.
+  void note_awaited(uint64_t position) { awaited_.store(position, std::memory_order_relaxed); }
+  // The same, where it leaves the work to the progress thread.
   void await_passively(uint64_t position);
   // Drives or sleeps until the stream reaches `position`. False if the time ran out.
   bool wait(uint64_t position, Timeout timeout);

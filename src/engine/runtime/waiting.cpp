@@ -111,7 +111,7 @@ class Stream::Deadline {
 };
 
 void Stream::await_passively(uint64_t position) {
-  awaited_.store(position, std::memory_order_relaxed);
+  note_awaited(position);
   ProgressThread::instance().wake();
 }
 
@@ -181,7 +181,7 @@ bool Stream::pass_time(uint64_t position, Instant now, Instant deadline) {
 }
 
 void Stream::sleep(uint64_t position, Deadline& deadline) {
-  awaited_.store(position, std::memory_order_relaxed);
+  note_awaited(position);
   const std::optional<WakeSource> source = prepare_to_block(position);
   if (!source) return;
   // The progress thread may take what arrives on a descriptor, and so has to pass the news on.

@@ -148,6 +148,8 @@ std::string describe(const SocketAddress& address) {
   return concat(ip_text(copy), " port ", ntohs(as_v4(copy).sin_port));
 }
 
+Interface first_interface() { return interface_named("the default interface", "^"); }
+
 std::optional<Interface> chosen_interface() {
   if (const auto ip = environment_text("HCCL_IF_IP")) return interface_with_ip("HCCL_IF_IP", *ip);
   if (const auto pattern = environment_text("HCCL_SOCKET_IFNAME"))
@@ -155,6 +157,7 @@ std::optional<Interface> chosen_interface() {
   auto& fallback = per_process<DefaultAddress>();
   const std::lock_guard lock(fallback.mutex);
   if (!fallback.ip) return std::nullopt;
+  if (fallback.ip->empty()) return first_interface();
   return parse_ip(*fallback.ip) ? interface_with_ip("the default address", *fallback.ip)
                                 : interface_named("the default interface", "=" + *fallback.ip);
 }

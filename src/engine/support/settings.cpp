@@ -17,12 +17,30 @@ Limit read_limit(const char* variable, uint64_t least, uint64_t most, uint64_t f
   return make_limit(variable, seconds.value_or(fallback), !seconds);
 }
 
+// Unlike the others, it may have two decimals.
+Limit read_exec_limit() {
+  constexpr const char* kName = "HCCL_EXEC_TIMEOUT";
+  const std::string text = environment_text(kName).value_or("");
+  const size_t point = text.find('.');
+  if (point == std::string::npos) return read_limit(kName, 0, INT32_MAX, 1836);
+  const size_t decimals = text.size() - point - 1;
+  const uint64_t whole = parse_number(text.substr(0, point)).value_or(UINT64_MAX);
+  const auto fraction = parse_number(text.substr(point + 1));
+  if (whole >= INT32_MAX || !fraction || decimals > 2) {
+    fail(HCCL_E_PARA, kName, " is ", in_quotes(text), ", but must be a number from 0 to ",
+         INT32_MAX, " with at most two decimals");
+  }
+  const std::chrono::milliseconds time(whole * 1000 + *fraction * (decimals == 1 ? 100 : 10));
+  return {time.count() != 0 ? std::optional<Duration>(time) : std::nullopt,
+          concat(kName, "=", text, " s")};
+}
+
 }  // namespace
 
 Limit connect_limit() { return read_limit("HCCL_CONNECT_TIMEOUT", 1, 7200, 120); }
 
 Limit exec_limit(int32_t configured) {
-  const Limit variable = read_limit("HCCL_EXEC_TIMEOUT", 0, INT32_MAX, 1836);
+  const Limit variable = read_exec_limit();
   return configured < 0 ? variable
                         : make_limit("hcclExecTimeOut", static_cast<uint64_t>(configured), false);
 }

@@ -55,6 +55,11 @@ class Mesh {
     each([](auto& transport) { throw_if(transport.announcement()); });
   }
   PeerState state_of(Rank peer) { return route(peer).state_of(peer); }
+  // Unlike state_of, it does not take a broken connection for the peer's end.
+  bool has_ended(Rank peer) {
+    return topology_->is_local(peer) ? local_.state_of(peer) != PeerState::kPresent
+                                     : remote_->has_ended(peer);
+  }
   Status status(Rank peer) { return route(peer).status(peer); }
 
  private:

@@ -159,6 +159,14 @@ u32 HcclCommSymWinGet(void* comm, void* address, size_t size, void** window, siz
 }
 #endif
 #ifdef HAS_CALLBACKS
+u32 HcclGetRootInfoScalable(unsigned char* info) { return info[4107] = 9, RECORD(0); }
+u32 HcclCommInitRootInfoScalable(u32 ranks, u32 roots, const unsigned char* infos, u32 rank,
+                                 u32 more_roots, const void* config, void** comm) {
+  return created(RECORD(ranks, roots, infos[2 * 4108 - 1], rank, more_roots), config, comm);
+}
+u32 HcclGroupEnqueueOp(void* comm, const void* call, void* stream, void* function) {
+  return RECORD(P(comm), P(call), P(stream), P(function));
+}
 u32 HcclCommRegCommStateCallback(const char* name, u32 (*callback)(void*, int, void*), void* args) {
   return callback(HANDLE, 3, args), RECORD(strlen(name));
 }

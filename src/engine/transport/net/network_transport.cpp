@@ -282,6 +282,13 @@ PeerState NetworkTransport::state_of(Rank peer) {
   return network_->is_lost(nodes_[peer]) ? PeerState::kUnreachable : PeerState::kPresent;
 }
 
+bool NetworkTransport::has_ended(Rank peer) {
+  const std::lock_guard lock(network_->mutex());
+  const auto known = channel_->remotes.find(nodes_[peer]);
+  return (known != channel_->remotes.end() && known->second.has_left) ||
+         (network_->has_ended(nodes_[peer]) && network_->is_lost(nodes_[peer]));
+}
+
 Status NetworkTransport::status(Rank peer) {
   const std::lock_guard lock(network_->mutex());
   const auto known = channel_->remotes.find(nodes_[peer]);

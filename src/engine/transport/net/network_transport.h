@@ -37,6 +37,7 @@ class NetworkTransport final : public Transport {
   void announce(const Error& error) override;
   std::optional<Error> announcement() override;
   PeerState state_of(Rank peer) override;
+  bool has_ended(Rank peer);
   Status status(Rank peer) override;
   void publish(const Status& status) override;
 
