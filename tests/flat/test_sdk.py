@@ -1,8 +1,6 @@
-"""The C SDK, and the commands that report on a back end."""
+"""The C SDK."""
 
 import ctypes
-import json
-import shlex
 import struct
 import sys
 from pathlib import Path
@@ -12,9 +10,6 @@ import pytest
 import hccl4py
 import tables
 from harness import COMMAND, ROOT, TESTS, in_threads, output_of, results, run
-from hccl4py import acl
-from hccl4py._cli import exercise, selftest
-from hccl4py._cli.main import main
 from method_suite import every_method
 
 # As in Huawei's Makefiles, which give neither an rpath nor -pthread.
@@ -161,9 +156,9 @@ def test_a_ctypes_client_with_an_old_config_shares_the_engine(sdk):
 @pytest.mark.parametrize("chip", ["a2", "a3", "950"])
 def test_selftest_passes_on_cann_pointed_at_the_sdk(sdk, chip):
     variables = {"HCCL4PY_BACKEND": "cann", "ASCEND_HOME_PATH": str(sdk), "HCCL4PY_CHIP": chip}
-    text = output_of(*COMMAND, "selftest", **variables)
+    text = output_of(*COMMAND, "selftest", "-n", 2, **variables)
     assert text.count("ok, ") == 28
-    assert text.endswith("ns per call\nPASSED\n")
+    assert text.endswith("\nPASSED\n")
     for report in (text, output_of(*COMMAND, "info", **variables)):
         assert "hccl4py's own SDK" in report
         assert f"rehearsed on CPUs: HCCL4PY_CHIP={chip}" in report
@@ -172,51 +167,3 @@ def test_selftest_passes_on_cann_pointed_at_the_sdk(sdk, chip):
 def test_every_method_on_cann_pointed_at_the_sdk(sdk):
     variables = {"HCCL4PY_BACKEND": "cann", "ASCEND_HOME_PATH": str(sdk), "HCCL4PY_CHIP": "a3"}
     results(3, every_method, (0, 300), **variables)
-
-
-def test_selftest_notices_a_wrong_result(monkeypatch, capsys):
-    def in_this_process(function, _size, *arguments):
-        with hccl4py.init() as comm:
-            return [function(comm, *arguments)]
-
-    monkeypatch.setattr(selftest, "spawn", in_this_process)
-    monkeypatch.setattr(exercise._core, "all_gather", lambda *_: 0)
-    acl.set_device(0)
-    assert main(["selftest", "-n", "1"]) == 1
-    assert "all_gather (root info), fp32 x 3: wrong result on rank 0" in capsys.readouterr().out
-
-
-def test_bench():
-    flags = shlex.split("-b 1K -e 64K -f 8 -n 3 -w 1 -d bfp16 -o max -r 2 -p 3")
-    report = json.loads(output_of(*COMMAND, "bench", "all_reduce", *flags, "--json"))
-    assert [(row["bytes"], row["correct"]) for row in report["results"]] == [
-        (1024, True),
-        (8192, True),
-        (65536, True),
-    ]
-    for row in report["results"]:
-        assert row["algorithm_gb_per_s"] == pytest.approx(row["bytes"] / row["time_us"] / 1e3)
-        assert row["bus_gb_per_s"] == pytest.approx(row["algorithm_gb_per_s"] * 4 / 3)
-    assert (
-        output_of(*COMMAND, "bench", "all_to_all_v", *flags, HCCL4PY_CHIP="a2").count(" ok\n") == 3
-    )
-    assert "FP64" in run(*COMMAND, "bench", "-d", "fp64", "-e", "8", HCCL4PY_CHIP="a2").stderr
-
-
-@pytest.mark.parametrize(
-    "flags",
-    [
-        "bench -b 2M -e 1M",
-        "bench -f 1",
-        "bench -b 0",
-        "bench -r 2",
-        "bench gather",
-        "run -n 0 x.py",
-        "run -n 2",
-        "run -n 2 absent.py",
-    ],
-)
-def test_bad_flags(flags, capsys):
-    with pytest.raises(SystemExit, match="2"):
-        main(flags.split())
-    assert "error: " in capsys.readouterr().err

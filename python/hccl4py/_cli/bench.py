@@ -6,30 +6,19 @@ the slowest rank's, divided by the number of calls.
 
 from __future__ import annotations
 
+import argparse
 import dataclasses
 import json
+import math
 import sys
 import time
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 from .. import _core
 from .._communicator import Communicator
-from .._launch import spawn
-from . import exercise, info
-
-
-@dataclasses.dataclass(frozen=True)
-class Options:
-    """The command's flags."""
-
-    operator: str
-    ranks: int
-    sizes: list[int]
-    iterations: int
-    warmups: int
-    data_type: str
-    op: str
-    root: int
-    as_json: bool
+from . import call_cost, exercise, info, pairs, ranks
+from .arguments import rank_count, size, whole
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,31 +30,31 @@ class _Row:
     correct: bool
 
 
-def _bus_factor(operator: str, ranks: int) -> float:
+def _bus_factor(operator: str, count: int) -> float:
     """Return how much of the larger buffer must cross a rank's link, as nccl-tests defines it."""
     if operator == "all_reduce":
-        return 2 * (ranks - 1) / ranks
-    return (ranks - 1) / ranks if exercise.blocks_in(operator, 2) == 2 else 1
+        return 2 * (count - 1) / count
+    return (count - 1) / count if exercise.blocks_in(operator, 2) == 2 else 1
 
 
-def _measure(comm: Communicator, stream: int, options: Options, size: int) -> _Row:
-    unit = exercise.element_bytes(options.data_type) * exercise.blocks_in(
+def _measure(comm: Communicator, stream: int, options: argparse.Namespace, total: int) -> _Row:
+    unit = exercise.element_bytes(options.datatype) * exercise.blocks_in(
         options.operator, comm.size
     )
-    count = max(size // unit, 1)
+    count, iterations = max(total // unit, 1), options.iters or 20
     with exercise.Exercise(
-        options.operator, comm.handle, stream, count, options.data_type, options.op, options.root
+        options.operator, comm.handle, stream, count, options.datatype, options.op, options.root
     ) as trial:
         seconds = 0.0
-        for calls in (options.warmups, options.iterations):
+        for calls in (options.warmup_iters, iterations):
             comm.barrier()
             start = time.perf_counter()
-            for _ in range(calls):
-                trial.launch()
+            for step in trial.steps * calls:
+                step()
             _core.synchronize_stream(stream, comm.handle)
             seconds = time.perf_counter() - start
         is_right = trial.is_right()
-    seconds = comm.all_reduce(seconds, op="max") / options.iterations
+    seconds = comm.all_reduce(seconds, op="max") / iterations
     rate = count * unit / seconds / 1e9
     correct = bool(comm.all_reduce(is_right, op="min"))
     return _Row(
@@ -73,52 +62,142 @@ def _measure(comm: Communicator, stream: int, options: Options, size: int) -> _R
     )
 
 
-def _be_rank(comm: Communicator, options: Options) -> list[_Row]:
-    stream = _core.create_stream()
-    shows_progress = comm.rank == 0 and sys.stderr.isatty()
-    rows = []
-    for done, size in enumerate(options.sizes):
-        if shows_progress:
-            print(
-                f"size {done + 1} of {len(options.sizes)}: {size} bytes",
-                end="\r",
-                file=sys.stderr,
-                flush=True,
-            )
-        row = _measure(comm, stream, options, size)
-        if shows_progress:
-            print("\x1b[K", end="", file=sys.stderr, flush=True)
-        if comm.rank == 0 and not options.as_json:
-            print(
-                f"{row.bytes:12} {row.time_us:12.2f} {row.algorithm_gb_per_s:12.3f} "
-                f"{row.bus_gb_per_s:12.3f}  {'ok' if row.correct else 'WRONG'}",
-                flush=True,
-            )
-        rows.append(row)
-    _core.destroy_stream(stream)
-    return rows
+def _sizes(options: argparse.Namespace) -> Iterator[int]:
+    current = options.minbytes or 8
+    largest = options.maxbytes or max(current, 64 << 20)
+    while current <= largest:
+        yield current
+        current = max(current + 1, round(current * options.stepfactor))
 
 
-def run(options: Options) -> int:
-    """Print the results, and return the status to exit with."""
-    heading = {
-        "backend": info.describe_backend(),
-        "chip": info.describe_chip(),
-        "operator": options.operator,
-        "ranks": options.ranks,
-        "data_type": options.data_type,
+class _Report:
+    """Rank 0 prints it: a table as it comes, or JSON at the end."""
+
+    def __init__(self, comm: Communicator, as_json: bool, **facts: object) -> None:
+        self._prints_table = comm.rank == 0 and not as_json
+        self._prints_json = comm.rank == 0 and as_json
+        self._heading = {"backend": info.describe_backend(), "chip": info.describe_chip(), **facts}
+        self.show(["# " + "; ".join(f"{name}: {value}" for name, value in self._heading.items())])
+
+    def show(self, lines: Iterable[str]) -> None:
+        if self._prints_table:
+            print(*lines, sep="\n", flush=True)
+
+    def end(self, **results: Any) -> None:
+        if self._prints_json:
+            print(json.dumps({**self._heading, **results}, indent=2))
+
+
+def _time_sizes(comm: Communicator, stream: int, options: argparse.Namespace, **job: int) -> int:
+    report = _Report(
+        comm,
+        options.json,
+        operator=options.operator,
+        **job,
+        data_type=options.datatype,
         **({"op": options.op} if options.operator in exercise.REDUCTIONS else {}),
-        "iterations": options.iterations,
-    }
-    if not options.as_json:
-        print("# " + "; ".join(f"{name}: {value}" for name, value in heading.items()))
-        print(
-            f"{'bytes':>12} {'time (us)':>12} {'alg (GB/s)':>12} {'bus (GB/s)':>12}  check",
-            flush=True,
-        )
-    rows = spawn(_be_rank, options.ranks, options)[0]
-    if options.as_json:
-        print(
-            json.dumps({**heading, "results": [dataclasses.asdict(row) for row in rows]}, indent=2)
-        )
+        iterations=options.iters or 20,
+    )
+    report.show([f"{'bytes':>12} {'time (us)':>12} {'alg (GB/s)':>12} {'bus (GB/s)':>12}  check"])
+    rows = []
+    for total in _sizes(options):
+        rows.append(row := _measure(comm, stream, options, total))
+        figures = f"{row.time_us:12.2f} {row.algorithm_gb_per_s:12.3f} {row.bus_gb_per_s:12.3f}"
+        report.show([f"{row.bytes:12} {figures}  {'ok' if row.correct else 'WRONG'}"])
+    report.end(results=[dataclasses.asdict(row) for row in rows])
     return 0 if all(row.correct for row in rows) else 1
+
+
+def _be_rank(comm: Communicator, options: argparse.Namespace) -> int:
+    if problem := _misfit(options, comm.size):
+        print(f"hccl4py bench: {problem}\n" * (comm.rank == 0), end="", file=sys.stderr)
+        return 2
+    machines = ranks.machines_of(comm)
+    job = {"ranks": comm.size, "machines": len(machines)}
+    stream, status = _core.create_stream(), 0
+    if options.pairs:
+        total = options.maxbytes or options.minbytes or 16 << 20
+        report = _Report(comm, options.json, **job, bytes=total)
+        rates = pairs.measure(comm, total, options.iters or 3)
+        report.show(pairs.table(rates, machines))
+        results = [{"from": a, "to": b, "gb_per_s": rate} for (a, b), rate in sorted(rates.items())]
+        report.end(results=results, slow=list(pairs.find_slow(rates, machines)))
+    elif options.call_cost:
+        total, calls = options.minbytes or 8, options.iters or 20
+        report = _Report(comm, options.json, **job, bytes=total, data_type=options.datatype)
+        rows = list(call_cost.measure(comm, stream, total, calls, options.datatype, options.op))
+        report.show(call_cost.table(rows))
+        report.end(results=rows)
+    else:
+        status = _time_sizes(comm, stream, options, **job)
+    _core.destroy_stream(stream)
+    return status
+
+
+def _misfit(options: argparse.Namespace, count: int) -> str:
+    if options.root >= count:
+        return f"-r is {options.root}, but there are {count} ranks"
+    needs_peer = options.pairs or options.operator in ("send", "recv")
+    return "a transfer needs at least 2 ranks" if needs_peer and count == 1 else ""
+
+
+def add_arguments(command: argparse.ArgumentParser) -> None:
+    """They are hccl_test's, where it has them."""
+    command.add_argument(
+        "operator",
+        nargs="?",
+        default="all_reduce",
+        choices=exercise.OPERATORS,
+        metavar="operator",
+        help="one of %(choices)s (all_reduce)",
+    )
+    command.add_argument(
+        "-p",
+        "--ranks",
+        type=rank_count,
+        help="with no launcher, the number of ranks (2; for --pairs, every NPU)",
+    )
+    command.add_argument("-b", "--minbytes", type=size, help="the first size (8)")
+    command.add_argument("-e", "--maxbytes", type=size, help="the last size (64M)")
+    command.add_argument(
+        "-f", "--stepfactor", type=float, default=2, help="the factor between sizes (2)"
+    )
+    command.add_argument("-n", "--iters", type=whole(1), help="timed calls (20; for --pairs, 3)")
+    command.add_argument(
+        "-w", "--warmup_iters", type=whole(0), default=10, help="untimed calls (10)"
+    )
+    command.add_argument(
+        "-d",
+        "--datatype",
+        choices=exercise.TYPES,
+        default="fp32",
+        metavar="TYPE",
+        help="one of %(choices)s (fp32)",
+    )
+    command.add_argument(
+        "-o", "--op", choices=exercise.OPS, default="sum", help="the reduce operation (sum)"
+    )
+    command.add_argument("-r", "--root", type=whole(0), default=0, help="the root (0)")
+    command.add_argument("--json", action="store_true", help="print JSON in place of a table")
+    other = command.add_mutually_exclusive_group()
+    other.add_argument(
+        "--pairs",
+        action="store_true",
+        help="time a transfer of the size -e (16M) between every two ranks, and name slow ones",
+    )
+    other.add_argument(
+        "--call-cost",
+        action="store_true",
+        help="for each operator, at the size -b, show what Python adds to submitting it from C",
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    """Print the results, and return the status to exit with."""
+    if arguments.maxbytes and (arguments.minbytes or 8) > arguments.maxbytes:
+        arguments.parser.error("-b is larger than -e")
+    if not 1.01 <= arguments.stepfactor < math.inf:
+        arguments.parser.error("-f must be at least 1.01")
+    count = arguments.ranks or (ranks.every_npu() if arguments.pairs else None)
+    del arguments.parser, arguments.action  # The rest goes to other processes.
+    return ranks.run(_be_rank, count, arguments)

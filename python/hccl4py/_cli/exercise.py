@@ -67,7 +67,7 @@ def _encode(value: int, type_name: str) -> bytes:
 
 
 class Exercise(contextlib.ExitStack):
-    """This rank's part. `launch()` queues the operator; after a synchronise, `is_right()` checks.
+    """This rank's part. Its `steps` queue the operator; after a synchronise, `is_right()` checks.
 
     A block has `count` elements; with `uneven`, those of the V forms have up to two more.
     """
@@ -92,7 +92,7 @@ class Exercise(contextlib.ExitStack):
         with contextlib.ExitStack() as allocated:
             self._send = self._upload(allocated, sent)
             self._recv = self._upload(allocated, self._first_output(sent))
-            self.launch = self._bind()
+            self.steps = self._bind()
             self.enter_context(allocated.pop_all())
 
     def is_right(self) -> bool:
@@ -164,7 +164,7 @@ class Exercise(contextlib.ExitStack):
             case _:
                 return block([me], 0, count), block([(me - 1) % self._size], 0, count)
 
-    def _bind(self) -> Callable[[], object]:
+    def _bind(self) -> list[Callable[[], object]]:
         send, recv, count, root, me = self._send, self._recv, self._count, self._root, self._rank
         kind, op, everyone = TYPES[self._type_name], OPS[self._op], range(self._size)
         after, before = (me + 1) % self._size, (me - 1) % self._size
@@ -181,8 +181,7 @@ class Exercise(contextlib.ExitStack):
                 call("send", send, count, kind, after),
                 call("recv", recv, count, kind, before),
             ]
-            ordered = steps if me % 2 == (self._operator == "recv") else steps[::-1]
-            return lambda: [step() for step in ordered]
+            return steps if me % 2 == (self._operator == "recv") else steps[::-1]
         lengths = packed([self._length(i) for i in everyone])
         matrix = [[self._length(i, j) for j in everyone] for i in everyone]
         items = [
@@ -210,4 +209,4 @@ class Exercise(contextlib.ExitStack):
             "all_to_all_vc": (send, matrix, kind, recv, kind),
             "batch_send_recv": (items,),
         }
-        return call(self._operator, *arguments[self._operator])
+        return [call(self._operator, *arguments[self._operator])]

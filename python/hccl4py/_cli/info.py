@@ -4,12 +4,23 @@ from __future__ import annotations
 
 import os
 import platform
+import re
 from collections.abc import Callable
+from pathlib import Path
 
 from .. import _backend, _core, _devices
+from .._bootstrap import addresses
+from .._bootstrap.variables import first_set, text
 from .._errors import HcclError
+from .._words import printable
 
 _VARIABLE_PREFIXES = ("HCCL", "ASCEND_HOME_PATH", "ASCEND_TOOLKIT_HOME", "ASCEND_RT_VISIBLE")
+_VERSION_FILES = (
+    "share/info/hccl/version.info",
+    "hccl/version.info",
+    "ascend_toolkit_install.info",
+    "*-linux/ascend_toolkit_install.info",
+)
 
 
 def describe_backend() -> str:
@@ -29,6 +40,58 @@ def describe_chip() -> str:
     if _backend.load().is_engine:
         return f"{soc} (rehearsed on CPUs: HCCL4PY_CHIP={chip})"
     return f"{soc} ({chip or 'not a chip that hccl4py has a support matrix for'})"
+
+
+def _cann_version() -> str:
+    """Return what the packages say of themselves, in the root that has the loaded library."""
+    library = Path(_backend.mapped_path(("libhccl.so",)) or "/")
+    for root in list(library.parents)[1:3]:  # lib64 may lie in a folder for the architecture.
+        for name in _VERSION_FILES:
+            for file in root.glob(name):
+                fields = file.read_text(errors="replace")
+                if found := re.search(r"^version=(\S+)", fields, re.IGNORECASE | re.MULTILINE):
+                    return f"{printable(found[1])}, according to {file}"
+    return "unknown, since there is no version file beside libhccl.so"
+
+
+def _interface() -> str:
+    if variable := first_set("HCCL_IF_IP", "HCCL_SOCKET_IFNAME"):
+        return f"{_core.host_interface()}, chosen by {variable}"
+    if _backend.load().is_engine:
+        return (
+            "between machines, the one on the route to rank 0; HCCL_SOCKET_IFNAME chooses another"
+        )
+    return f"{_core.host_interface()}, the first by name; HCCL_SOCKET_IFNAME chooses another"
+
+
+def _ports(variable: str, default: str) -> str:
+    ports = text(variable)
+    return (
+        f"{'any that is free' if ports == 'auto' else ports}, by {variable}" if ports else default
+    )
+
+
+def _host_ports() -> str:
+    _core.host_interface()  # It refuses a malformed variable.
+    if base := text("HCCL_IF_BASE_PORT"):
+        default = f"{base} to {int(base) + 31}, by HCCL_IF_BASE_PORT"
+    else:
+        default = "any that is free" if _backend.load().is_engine else "60000 to 60031"
+    return _ports("HCCL_HOST_SOCKET_PORT_RANGE", default)
+
+
+def _init_port() -> str:
+    if first_set("HCCL4PY_PORT", "MASTER_PORT"):
+        return f"{addresses.init_port('MASTER_PORT')} on rank 0's machine, except under torchrun"
+    return "MASTER_PORT + 1 on rank 0's machine, except under torchrun"
+
+
+def _monitor(has_network: bool) -> str:
+    if not _backend.load().monitors:
+        return "off, by HCCL4PY_MONITOR"
+    if not has_network:
+        return "on, but only for jobs on one machine, since the network module was not built"
+    return "on; between machines it uses ports that the kernel chooses"
 
 
 def show() -> int:
@@ -57,16 +120,20 @@ def show() -> int:
     names = ("libhccl.so", "libhcomm.so", "libascendcl.so", "libacl_rt.so", "libhccl4py_engine.so")
     for path in filter(None, (_backend.mapped_path((name,)) for name in names)):
         print(f"{'library':16}{path}")
+    if not loaded.is_engine:
+        line("CANN", _cann_version)
     line("capability", _core.get_comm_config_capability)
     line("chip", describe_chip)
     line("devices", _core.device_count)
     line("missing symbols", lambda: ", ".join(loaded.missing_symbols) or "none")
+    line("interface", _interface)
+    line("host ports", _host_ports)
+    line("init() port", _init_port)
+    has_network = Path(_backend.ENGINE_PATH).with_name("libhccl4py_network.so").exists()
     if loaded.is_engine:
-        has_module = os.path.exists(
-            os.path.join(os.path.dirname(_backend.ENGINE_PATH), "libhccl4py_network.so")
-        )
-        line(
-            "network module",
-            lambda: "built" if has_module else "not built, so jobs cannot span machines",
-        )
+        absent = "not built, so jobs cannot span machines"
+        line("network module", lambda: "built" if has_network else absent)
+    else:
+        line("NPU ports", lambda: _ports("HCCL_NPU_SOCKET_PORT_RANGE", "16666"))
+        line("monitor", lambda: _monitor(has_network))
     return 0

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
-import math
 import os
-import re
 import shutil
 import signal
 import site
@@ -16,56 +14,23 @@ from collections.abc import Callable
 from pathlib import Path
 
 from .. import _backend, _core, _trace
-from .._enums import HcclResult
 from .._errors import HcclError
-from .._launch import processes, run
+from .._launch import run
 from .._npu import loading
-from . import bench, exercise, info, selftest, status
-
-_CHIPS = ("a2", "a3", "950")
-
-
-def _whole(least: int, most: int = 2**31) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not text.isdecimal() or not least <= int(text) <= most:
-            raise argparse.ArgumentTypeError(
-                f"{text!r} is not a whole number from {least} to {most}"
-            )
-        return int(text)
-
-    return parse
-
-
-_rank_count = _whole(1, processes.MOST_RANKS)
-
-
-def _seconds(text: str) -> float:
-    if not re.fullmatch(r"\d+\.?\d*s?|\.\d+s?", text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds")
-    return float(text.removesuffix("s"))
-
-
-def _size(text: str) -> int:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMG])I?)?B?", text.strip().upper())
-    size = int(float(match[1]) * 1024 ** " KMG".index(match[2] or " ")) if match else 0
-    if not 1 <= size <= 1 << 40:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 8, 64K, 1M or 2G")
-    return size
+from . import bench, check_table, info, selftest, status
+from .arguments import CHIPS, rank_count, seconds, size, whole
 
 
 def _add_rehearsal_arguments(command: argparse.ArgumentParser, is_required: bool) -> None:
     command.add_argument(
         "--chip",
-        choices=_CHIPS,
+        choices=CHIPS,
         type=str.lower,
         required=is_required,
         help="rehearse this chip on CPUs, torch_npu's programs too",
     )
     command.add_argument(
-        "--memory",
-        type=_size,
-        metavar="SIZE",
-        help="each device's memory, such as 32G (the chip's)",
+        "--memory", type=size, metavar="SIZE", help="each device's memory, such as 32G (the chip's)"
     )
     command.add_argument(
         "--races",
@@ -101,7 +66,7 @@ def _rehearse_command(arguments: argparse.Namespace) -> int:
 def _add_run_arguments(command: argparse.ArgumentParser) -> None:
     command.usage = "%(prog)s -n RANKS [options] (script.py | -m module) [arguments]"
     command.add_argument(
-        "-n", "-np", "--ranks", type=_rank_count, required=True, help="the number of ranks"
+        "-n", "-np", "--ranks", type=rank_count, required=True, help="the number of ranks"
     )
     command.add_argument(
         "--tag", action="store_true", help="start each line of output with its rank"
@@ -112,14 +77,14 @@ def _add_run_arguments(command: argparse.ArgumentParser) -> None:
     )
     command.add_argument(
         "--grace",
-        type=_seconds,
+        type=seconds,
         default=30.0,
         metavar="SECONDS",
         help="how long ranks get to end after a signal, before they are killed (30)",
     )
     command.add_argument(
         "--max-failures",
-        type=_whole(0),
+        type=whole(0),
         default=0,
         metavar="N",
         help="let the others go on if up to N ranks fail, for a program that shrinks (0)",
@@ -189,81 +154,6 @@ def _trace_command(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _add_bench_arguments(command: argparse.ArgumentParser) -> None:
-    command.add_argument(
-        "operator",
-        nargs="?",
-        default="all_reduce",
-        choices=exercise.OPERATORS,
-        metavar="operator",
-        help="one of %(choices)s (all_reduce)",
-    )
-    command.add_argument(
-        "-p", "--ranks", type=_rank_count, default=2, help="the number of ranks (2)"
-    )
-    command.add_argument("-b", "--minbytes", type=_size, default=8, help="the first size (8)")
-    command.add_argument("-e", "--maxbytes", type=_size, help="the last size (64M)")
-    command.add_argument(
-        "-f", "--stepfactor", type=float, default=2, help="the factor between sizes (2)"
-    )
-    command.add_argument("-n", "--iters", type=_whole(1), default=20, help="timed calls (20)")
-    command.add_argument(
-        "-w", "--warmup_iters", type=_whole(0), default=10, help="untimed calls (10)"
-    )
-    command.add_argument(
-        "-d",
-        "--datatype",
-        choices=exercise.TYPES,
-        default="fp32",
-        metavar="TYPE",
-        help="one of %(choices)s (fp32)",
-    )
-    command.add_argument(
-        "-o", "--op", choices=exercise.OPS, default="sum", help="the reduce operation (sum)"
-    )
-    command.add_argument("-r", "--root", type=_whole(0), default=0, help="the root (0)")
-    command.add_argument("--json", action="store_true", help="print JSON in place of a table")
-
-
-def _bench_command(arguments: argparse.Namespace) -> int:
-    largest = arguments.maxbytes or max(arguments.minbytes, 64 << 20)
-    if arguments.minbytes > largest:
-        arguments.parser.error("-b is larger than -e")
-    if not 1.01 <= arguments.stepfactor < math.inf:
-        arguments.parser.error("-f must be at least 1.01")
-    if arguments.root >= arguments.ranks:
-        arguments.parser.error(f"-r is {arguments.root}, but there are {arguments.ranks} ranks")
-    sizes = [arguments.minbytes]
-    while (following := max(sizes[-1] + 1, round(sizes[-1] * arguments.stepfactor))) <= largest:
-        sizes.append(following)
-    return bench.run(
-        bench.Options(
-            arguments.operator,
-            arguments.ranks,
-            sizes,
-            arguments.iters,
-            arguments.warmup_iters,
-            arguments.datatype,
-            arguments.op,
-            arguments.root,
-            arguments.json,
-        )
-    )
-
-
-def _check_table_command(arguments: argparse.Namespace) -> int:
-    chip = arguments.chip or os.environ.get("HCCL4PY_CHIP", "").strip()
-    try:
-        ranks, servers, _, _ = _core.read_rank_table(arguments.file, chip, 0)
-    except HcclError as error:
-        name = HcclResult(error.result).name
-        print(f"HcclResult={error.result} ({name}): {error.explanation}", file=sys.stderr)
-        return 1
-    verdict = f"valid for chip {chip}" if chip else "valid"
-    print(f"{verdict}: {ranks} rank(s) on {servers} server(s)")
-    return 0
-
-
 def _sdk_command(_arguments: argparse.Namespace) -> int:
     print(_backend.SDK_PATH)
     return 0
@@ -295,7 +185,7 @@ def _make_parser() -> argparse.ArgumentParser:
         lambda a: status.show(a.pid, a.json),
     )
     command.add_argument(
-        "pid", type=_whole(1), nargs="?", help="only the job of this rank or launcher"
+        "pid", type=whole(1), nargs="?", help="only the job of this rank or launcher"
     )
     command.add_argument("--json", action="store_true", help="print JSON, with the recent calls")
 
@@ -317,16 +207,25 @@ def _make_parser() -> argparse.ArgumentParser:
         lambda a: selftest.run(a.ranks, a.rank_table),
     )
     command.add_argument(
-        "-n", "--ranks", type=_rank_count, default=2, help="the number of ranks (2)"
+        "-n",
+        "--ranks",
+        type=rank_count,
+        help="with no launcher, the number of ranks (every NPU, or else 2)",
     )
     command.add_argument("--rank-table", metavar="FILE", help="use this table, not a generated one")
 
-    command = add("bench", "time an operator over a range of sizes", _bench_command)
-    _add_bench_arguments(command)
+    command = add("bench", "time an operator over a range of sizes", bench.run)
+    bench.add_arguments(command)
 
-    command = add("check-table", "judge a rank table without starting a job", _check_table_command)
+    command = add(
+        "check-table",
+        "judge a rank table without starting a job",
+        lambda a: check_table.run(a.file, a.chip),
+    )
     command.add_argument("file")
-    command.add_argument("--chip", choices=_CHIPS, type=str.lower, help="be as strict as this chip")
+    command.add_argument(
+        "--chip", choices=CHIPS, type=str.lower, help="be as strict as this chip (this machine's)"
+    )
 
     add("sdk", "print the directory of the C SDK, for ASCEND_HOME_PATH", _sdk_command)
     return parser

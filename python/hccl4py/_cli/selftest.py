@@ -6,18 +6,22 @@ import itertools
 import json
 import os
 import tempfile
-import time
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
 from .. import _backend, _core, _devices
+from .._bootstrap import launchers
 from .._communicator import Communicator
-from .._enums import HcclDataType, HcclReduceOp, HcclResult
+from .._enums import HcclResult
 from .._errors import HcclError
-from .._launch import spawn
-from . import exercise, info
+from . import exercise, info, ranks
 
 _COUNTS = (3, 20_000)
 _TIMEOUT_SECONDS = 120
+_WAYS = ("root info", "rank table")
+# Where the tools of Ascend 950 list its NPUs and their addresses, as in a rank table.
+_NPU_LIST = Path("/etc/hccl_rootinfo.json")
 
 
 @dataclass
@@ -28,34 +32,37 @@ class _Outcome:
     skipped: str = ""
 
 
-@dataclass
-class _Report:
-    outcomes: dict[tuple[str, str], _Outcome]
-    call_nanoseconds: float
+Outcomes = dict[tuple[str, str], _Outcome]
 
 
-def _cases(operator: str, chip: str) -> list[tuple[str, str]]:
-    ops = exercise.OPS if operator in exercise.REDUCTIONS else ["sum"]
+def _cases(operator: str, chip: str, machines: int) -> list[tuple[str, str]]:
+    reduces = operator in exercise.REDUCTIONS
+    # No release of CANN reduces these between the servers of Ascend 950.
+    too_wide = ("int64", "uint64", "fp64") if reduces and chip == "950" and machines > 1 else ()
     return [
         (type_name, op)
-        for type_name, op in itertools.product(exercise.TYPES, ops)
+        for type_name, op in itertools.product(exercise.TYPES, exercise.OPS if reduces else ["sum"])
         if _core.chip_supports(chip, operator, exercise.TYPES[type_name], exercise.OPS[op])
+        and type_name not in too_wide
     ]
 
 
-def _check_operator(operator: str, comm: _core.HcclComm, stream: int, chip: str) -> _Outcome:
+def _check_operator(
+    operator: str, comm: _core.HcclComm, stream: int, cases: list[tuple[str, str]]
+) -> _Outcome:
     outcome = _Outcome()
     size = _core.get_rank_size(comm)
     if size == 1 and operator in ("send", "recv"):
         return _Outcome(skipped="needs two ranks")
-    for (type_name, op), count in itertools.product(_cases(operator, chip), _COUNTS):
+    for (type_name, op), count in itertools.product(cases, _COUNTS):
         kind = f"{type_name} {op}" if operator in exercise.REDUCTIONS else type_name
         case = f"{kind} x {count}"
         with exercise.Exercise(
             operator, comm, stream, count, type_name, op, size - 1, uneven=True
         ) as trial:
             try:
-                trial.launch()
+                for step in trial.steps:
+                    step()
             except HcclError as error:
                 if error.function in _backend.load().missing_symbols:
                     return _Outcome(skipped="not in this release")
@@ -73,50 +80,20 @@ def _check_operator(operator: str, comm: _core.HcclComm, stream: int, chip: str)
     return outcome
 
 
-def _call_nanoseconds(stream: int) -> float:
-    """Time a call that HCCL returns from at once: a count of 0, before it looks at anything."""
-    all_reduce, kind, op = (
-        _core.all_reduce,
-        HcclDataType.HCCL_DATA_TYPE_FP32,
-        HcclReduceOp.HCCL_REDUCE_SUM,
-    )
-    calls = 20_000
-    times = []
-    for _ in range(5):
-        start = time.perf_counter()
-        for _ in range(calls):
-            all_reduce(0, 0, 0, 0, kind, op, stream)
-        times.append(time.perf_counter() - start)
-    return min(times) / calls * 1e9
-
-
-def _be_rank(world: Communicator, chip: str, table: str | None) -> _Report:
+def _check_operators(comm: _core.HcclComm, way: str, chip: str, machines: int) -> Outcomes:
     stream = _core.create_stream()
-    config = _core.HcclCommConfig(hcclBufferSize=64)
-    outcomes = {}
-    for way in ("root info", "rank table")[: 2 if table else 1]:
-        if way == "root info":
-            root_info = world.broadcast_object(_core.get_root_info() if world.rank == 0 else None)
-            comm = _core.init_rank_config(world.size, root_info, world.rank, config)
-        else:
-            comm = _core.init_cluster_config(table or "", world.rank)
-        for operator in exercise.OPERATORS:
-            outcomes[way, operator] = _check_operator(operator, comm, stream, chip)
-        world.barrier()
-        _core.destroy_comm(comm)
-    report = _Report(outcomes, _call_nanoseconds(stream))
+    outcomes = {
+        (way, operator): _check_operator(operator, comm, stream, _cases(operator, chip, machines))
+        for operator in exercise.OPERATORS
+    }
     _core.destroy_stream(stream)
-    return report
+    return outcomes
 
 
-def _make_table(size: int, chip: str) -> dict[str, object] | None:
-    """Return a rank table for this machine, unless it would need the NPUs' real addresses."""
-    devices = _devices.physical_devices() if not _backend.load().is_engine else []
-    devices = devices[:size] if len(devices) >= size else list(range(size))
+def _make_table(devices: list[int], chip: str) -> dict[str, Any] | None:
+    """Return a rank table for these devices of one machine, if their addresses are known."""
     if chip != "950":
-        listed = [
-            {"device_id": str(device), "rank_id": str(rank)} for rank, device in enumerate(devices)
-        ]
+        listed = [{"device_id": str(d), "rank_id": str(rank)} for rank, d in enumerate(devices)]
         server = {"server_id": "selftest", "device": listed}
         return {
             "status": "completed",
@@ -124,58 +101,86 @@ def _make_table(size: int, chip: str) -> dict[str, object] | None:
             "server_count": "1",
             "server_list": [server],
         }
-    if not _backend.load().is_engine:
+    if _backend.load().is_engine:
+        level = {"net_layer": 0, "net_instance_id": "selftest", "rank_addr_list": []}
+        npus = {d: {"local_id": d, "device_id": d, "level_list": [level]} for d in devices}
+    else:
+        try:
+            npus = {
+                npu["device_id"]: npu for npu in json.loads(_NPU_LIST.read_bytes())["rank_list"]
+            }
+        except (OSError, ValueError, LookupError, TypeError):
+            return None
+    if not npus.keys() >= set(devices):
         return None
-    level = {"net_layer": 0, "net_instance_id": "selftest", "rank_addr_list": []}
-    ranks = [
-        {"rank_id": i, "local_id": i, "device_id": i, "level_list": [level]} for i in range(size)
-    ]
-    return {"version": "2.0", "rank_count": size, "rank_list": ranks}
+    entries = [{**npus[device], "rank_id": rank} for rank, device in enumerate(devices)]
+    return {"version": "2.0", "rank_count": len(devices), "rank_list": entries}
 
 
-def _print_table(reports: list[_Report]) -> list[str]:
-    """Return the failures."""
-    ways = ("root info", "rank table")
-    failures = []
-    print(f"\n{'operator':18}{'types':>5}  {ways[0]:22}{ways[1]}")
+def _check_both_ways(world: Communicator, chip: str, machines: int, table: str | None) -> Outcomes:
+    def check(comm: _core.HcclComm, way: str) -> Outcomes:
+        outcomes = _check_operators(comm, way, chip, machines)
+        world.barrier()
+        _core.destroy_comm(comm)
+        return outcomes
+
+    root_info = world.broadcast_object(_core.get_root_info() if world.rank == 0 else None)
+    config = _core.HcclCommConfig(hcclBufferSize=64)
+    outcomes = check(_core.init_rank_config(world.size, root_info, world.rank, config), _WAYS[0])
+    # A chip allows one communicator from a table at a time, and the launcher's is one.
+    if launchers.detect().table:
+        return outcomes | _check_operators(world.handle, _WAYS[1], chip, machines)
+    with tempfile.TemporaryDirectory() as directory:
+        devices = world.all_gather(_devices.physical_devices()[world.device])
+        if len(set(devices)) < world.size:  # The plain engine's ranks may share one.
+            devices = list(range(world.size))
+        if not table and machines == 1 and (content := _make_table(devices, chip)):
+            Path(table := os.path.join(directory, "ranks.json")).write_text(json.dumps(content))
+        if table:
+            outcomes |= check(_core.init_cluster_config(table, world.rank), _WAYS[1])
+    return outcomes
+
+
+def _report(everyones: list[Outcomes]) -> tuple[list[str], list[str]]:
+    """Return the table's lines, and the failures."""
+    lines, failures = [f"{'operator':18}{'types':>5}  {_WAYS[0]:22}{_WAYS[1]}"], []
     for operator in exercise.OPERATORS:
         cells = []
-        for way in ways:
-            outcomes = [
-                report.outcomes.get((way, operator), _Outcome(skipped="needs --rank-table"))
-                for report in reports
-            ]
-            failed = list(
-                dict.fromkeys(failure for outcome in outcomes for failure in outcome.failures)
-            )
+        for way in _WAYS:
+            absent = _Outcome(skipped="needs --rank-table")
+            outcomes = [each.get((way, operator), absent) for each in everyones]
+            failed = dict.fromkeys(failure for each in outcomes for failure in each.failures)
             failures += [f"{operator} ({way}), {failure}" for failure in failed]
-            cells.append(
-                f"FAILED {len(failed)}"
-                if failed
-                else outcomes[0].skipped or f"ok, {outcomes[0].passed} cases"
-            )
-        types = len(reports[0].outcomes[ways[0], operator].types)
-        print(f"{operator:18}{types:5}  {cells[0]:22}{cells[1]}")
-    return failures
+            passed = outcomes[0].skipped or f"ok, {outcomes[0].passed} cases"
+            cells.append(f"FAILED {len(failed)}" if failed else passed)
+        types = len(everyones[0][_WAYS[0], operator].types)
+        lines.append(f"{operator:18}{types:5}  {cells[0]:22}{cells[1]}")
+    return lines, failures
 
 
-def run(size: int, table: str | None) -> int:
-    """Print the table, and return the status to exit with."""
-    print(f"back end  {info.describe_backend()}")
-    print(f"chip      {info.describe_chip()}\nranks     {size}", flush=True)
-    chip = _devices.chip_of(_core.soc_name())
-    if chip is None:
-        print("          (trying the types of Atlas A2)")
+def _be_rank(world: Communicator, table: str | None) -> int:
+    def show(*lines: str) -> None:
+        if world.rank == 0:
+            print(*lines, sep="\n", flush=True)
+
+    machines = len(ranks.machines_of(world))
+    show(f"back end  {info.describe_backend()}", f"chip      {info.describe_chip()}")
+    if (chip := _devices.chip_of(_core.soc_name())) is None:
+        show("          (trying the types of Atlas A2)")
         chip = "a2"
+    show(f"ranks     {world.size}", f"machines  {machines}", "")
+    everyones = world.all_gather_object(_check_both_ways(world, chip, machines, table))
+    lines, failures = _report(everyones)
+    has_table = (_WAYS[1], exercise.OPERATORS[0]) in everyones[0]
+    passed = "PASSED" if has_table else "PASSED, but no rank table was tried"
+    show(*lines, "", *failures, "FAILED" if failures else passed)
+    return 1 if failures else 0
+
+
+def run(size: int | None, table: str | None) -> int:
+    """Print the table, and return the status to exit with."""
     if not _backend.load().is_engine:
         os.environ.setdefault("HCCL_EXEC_TIMEOUT", str(_TIMEOUT_SECONDS))
-    with tempfile.TemporaryDirectory() as directory:
-        if table is None and (content := _make_table(size, chip)):
-            table = os.path.join(directory, "ranks.json")
-            with open(table, "w") as file:
-                json.dump(content, file)
-        reports = spawn(_be_rank, size, chip, table)
-    failures = _print_table(reports)
-    print(f"\nbinding   {min(report.call_nanoseconds for report in reports):.0f} ns per call")
-    print(*failures, "FAILED" if failures else "PASSED", sep="\n")
-    return 1 if failures else 0
+    if table and not size:
+        size = _core.read_rank_table(table, "", 0)[0]
+    return ranks.run(_be_rank, size or ranks.every_npu(), table)

@@ -38,7 +38,8 @@ def show(pid: int | None, as_json: bool) -> int:
         print("\n\n".join("\n".join(map(printable, _lines(job))) for job in jobs))
     else:
         which = "" if pid is None else f" with process {pid} in it"
-        print(f"no job of yours{which} has a communicator on this machine's host engine")
+        print(f"no job of yours{which} has a communicator on this machine")
+        print("(on NPUs, only those with the monitor show)")
     sys.stdout.flush()
     return 1 if pid is not None and not jobs else 0
 
