@@ -124,6 +124,14 @@ def test_the_reference_has_every_name_and_the_real_parameters():
         assert f"({symbol})" in function.__doc__
 
 
+def test_each_config_field_is_explained_alike_in_the_manual_and_in_help():
+    text = (ROOT / "docs/ascend.md").read_text().replace("`", "")
+    fields = [name for name in dir(hccl4py.HcclCommConfig) if not name.startswith("_")]
+    assert "hcclQos" in fields
+    for name in fields:
+        assert f"| {name} | {getattr(hccl4py.HcclCommConfig, name).__doc__} |" in text
+
+
 def found_in_source(pattern, *places):
     paths = [path for place in places for path in ROOT.glob(place)]
     return {name for path in paths for name in re.findall(pattern, path.read_text())}
