@@ -1,5 +1,6 @@
 """What tracing and shrinking cost, and the picture in docs/debugging.md."""
 
+import itertools
 import json
 import os
 import signal
@@ -77,6 +78,13 @@ def draw(timeline: Path, picture: Path) -> None:
         elif length > 15 and 0 < begin < 100 - length:
             label = f"{each['name']} on {each['args']['communicator']}"
             axes.text(begin + length / 2, rank, label, ha="center", va="center", size=8)
+    late = [each for each in slices if each["pid"] == 4 and each["cat"] == "call"]
+    for before, after in itertools.pairwise(late):
+        begin, end = (before["ts"] + before["dur"]) / 1000 - start, after["ts"] / 1000 - start
+        if end - begin > 15:
+            axes.barh(3, end - begin, 0.6, begin, fill=False, edgecolor="#c7254e", linestyle="--")
+        if end - begin > 15 and 0 < begin < end < 100:
+            axes.text((begin + end) / 2, 3, "late: in no call", ha="center", va="center", size=8, color="#c7254e")
     axes.set(xlim=(0, 100), ylim=(3.5, -0.5), xlabel="milliseconds")
     axes.set_yticks(range(4), [f"rank {rank}" for rank in range(4)])
     keys = [Patch(color=colour, label=name) for name, colour in COLOURS.items()]

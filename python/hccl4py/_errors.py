@@ -12,33 +12,6 @@ _CHECK_LOG = "see the CANN log (~/ascend/log)"
 _CHECK_NETWORK = "check the network between the machines, and HCCL_SOCKET_IFNAME"
 _CHECK_DEVICE_NETWORK = "check the NPUs' network links and addresses (hccn_tool)"
 _FREE_MEMORY = "free some memory, raise the limit, or lower HCCL_BUFFSIZE"
-
-_NEXT_STEPS: dict[int, str] = {
-    HcclResult.HCCL_E_PARA: "mend the argument, setting or call that is named",
-    HcclResult.HCCL_E_PTR: "pass a live communicator, a stream, and buffers that are not null",
-    HcclResult.HCCL_E_MEMORY: _FREE_MEMORY,
-    HcclResult.HCCL_E_INTERNAL: f"check the rank table if there is one; on an NPU, {_CHECK_LOG}",
-    HcclResult.HCCL_E_NOT_SUPPORT: "`hccl4py selftest` lists what this library supports",
-    HcclResult.HCCL_E_NOT_FOUND: "check the name; for a rank table, run `hccl4py check-table`",
-    HcclResult.HCCL_E_UNAVAIL: "stop using this communicator; if none opens, see `hccl4py info`",
-    HcclResult.HCCL_E_SYSCALL: "check this process's limits (ulimit -a)",
-    HcclResult.HCCL_E_TIMEOUT: "find out what keeps the missing ranks; if just slow, wait longer",
-    HcclResult.HCCL_E_OPEN_FILE_FAILURE: "check the file's path and permissions",
-    HcclResult.HCCL_E_TCP_CONNECT: _CHECK_NETWORK,
-    HcclResult.HCCL_E_ROCE_CONNECT: _CHECK_DEVICE_NETWORK,
-    HcclResult.HCCL_E_TCP_TRANSFER: _CHECK_NETWORK,
-    HcclResult.HCCL_E_ROCE_TRANSFER: _CHECK_DEVICE_NETWORK,
-    HcclResult.HCCL_E_RUNTIME: "check that this thread has a device, and that the handles are live",
-    HcclResult.HCCL_E_DRV: "check the driver (npu-smi info)",
-    HcclResult.HCCL_E_PROFILING: "run without profiling",
-    HcclResult.HCCL_E_NETWORK: _CHECK_NETWORK,
-    HcclResult.HCCL_E_AGAIN: "try again",
-    HcclResult.HCCL_E_REMOTE: "look at that rank's own error",
-    HcclResult.HCCL_E_SUSPENDING: "resume the communicator, or make a new one",
-    HcclResult.HCCL_E_OPRETRY_FAIL: _CHECK_DEVICE_NETWORK,
-    HcclResult.HCCL_E_OOM: _FREE_MEMORY,
-}
-
 _FIND_LATE_RANK = (
     "find the rank that failed first or came late: `hccl4py status` shows it while the job waits, "
     "and HCCL's heartbeat writes it to each rank's log (~/ascend/log)"
@@ -49,6 +22,33 @@ _FREE_PORT = (
     "HCCL_NPU_SOCKET_PORT_RANGE=auto; otherwise end the earlier job that holds the port"
 )
 _CHECK_PEER_AND_LINK = f"look whether that peer ended first; if not, {_CHECK_DEVICE_NETWORK}"
+
+# For an error of CANN's that has no published code.
+_NEXT_STEPS: dict[int, str] = {
+    HcclResult.HCCL_E_PARA: f"check the arguments and the HCCL_ variables, and {_CHECK_LOG}",
+    HcclResult.HCCL_E_PTR: "pass a live communicator, a stream, and buffers that are not null",
+    HcclResult.HCCL_E_MEMORY: _FREE_MEMORY,
+    HcclResult.HCCL_E_INTERNAL: f"check the rank table if there is one, and {_CHECK_LOG}",
+    HcclResult.HCCL_E_NOT_SUPPORT: "`hccl4py selftest` lists what this library supports",
+    HcclResult.HCCL_E_NOT_FOUND: "check the name; for a rank table, run `hccl4py check-table`",
+    HcclResult.HCCL_E_UNAVAIL: f"look for a port or a device that is taken, and {_CHECK_LOG}",
+    HcclResult.HCCL_E_SYSCALL: "check this process's limits (ulimit -a)",
+    HcclResult.HCCL_E_TIMEOUT: _FIND_LATE_RANK,
+    HcclResult.HCCL_E_OPEN_FILE_FAILURE: "check the file's path and permissions",
+    HcclResult.HCCL_E_TCP_CONNECT: _CHECK_NETWORK,
+    HcclResult.HCCL_E_ROCE_CONNECT: _CHECK_DEVICE_NETWORK,
+    HcclResult.HCCL_E_TCP_TRANSFER: _CHECK_NETWORK,
+    HcclResult.HCCL_E_ROCE_TRANSFER: _CHECK_DEVICE_NETWORK,
+    HcclResult.HCCL_E_RUNTIME: "check that this thread has a device, and that the handles are live",
+    HcclResult.HCCL_E_DRV: "check the driver (npu-smi info)",
+    HcclResult.HCCL_E_PROFILING: "run without profiling",
+    HcclResult.HCCL_E_NETWORK: _CHECK_NETWORK,
+    HcclResult.HCCL_E_AGAIN: "try again",
+    HcclResult.HCCL_E_REMOTE: _CHECK_PEER_AND_LINK,
+    HcclResult.HCCL_E_SUSPENDING: "resume the communicator, or make a new one",
+    HcclResult.HCCL_E_OPRETRY_FAIL: _CHECK_DEVICE_NETWORK,
+    HcclResult.HCCL_E_OOM: _FREE_MEMORY,
+}
 
 # The codes that CANN publishes, and puts in its explanations.
 _CANN_CURES = {
@@ -130,6 +130,8 @@ class HcclError(Exception):
         self._peer_pids: tuple[int, ...] = ()
         self._job_ranks: tuple[int, ...] = ()
         self._can_shrink = False
+        # hccl4py's own explanations name their remedy, which advice by code alone might not fit.
+        self._is_canns = bool(function) or not explanation
 
     def __str__(self) -> str:
         named = named_result(self.result)
@@ -145,18 +147,23 @@ class HcclError(Exception):
             text += f" ({name_ranks(self._job_ranks)})"
         if self.explanation:
             text += f": {self.explanation.strip().rstrip('.')}"
-        return f"{text}. Next: {self._advice()}."
+        return f"{text}. Next: {advice}." if (advice := self._advice()) else f"{text}."
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({str(self)!r})"
 
     def _advice(self) -> str:
-        codes = [code for code in _CANN_CURES if code in self.explanation]
-        # With `peers`, the monitor has found the cause already.
-        if codes and not self.peers:
+        if self.peers and self.rank not in self.peers:
+            if self.result == HcclResult.HCCL_E_TIMEOUT:
+                return "find out what keeps the missing ranks; if they are just slow, wait longer"
+            if self.result == HcclResult.HCCL_E_REMOTE:
+                shrink = "; survivors can go on with shrink()" * self._can_shrink
+                return f"look at that rank's own output{shrink}"
+        if self.peers or not self._is_canns:
+            return ""
+        if codes := [code for code in _CANN_CURES if code in self.explanation]:
             return _CANN_CURES[min(codes, key=self.explanation.index)]
-        advice = _NEXT_STEPS.get(self._cause(), _CHECK_LOG)
-        return f"{advice}; survivors can go on with shrink()" if self._can_shrink else advice
+        return _NEXT_STEPS.get(self._cause(), _CHECK_LOG)
 
     def _detail(self) -> str:
         return ""
@@ -184,7 +191,7 @@ class AclError(HcclError):
         return _ACL_CAUSES.get(self.acl_code, self.result)
 
 
-# A copy that was never raised, and so holds no frames. The launcher may be told of it.
+# A copy of the latest error, for the launcher. The copy was never raised, so it holds no frames.
 latest: HcclError | None = None
 
 
@@ -207,6 +214,7 @@ def make_error(
         error = kind(code, function, explanation, rank)
         error.communicator, error.peers = communicator, tuple(peers)
         error._peer_pids, error._job_ranks = tuple(peer_pids), tuple(job_ranks)
+        error._is_canns &= not _core.is_engine()
         is_lost_peer = result == HcclResult.HCCL_E_REMOTE and communicator is not None
         error._can_shrink = is_lost_peer and not _core.needs_device_memory()
         return error

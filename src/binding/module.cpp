@@ -62,6 +62,7 @@ NB_MODULE(_core, module) {
   module.def("attach_library", attach_library, "handles"_a);
   module.def("current_device", current_device);
   module.def("needs_device_memory", [] { return library().is_chip; });
+  module.def("is_engine", [] { return the_library.is_engine(); });
   module.def("element_sizes", element_sizes);
   module.def("stop_threads", [] {
     CompletionThread::instance().stop();

@@ -187,6 +187,13 @@ def test_shrink_is_advised_only_where_it_works():
     assert ("shrink()" in str(error)) == ("HCCL4PY_CHIP" not in os.environ)
 
 
+def test_an_explanation_that_names_its_remedy_gets_no_more_advice():
+    with two_ranks() as (comm, _):
+        comm.close()
+        errors = [failure_of(comm.barrier), failure_of(hccl4py.init_rank, 0, bytes(4108), 0)]
+    assert not any("Next:" in str(error) for error in errors)
+
+
 @pytest.mark.parametrize(
     ("words", "advice"),
     [

@@ -69,6 +69,8 @@ def test_code_blocks(page, tmp_path, request):
         elif language == "sh":
             output = shell(code, tmp_path, **variables)
             unused -= set(code.split())
+        elif language == "sh torch_npu":
+            output = shell(code, tmp_path, **with_torch_npu())
         elif language == "sh two-hosts":
             output = on_two_hosts(request.getfixturevalue("hosts"), code, tmp_path)
         elif language != "sh install":
