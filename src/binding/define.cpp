@@ -121,7 +121,8 @@ void install(nb::handle scope, const char* name, const std::string& parameters,
              const std::string& doc, PyCFunction entry) {
   const bool is_method = PyType_Check(scope.ptr());
   const std::string self = is_method ? "$self" : "$module";
-  // CPython reads the signature from the head of the docstring. Both last as long as the process.
+  // CPython reads the signature from the head of the docstring. The docstring and the definition
+  // must last as long as the process.
   const auto* const text =
       new std::string(name + ("(" + self + ", /") + (parameters.empty() ? "" : ", ") +
                       parameters.substr(0, parameters.find(", _")) + ")\n--\n\n" + doc);

@@ -1,8 +1,8 @@
 // Public functions and methods, as plain CPython ones.
 //
-// nanobind's own answer a misplaced argument with a dump of their C++ parameter_list, and lose
-// `self` when torch.compile breaks its graph at one. Here every parameter is an object that we
-// convert ourselves.
+// nanobind's own functions answer a misplaced argument with a dump of their C++ signature, and lose
+// `self` when torch.compile breaks its graph at a call to them. Here every parameter is an object
+// that we convert ourselves.
 #pragma once
 
 #include <array>
@@ -17,8 +17,8 @@ namespace hccl4py {
 
 class ParameterList {
  public:
-  // `parameters` is as in Python, such as "x, out=None, *, root=0". Those at the end that begin
-  // with an underscore are shown nowhere.
+  // `parameters` is as in Python, such as "x, out=None, *, root=0". Trailing parameters that begin
+  // with an underscore are left out of the signature and of the list in errors.
   ParameterList(std::string name, const std::string& parameters);
 
   size_t size() const { return names_.size(); }
@@ -92,7 +92,7 @@ struct Entry<Function> {
   }
 };
 
-// In a module, or for a method in its class.
+// Defines a function if `scope` is a module, and a method if `scope` is a class.
 template <auto Function>
 void define(nb::handle scope, const char* name, const std::string& parameters,
             const std::string& doc) {
@@ -104,7 +104,7 @@ void define(nb::handle scope, const char* name, const std::string& parameters,
           reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(Own::call)));
 }
 
-// The same check for a constructor, which nanobind calls with a tuple and a dictionary.
+// ParameterList::match for a constructor, which nanobind calls with a tuple and a dictionary.
 std::vector<nb::handle> match(const ParameterList& parameter_list, const nb::args& positional,
                               const nb::kwargs& keywords);
 

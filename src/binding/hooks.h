@@ -1,5 +1,5 @@
-// What the binding needs from the Python half of the package, which holds all that is cold.
-// _hooks.py hands these over once, at import; no C++ code imports a module of the package.
+// What the binding needs from the package's Python, which holds the code off the data path.
+// _hooks.py hands the hooks over once, at import; no C++ code imports a module of the package.
 #pragma once
 
 #include "python.h"

@@ -54,7 +54,7 @@ inline nb::object steal_or_raise(PyObject* object) {
 }
 
 // Calls Python code. If the interpreter is finalised meanwhile, a daemon thread stops here, as in
-// take_gil. That cannot be done inside a catch block.
+// take_gil. A thread cannot be stopped so while its caller is inside a catch block.
 template <class... Arguments>
 nb::object call_or_park(nb::handle function, const Arguments&... arguments) {
   const nb::tuple tuple = nb::make_tuple(arguments...);
@@ -98,7 +98,7 @@ class ForeignType {
   bool includes(nb::handle object) {
     return find() != nullptr && PyObject_TypeCheck(object.ptr(), type_) != 0;
   }
-  // Slower, but a class may count others as its instances.
+  // Slower than includes(), but honours a class's __instancecheck__.
   bool has_instance(nb::handle object) {
     return find() != nullptr && nb::isinstance(object, reinterpret_cast<PyObject*>(type_));
   }

@@ -20,8 +20,8 @@ bool is_void_pointer(nb::handle object) {
   return type.includes(object);
 }
 
-// A tensor of one integer has __index__ too, so that alone does not make a number. NumPy's
-// scalars have __dlpack__, so that alone does not make an array.
+// A tensor of one integer has __index__ too, so __index__ alone does not make a number. NumPy's
+// scalars have __dlpack__, so __dlpack__ alone does not make an array.
 bool is_array_like(nb::handle object) {
   return PySequence_Check(object.ptr()) != 0 ||
          (PyNumber_Check(object.ptr()) == 0 && has_attribute(object, "__dlpack__")) ||
@@ -141,7 +141,8 @@ Counts::Counts(nb::handle object, const char* name, size_t ranks, Shape shape)
   }
 }
 
-// The usual array, of 64-bit integers. Any other, and any with a fault, is read entry by entry.
+// The fast path, for an array of 64-bit integers. False for any other array, or a wrong shape or
+// count; the caller then reads entry by entry.
 bool Counts::read_buffer(nb::handle object, size_t ranks, size_t length) {
   if (PyObject_CheckBuffer(object.ptr()) == 0) return false;
   const Buffer buffer = Buffer::try_get(object, PyBUF_C_CONTIGUOUS | PyBUF_FORMAT);

@@ -94,7 +94,7 @@ class Counts {
   std::vector<uint64_t> large_;
 };
 
-// Whether the flat API should pass this on as an address, in place of reading it as counts.
+// Whether the flat API should pass `object` on as an address, in place of reading it as counts.
 bool is_address(nb::handle object);
 
 }  // namespace hccl4py

@@ -10,14 +10,14 @@
 namespace hccl4py {
 namespace {
 
-// A wait is put down to the thread's last launch.
+// A wait is attributed to the thread's last launch.
 struct Latest {
   TraceRecord record;
   uint64_t place = 0;
 };
 thread_local Latest latest;
 
-// HCCL knows only the rank in a communicator, so the launcher's comes first.
+// HCCL knows only the rank in a communicator, so the launcher's rank is preferred.
 uint32_t job_rank_or(uint32_t rank) {
   for (const Launcher& launcher : kLaunchers) {
     if (const char* const given = std::getenv(launcher.rank))

@@ -1,5 +1,5 @@
 // The trace of a real HCCL, which has only what the binding can see: each launch, and each wait for
-// a stream or an event. The host engine writes its own. Only open_chip_trace needs the GIL.
+// a stream or an event. The host engine writes its own trace. Only open_chip_trace needs the GIL.
 #pragma once
 
 #include <hccl/hccl_types.h>
@@ -18,7 +18,7 @@ inline TraceFile* chip_trace = nullptr;
 // Raises OPEN_FILE_FAILURE.
 void open_chip_trace();
 
-// An operator's first count, in its first type; 0 if it has no such count.
+// An operator's first count times the width of its first data type; 0 if it has no scalar count.
 template <class... Arguments>
 uint64_t bytes_in(Arguments... arguments) {
   uint64_t count = 0;

@@ -161,7 +161,7 @@ void set_identity(HcclCommConfig& config, uint64_t size, uint32_t version) {
   std::memcpy(config.reserved + 12, &version, sizeof version);
 }
 
-// The oldest releases have no "not set" for their two fields, so the variables are read for them.
+// The oldest releases have no "not set" for these two fields, so the environment is read here.
 void spell_out_defaults(HcclCommConfig& config) {
   const auto variable = [](const char* name) {
     const char* const value = std::getenv(name);
@@ -227,7 +227,8 @@ void ConfigImage::allow_waits_of(double seconds) {
       config_capability().value_or(0) <= HCCL_COMM_CONFIG_EXEC_TIMEOUT ||
       image_.config.hcclExecTimeOut >= 0)
     return;
-  // The limit is only ever raised. Zero is none, and the library refuses a malformed variable.
+  // The limit is only ever raised. HCCL_EXEC_TIMEOUT=0 means no limit, and a malformed value is
+  // left for the library to refuse.
   double limit = seconds + 10;
   const char* const variable = std::getenv("HCCL_EXEC_TIMEOUT");
   if (variable == nullptr || *variable == '\0') {

@@ -13,7 +13,8 @@ struct Config {
   HcclCommConfig fields;
 };
 
-// The bytes that the loaded release understands. Some read past the size that they are given.
+// A config in the layout that the loaded release understands. It is padded, since some releases
+// read past the size that they are given.
 class ConfigImage {
  public:
   // From an HcclCommConfig or None. Fails with NOT_SUPPORT for a field that would be dropped.
@@ -23,7 +24,7 @@ class ConfigImage {
   bool is_default() const { return is_default_; }
   HcclCommConfig* get() { return &image_.config; }
 
-  // Keeps the library's own limit from firing before a longer one of the binding's.
+  // Keeps the library's time-out from expiring before the binding's time-out of `seconds`.
   void allow_waits_of(double seconds);
 
  private:

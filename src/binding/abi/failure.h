@@ -28,19 +28,19 @@ struct Failure : std::exception {
   std::optional<uint32_t> rank;
   std::optional<std::string> communicator;  // Its name.
   std::vector<uint32_t> job_ranks;          // Of its members, if known.
-  std::vector<uint32_t> peers;              // The ranks at fault in it.
-  std::vector<int32_t> peer_pids;           // Of those that are on this machine.
+  std::vector<uint32_t> peers;              // The ranks at fault in the communicator.
+  std::vector<int32_t> peer_pids;           // Of the peers that are on this machine.
 };
 
 // Takes the library's own words for this thread's last failure.
 std::string recent_explanation(const Library& table = the_library);
 // The same, with the ranks at fault.
 Failure recent_failure(uint32_t result, const char* function, const Library& table = the_library);
-// Throws for a code of the_engine's.
+// Throws unless `code`, from a function of the_engine, is success.
 void check_engine(HcclResult code);
 // Each member's rank in the job; empty if the library cannot say.
 std::vector<uint32_t> job_ranks_of(HcclComm comm);
-// The processes of those ranks that are on this machine, if the library can say.
+// The process ids of those `ranks` that are on this machine, if the library can say.
 std::vector<int32_t> local_pids(HcclComm comm, const std::vector<uint32_t>& ranks,
                                 const Library& table = the_library);
 // None if the library cannot say.
@@ -70,7 +70,7 @@ void require(const Function<Prototype>& function) {
 
 // The communicator's own failure, if it has one.
 std::optional<Failure> failure_of(HcclComm comm);
-// After a synchronise has failed: the communicator's own code, if it has one.
+// For a failed synchronise: returns the communicator's own failure in its place, if there is any.
 Failure refine(Failure failure, HcclComm comm);
 
 // Fails on a release that gives the 8-bit floats other numbers.

@@ -10,9 +10,9 @@ namespace hccl4py {
 
 class OpenGroup {
  public:
-  // This thread's, or null.
+  // This thread's open group, or null.
   static OpenGroup* current() { return count_ != 0 ? current_ : nullptr; }
-  // The same without the GIL.
+  // Whether this thread has an open group. Needs no GIL.
   static bool is_open_here() { return current_ != nullptr; }
 
   static void enter() {
@@ -23,8 +23,8 @@ class OpenGroup {
     ++current_->depth_;
   }
 
-  // Hands it over if this was the outermost level. One that a thread never ends is never freed,
-  // since that needs the GIL.
+  // Returns the group if this was its outermost level. A group that its thread never ends is never
+  // freed, since freeing needs the GIL.
   static std::unique_ptr<OpenGroup> leave() {
     if (current_ == nullptr || --current_->depth_ != 0) return nullptr;
     --count_;
@@ -41,11 +41,12 @@ class OpenGroup {
 
   // The streams on which the group holds back calls.
   std::set<void*> streams;
-  // Where its inits are to put their communicators.
+  // Where the group's inits are to put their communicators.
   std::vector<void* const*> handles;
 
  private:
-  static inline size_t count_ = 0;  // Spares the other threads a thread-local lookup.
+  // The open groups of all threads. While there are none, it saves a thread-local lookup.
+  static inline size_t count_ = 0;
   static inline thread_local OpenGroup* current_ = nullptr;
 
   size_t depth_ = 0;

@@ -73,7 +73,7 @@ std::optional<uint32_t> config_capability() {
   return query.exists() ? std::optional(query()) : std::nullopt;
 }
 
-// Destroying no communicator is the one call that renews the cache, and does nothing else.
+// HcclCommDestroy(nullptr) is the one call that renews the cache and does nothing else.
 void follow_device() {
   thread_local aclrtContext followed = nullptr;
   aclrtContext current = nullptr;

@@ -42,9 +42,9 @@ struct Library {
   HCCL4PY_OPTIONAL_ACL_CALLS(HCCL4PY_DECLARE)
 #undef HCCL4PY_DECLARE
 
-  // Whether it is the host engine, by whatever name it was loaded.
+  // Whether this library is the host engine, by whatever name it was loaded.
   bool is_engine() const { return Hccl4pyGetChip.exists(); }
-  // Or the engine in rehearsal. Above the flat API, what follows from that is in backend/.
+  // Also true of the engine in rehearsal. Above the flat API, the consequences are in backend/.
   bool is_chip = true;
 };
 
@@ -62,11 +62,11 @@ inline const Library& library() {
 }
 
 // The host engine, whichever back end is in use. Beside a chip, its functions are missing until
-// engine_library() has filled it, with the GIL held.
+// engine_library() has filled the table, with the GIL held.
 inline Library the_engine;
 const Library& engine_library();
 
-// The engine's function of the same name as one of the_library's.
+// The engine's function of the same name as `function`, which is a member of the_library.
 template <class Prototype>
 const Function<Prototype>& in_engine(const Function<Prototype>& function) {
   const auto offset =

@@ -25,7 +25,7 @@ class Method {
     return copy;
   }
 
-  uint32_t root = 0;  // The method's, where its operator has none.
+  uint32_t root = 0;  // The method's root, for an operator that takes no root.
 
  private:
   struct Entry {

@@ -7,7 +7,7 @@
 
 namespace hccl4py {
 
-// Makes a context current. If the thread had another, that one is put back.
+// Makes a context current, and afterwards restores the thread's previous context, if it had any.
 class ContextScope {
  public:
   explicit ContextScope(aclrtContext context) {
@@ -41,10 +41,10 @@ using OwnedStream = std::unique_ptr<void, AclReleaser<&Library::aclrtDestroyStre
 using PinnedMemory = std::unique_ptr<void, AclReleaser<&Library::aclrtFreeHost>>;
 using SharedEvent = std::shared_ptr<void>;
 
-// Done when it returns. It does not wait for queued work.
+// A synchronous copy. It does not wait for queued work.
 void copy_now(void* to, const void* from, size_t bytes, aclrtMemcpyKind kind);
 
-// Whether work on it is recorded in a graph, and not run.
+// Whether work on the stream is recorded in a graph, and not run.
 bool is_being_captured(aclrtStream stream);
 
 OwnedStream create_stream();

@@ -13,10 +13,10 @@
 namespace hccl4py {
 namespace {
 
-// Shared by the caller and the init thread, either of which may go first.
+// Shared by the caller and the init thread, either of which may finish first.
 struct InitState {
   std::atomic<HcclResult> verdict{HCCL_SUCCESS};  // Written by the caller; relaxed.
-  InitOptions options;  // Written before the thread starts, like the next.
+  InitOptions options;  // Written before the thread starts, like `context`.
   aclrtContext context = nullptr;
   std::mutex mutex;  // Guards the rest.
   std::condition_variable finished;
@@ -44,7 +44,7 @@ struct InitState {
   }
 };
 
-// Inits that their callers gave up on, and that may still be under way. The GIL guards it.
+// Inits that their callers gave up on, and that may still be under way. The GIL guards the list.
 using Abandoned = std::vector<std::shared_ptr<InitState>>;
 
 // A chip allows one init on a device at a time.
@@ -108,7 +108,7 @@ bool WaitTarget::is_complete() const {
   return status == ACL_STREAM_STATUS_COMPLETE;
 }
 
-// The pauses grow with the wait, so they add at most an eighth to it.
+// The pauses grow with the wait, so they lengthen the wait by at most an eighth.
 bool WaitTarget::poll(int32_t milliseconds) const {
   using namespace std::chrono_literals;
   for (const Clock::time_point start = Clock::now(); !is_complete();) {

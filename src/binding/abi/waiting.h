@@ -29,7 +29,7 @@ struct WaitTarget {
   bool wait_slice(int32_t milliseconds = kSliceMs) const {
     const Library& table = the_library;
     const TracedWait traced(table.is_chip && milliseconds > 1);
-    // A chip logs errors for each synchronise that expires, so it is asked only when that will not.
+    // A chip logs errors for each synchronise that expires, so it is polled until the work is over.
     if (table.is_chip && !poll(std::exchange(milliseconds, kSliceMs))) return false;
     if (event != nullptr)
       return is_over(table.aclrtSynchronizeEventWithTimeout, event, milliseconds,
@@ -86,7 +86,7 @@ bool abort_stream(aclrtStream stream);
 struct InitOptions {
   Timeout timeout;
   int32_t job_rank = -1;  // If known.
-  // The communicator that is being split, if any, and the members' ranks in it.
+  // The communicator that is being split, if any, and the members' ranks in that parent.
   HcclComm parent = nullptr;
   std::vector<uint32_t> parent_ranks{};
   // As in Hccl4pyInitOptions.

@@ -61,7 +61,7 @@ struct NumpyArray {
 
 const Element& element_of_dtype(const Array& array, nb::handle dtype) {
   struct Entry {
-    PyObject* dtype;  // Owned, so that its address cannot come to mean another.
+    PyObject* dtype;  // Owned, so that no other dtype can reuse its address.
     const Element* element;
   };
   static std::array<Entry, 61> cache{};
@@ -167,12 +167,12 @@ void describe_dlpack(Array& array, Role role) {
                    (versioned->flags & (versioned->kReadOnly | versioned->kCopied)) == 0);
     tensor = &versioned->tensor;
   } else {
-    // This form has no flag for it, and JAX's arrays never change.
+    // An unversioned capsule has no read-only flag, and JAX's arrays are immutable.
     check_writable(array, role, !jax_array_type.has_instance(array.object));
     tensor = static_cast<dlpack::Tensor*>(PyCapsule_GetPointer(capsule, "dltensor"));
     if (tensor == nullptr) throw nb::python_error();
   }
-  // torch_npu uses the first, from before DLPack had the second.
+  // torch_npu uses kExtension, which predates DLPack's kAscend.
   if (tensor->device_type == dlpack::kExtension || tensor->device_type == dlpack::kAscend) {
     array.device = tensor->device_id;
   } else if (tensor->device_type != dlpack::kCpu && tensor->device_type != dlpack::kCudaHost) {

@@ -23,10 +23,10 @@ struct Array {
   // Raises TypeError or ValueError, naming the argument and the fix. It never copies.
   Array(nb::handle source, const char* argument, Role role);
 
-  // Makes this a *joined* array: several of one type, which staging puts one after another.
+  // Makes this a *joined* array: several arrays of one type, which staging puts one after another.
   void append(Array member);
 
-  // The members of a joined array; of any other, itself.
+  // The members of a joined array, or else the array itself.
   std::span<Array> pieces() { return members.empty() ? std::span(this, 1) : members; }
   std::span<const Array> pieces() const { return const_cast<Array*>(this)->pieces(); }
   // Whether its elements lie one after another from `data`.

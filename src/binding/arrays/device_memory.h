@@ -24,7 +24,7 @@ struct DeviceMemory {
   unsigned forks = fork_count;
 };
 
-// All but its constructor, which needs a communicator.
+// Binds all of the class but its constructor, which needs a communicator.
 nb::class_<DeviceMemory> bind_device_memory(nb::module_& module);
 
 }  // namespace hccl4py

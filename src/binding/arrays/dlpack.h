@@ -20,7 +20,7 @@ struct Tensor {
   uint64_t byte_offset;
 };
 
-// What a capsule named "dltensor_versioned" holds. One named "dltensor" starts with its Tensor.
+// What a capsule named "dltensor_versioned" holds. A "dltensor" capsule starts with its Tensor.
 struct VersionedTensor {
   static constexpr uint64_t kReadOnly = 1;
   static constexpr uint64_t kCopied = 2;

@@ -30,9 +30,10 @@ size_t count_tensors(nb::handle storage) {
 
 }  // namespace
 
-// A reference to a torch storage does not keep its memory: resize_ and share_memory_ replace it.
-// So the ownership moves into a second storage, for as long as any call uses the first. The first
-// still points at the memory, cannot be resized, and frees nothing when it is replaced.
+// A reference to a torch storage does not keep its memory: resize_ and share_memory_ replace the
+// memory. So the ownership moves into a second storage, for as long as any call uses the original.
+// The original still points at the memory, cannot be resized, and frees nothing when its memory is
+// replaced.
 //
 // Tensor.numpy() forbids resizing for good, and moving the ownership back would undo that. The only
 // other trace of numpy() is one more tensor on the storage. So the storage becomes resizable again
@@ -72,7 +73,8 @@ class MemoryHold::Storage {
   bool secure(HeldFor call) {
     if (call != HeldFor::kBlockingCall) tolerated_ = 0;
     if (owner_) return true;
-    // Swapped, it would no longer count as shared. Nothing but a resize replaces it.
+    // After a swap, a shared storage would no longer count as shared. Only a resize replaces its
+    // memory, so forbidding resizes is enough.
     if (storage_.attr(*is_shared)().is(Py_True)) {
       if (is_resizable()) forbid_resizing();
       return true;
@@ -86,7 +88,7 @@ class MemoryHold::Storage {
     nb::object owner =
         nb::handle(make_unowned)(reinterpret_cast<uintptr_t>(address_), storage_.attr(*device_name),
                                  size_of_storage(storage_));
-    // Allocating may have run the collector, and so another thread.
+    // Allocating may have run the garbage collector, and so let another thread run.
     if (owner_ || shift() != 0) return owns_memory();
     storage_.attr (*swap_data_ptr)(owner);
     owner_ = std::move(owner);
@@ -99,7 +101,7 @@ class MemoryHold::Storage {
   ptrdiff_t shift() const { return address_of_storage(storage_) - address_; }
 
  private:
-  // By the storage's Python object, of which there is only one.
+  // Keyed by the storage's Python object, which is unique to the storage.
   static std::unordered_map<PyObject*, std::weak_ptr<Storage>>& held() {
     static auto& storages = *new std::unordered_map<PyObject*, std::weak_ptr<Storage>>;
     return storages;
@@ -136,7 +138,7 @@ class MemoryHold::Storage {
   std::byte* address_;
   nb::object owner_;  // Null if the storage keeps its memory by itself.
   nb::list known_;    // The calls' tensors, and their bases.
-  // The other tensors at the start of a blocking call, whose caller can make none.
+  // How many unknown tensors there were at the start of a blocking call, whose caller can add none.
   size_t tolerated_ = 0;
 };
 

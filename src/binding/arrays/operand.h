@@ -33,7 +33,7 @@ struct Operand {
     }
   }
 
-  // What the operator is given. For members that lie apart, it needs only to be unique.
+  // The address that the operator is given. For members that lie apart, it need only be unique.
   std::byte* address() const {
     if (staged_address != nullptr) return staged_address;
     return array.lies_apart ? reinterpret_cast<std::byte*>(const_cast<Array*>(array.members.data()))
@@ -43,14 +43,16 @@ struct Operand {
   Array array;
   bool is_read = false;
   bool is_written = false;
-  std::optional<std::vector<ByteRange>> parts;  // If the call touches only these.
-  size_t scratch_bytes = 0;                     // With no array: device memory to scribble on.
-  bool must_stage = false;                      // Even where the operator could use it as it lies.
+  std::optional<std::vector<ByteRange>> parts;  // If the call touches only these ranges.
+  // With no array: the size of a scratch buffer on the device.
+  size_t scratch_bytes = 0;
+  // Even where the operator could use the array as it lies.
+  bool must_stage = false;
 
   // A chip has no average: it sums, in FP32 if `widens`, and the host divides.
   bool widens = false;
   uint32_t divisor = 1;
-  bool is_truth = false;  // A chip reduces these as numbers, so they must be 0 or 1.
+  bool is_truth = false;  // A chip reduces truth values as numbers, so they must be 0 or 1.
 
   // Set when the call is launched, if it is staged. The request owns the memory.
   std::byte* staged_address = nullptr;

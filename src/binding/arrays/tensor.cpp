@@ -102,7 +102,7 @@ bool is_plain_tensor(nb::handle object) {
          (type == tensor_type.known() || type == parameter_type.find());
 }
 
-// By its attributes, in Python, which also has the explanations.
+// Reads the tensor's attributes in Python, which also raises the errors for unsuitable tensors.
 [[gnu::noinline]] void describe_any_tensor(Array& array) {
   const nb::object found = hooks.describe_tensor(array.object, array.name);
   array.data = reinterpret_cast<std::byte*>(nb::cast<uintptr_t>(found[0]));

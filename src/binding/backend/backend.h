@@ -29,7 +29,7 @@ struct BackendTraits {
 enum class StreamOwner : uint8_t {
   kQueue,
   kTorch,
-  kCaller,  // Who may destroy it once the work is over.
+  kCaller,  // The caller may destroy the stream once the work is over.
 };
 
 class Backend : public BackendTraits {
@@ -39,15 +39,15 @@ class Backend : public BackendTraits {
   // Keeps a device's launches in the order of their calls. While a lock is held, no Python code may
   // run, and the launch lets go of the GIL.
   virtual std::unique_lock<std::mutex> lock_launches(int32_t device) const = 0;
-  // From which device memory is filled; null if the host can write that itself.
+  // Host memory from which device memory is filled; null if the host can write device memory.
   virtual PinnedMemory allocate_pinned(size_t bytes) const = 0;
 
   // Has `callback` called once the event has passed. False if the event must be polled.
   virtual bool notify(aclrtEvent event, void (*callback)()) const = 0;
   // For a call whose event has passed: whether its outcome is known. Throws the stream's failure.
   virtual bool confirm_end(aclrtStream stream, StreamOwner owner) const = 0;
-  // The failure of a call that has ended, from that of its stream and the communicator's first.
-  // `comm` may be null.
+  // The failure of a call that has ended, given its stream's failure and the communicator's first
+  // failure. `comm` may be null.
   virtual std::optional<Failure> failure_of_call(HcclComm comm, bool is_stream_shared,
                                                  const std::optional<Failure>& of_stream,
                                                  const std::optional<Failure>& first) const = 0;

@@ -14,21 +14,23 @@ class ChipBackend final : public Backend {
   constexpr ChipBackend()
       : Backend({
             .has_one_order = true,
-            // Only a synchronise of a whole stream reports a failure, so requests take turns with
-            // several.
+            // Only a synchronise of a whole stream reports a failure, so a lane's requests take
+            // turns with several streams.
             .streams_per_lane = 16,
             .reaches_host_memory = false,
             .converts_reductions = false,
             .moves_float8 = false,  // Only some chips and releases do.
             .gathers_uneven_in_place = false,
-            .has_bounded_barrier = false,  // On Atlas A2 and A3, it ignores HCCL_EXEC_TIMEOUT.
+            // On Atlas A2 and A3, HcclBarrier ignores HCCL_EXEC_TIMEOUT.
+            .has_bounded_barrier = false,
             .writes_output_off_root = true,
             .aborts_cleanly = false,  // A late peer can complete a call until HcclCommDestroy.
             .can_shrink = false,
         }) {}
 
-  // torch_npu's own collectives may still be in its queue, and must reach HCCL first. It caches the
-  // device that it finds, so the thread must have one, and the one that it will keep.
+  // torch_npu's own collectives may still be in its task queue, and must reach HCCL first.
+  // torch_npu caches the thread's device, so the thread must already have the device that it will
+  // keep.
   void before_call(aclrtContext context, int32_t device) const override {
     {
       const ContextScope stays_if_there_was_none(context);
@@ -56,7 +58,7 @@ class ChipBackend final : public Backend {
   bool notify(aclrtEvent /*event*/, void (* /*callback*/)()) const override { return false; }
 
   // On Atlas A2 only the stream's synchronise reports a failure, unless torch_npu has set the
-  // device to stop on one. A stream of the queue's has no later call on it.
+  // device to stop on failure. A stream that the queue owns has no later call on it.
   bool confirm_end(aclrtStream stream, StreamOwner owner) const override {
     return owner == StreamOwner::kCaller || WaitTarget{stream}.wait_slice(0) ||
            owner == StreamOwner::kTorch;

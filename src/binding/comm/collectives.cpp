@@ -25,8 +25,8 @@ Pair reduction_pair(Object x, Object out) {
   return pair;
 }
 
-// Copying a transposed array to C order and back costs many times its reduction. That is needless
-// if all ranks have the same layout. Returns its digest if so, and otherwise 0.
+// Copying a transposed array to C order and back costs many times its reduction. The copies are
+// needless if all ranks have the same layout. Returns the layout's digest if so, and otherwise 0.
 uint32_t flatten_if_alike(Communicator& self, Operand& operand, const Mode& mode) {
   constexpr size_t kLeastBytes = size_t{16} << 10;
   Array& x = operand.array;
@@ -61,7 +61,8 @@ nb::object all_reduce(Communicator& self, const Mode& mode, Object x, Object out
   Pair pair = reduction_pair(x, out);
   const size_t target = pair.out().array ? 1 : 0;
   Reducing how(op, pair.both, self.size, mode);
-  // The ranks compare the digest, in case another thread's call has come between.
+  // The ranks compare the digest, in case another thread's call has come between the layout check
+  // and this call.
   if (target == 0 && pair.x().array.layout) [[unlikely]]
     how.description.tag = flatten_if_alike(self, pair.x(), mode);
   return submit(self, pair.both, result_of(pair.both[target]), mode,

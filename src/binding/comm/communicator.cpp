@@ -40,14 +40,14 @@ Communicator::Communicator(nb::handle given, Timeout limit, bool owns) {
   read_membership();
 }
 
-// Unfinished requests and callbacks keep a communicator alive, so there are none to wait for.
+// Unfinished requests and callbacks keep a communicator alive, so the destructor has none to await.
 Communicator::~Communicator() {
   const nb::error_scope pending_exception;
   RequestQueue* const own = &queue;
   if (!is_closed) leave({&own, 1}, /*is_clean=*/false, /*is_exit=*/false);
 }
 
-// A thread that has a device keeps it: torch_npu caches that, and would miss a change.
+// A thread that has a device keeps it: torch_npu caches the device, and would miss a change.
 void Communicator::enter_device() {
   const WithoutGil released;
   start_runtime();
@@ -112,7 +112,7 @@ nb::object Communicator::split(const std::vector<uint32_t>& ranks, nb::handle co
   struct Exchange {
     nb::handle function;
     size_t count;
-    std::exception_ptr thrown{};  // It must not cross the C ABI.
+    std::exception_ptr thrown{};  // An exception must not cross the C ABI.
   } state{exchange, ranks.size()};
   const auto run = [](void* argument, uint64_t own, uint64_t* all) {
     Exchange& given = *static_cast<Exchange*>(argument);

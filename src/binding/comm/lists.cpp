@@ -1,8 +1,8 @@
 // all_reduce, broadcast, send and recv on a list or a mapping of arrays.
 //
 // The small arrays of each type are staged together as one *bucket*, and each large array is a
-// bucket by itself. One request makes a C call for each. Buckets depend only on the types and
-// sizes, so all ranks form the same ones.
+// bucket by itself. One request makes a C call for each bucket. Buckets depend only on the types
+// and sizes, so all ranks form the same buckets.
 #include <algorithm>
 
 #include "comm/methods.h"
@@ -11,7 +11,7 @@
 namespace hccl4py {
 namespace {
 
-// From here on, two copies cost more than one more call.
+// From this size, staging an array in and out costs more than one more C call.
 constexpr size_t kLargeBytes = size_t{64} * 1024;
 
 const Method kAllReduceList("all_reduce", "a list",
@@ -27,8 +27,9 @@ struct BucketedList {
   uint32_t digest = 0;
 };
 
-// Tied weights appear twice. Another rank's need not be tied, so each entry keeps its place in the
-// calls. Only a reduction needs a copy, since its first call would change its second's input.
+// Tied weights appear twice. Another rank's weights need not be tied, so each entry keeps its place
+// in the calls. Only a reduction stages the repeated entry, since the first C call would change the
+// second's input.
 void check_repeated(Operands operands, bool is_reduced) {
   for_each_overlap(operands, true, [&](Operand& earlier, Operand& later) {
     const Array& x = earlier.array;
@@ -136,7 +137,7 @@ nb::object transfer_list(Communicator& self, nb::handle arrays, HcclSendRecvType
   const bool is_send = direction == HCCL_SEND;
   BucketedList list(arrays, is_send ? Role::kInput : Role::kOutput, is_send);
   std::vector<Moving> calls;
-  // The engine compares tags, and so the lists too.
+  // The engine compares tags, so the digest in the tag makes it compare the lists too.
   for (const Operand& bucket : list.buckets)
     calls.emplace_back(bucket, mode).belongs_to(kTransferList, tag ^ list.digest);
   return self.queue.submit(

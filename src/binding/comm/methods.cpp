@@ -1,4 +1,4 @@
-// The Python class.
+// Binds Communicator as a Python class.
 #include "comm/methods.h"
 
 #include <nanobind/stl/optional.h>
@@ -14,7 +14,7 @@ namespace {
 void close_method(Communicator& self) { self.close(); }
 void abort_method(Communicator& self) { self.abort(); }
 
-// Gives it Gloo's rules, as far as the back end can have them.
+// Gives the communicator Gloo's rules for tensors and tags, as far as the back end allows.
 void serve_torch(Communicator& self) {
   self.holds_tensors = false;
   self.selects_by_tag = !backend().has_one_order;

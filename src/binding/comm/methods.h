@@ -17,7 +17,7 @@ void bind_point_to_point(nb::handle type);
 
 inline bool is_list(nb::handle x) { return PyList_Check(x.ptr()) || PyTuple_Check(x.ptr()); }
 
-// A list, a tuple or a mapping of arrays, in place, as one call.
+// Whether `x` is a list, a tuple or a mapping, whose arrays are used in place, in one call.
 inline bool is_several(nb::handle x) {
   constexpr unsigned long kKinds =
       Py_TPFLAGS_LIST_SUBCLASS | Py_TPFLAGS_TUPLE_SUBCLASS | Py_TPFLAGS_MAPPING;
@@ -33,7 +33,8 @@ inline void check_number_call(nb::handle out, const Mode& mode) {
     raise(PyExc_TypeError, "x is a number, which takes no out, async_op or stream");
 }
 
-// An input and an output, in a launch too. A missing one is an empty Operand.
+// An input and an output, in the order that a launch sees them. A missing array is an empty
+// Operand.
 struct Pair {
   Operand& x() { return both[0]; }
   Operand& out() { return both[1]; }
@@ -76,7 +77,7 @@ std::vector<T> all_gather_values(Communicator& self, const Mode& mode, const Met
   return values;
 }
 
-// Gives a method the four parameters that they all end with, as one Mode.
+// Passes `Function` the four parameters that every method ends with, as one Mode.
 template <auto Function, class... Objects>
 nb::object with_mode(Communicator& self, Objects... objects, nb::handle async_op, nb::handle stream,
                      nb::handle method, nb::handle epilogue) {

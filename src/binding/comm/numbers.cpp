@@ -135,7 +135,7 @@ nb::object all_reduce_number(Communicator& self, const Mode& mode, nb::handle x,
   return reduce_as(kAllReduceNumber, self, mode, x, op);
 }
 
-// Every rank finds the result, so that all raise alike.
+// Every rank computes the result, so that all ranks raise the same errors.
 nb::object reduce_number(Communicator& self, const Mode& mode, nb::handle x, nb::handle op,
                          uint32_t root) {
   const nb::object result = reduce_as(kReduceNumber.with_root(root), self, mode, x, op);

@@ -18,7 +18,7 @@ struct ObjectFrame {
   std::array<char, 496> pickle{};
 };
 
-// Below this, copying a buffer into the pickle costs less than a call of its own.
+// Below this size, copying a buffer into the pickle costs less than a call for the buffer.
 constexpr size_t kLeastBufferBytes = size_t{64} << 10;
 
 struct PickleFunctions {
@@ -76,7 +76,7 @@ nb::object unpack_frames(nb::handle bytes) {
                          buffer.bytes() / sizeof(ObjectFrame));
   if (std::ranges::any_of(frames, &ObjectFrame::pickle_bytes)) return nb::none();
   nb::list objects;
-  // A pickle knows its own end.
+  // pickle.loads ignores the padding after a pickle.
   for (const ObjectFrame& frame : frames)
     objects.append(call_or_park(pickle_functions().loads,
                                 nb::bytes(frame.pickle.data(), frame.pickle.size())));
@@ -88,7 +88,7 @@ nb::object unpack_frames(nb::handle bytes) {
 nb::object empty_bytes(size_t size) {
   nb::object bytes =
       steal_or_raise(PyByteArray_FromStringAndSize(nullptr, static_cast<Py_ssize_t>(size)));
-  // As NumPy does. Most of the time to fill new memory goes to its page faults.
+  // Asks for huge pages, as NumPy does: most of the time to fill new memory goes to page faults.
   constexpr uintptr_t kHugePage = 2 << 20;
   if (size >= 2 * kHugePage) {
     char* const data = PyByteArray_AS_STRING(bytes.ptr());

@@ -1,6 +1,6 @@
 // How a Python object travels. First comes a *frame* of fixed size, which holds the whole pickle of
 // a small object. Any other object's *parts* follow: a table of its buffers' sizes, its pickle, and
-// each of those buffers, which pickle's protocol 5 leaves where they lie. _objects.py moves them.
+// each of those buffers, which pickle's protocol 5 does not copy. _objects.py moves the parts.
 #pragma once
 
 #include "python.h"

@@ -12,7 +12,7 @@ using Shape = std::vector<size_t>;
 const Method kAllGatherLengths("all_gather_v", "no counts", 0);
 constinit Name shape_name("shape"), dtype_name("dtype");
 
-// It has at least one axis. Raises TypeError for a kind of array that cannot be made.
+// The shape has at least one axis. Raises TypeError for a kind of array that cannot be made.
 Shape shape_of(const Array& x) {
   const nb::object lengths =
       x.kind == Array::Kind::kNumpy ? x.object.attr(*shape_name) : hooks.shape_of(x.object);
@@ -44,10 +44,11 @@ struct Lengths {
   size_t count;
   size_t output_count;
   size_t axes = 1;
-  std::array<size_t, 13> shape{count};  // Flat if it has more axes.
+  std::array<size_t, 13> shape{count};  // Flat if the array has more axes than fit.
 };
 
-// It is flat if the rows differ. A rank with nothing to give may not know their shape.
+// The shape is flat if the ranks' rows differ. Empty blocks are ignored, since a rank with nothing
+// to give may not know the shape of a row.
 Shape joined_shape(std::vector<Lengths> blocks, size_t total) {
   if (total != 0) std::erase_if(blocks, [](const Lengths& block) { return block.count == 0; });
   const std::span<const size_t> row = blocks.front().row();
@@ -83,7 +84,7 @@ nb::list exchange_lengths(Communicator& self, const Mode& mode, Pair& pair) {
   const Array& x = pair.x().array;
   const bool has_output = static_cast<bool>(pair.out().array);
   Lengths own{x.count, has_output ? pair.out().array.count : Lengths::kNoOutput};
-  // The other ranks may need the shape, even if this one does not.
+  // The other ranks may need the shape, even if this rank does not.
   const bool has_axes = x.kind == Array::Kind::kNumpy ||
                         (has_attribute(x.object, "shape") && !PyMemoryView_Check(x.object.ptr()));
   if (!has_output) shape_of(x);  // If the output cannot be made, nothing should be sent.
@@ -99,7 +100,7 @@ nb::list exchange_lengths(Communicator& self, const Mode& mode, Pair& pair) {
     counts.append(block.count);
     total += block.count;
   }
-  // Every rank raises, so that none is left a call ahead.
+  // Every rank raises, so that no rank is left a call ahead.
   for (size_t rank = 0; rank < blocks.size(); ++rank) {
     if (const size_t count = blocks[rank].output_count;
         count != Lengths::kNoOutput && count != total)

@@ -7,7 +7,7 @@ namespace {
 
 using Object = nb::handle;
 
-// One send or receive, but for its buffer, which is the launch's operand.
+// One send or receive, without its buffer, which is the launch's operand.
 struct Item {
   Item(const Mode& mode, const Operand& operand, uint32_t other, Object tag)
       : direction(operand.is_written ? HCCL_RECV : HCCL_SEND), peer(other), how(operand, mode) {
@@ -66,7 +66,7 @@ nb::object transfer(Communicator& self, const Mode& mode, Object array, Object p
 }
 
 // Once the lane's earlier calls have finished, receives a new bytearray for each 64-bit size in
-// parts[index], and appends those to `parts`. An empty one needs no transfer.
+// parts[index], and appends the bytearrays to `parts`. An empty part needs no transfer.
 Call recv_listed(Communicator& self, const Item& item, const nb::list& parts, size_t index) {
   const auto prepare = [parts = parts, index](std::vector<Operand>& operands) mutable {
     const Buffer table = Buffer::get(nb::object(parts[index]), PyBUF_SIMPLE);
@@ -81,7 +81,7 @@ Call recv_listed(Communicator& self, const Item& item, const nb::list& parts, si
                       concat("there is no memory for an object of ", size, " bytes")};
       }
     }
-    operands.emplace_back();  // Marks their end.
+    operands.emplace_back();  // Marks the end of the operands.
   };
   const auto launch = [item](const Operand* at, HcclComm comm, aclrtStream on) {
     for (Item sized = item; at->array; ++at) {
@@ -115,7 +115,7 @@ nb::object recv_from_any(Communicator& self, const Mode& mode, Object out, Objec
                            });
 }
 
-// A call for each item, in its own lane, so that none holds up a later send or receive.
+// A call for each item, in its own lane, so that no item holds up a later send or receive.
 nb::object submit_apart(Communicator& self, Operands operands, std::span<const Item> items,
                         Object result, const Mode& mode) {
   std::vector<Operand> own_operands;
@@ -129,7 +129,7 @@ nb::object submit_apart(Communicator& self, Operands operands, std::span<const I
       calls.push_back({items[i].lane(self), operands.subspan(i, 1), items[i]});
     }
   }
-  // First, because the library refuses these unless they pair up.
+  // Transfers to this rank itself go first, because the library refuses them unless they pair up.
   if (!own_items.empty())
     calls.insert(calls.begin(),
                  {LaneId::kToSelf, own_operands, batch_launch(std::move(own_items))});

@@ -92,7 +92,8 @@ void Reducing::average(Operands operands, uint32_t ranks) {
 
 void for_each_overlap(Operands operands, bool only_written,
                       const std::function<void(Operand&, Operand&)>& visit) {
-  // Arrays seldom even interleave, which sorting shows at less cost.
+  // Arrays' address ranges seldom overlap at all, which sorting shows more cheaply than a
+  // RegionSet.
   std::vector<Region> sorted;
   sorted.reserve(operands.size());
   for (const Operand& operand : operands)
@@ -204,7 +205,7 @@ void Blocks::place(Operand& whole, Argument displs, size_t ranks) {
     raise(PyExc_ValueError, displs.name,
           " makes two blocks of out overlap; give each rank's block its own place");
   }
-  // A strided output is written back whole, so what lies between its blocks has to go along.
+  // A strided output is written back whole, so the elements between its blocks must be staged too.
   if (!array.is_packed()) {
     whole.is_read = true;
   } else {

@@ -37,7 +37,7 @@ inline void check_output(const Operand& x, const Operand& out, size_t count) {
   }
 }
 
-// A strided or joined array is staged, which keeps the two apart.
+// A strided or joined array is staged, which keeps `x` and `out` apart.
 inline void check_apart(const Operand& x, const Operand& out, bool is_standard_in_place) {
   if (is_standard_in_place || !x.array || !out.array || !x.array.is_packed() ||
       !out.array.is_packed())
@@ -51,7 +51,7 @@ inline void check_apart(const Operand& x, const Operand& out, bool is_standard_i
   }
 }
 
-// Whether `part` lies in `whole`, this many bytes into it.
+// Whether `part` starts `offset` bytes into `whole`.
 inline bool is_block_of(const Operand& part, const Operand& whole, size_t offset) {
   return part.array.is_packed() && whole.array.is_packed() &&
          part.array.data == whole.array.data + offset;
@@ -64,7 +64,7 @@ void for_each_overlap(Operands operands, bool only_written,
 
 // The sum of `length` counts, `stride` apart.
 uint64_t total_of(const char* name, const uint64_t* counts, size_t length, size_t stride);
-// The array must have exactly that many elements.
+// The array must have exactly as many elements as the sum of the counts.
 void check_total(const Operand& operand, const char* name, const uint64_t* counts, size_t length,
                  size_t stride);
 
@@ -102,7 +102,7 @@ struct Described {
     hccl4py::launch(arguments...);
   }
 
-  // Unless it is already part of another.
+  // Sets the tag, and the method unless the call is already part of another method.
   void belongs_to(const Method& method, uint32_t tag) {
     if (description.method == 0) description.method = method.number();
     description.tag = tag;
@@ -111,11 +111,11 @@ struct Described {
   Hccl4pyCallDescription description;
 };
 
-// For an input and an output, either of which is joined by rank: leaves the members where they
-// lie, if the back end can use them so, and if they overlap at most in this rank's own block.
+// For an input and an output, either of which is joined by rank: leaves the members unstaged, if
+// the back end can take their addresses, and if they overlap at most in this rank's own block.
 void keep_blocks_apart(Operands pair, uint32_t rank);
 
-// A launch on such a pair.
+// A launch that tells the engine the addresses of the members that keep_blocks_apart left unstaged.
 class BlockAddresses {
  public:
   BlockAddresses(const Described& how, const Operand* pair);
@@ -155,7 +155,8 @@ enum class Operation : uint32_t { kSum, kProduct, kMax, kMin, kAverage, kAnd, kO
 Operation to_operation(nb::handle op, Operation last = Operation::kXor);
 const char* name_of(Operation operation);
 
-// How arrays of one type are reduced among `ranks`. It marks those that a chip needs converted.
+// How arrays of one type are reduced among `ranks`. It marks the operands that must be converted
+// for a chip.
 struct Reducing : Described {
   Reducing(nb::handle operation, Operands operands, uint32_t ranks, const Mode& mode)
       : Described(*operands[0].array.element, mode),
@@ -196,7 +197,8 @@ class Blocks {
   size_t offset_of(uint32_t rank, const Element& element) const {
     return units_ == 0 ? 0 : displs_[rank] / units_ * element.bytes;
   }
-  // A chip ignores the displacement when there is one rank. Sets it to 0, and returns it in bytes.
+  // A chip ignores the displacement when there is one rank. Zeroes the displacement, and returns
+  // its former value in bytes.
   size_t take_lone_offset(HcclDataType type, size_t ranks) {
     return ranks == 1 ? std::exchange(displs_[0], 0) * element_bytes(type) : 0;
   }

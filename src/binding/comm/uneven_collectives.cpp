@@ -23,7 +23,7 @@ Pair gathering_pair(Communicator& self, Object x, Object out, Object counts) {
   return uneven_pair(std::move(own), made);
 }
 
-// HCCL compares the two pointers even where nothing is sent.
+// HCCL compares the send and receive pointers even where nothing is sent.
 const void* unless_empty(const Operand& operand) {
   return operand.array && operand.array.bytes() != 0 ? operand.address() : nullptr;
 }
@@ -133,7 +133,7 @@ struct Rooted {
   Operand& own(Pair& pair) const { return gathers ? pair.x() : pair.out(); }
   Operand& whole(Pair& pair) const { return gathers ? pair.out() : pair.x(); }
 
-  // `blocks` are those of the whole array; none off the root.
+  // `blocks` are those of the whole array, and are empty off the root.
   nb::object submit(Communicator& self, Pair& pair, Blocks blocks, const Mode& mode) const {
     Moving how(own(pair), mode);
     how.belongs_to(method, root);
@@ -147,7 +147,8 @@ struct Rooted {
       single.skip(root);
       blocks.skip(root);
       own(pair) = {};
-      whole(pair).is_read = true;  // If the queue stages it, the own block must go along.
+      // If the queue stages the whole array, the root's own block must be copied in too.
+      whole(pair).is_read = true;
     }
     return submit_exchange(self, pair, result, mode, how, gathers ? single : blocks,
                            gathers ? blocks : single);

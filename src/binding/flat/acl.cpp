@@ -32,7 +32,7 @@ const char* soc_name() {
   return name;
 }
 
-// On a chip the wait would succeed, with nothing done.
+// On a chip, a wait for a stream whose calls a group holds back would succeed with nothing done.
 void check_not_held_back(aclrtStream stream) {
   if (const OpenGroup* group = OpenGroup::current(); group && group->streams.contains(stream)) {
     throw Failure{

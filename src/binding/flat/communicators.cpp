@@ -43,7 +43,7 @@ void init_with(const Plain& plain, const Configured& configured, ConfigImage& co
   }
 }
 
-// These own what the C call is pointed to.
+// Each of these inits owns the memory that its C call's arguments point to.
 struct RootInfoInit {
   uint32_t size;
   HcclRootInfo info;
@@ -108,7 +108,7 @@ nb::object create_sub_comm_config(Object comm, Object rank_ids, Object id, Objec
   std::vector<uint32_t> ranks;
   if (!rank_ids.is_none()) {
     for (const Object member : rank_ids) ranks.push_back(to_rank(member, "rank_ids"));
-    ranks.reserve(1);  // An empty list is not a null one.
+    ranks.reserve(1);  // An empty list must not become a null pointer.
   }
   const uint64_t sub_comm_id = to_count(id, "sub_comm_id");
   const uint32_t sub_rank = to_rank(rank, "sub_comm_rank_id");
@@ -281,13 +281,13 @@ nb::object init_from_table(Object cluster_info, uint32_t rank, ConfigImage confi
 void destroy_comm(Object comm) {
   const auto& function = library().HcclCommDestroy;
   HcclComm pointer = to_comm(comm, function.name);
-  // Cleared beforehand, so that two threads cannot both destroy it.
+  // The handle is cleared first, so that two threads cannot both destroy the communicator.
   CommHandle* const handle = CommHandle::in(comm);
   if (handle != nullptr) handle->pointer = nullptr;
   try {
     const WithoutGil released;
     follow_device();
-    const auto twin = Monitor::take(pointer);  // It ends after the communicator.
+    const auto twin = Monitor::take(pointer);  // The twin ends after the communicator.
     call(function, pointer);
   } catch (const Failure&) {
     if (handle != nullptr) handle->pointer = pointer;

@@ -130,7 +130,8 @@ HcclResult run_callback(HcclComm comm, HcclCommStatePhase phase, void* callback)
   return HCCL_SUCCESS;
 }
 
-// HCCL has no call that takes a callback back, and a replaced one may still be running.
+// The callback is never freed: HCCL cannot unregister it, and a replaced callback may still be
+// running.
 nb::object comm_reg_comm_state_callback(Object name, Object callback) {
   if (PyCallable_Check(callback.ptr()) == 0)
     raise(PyExc_TypeError, "callback must be callable, not ", type_name_of(callback));

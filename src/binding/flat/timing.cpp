@@ -1,5 +1,6 @@
 // For `hccl4py bench --call-cost`: the time that calls spend inside the library, which is what they
-// would cost a C program. The function table is changed for that, so other programs pay nothing.
+// would cost a C program. Timing replaces entries of the function table, so other programs pay
+// nothing.
 #include "flat/flat.h"
 
 namespace hccl4py::flat {

@@ -46,7 +46,7 @@ NpuInterface& npu() {
                immortal(tensor.attr("storage_offset"))});
 }
 
-// The engine keeps the names of operations.
+// A copy that lasts as long as the process, since the engine keeps the pointers to names.
 const char* lasting(const std::string& text) {
   static auto& texts = *new std::set<std::string>;
   return texts.insert(text).first->c_str();
@@ -111,7 +111,7 @@ Hccl4pyKernelOperand operand_of(const dlpack::Tensor& tensor, const KernelParame
           nullptr};
 }
 
-// From its first byte to past its last.
+// The bytes from the operand's first element to the end of its last.
 uint64_t extent_of(const Hccl4pyKernelOperand& operand) {
   uint64_t elements = 1;
   for (int32_t i = 0; i < operand.dimensions; ++i) {
@@ -134,7 +134,7 @@ struct Kernel {
 };
 
 // One call. Its arguments are visited twice, in the same order: to find the tensors, and to replace
-// them.
+// the tensors with CPU views.
 class KernelCall {
  public:
   explicit KernelCall(const Kernel& kernel) : kernel_(kernel) {}
@@ -159,7 +159,7 @@ class KernelCall {
   struct Tensor {
     nb::handle on_npu;
     dlpack::Tensor description;
-    const void* storage;  // Its Python object, which lives as long as the storage.
+    const void* storage;  // The storage's Python object, which lives as long as the storage.
     nb::object on_cpu{};
   };
 
@@ -167,7 +167,7 @@ class KernelCall {
     return PyList_Check(object.ptr()) || PyTuple_Check(object.ptr());
   }
 
-  // A list or a tuple, as `items` is.
+  // Converts each item, into a list if `items` is a list, and else into a tuple.
   nb::object each_of(nb::handle items, nb::object (KernelCall::*convert)(nb::handle)) {
     const Py_ssize_t count = PySequence_Fast_GET_SIZE(items.ptr());
     nb::object made =
@@ -252,7 +252,7 @@ class KernelCall {
     Tensor& tensor = tensors_[next_];
     const Hccl4pyKernelOperand& operand = operands_[next_++];
     tensor.on_cpu = cpu_view(tensor.description, operand.data);
-    // Each view has a storage of its own, so torch cannot see that two overlap.
+    // Each view has a storage of its own, so torch cannot see that an input overlaps an output.
     const auto [first, end] = written_.equal_range(tensor.storage);
     if (!operand.isWritten && std::any_of(first, end, [&](const auto& each) {
           return extents_meet(operands_[each.second], operand);
@@ -308,8 +308,8 @@ class KernelCall {
 
   const Kernel& kernel_;
   std::vector<Tensor> tensors_;
-  std::vector<Hccl4pyKernelOperand> operands_;  // One for each of those.
-  std::multimap<const void*, size_t> written_;  // Their places, by storage.
+  std::vector<Hccl4pyKernelOperand> operands_;  // One for each of tensors_.
+  std::multimap<const void*, size_t> written_;  // The written operands' indices, by storage.
   size_t next_ = 0;
   int32_t device_ = -1;
   aclrtStream stream_ = nullptr;

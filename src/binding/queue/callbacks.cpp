@@ -34,7 +34,7 @@ class Callbacks::Threads {
   }
 
   std::unordered_map<Callbacks*, nb::object> owners;  // Of the unfinished callbacks.
-  size_t running = 0;                                 // Lines.
+  size_t running = 0;                                 // The lines being run.
   uint64_t added = 0;
   uint64_t ended = 0;
 
@@ -168,8 +168,9 @@ uint32_t Callbacks::origin_on(const CommState& target) {
   if (backend().has_one_order) return 0;
   const CommState& source = current_->owner->comm_;
   const CallId& call = current_->call;
-  // Which communicator the call was on. The ranks of a column each come from a row of their own.
-  // All that they share is how far apart they made the two: -1, if the row came just before.
+  // Identifies the communicator of the callback's call. In a grid of ranks, the members of a column
+  // each come from a different row. All that they share is how far apart they made the row and the
+  // column: -1, if the row came just before.
   uint64_t place = 0;
   if (&source != &target) {
     const std::set<uint32_t> members(source.job_ranks.begin(), source.job_ranks.end());

@@ -18,7 +18,7 @@ class Callbacks {
  public:
   explicit Callbacks(const CommState& comm) : comm_(comm) {}
 
-  // If `may_run_here`, runs it at once where its call has finished and its turn has come.
+  // If `may_run_here`, runs `function` at once when its call has finished and its turn has come.
   void add(nb::object function, CallId& call, Requests requests, bool may_run_here);
   // Comes after a request has finished.
   void start_due();
@@ -30,7 +30,7 @@ class Callbacks {
   // These two are for a collective that this thread makes on `target`, inside a callback.
   static void check_may_use(const CommState& target);
   static uint32_t origin_on(const CommState& target);
-  // These two are of the whole process.
+  // These two count the callbacks of the whole process.
   static size_t running_count();
   static uint64_t ended_count();
   // Returns once the idle threads have ended. The interpreter must not be finalised under them.
@@ -38,7 +38,8 @@ class Callbacks {
 
  private:
   class Threads;
-  // What a callback adds has that callback's first number, and so precedes later calls' callbacks.
+  // A callback that is added by another inherits the first number of its parent's position, and so
+  // precedes the callbacks of later calls.
   using Position = std::pair<uint64_t, uint64_t>;
 
   struct Entry {
@@ -60,11 +61,12 @@ class Callbacks {
   bool is_turn_of(const Entry* callback) const;  // Null stands for the program.
   void run_line(LaneId id, size_t most);
 
-  static inline size_t entered_ = 0;  // By any thread. It spares the others a thread-local lookup.
+  // The callbacks being run, by any thread. While there are none, it saves a thread-local lookup.
+  static inline size_t entered_ = 0;
   static inline thread_local const Entry* current_ = nullptr;
 
   const CommState& comm_;
-  std::map<LaneId, Line> lines_;  // None is both empty and idle.
+  std::map<LaneId, Line> lines_;  // No line is both empty and idle.
   uint64_t transfers_with_callbacks_ = 0;
 };
 

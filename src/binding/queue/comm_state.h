@@ -1,4 +1,4 @@
-// What a communicator's queue knows of it: who it is, and its first failure. The GIL guards it.
+// What a queue knows of its communicator: its identity and its first failure. The GIL guards it.
 #pragma once
 
 #include "abi/arguments.h"
@@ -13,8 +13,8 @@ struct CommState {
   std::shared_ptr<Monitor> monitor() const { return Monitor::of(pointer()); }
   bool is_inherited() const { return forks != fork_count; }
 
-  // Raises if it is closed, has failed or belongs to a parent process, or if the thread is in a
-  // group.
+  // Raises if the communicator is closed, has failed or belongs to a parent process, or if the
+  // thread is in a group.
   void check_usable() const {
     if (is_closed || failure || is_inherited() || pointer() == nullptr ||
         OpenGroup::current() != nullptr) [[unlikely]]
@@ -23,7 +23,7 @@ struct CommState {
   [[noreturn]] void refuse_use() const;
 
   Failure own_failure(uint32_t result, std::string explanation) const;
-  // Only the first counts.
+  // Only the first failure is kept.
   void note_failure(const Failure& cause);
 
   nb::handle object;  // Python's Communicator, which owns this.
@@ -39,14 +39,14 @@ struct CommState {
   nb::object handle_object;
   CommHandle* handle = nullptr;
   bool owns_handle = true;
-  // Or else, as torch's own back ends do, it keeps only a reference to a tensor.
+  // If false, a call keeps only a reference to a tensor, as in torch's own back ends.
   bool holds_tensors = true;
   bool selects_by_tag = false;
   const unsigned forks = fork_count;
 
   bool is_closed = false;
   std::optional<Failure> failure;
-  mutable bool is_failure_known = false;  // It has been raised.
+  mutable bool is_failure_known = false;  // `failure` has been raised.
 };
 
 }  // namespace hccl4py

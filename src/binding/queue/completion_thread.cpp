@@ -7,7 +7,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// Each look takes the GIL from the program, and only the release of arrays is waiting for it.
+// Each look takes the GIL from the program, and a late look only delays the release of arrays.
 constexpr std::chrono::microseconds kOccasionalLook = 20ms;
 // A chip cannot say when an event passes, so it is asked, ever less often.
 constexpr std::chrono::microseconds kFirstPoll = 50us;

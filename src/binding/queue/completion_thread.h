@@ -17,26 +17,26 @@ class CompletionThread {
  public:
   static CompletionThread& instance() { return per_process<CompletionThread>(); }
 
-  // Keeps the queue's communicator alive, and its requests moving, until it has none.
+  // Keeps the queue's communicator alive, and its requests moving, until no request is left.
   void add(RequestQueue& queue);
-  // Each with its communicator.
+  // Each queue with its communicator.
   std::vector<std::pair<RequestQueue*, nb::object>> queues() const {
     return {queues_.begin(), queues_.end()};
   }
-  // A *notice* tells a future or an event loop of a call's end. Notices run in this order, and must
-  // not block.
+  // A *notice* tells a future or an event loop of a call's end. Notices run in the order given, and
+  // must not block.
   void call_soon(nb::object notice);
-  // Returns once those given so far have run.
+  // Returns once the notices given so far have run.
   void await_notices();
 
   // Fails if the system has no thread to give.
   void start();
-  // Returns once it has ended. The interpreter must not be finalised under it.
+  // Returns once the thread has ended. The interpreter must not be finalised while the thread runs.
   void stop();
-  // Has it look at once. From any thread, with or without the GIL.
+  // Has the completion thread check its queues at once. From any thread, with or without the GIL.
   static void wake() { instance().work_.raise(); }
 
-  // For a thread that needs a request which another thread has in hand.
+  // For a thread that needs a request which another thread is working on.
   void await_change(int32_t milliseconds);
   void announce_change() {
     if (awaiting_change_ != 0) change_.raise();

@@ -1,6 +1,6 @@
 // The queue's fast path. A call with nothing else under way needs no request if it blocks, or if it
-// is small and turns out to end at once. A call that takes longer, or that another thread comes
-// upon, is *promoted* to a request.
+// is small and turns out to end at once. A call that takes longer, or during which another thread
+// uses the queue, is *promoted* to a request.
 #include <algorithm>
 
 #include "queue/completion_thread.h"
@@ -41,7 +41,7 @@ bool RequestQueue::is_free_for(Operands operands, const Mode& mode) const {
 bool RequestQueue::is_direct(LaneId lane, Operands operands, const Mode& mode) {
   if (!mode.is_async) [[likely]]
     return is_free_for(operands, mode);
-  // A tensor with an alias may have to be staged, which promotion would be too late for.
+  // A tensor with an alias may have to be staged, and by promotion the call has been launched.
   const auto suits = [&](const Operand& operand) {
     return is_small(operand) && !(comm_.holds_tensors && has_alias(operand.array));
   };
@@ -95,8 +95,8 @@ void RequestQueue::try_to_finish(DirectCall& call, bool is_async) {
     bool is_over = polls && direct_ == &call && ends_at_once(call.stream, most_polls);
     if (!is_over && (is_async || call.may_move))
       holds = hold_memory(call.operands, purpose, comm_.holds_tensors);
-    // With no other thread, letting go of the GIL would only cost time. A new one waits less than
-    // it would for Python.
+    // With no other thread, letting go of the GIL would only cost time. A thread that starts
+    // meanwhile waits 1 ms for the GIL, which is less than Python's default switch interval.
     if (!is_over && !is_async && !has_other_threads())
       is_over = WaitTarget{call.stream}.wait_slice(1);
     if (!is_over && !is_async) {
@@ -110,7 +110,7 @@ void RequestQueue::try_to_finish(DirectCall& call, bool is_async) {
   } catch (const Failure& failure) {
     return fail_direct_call(call, failure);
   } catch (...) {
-    // The operands are about to go, so the call must.
+    // The operands are about to be freed, so the call must be aborted.
     if (direct_ == &call) direct_ = nullptr;
     note_interruption();
     throw;
@@ -125,7 +125,7 @@ void RequestQueue::try_to_finish(DirectCall& call, bool is_async) {
   for (const MemoryHold& hold : holds) hold.deliver();
 }
 
-// Like any failure of a queued call, it is for the wait to raise.
+// As with a queued call, the failure is raised by the wait.
 void RequestQueue::fail_direct_call(DirectCall& call, const Failure& failure) {
   if (direct_ == &call) direct_ = nullptr;
   cancel(failure);

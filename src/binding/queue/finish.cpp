@@ -9,8 +9,8 @@
 namespace hccl4py {
 namespace {
 
-// Lets go of the arrays, except that it returns those which nobody else refers to. Dropping one of
-// them runs its finalisers, which may wait for anything, this call included.
+// Lets go of the arrays, but returns the objects that nobody else refers to. Dropping such an
+// object runs its finalisers, which may wait for anything, this call included.
 std::vector<nb::object> let_go_of(std::vector<Operand> operands) {
   std::vector<nb::object> unreferenced;
   for (Operand& operand : operands) {
@@ -115,7 +115,8 @@ bool RequestQueue::is_over(Request& request) {
   return true;
 }
 
-// Finishes what is over, up to this request, and says whether that has finished. Never blocks.
+// Finishes the requests that are over, up to `request`, and says whether `request` has finished.
+// Never blocks.
 bool RequestQueue::advance(const Request& request) {
   while (request.is_outstanding()) {
     const RequestPtr obstacle = Ordering::obstacle_of(request);
@@ -135,7 +136,7 @@ void RequestQueue::advance_all() {
 }
 
 void RequestQueue::cancel(const Failure& reason) {
-  // What is over already has succeeded.
+  // Requests that are already over keep their results.
   if (!comm_.failure) advance_all();
   comm_.note_failure(reason);
   is_aborted_ = true;
@@ -144,22 +145,22 @@ void RequestQueue::cancel(const Failure& reason) {
     return request->state != Request::State::kDeferred &&
            request->state != Request::State::kLaunched;
   });
-  // Taken first, so that no other thread mistakes an aborted request for one that is over.
+  // Marked first, so that no other thread mistakes an aborted request for a completed request.
   for (const RequestPtr& request : dropped) request->state = Request::State::kAborting;
   if (const auto monitor = comm_.monitor(); monitor && !dropped.empty()) monitor->give_up(reason);
   abort_streams(dropped);
   for (const RequestPtr& request : dropped) finish(*request, true);
 }
 
-// A chip can only abort a stream whole. The engine can leave other people's work on it.
+// A chip can only abort a whole stream. The engine can leave other users' work on the stream.
 void RequestQueue::abort_streams(Requests dropped) {
   std::set<aclrtStream> whole{ordering_.lane(LaneId::kCollectives).stream.get()};
   std::set<aclrtStream> shared;
   for (const RequestPtr& request : dropped) {
     (request->shares_stream() && backend().aborts_cleanly ? shared : whole).insert(request->stream);
   }
-  // The first abort fails the communicator. A call that ran after it would fail too, and leave its
-  // error on a shared stream for the next synchronise, so those go first.
+  // The first abort fails the communicator. A call that ran afterwards would fail too, and leave
+  // its error on a shared stream for the next synchronise, so the shared streams go first.
   std::vector<aclrtStream> streams(shared.begin(), shared.end());
   streams.insert(streams.end(), whole.begin(), whole.end());
   for (aclrtStream stream : streams) {

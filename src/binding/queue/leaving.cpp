@@ -63,7 +63,7 @@ class RequestQueue::Departure {
  private:
   static constexpr std::chrono::seconds kGrace{2};
 
-  // Such a peer is leaving too, and would close only after this rank.
+  // A peer in this process is leaving too, and would close only after this rank.
   bool has_peer_in_process() const {
     const CommState& comm = queue_.comm_;
     for (uint32_t rank = 0; rank < comm.size && comm.pointer() != nullptr; ++rank) {
@@ -97,7 +97,7 @@ class RequestQueue::Departure {
     const bool is_patient = is_patient_ || (has_callbacks_call && !is_exit_);
     const bool has_stalled = Clock::now() - progressed_at_ > kGrace &&
                              (needed == due.end() || !is_patient || is_deadlocked());
-    // A running callback may yet make calls, unless it is waiting for one of these.
+    // A running callback may yet make calls, unless it is waiting for a request in `due`.
     if (has_stalled && !has_callbacks_call && !queue_.comm_.failure && wait_for_callbacks())
       return true;
     if (queue_.comm_.failure || has_stalled) {
@@ -128,7 +128,7 @@ class RequestQueue::Departure {
   const bool is_patient_;
   const bool is_exit_;
   const bool is_crash_;
-  bool& has_given_up_;  // On the callbacks, which all the departures wait for.
+  bool& has_given_up_;  // On waiting for callbacks. All the departures share this flag.
   uint64_t horizon_ = 0;
   uint64_t progress_ = 0;
   Clock::time_point progressed_at_ = Clock::now();
@@ -144,7 +144,8 @@ void leave(std::span<RequestQueue* const> queues, bool is_clean, bool is_exit) {
       departures.emplace_back(*queue, is_clean, is_exit, has_given_up);
   }
   const auto wait_for_all = [&] {
-    // A callback of one communicator may use another, so none is closed while it has nothing to do.
+    // A callback of one communicator may use another, so an idle communicator stays open while any
+    // other is busy.
     while (std::ranges::count_if(departures, &RequestQueue::Departure::wait) != 0) {
     }
   };
@@ -153,7 +154,7 @@ void leave(std::span<RequestQueue* const> queues, bool is_clean, bool is_exit) {
   wait_for_all();  // For the callbacks of the calls that were dropped.
 }
 
-// What a closed communicator still owns. Its HcclComm goes first.
+// What a closed communicator still owns. Its HcclComm is destroyed first.
 struct RequestQueue::Teardown {
   nb::object handle;
   bool owns_handle;

@@ -10,17 +10,18 @@ namespace hccl4py {
 
 class MemoryIndex {
  public:
-  // Those that `request` must follow. It follows the rest through them, or through its lane.
+  // The requests that `request` must follow directly. It follows the other users of its memory
+  // through those requests, or through its lane.
   std::vector<Prerequisite> prerequisites_of(const Request& request) const;
   void add(Request& request);
   void remove(const Request& request);
 
  private:
-  // Memory with the same users throughout. No two overlap.
+  // Memory with the same users throughout. No two spans overlap.
   struct Span {
     const std::byte* end;
-    Request* writer = nullptr;        // The last.
-    std::vector<Request*> readers{};  // Since then: the last of each lane.
+    Request* writer = nullptr;        // The last writer.
+    std::vector<Request*> readers{};  // Since that write: the last reader of each lane.
   };
   using Spans = std::map<const std::byte*, Span>;
 
@@ -32,7 +33,7 @@ class MemoryIndex {
     Request* request;
     bool is_written;
   };
-  RegionSet<Use> with_gaps_;  // Columns and the like, which interleave.
+  RegionSet<Use> with_gaps_;  // Strided regions, such as columns, which may interleave.
 };
 
 }  // namespace hccl4py

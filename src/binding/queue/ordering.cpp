@@ -39,7 +39,7 @@ void Ordering::choose_stream(Request& request) {
   const size_t index = lane.turn % streams;
   if (index > lane.more_streams.size()) lane.more_streams.push_back(create_stream());
   request.stream = (index == 0 ? lane.stream : lane.more_streams[index - 1]).get();
-  // That request, or an earlier one, is the last to have used the stream.
+  // The stream's last user is the request `streams` places back, or an earlier request.
   if (streams > 1 && lane.requests.size() >= streams)
     request.prerequisites.push_back({lane.requests[lane.requests.size() - streams], true});
 }
@@ -77,7 +77,8 @@ void Ordering::mark_launched(Request& request) {
 void Ordering::remove(const Request& request) {
   Lane& lane = *request.lane;
   memory_.remove(request);
-  // It is the first, except in an abort that leaves another to the thread that is launching it.
+  // The request is first in its lane, unless an abort has left an earlier request to the thread
+  // that is working on it.
   const auto place = std::ranges::find(lane.requests, &request, &RequestPtr::get);
   if (static_cast<size_t>(lane.requests.end() - place) <= lane.deferred) {
     --lane.deferred;
@@ -97,7 +98,7 @@ RequestPtr Ordering::next_to_launch() const {
   return nullptr;
 }
 
-// Each step leads to an older request at the head of another lane, so there are few.
+// Each step leads to an older request at the head of another lane, so there are few steps.
 RequestPtr Ordering::obstacle_of(const Request& request) {
   for (const Lane* lane = request.lane.get();;) {
     const RequestPtr& head = lane->requests.front();

@@ -1,10 +1,10 @@
 // The order of one communicator's outstanding requests. The GIL guards it.
 //
 // A *lane* is a queue of requests that run one after another, with a stream of its own. The
-// program's collectives share one, the callbacks' collectives another, and each peer has one for
-// sends and one for receives; where tags select, for each tag. Between lanes, a request waits only
-// for earlier ones that use its memory. A chip has a single lane, because HCCL runs a
-// communicator's calls one after another.
+// program's collectives share a lane, and the callbacks' collectives another. Each peer has a lane
+// for sends and a lane for receives; where tags select, it has that pair for each tag. Between
+// lanes, a request waits only for earlier requests that use its memory. A chip has a single lane,
+// because HCCL runs a communicator's calls one after another.
 #pragma once
 
 #include <deque>
@@ -14,11 +14,11 @@
 
 namespace hccl4py {
 
-// The upper half is a tag that selects.
+// The upper 32 bits are the tag, where tags select.
 enum class LaneId : uint64_t {
   kCollectives,
   kCallbackCollectives,
-  kBatches,  // Those that go whole on one stream. The engine keeps their items in order.
+  kBatches,  // Batches that go whole on one stream. The engine keeps their items in order.
   kToSelf,
   kFirstTransfer,
 };
@@ -49,13 +49,13 @@ struct Lane : std::enable_shared_from_this<Lane> {
   std::deque<RequestPtr> requests;
   size_t deferred = 0;  // How many of the last requests have yet to be launched.
 
-  uint64_t calls = 0;  // How many collectives have begun in it, with a request or without.
+  uint64_t calls = 0;  // How many collectives have begun in the lane, direct calls included.
 
   // Where the back end has several streams for a lane, events keep the requests in order.
   std::vector<OwnedStream> more_streams;
   size_t turn = 0;
 
-  // The one that the next launch follows, if it is still outstanding.
+  // The request that the next launch follows; null if no launched request is outstanding.
   Request* last_launched() const {
     return deferred < requests.size() ? requests[requests.size() - deferred - 1].get() : nullptr;
   }
@@ -63,7 +63,7 @@ struct Lane : std::enable_shared_from_this<Lane> {
 
 class Ordering {
  public:
-  // Makes it on first use, in the current context.
+  // Makes the lane on first use, in the current context.
   Lane& lane(LaneId id) {
     const auto index = backend().has_one_order ? 0 : static_cast<size_t>(id);
     return index < lanes_.size() && lanes_[index] ? *lanes_[index] : find_or_make_lane(index);
@@ -93,7 +93,8 @@ class Ordering {
 
   // A deferred request that can be launched now; null if none.
   RequestPtr next_to_launch() const;
-  // The request that must end next if this outstanding one is ever to. It may be that one itself.
+  // The request that must end next for the outstanding `request` to end. It may be `request`
+  // itself.
   static RequestPtr obstacle_of(const Request& request);
 
   // The last request of each lane that has any.
@@ -109,8 +110,8 @@ class Ordering {
 
   std::vector<std::shared_ptr<Lane>> lanes_;  // By LaneId.
   std::unordered_map<size_t, std::shared_ptr<Lane>> tagged_lanes_;
-  size_t most_tagged_lanes_ = 0;  // Before the idle ones are freed.
-  std::vector<Lane*> busy_;       // Those with requests.
+  size_t most_tagged_lanes_ = 0;  // At this size, the idle tagged lanes are freed.
+  std::vector<Lane*> busy_;       // The lanes with requests.
   MemoryIndex memory_;
   size_t deferred_ = 0;
   uint64_t last_number_ = 0;

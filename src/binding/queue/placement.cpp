@@ -32,7 +32,7 @@ void check_on_device(const Array& array, int32_t device, bool is_stream_given) {
   }
 }
 
-// Why it cannot go on the caller's stream; null if it can.
+// Why the operand cannot go on the caller's stream; null if it can.
 const char* need_for_staging(const Operand& operand) {
   const Array& array = operand.array;
   if (!array || array.bytes() == 0) return nullptr;

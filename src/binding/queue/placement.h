@@ -1,4 +1,4 @@
-// Where a call's arrays are, and what follows from that for its stream.
+// Where a call's arrays are, and which streams the call can therefore use.
 #pragma once
 
 #include "arrays/operand.h"

@@ -16,7 +16,7 @@ struct Request;
 using RequestPtr = std::shared_ptr<Request>;
 using Requests = std::span<const RequestPtr>;
 
-// Makes the C call. It owns its count arrays, and may run without the GIL.
+// Makes the C call. The function owns its count arrays, and may run without the GIL.
 using Launch = std::function<void(const Operand* operands, HcclComm comm, aclrtStream stream)>;
 
 // Adds the operands that depend on the results of the lane's earlier calls. It needs the GIL.
@@ -32,7 +32,7 @@ struct MemoryUse {
   bool is_written;
 };
 
-// An earlier request that uses the same memory, where one of the two writes.
+// An earlier request that uses the same memory, where at least one of the two requests writes.
 struct Prerequisite {
   RequestPtr request;
   // The host has work to do between the two, so an event cannot order them.
@@ -65,7 +65,7 @@ struct Request : std::enable_shared_from_this<Request> {
   bool is_finished() const { return state >= State::kDone; }
 
   State state = State::kDeferred;
-  uint64_t number = 0;         // Among its communicator's, in the order made.
+  uint64_t number = 0;         // Among its communicator's requests, in the order made.
   std::shared_ptr<Lane> lane;  // While it is outstanding.
   std::vector<MemoryUse> uses;
   std::vector<Prerequisite> prerequisites;
@@ -89,7 +89,8 @@ struct Request : std::enable_shared_from_this<Request> {
   uint64_t twin_position = 0;             // See Monitor::position.
   std::optional<Failure> stream_failure;  // What a wait for the event has reported.
 
-  bool is_urgent = false;  // Something passive depends on its end: a future, or a deferred call.
+  // A future or a deferred call depends on the request's end, and no thread may be waiting for it.
+  bool is_urgent = false;
   std::vector<uint64_t> watches;
 };
 

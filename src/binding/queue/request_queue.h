@@ -17,7 +17,7 @@ struct Mode {
 
   bool is_async;
   nb::handle stream;
-  const Method* method = nullptr;  // Of Python's, if the call is part of one.
+  const Method* method = nullptr;  // The Python method that the call is part of, if any.
   nb::handle epilogue{};           // Unless null, a function and the arrays that it writes.
   uint32_t origin = 0;             // See callbacks.h.
 };
@@ -51,7 +51,7 @@ class RequestQueue {
     Call call{lane, operands, launch};
     return submit({&call, 1}, result, mode);
   }
-  // The same for calls that are independent of one another. The last has the epilogue.
+  // The same for calls that are independent of one another. The last call has the epilogue.
   nb::object submit(std::span<Call> calls, nb::handle result, const Mode& mode);
   // Whether a batch must go whole on one stream, and not as a call for each item.
   bool takes_whole_batch(Operands operands, const Mode& mode) const;
@@ -70,7 +70,7 @@ class RequestQueue {
   void await_receives_into(nb::handle array);
 
   // Gives the completion thread `notice` once the requests have finished. Until then the program
-  // counts as waiting, under `limit` if there is one, and else the communicator's time-out.
+  // counts as waiting, under `limit` if given, and else under the communicator's time-out.
   uint64_t watch(Requests requests, nb::object notice, Timeout limit);
   void unwatch(uint64_t id) { watches_.extract(id); }
 
@@ -100,7 +100,7 @@ class RequestQueue {
     bool is_from_callback;
     bool has_tensors = false;
     bool may_move = false;
-    RequestPtr request{};  // Once it has been promoted to one.
+    RequestPtr request{};  // Set once the call has been promoted.
   };
 
   struct Watch {
@@ -110,7 +110,7 @@ class RequestQueue {
     StallClock clock{};
   };
 
-  // The memory of failed calls, where an abort does not end its use.
+  // The memory of failed calls, on a back end that may go on using it after an abort.
   using RetainedMemory = std::vector<
       std::tuple<std::vector<Operand>, std::vector<MemoryHold>, std::vector<StagingLease>>>;
 
@@ -193,7 +193,7 @@ class RequestQueue::UseScope {
   ContextScope context_;
 };
 
-// How long a caller has waited for callbacks while none ended, and none was in a call.
+// How long a caller has waited for callbacks while no callback ended or was in a call.
 class RequestQueue::CallbackClock {
  public:
   // Warns of a long wait. Returns the failure once the communicator's time-out has passed.

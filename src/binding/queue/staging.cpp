@@ -16,7 +16,7 @@ size_t staged_bytes(const Operand& operand) {
 
 bool is_out_of_reach(const Array& array) { return array.device && !backend().reaches_host_memory; }
 
-// Packing a large array into pinned memory, if that is all, would only add a copy.
+// A large array that needs no packing or conversion skips pinned memory, which would add a copy.
 bool is_copied_directly(const Operand& operand) {
   constexpr size_t kLeastBytes = size_t{256} << 10;
   const Array& array = operand.array;
@@ -68,7 +68,7 @@ void write_from_buffer(Operand& operand) {
                       array.count * array.element->reduced_units, operand.divisor);
   const std::byte* next = operand.staged_on_host;
   for (Array& piece : array.pieces()) {
-    // If torch has moved the tensor, the calls that were made before that still use the old memory.
+    // If torch has moved the tensor, calls that were made before the move still use the old memory.
     const std::byte* const held = piece.is_held ? piece.data : nullptr;
     if (held != nullptr) copy_result(operand, piece, next);
     check_whole(piece);
@@ -111,7 +111,8 @@ void StagingPool::give_back(std::vector<StagingLease>& buffers) {
   constexpr size_t kMostIdle = 8;
   constexpr size_t kMostOlderBytes = size_t{32} << 20;
   if (buffers.empty()) return;
-  // A small call between two large ones leaves them their buffers.
+  // Only a large call evicts buffers by size, so a small call between two large calls does not free
+  // the large buffers.
   const bool is_large = std::ranges::any_of(
       buffers, [](const StagingLease& each) { return each->bytes > size_t{1} << 20; });
   while (is_large && idle_bytes() > kMostOlderBytes) idle_.erase(idle_.begin());

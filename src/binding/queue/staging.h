@@ -11,7 +11,7 @@
 
 namespace hccl4py {
 
-// Device memory, and beside a chip as much pinned host memory to fill it from, once that is needed.
+// Device memory. Beside a chip, pinned host memory of the same size is added when first needed.
 struct StagingBuffer {
   explicit StagingBuffer(size_t size);
 
@@ -30,8 +30,8 @@ struct StagingBuffer {
 };
 using StagingLease = std::unique_ptr<StagingBuffer>;
 
-// Keeps idle buffers for the next call: a few MiB for good, and more for a second. Guarded by the
-// GIL.
+// Keeps idle buffers for the next call: a few MiB indefinitely, and any surplus for one second.
+// Guarded by the GIL.
 class StagingPool {
  public:
   StagingLease take(size_t bytes);
@@ -47,10 +47,10 @@ class StagingPool {
   std::vector<StagingLease> idle_;  // The least recently used first.
 };
 
-// torch stages an NPU tensor, on its own stream; see placement.h.
+// False for an NPU tensor, which torch stages on its own stream; see placement.h.
 bool is_staged(const Operand& operand);
 
-// In the order of a call's life. Copies are queued before it and after it, and need no GIL.
+// In the order of a call's life. queue_copies comes before and after the C call, and needs no GIL.
 void stage(Operands operands, StagingPool& pool, std::vector<StagingLease>& buffers);
 void queue_copies(std::span<const StagingLease> buffers, aclrtMemcpyKind kind, aclrtStream stream);
 void deliver(Operands operands);

@@ -7,13 +7,13 @@ namespace hccl4py {
 
 // How long a caller has waited with no progress, which is what timeout= bounds.
 //
-// Progress is that of any call made before the wait began: the peer may be busy with one of those.
-// Later calls do not count, so a communicator in constant use cannot keep a lost call alive.
+// Progress is that of any call made before the wait began, since the peer may be busy with such a
+// call. Later calls do not count, so a communicator in constant use cannot keep a lost call alive.
 class StallClock {
  public:
-  Timeout own_limit;  // The call's, in place of its communicator's.
+  Timeout own_limit;  // The call's time-out, in place of its communicator's.
 
-  // The caller begins to block. What it did since its last look was no waiting.
+  // The caller begins to block. The time since its last look does not count as waiting.
   void resume(const Ordering& ordering) {
     if (!horizon_) {
       horizon_ = ordering.last_number();

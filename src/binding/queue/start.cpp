@@ -103,8 +103,8 @@ RequestPtr RequestQueue::make_request(Call& call, const Mode& mode, nb::handle e
   const auto request = std::make_shared<Request>();
   // There can be no staging on the caller's stream, so its truth values must be 0 or 1.
   for (Operand& operand : call.operands) operand.is_truth &= mode.stream.is_none();
-  // A staged tensor is found afresh when it is copied, which is enough for a blocking call that is
-  // alone.
+  // A staged tensor's address is looked up again at each copy. So a blocking call needs no holds if
+  // all its arrays are staged and no other request is outstanding.
   const auto is_copied = [](const Operand& operand) {
     return !operand.array || is_staged(operand);
   };
@@ -117,7 +117,8 @@ RequestPtr RequestQueue::make_request(Call& call, const Mode& mode, nb::handle e
   request->add_uses(call.operands);
   request->has_host_work = epilogue || std::ranges::any_of(call.operands, is_staged);
   for (const MemoryHold& hold : request->holds) {
-    // Results for a tensor's former memory reach the present one only as their calls finish.
+    // Results written to a moved tensor's former memory reach its present memory only as their
+    // calls finish.
     if (hold.former_region()) request->uses.push_back({*hold.former_region(), true});
     request->has_host_work |= hold.former_region().has_value();
   }
@@ -163,11 +164,11 @@ void RequestQueue::start(const RequestPtr& request, bool blocks) {
   for (const Prerequisite& each : request->prerequisites) {
     if (each.must_finish) make_urgent(*each.request);
   }
-  // Another thread may have closed it during the launch.
+  // Another thread may have closed the communicator during the launch.
   if (is_aborted_ || comm_.is_closed)
     cancel(comm_.own_failure(HCCL_E_UNAVAIL, "the communicator was aborted"));
   if (refusal) {
-    // Its uploads may go on, but need only their buffers.
+    // The refused call's uploads may go on, but they need only the staging buffers.
     if (!may_still_run_ && !request->is_queued_in_part)
       std::ignore =
           std::pair(std::exchange(request->operands, {}), std::exchange(request->holds, {}));
@@ -176,7 +177,7 @@ void RequestQueue::start(const RequestPtr& request, bool blocks) {
 }
 
 // HCCL wants the calls of all communicators on a device launched in the same order on every rank.
-// So a call follows those that earlier callbacks may make, and the deferred calls of other
+// So a call follows the calls that earlier callbacks may make, and the deferred calls of other
 // communicators.
 void RequestQueue::await_turn_on_device() {
   await_callbacks([&] { return callbacks_.is_turn_of_caller(); });
@@ -221,7 +222,7 @@ std::optional<Failure> RequestQueue::launch(Request& request, bool releases_gil)
     if (!refusal || request.is_queued_in_part || !request.buffers.empty())
       event = record_event(request.stream);
   } catch (const Failure& failure) {
-    // Queued in part, and with no event to say when it is over.
+    // Part of the call may be queued, with no event to say when that part is over.
     comm_.note_failure(failure);
     is_aborted_ = true;
     may_still_run_ |= !abort_stream(request.stream);
@@ -255,7 +256,7 @@ void RequestQueue::launch_deferred() {
   }
 }
 
-// Has the completion thread finish it without delay.
+// Has the completion thread finish the request as soon as its event passes.
 void RequestQueue::make_urgent(Request& request) {
   if (std::exchange(request.is_urgent, true) || !request.event) return;
   if (backend().notify(request.event.get(), CompletionThread::wake)) return;

@@ -12,7 +12,7 @@ void RequestQueue::sleep_on(Request& request, int32_t milliseconds) {
   const RequestPtr obstacle = request.is_outstanding() ? Ordering::obstacle_of(request) : nullptr;
   if (!obstacle || obstacle->state != Request::State::kLaunched)
     return CompletionThread::instance().await_change(milliseconds);
-  // Its own event passes last, so one wait then covers all that is before it.
+  // A launched request's event passes after its obstacles' events, so one wait covers them all.
   Request& target = request.state == Request::State::kLaunched ? request : *obstacle;
   if (const auto monitor = comm_.monitor();
       monitor && monitor->sleep_on(obstacle->twin_position, milliseconds))
@@ -111,7 +111,7 @@ bool RequestQueue::wait(Requests requests, StallClock& clock, Timeout limit,
   const Deadline deadline(limit);
   if (limit_of(clock) && !limit) clock.resume(ordering_);
   for (const RequestPtr& request : requests) {
-    // In a halo, the peer of this request may be waiting for a send in another lane.
+    // In a halo exchange, the peer of this request may be waiting for a send in another lane.
     constexpr size_t kMostTurns = 32;
     for (size_t turns = ordering_.busy_lanes();
          turns < kMostTurns && ordering_.busy_lanes() > 1 && backend().reaches_host_memory &&
@@ -164,7 +164,8 @@ RequestQueue::Urgency RequestQueue::collect() {
   advance_all();
   // The program may be waiting for the stream by other means, such as torch's.
   if (comm_.monitor()) consult_monitor(ordering_.newest(), /*is_awaited=*/false);
-  // Progress for the oldest watch is progress for the others, so with one limit it expires first.
+  // Progress for the oldest watch is progress for the others, so of the watches under the
+  // communicator's time-out, the oldest expires first.
   std::erase_if(watches_with_limits_, [&](uint64_t id) { return !watches_.contains(id); });
   std::vector<uint64_t> timed = watches_with_limits_;
   const auto oldest =
@@ -179,7 +180,7 @@ RequestQueue::Urgency RequestQueue::collect() {
 }
 
 std::optional<Failure> RequestQueue::CallbackClock::check(const RequestQueue& queue) {
-  // A callback that is in a call, or waits for one, is under that call's own clock.
+  // A callback that is in a call, or waits for a call, is timed by that call's own clock.
   const uint64_t progress = Callbacks::ended_count() + queue.ordering_.calls();
   if (std::exchange(progress_, progress) != progress || queue.users_ > 1 ||
       !queue.watches_.empty()) {

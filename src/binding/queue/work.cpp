@@ -26,7 +26,7 @@ nb::object wait_for(Work& self, nb::handle timeout) { return self.wait(to_wait_l
 
 bool is_completed(Work& self) { return self.queue.poll(self.requests, self.clock); }
 
-// The same, but it does not count towards the time-out.
+// As is_completed, but the poll does not count towards the time-out.
 bool is_over(Work& self) {
   StallClock unused;
   return self.queue.poll(self.requests, unused);
@@ -55,7 +55,7 @@ nb::object future(Work& self) {
   if (found.is_none()) {
     const nb::object made = hooks.make_future(nb::find(self));
     nb::weakref reference(made);
-    // Making it may have let another thread do the same.
+    // Making the future may have let another thread make its own.
     if (existing().is_none()) self.future = std::move(reference);
     found = existing();
   }
@@ -77,7 +77,7 @@ void add_callback(Work& self, nb::object function, bool may_run_here) {
 nb::object converted_result(Work& work) {
   if (const nb::object convert = work.conversion) {
     nb::object result = call_or_park(convert, work.result);
-    // Another thread may have done the same meanwhile.
+    // Another thread may have converted the result meanwhile.
     if (std::exchange(work.conversion, {})) work.result = std::move(result);
   }
   return work.result;
@@ -105,7 +105,8 @@ int traverse(PyObject* self, visitproc visit, void* arg) {
   return 0;
 }
 
-// The communicator stays: its own dictionary is the only way back from it.
+// The communicator is not cleared: a cycle through it must pass through its dictionary, which
+// Python clears.
 int clear(PyObject* self) {
   if (!nb::inst_ready(self)) return 0;
   Work& work = *nb::inst_ptr<Work>(self);

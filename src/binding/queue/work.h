@@ -4,7 +4,8 @@
 
 namespace hccl4py {
 
-// Python's Work: the caller's handle on the requests of one method. They go on without it.
+// Python's Work: the caller's handle on the requests of one method. The requests go on even if the
+// Work is dropped.
 struct Work {
   nb::object wait(Timeout limit = {});
 
@@ -16,7 +17,7 @@ struct Work {
   StallClock clock{};
   nb::object future{};  // A weak reference, since the future refers to the Work.
   bool is_watched = false;
-  nb::object conversion{};  // Unless null, what the result has yet to be passed through.
+  nb::object conversion{};  // Unless null, a function that has yet to be applied to the result.
 };
 
 void bind_work(nb::module_& module);
