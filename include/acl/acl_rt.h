@@ -184,7 +184,7 @@ HCCL4PY_API aclError aclrtRecordEvent(aclrtEvent event, aclrtStream stream);
 HCCL4PY_API aclError aclrtResetEvent(aclrtEvent event, aclrtStream stream);
 HCCL4PY_API aclError aclrtStreamWaitEvent(aclrtStream stream, aclrtEvent event);
 HCCL4PY_API aclError aclrtQueryEventStatus(aclrtEvent event, aclrtEventRecordedStatus* status);
-/* Whether every aclrtStreamWaitEvent on it is over. */
+/* Whether every aclrtStreamWaitEvent on the event is over. */
 HCCL4PY_API aclError aclrtQueryEventWaitStatus(aclrtEvent event, aclrtEventWaitStatus* status);
 /* Seconds after which a later aclrtStreamWaitEvent fails; 0 for never. */
 HCCL4PY_API aclError aclrtSetOpWaitTimeout(uint32_t timeout);

@@ -7,7 +7,8 @@
 #include "../acl/acl.h"
 #include "hccl_types.h"
 
-/* One root info serves one communicator. Its maker must stay alive until the ranks have met. */
+/* One root info serves one communicator. The process that made it must stay alive until the ranks
+ * have met. */
 HCCL4PY_API HcclResult HcclGetRootInfo(HcclRootInfo* rootInfo);
 HCCL4PY_API HcclResult HcclCommInitRootInfo(uint32_t nRanks, const HcclRootInfo* rootInfo,
                                             uint32_t rank, HcclComm* comm);
@@ -43,8 +44,8 @@ HCCL4PY_API HcclResult HcclSetConfig(HcclConfig config, HcclConfigValue configVa
 HCCL4PY_API HcclResult HcclGetConfig(HcclConfig config, HcclConfigValue* configValue);
 HCCL4PY_API HcclResult HcclBarrier(HcclComm comm, aclrtStream stream);
 
-/* This thread's calls between these two start together, at the outermost end. Until then, all that
- * their arguments point to must stay as it is. */
+/* This thread's calls between these two start together, at the outermost end. Until then, the
+ * memory that the calls' arguments point to must not change. */
 HCCL4PY_API HcclResult HcclGroupStart(void);
 HCCL4PY_API HcclResult HcclGroupEnd(void);
 HCCL4PY_API HcclResult HcclGroupStatusGet(bool* isInGroup);

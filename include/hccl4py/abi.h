@@ -4,7 +4,7 @@
 
 #ifdef __cplusplus
 #define HCCL4PY_API extern "C" __attribute__((visibility("default")))
-/* A fixed base makes every 32-bit value a valid enumerator, so unknown ones can be judged. */
+/* A fixed base makes every 32-bit value a valid enumerator, so an unknown value can be refused. */
 #define HCCL4PY_ENUM_BASE : unsigned int
 #define HCCL4PY_SIGNED_ENUM_BASE : int
 #else

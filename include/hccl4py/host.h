@@ -32,11 +32,12 @@ typedef struct Hccl4pyInitOptions {
   void* argument;
   int32_t jobRank; /* The caller's rank in the whole job; -1 for its rank in the communicator. */
   /* Unless null, a communicator in which the members are `parentRanks`. The init fails soon after
-   * that has failed, or one of them has left it. */
+   * the parent has failed, or a member has left the parent. */
   HcclComm parent;
   const uint32_t* parentRanks;
   uint32_t parentRankCount;
-  /* Tells launched jobs apart. Members that differ in this count as a job of their own. */
+  /* Tells launched jobs apart. If the members' values differ, messages number the members by their
+   * ranks in the communicator. */
   uint64_t job;
   /* Every member's rank in the job, if the caller knows that, for the messages of a failed init. */
   const uint32_t* jobRanks;
@@ -61,8 +62,8 @@ HCCL4PY_API HcclResult Hccl4pyCommGetMember(HcclComm comm, uint32_t rank, Hccl4p
  * lasts until the thread's next call of this function. */
 HCCL4PY_API uint32_t Hccl4pyGetRecentPeers(const uint32_t** ranks);
 
-/* Fails the communicator with HCCL_E_TIMEOUT because the caller's own limit has passed while it
- * waited for `stream`. The explanation names who is missing, and `setting` as the limit. */
+/* Fails the communicator with HCCL_E_TIMEOUT because the caller's own limit has passed in a wait
+ * for `stream`. The explanation names who is missing, and `setting` as the limit. */
 HCCL4PY_API HcclResult Hccl4pyCommExpire(HcclComm comm, aclrtStream stream, const char* setting);
 
 /* Makes a receive match the oldest send that has its tag (see Hccl4pyCallDescription), and lets it
@@ -75,43 +76,46 @@ HCCL4PY_API HcclResult Hccl4pyCommSelectByTag(HcclComm comm);
 HCCL4PY_API HcclResult Hccl4pyCommIsDeadlocked(HcclComm comm, bool* isDeadlocked);
 
 /* Fails the communicator, tells its peers, and drops its calls on `stream`. Unlike
- * aclrtStreamAbort, it leaves the stream's other work alone. None of its calls touches a buffer
- * afterwards. */
+ * aclrtStreamAbort, it leaves the stream's other work alone. None of the communicator's calls
+ * touches a buffer afterwards. */
 HCCL4PY_API HcclResult Hccl4pyCommAbort(HcclComm comm, aclrtStream stream);
 
 /* Whether every rank makes this call with the same `layout` just before its next collective, which
- * may then treat memory as it lies. All who ask get the same answer. It is false if a rank begins
- * that collective without asking, or is more than a moment late, or is on another machine. */
+ * may then treat memory in storage order. Every rank that asks gets the same answer, which is false
+ * if a rank begins that collective without asking, or is more than a moment late, or is on another
+ * machine. */
 HCCL4PY_API HcclResult Hccl4pyCommMatchLayout(HcclComm comm, uint32_t layout, bool* isAlike);
 
 /* Gives `own` to the other members of a split, and fills `all` with each member's word. False, on
  * every member, if any word is 0. */
 typedef bool (*Hccl4pyExchange)(void* argument, uint64_t own, uint64_t* all);
 
-/* Makes a communicator of `ranks` of `parent`, in that order and with no rendezvous. Each of them
- * calls this, which calls `exchange` once or twice and otherwise does not wait. If any member
- * cannot take part, `*part` is NULL on all, and they must meet through a root info. */
+/* Makes a communicator of `ranks` of `parent`, in that order and with no rendezvous. Each member
+ * calls this function, which calls `exchange` once or twice and otherwise does not wait. If any
+ * member cannot take part, `*part` is NULL on every member, and the members must meet through a
+ * root info. */
 HCCL4PY_API HcclResult Hccl4pyCommSplit(HcclComm parent, const uint32_t* ranks, uint32_t count,
                                         const HcclCommConfig* config, Hccl4pyExchange exchange,
                                         void* argument, HcclComm* part);
 
-/* Makes a communicator of the ranks that are left, in their order. Each of them calls this. It
- * fails `comm`, which must still be destroyed. A rank that is alive, and is no time-out's
- * root cause, gets `timeoutMs` to come; 0 stands for HCCL_CONNECT_TIMEOUT. Hccl4pySetInitOptions
- * applies. */
+/* Makes a communicator of the ranks that are left, in their order. Each of those ranks calls this
+ * function. The call fails `comm`, which must still be destroyed. A rank that is alive, and is no
+ * time-out's root cause, gets `timeoutMs` to come; 0 stands for HCCL_CONNECT_TIMEOUT.
+ * Hccl4pySetInitOptions applies. */
 HCCL4PY_API HcclResult Hccl4pyCommShrink(HcclComm comm, uint64_t timeoutMs, HcclComm* shrunk);
 
 /* A twin stands beside a communicator of a real HCCL. Each operator is called on the twin, with the
- * same arguments, just before it is launched there. The twin touches no buffer, and only compares
- * the ranks' calls. Its verdicts on the job are HCCL_E_PARA, HCCL_E_TIMEOUT and HCCL_E_REMOTE. Any
- * other failure means that the twin is of no more use. */
+ * same arguments, just before the operator is launched on the real HCCL. The twin touches no
+ * buffer, and only compares the ranks' calls. Its verdicts on the job are HCCL_E_PARA,
+ * HCCL_E_TIMEOUT and HCCL_E_REMOTE. Any other failure means that the twin is of no more use. */
 typedef struct Hccl4pyTwin {
   HcclComm comm;
   aclrtStream stream; /* For all its calls. */
 } Hccl4pyTwin;
 
 /* Follows this thread's launch, and gives the call a position. A call that was not launched is
- * withdrawn, unless the launch blocked for so long that the peers know of it: HCCL_E_AGAIN. */
+ * withdrawn, unless the launch blocked for so long that the peers were told of the call; the result
+ * is then HCCL_E_AGAIN. */
 HCCL4PY_API HcclResult Hccl4pyTwinSettle(const Hccl4pyTwin* twin, bool isLaunched,
                                          uint64_t* position);
 /* Waits until the other ranks have made the call too. Returns the twin's failure, if any. */
@@ -123,8 +127,9 @@ HCCL4PY_API HcclResult Hccl4pyTwinCheck(const Hccl4pyTwin* twin, uint64_t positi
 /* As Hccl4pyCommExpire, but it returns the failure. */
 HCCL4PY_API HcclResult Hccl4pyTwinExpire(const Hccl4pyTwin* twin, uint64_t position,
                                          const char* setting);
-/* Ends the twin's work on every rank. Unless `culprit` is null, that is a verdict on that rank. The
- * twin should outlast its communicator, since the peers take the twin's end for the rank's. */
+/* Ends the twin's work on every rank. Unless `culprit` is null, the twin fails with HCCL_E_REMOTE
+ * and blames that rank. The twin should outlast its communicator, since the peers take the twin's
+ * end for the rank's. */
 HCCL4PY_API HcclResult Hccl4pyTwinStop(const Hccl4pyTwin* twin, const uint32_t* culprit,
                                        const char* reason);
 
@@ -141,8 +146,9 @@ HCCL4PY_API aclError Hccl4pyEventNotify(aclrtEvent event, void (*callback)(void)
 
 /* As aclrtQueryEventStatus, for a library that also polls on its own account: in threads that are
  * not the program's, and on events made with ACL_EVENT_CAPTURE_STREAM_PROGRESS alone, as an
- * allocator's are. In rehearsal such a poll gets its "yes" a little late. It lets the memory be
- * overwritten, as it is when reused, but not read. */
+ * allocator's are. In rehearsal such a poll gets its "yes" a little late. The race checker then
+ * lets the memory of the finished work be overwritten, as an allocator's reuse does, but not
+ * read. */
 HCCL4PY_API aclError Hccl4pyPollEvent(aclrtEvent event, bool isProgramThread, bool* isComplete);
 
 typedef struct Hccl4pyKernelOperand {
@@ -165,8 +171,8 @@ HCCL4PY_API aclError Hccl4pyBeginKernel(aclrtStream stream, const char* name,
                                         Hccl4pyKernelOperand* operands, uint32_t count,
                                         int32_t timeoutMs);
 
-/* Gives a number to an element type that HCCL lacks; the same name has the same one on every rank.
- * An element has `bytes` bytes, and is reduced as `parts` numbers. */
+/* Gives a number to an element type that HCCL lacks; the same name has the same number on every
+ * rank. An element has `bytes` bytes, and is reduced as `parts` numbers. */
 HCCL4PY_API HcclResult Hccl4pyRegisterElement(const char* name, uint64_t bytes, uint32_t parts,
                                               uint32_t* element);
 
@@ -194,7 +200,8 @@ typedef enum Hccl4pyReduction HCCL4PY_ENUM_BASE {
   HCCL4PY_REDUCE_XOR = 6
 } Hccl4pyReduction;
 
-/* What HCCL's arguments cannot say of a call. Ranks compare all of it, and errors show it. */
+/* What HCCL's arguments cannot say of a call. Ranks compare the descriptions, and errors show
+ * them. */
 typedef struct Hccl4pyCallDescription {
   uint32_t method;  /* From Hccl4pyRegisterMethod, if the call is part of one; or 0. */
   uint32_t element; /* From Hccl4pyRegisterElement; 0 if the data type says it all. */
@@ -212,12 +219,13 @@ typedef struct Hccl4pyCallDescription {
 } Hccl4pyCallDescription;
 
 /* Describes this thread's operator calls, until it is called again with NULL. A batch has one
- * description for each item. They are not copied. */
+ * description for each item. The descriptions are not copied. */
 HCCL4PY_API void Hccl4pyDescribeCalls(const Hccl4pyCallDescription* descriptions);
 
 typedef struct Hccl4pyIntroduction {
   const char* job;
-  /* Where rank 0 listens, and admits those who have its secret; NULL for a job on one machine. */
+  /* Where rank 0 listens, and admits the ranks that share its secret; NULL for a job on one
+   * machine. */
   const char* ip;
   uint16_t port;
   uint32_t rank;
@@ -229,7 +237,7 @@ typedef struct Hccl4pyIntroduction {
   const char* jobSetting;
   const char* portSetting;
   const char* entry;              /* One line for the other ranks. */
-  bool (*goesOn)(void* argument); /* Polled while it waits. */
+  bool (*goesOn)(void* argument); /* Polled during the wait. */
   /* Is given every rank's line, once all have come. It returns NULL on failure. */
   const char* (*answer)(void* argument, const char* entries);
   void* argument;
@@ -244,7 +252,8 @@ HCCL4PY_API HcclResult Hccl4pyIntroduce(const Hccl4pyIntroduction* introduction,
 HCCL4PY_API HcclResult Hccl4pyRootInfoOpensPort(const HcclRootInfo* rootInfo, bool* opensPort);
 
 /* Makes later inits span machines through this local address, or the interface of this name, unless
- * HCCL_IF_IP or HCCL_SOCKET_IFNAME chooses one. "" stands for the one that HCCL would take. */
+ * HCCL_IF_IP or HCCL_SOCKET_IFNAME chooses one. "" stands for the interface that HCCL would
+ * take. */
 HCCL4PY_API HcclResult Hccl4pySetDefaultAddress(const char* ip);
 
 /* The interface that HCCL's variables choose, or else HCCL would, as "name (address)". The text
@@ -256,8 +265,8 @@ HCCL4PY_API HcclResult Hccl4pyGetInterface(const char** text);
  * the thread's next call of this function. */
 HCCL4PY_API HcclResult Hccl4pyGetSecret(const char** secret, const char** advice);
 
-/* Whether the reason for each refused call is printed to stderr. The SDK's libraries turn that on,
- * since C programs seldom ask aclGetRecentErrMsg. Once it has been turned off, it stays off. */
+/* Whether the reason for each refused call is printed to stderr. The SDK's libraries turn printing
+ * on, since C programs seldom ask aclGetRecentErrMsg. Once turned off, printing stays off. */
 HCCL4PY_API void Hccl4pyPrintRefusals(bool prints);
 
 /* The processor time that this process's control groups allow, in thousandths of a core; 0 if they

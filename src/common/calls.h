@@ -33,7 +33,7 @@
   X(aclrtCreateEvent, 1) X(aclrtDestroyEvent, 1) X(aclrtRecordEvent, 2) \
   X(aclrtStreamWaitEvent, 2) X(aclrtQueryEventStatus, 2) X(aclrtSynchronizeEventWithTimeout, 2) \
   X(aclrtStreamQuery, 2)
-// The same, where it does without them.
+// Huawei's calls that the binding uses if the library has them.
 #define HCCL4PY_OPTIONAL_ACL_CALLS(X) \
   X(aclrtPointerGetAttributes, 2) X(aclmdlRICaptureGetInfo, 3) X(aclrtDestroyStreamForce, 1)
 

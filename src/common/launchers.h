@@ -1,5 +1,5 @@
-// The launchers' environment variables. init() finds its rank by this table, and the engine tells
-// jobs that share a rank table apart by it.
+// The launchers' environment variables. init() uses this table to find its rank, and the engine to
+// tell apart jobs that share a rank table.
 #pragma once
 
 #include <sys/socket.h>
@@ -16,10 +16,10 @@ struct Launcher {
   std::array<const char*, 2> size;  // The first that is set counts.
   const char* local_rank = "";
   const char* local_size = "";
-  std::array<const char*, 2> machines{"", ""};  // Their number; likewise.
+  std::array<const char*, 2> machines{"", ""};  // Their number. The first that is set counts.
   // Together they name the job, with the same values on all its machines.
   std::array<const char*, 2> job{"", ""};
-  // What it has in place of MASTER_ADDR and MASTER_PORT.
+  // What the launcher sets in place of MASTER_ADDR and MASTER_PORT.
   std::array<const char*, 2> master{"", ""};
   const char* needs = "";  // The row counts only if this is set too.
 };

@@ -23,7 +23,8 @@ class Layout {
   // The offsets of the first byte and past the last, from element 0.
   ptrdiff_t begin() const { return begin_; }
   ptrdiff_t end() const { return end_; }
-  // Whether it leaves gaps between those, as a column does and a transpose does not.
+  // Whether the array leaves gaps between begin() and end(), as a column does and a transpose does
+  // not.
   bool has_gaps() const;
   bool overlaps_itself() const;
   uint32_t digest() const;
@@ -45,7 +46,7 @@ class Layout {
   bool is_nested() const;
   size_t runs() const;
 
-  size_t run_bytes_ = 0;    // Of the elements that do lie one after another.
+  size_t run_bytes_ = 0;    // Of a *run*: elements that lie one after another.
   std::vector<Axis> axes_;  // Over runs. None has length 1.
   ptrdiff_t begin_ = 0;
   ptrdiff_t end_ = 0;
@@ -59,7 +60,7 @@ struct Region {
   // Exact: two columns of one matrix do not overlap.
   bool overlaps(const Region& other) const;
   bool operator==(const Region& other) const;
-  // How long an interval its addresses lie in, modulo `modulus`.
+  // The length of the interval that holds the region's addresses, modulo `modulus`.
   size_t extent_modulo(size_t modulus) const;
   // The stride modulo which it leaves the largest share free; 1 if it has no gaps.
   size_t sparsest_stride() const;

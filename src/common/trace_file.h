@@ -34,13 +34,13 @@ struct TraceRecord {
   enum Outcome : uint8_t { kUnfinished, kDone, kFailed };
 
   uint64_t begin_ns = 0;
-  uint64_t end_ns = 0;  // Or when it was last seen unfinished.
+  uint64_t end_ns = 0;  // Or when the call was last seen unfinished.
   uint64_t moving_ns = 0;
   uint64_t bytes = 0;
   uint32_t communicator = 0;  // These two are offsets in the text.
   uint32_t call = 0;
   uint32_t number = 0;
-  uint32_t rank = kNobody;  // These three are the job's.
+  uint32_t rank = kNobody;  // These three are ranks in the job.
   uint32_t peer = kNobody;
   uint32_t awaited = kNobody;
   Kind kind = kNone;
@@ -80,7 +80,7 @@ class TraceFile {
   // Since 1970, at the pace of the steady clock.
   uint64_t now_ns() const { return nanoseconds<std::chrono::steady_clock>() + epoch_ns_; }
 
-  // Its offset; once the text is full, that of an empty entry.
+  // Returns the entry's offset in the text; once the text is full, the offset of an empty entry.
   uint32_t intern(const std::string& entry, size_t spare_bytes = 0) {
     const std::lock_guard lock(mutex_);
     if (const auto known = offsets_.find(entry); known != offsets_.end()) return known->second;
@@ -97,7 +97,7 @@ class TraceFile {
     return intern(entry, 4096);  // The names of calls are few, and must always fit.
   }
 
-  // Returns its place, for rewriting it.
+  // Returns the record's place, which rewrite() takes.
   uint64_t add(const TraceRecord& record) {
     const std::lock_guard lock(mutex_);
     contents_->records[contents_->header.added % kRecords] = record;

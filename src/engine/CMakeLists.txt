@@ -31,7 +31,7 @@ target_compile_options(engine_kernels PRIVATE $<$<CONFIG:Release>:-O3>)
 
 add_library(hccl4py_engine SHARED)
 target_link_libraries(hccl4py_engine PRIVATE engine_objects)
-# Its calls to itself must never reach a real HCCL in the same process, and its threads may
+# The engine's calls to itself must never reach a real HCCL in the same process, and its threads may
 # outlive a dlclose.
 target_link_options(hccl4py_engine PRIVATE
   "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map,-Bsymbolic,-z,nodelete")

@@ -50,7 +50,8 @@ bool is_since(unsigned wanted_minor) {
   return major > 1 || minor >= wanted_minor;
 }
 
-// A transport's setting needs its prefix from 1.17 on, and is ignored with it before.
+// A transport's setting needs its prefix from 1.17 on, and earlier releases ignore a setting that
+// has the prefix.
 std::string tcp_setting(const char* name) { return std::string(is_since(17) ? "TCP_" : "") + name; }
 
 }  // namespace
@@ -112,7 +113,7 @@ Owned<ucp_context, ucp_cleanup> make_context(const Wire::Options& options) {
   set(tcp_setting("CONN_NB"), "y");
   for (const char* name : {"ZCOPY_THRESH", "RNDV_THRESH"}) set(name, "inf");
   if (!is_since(16)) set("PROTO_ENABLE", "n");
-  set("RESOLVE_REMOTE_EP_ID", "n");  // It would start wireup before Endpoint does.
+  set("RESOLVE_REMOTE_EP_ID", "n");  // Resolving would start wireup before Endpoint does.
   // The engine judges a peer's life. UCX's timers would give up on a peer that is stopped, or cut
   // off for a while, whatever the program's time-out.
   set("KEEPALIVE_INTERVAL", "inf");

@@ -56,7 +56,7 @@ Endpoint::Pending::~Pending() {
   endpoint.unsent_bytes_ -= sizeof record.prefix + payload.bytes().size();
 }
 
-// UCX cannot withdraw a send, so it may read borrowed memory only if it finishes at once.
+// UCX cannot withdraw a send, so UCX may read borrowed memory only in a send that finishes at once.
 void Endpoint::send(const Record& record, ByteView borrowed, Buffer owned) {
   if (state_ == State::kEnded) return;
   const bool is_owned = !owned.bytes().empty();
@@ -109,8 +109,8 @@ bool Endpoint::advance() {
   } else if (held_.empty()) {
     state_ = State::kOpen;
   } else {
-    // One for each turn, so that a read comes before each. The other node may have finished and
-    // left, and a send that fails discards what has not been read.
+    // One held message in each turn, so that a read comes before each send. The other node may have
+    // finished and left, and a send that fails discards what has not been read.
     std::unique_ptr<Pending> next = std::move(held_.front());
     held_.pop_front();
     transmit(std::move(next));

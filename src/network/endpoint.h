@@ -38,7 +38,7 @@ class Endpoint {
   // The payload is `owned`, or if that is empty, `borrowed` until this returns.
   void send(const Record& record, ByteView borrowed, Buffer owned);
   size_t unsent_bytes() const { return unsent_bytes_; }
-  // Null unless it is open.
+  // Null unless the endpoint is open.
   ucp_ep_h open_handle() const { return state_ == State::kOpen ? handle_ : nullptr; }
 
   void on_handshake(MessageId id);

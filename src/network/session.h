@@ -40,7 +40,8 @@ class Session {
   Session(const Wire::Options& options, Node peer, const KeyPair* own_keys,
           const KeyPair::PublicKey& peers_key);
 
-  // Returns the next message's record. If the payload is encrypted, `encrypted` gets that.
+  // Returns the next message's record. If the payload is encrypted, `encrypted` gets the
+  // ciphertext.
   Record seal(const Wire::Prefix& prefix, ByteView payload, Buffer& encrypted);
   // Gives the listener each message whose turn has come. A replay is dropped. False, with nothing
   // given, if the message is not authentic.

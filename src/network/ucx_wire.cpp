@@ -106,7 +106,8 @@ class UcxWire final : public Wire {
     std::string address;
     std::unique_ptr<Session> session;
     std::unique_ptr<Endpoint> endpoint;
-    bool is_refused = false;  // A message in its name could not be taken, so no later one can.
+    // A message in its name could not be taken, so later messages are dropped.
+    bool is_refused = false;
   };
 
   void handle(MessageId id, ucp_am_recv_callback_t callback) {
@@ -188,9 +189,10 @@ class UcxWire final : public Wire {
   const std::string devices_;
   std::optional<KeyPair> keys_;
   std::vector<Peer> peers_;     // Before worker_, so that the endpoints outlive the worker.
-  std::vector<Node> contacts_;  // Those that have an endpoint.
+  std::vector<Node> contacts_;  // The nodes that have an endpoint.
   std::vector<Endpoint*> opening_;
-  // Received during this progress(). One may need a new endpoint, which a callback must not make.
+  // Received during this progress(). A handshake may need a new endpoint, which a callback must not
+  // make.
   std::vector<std::pair<Node, MessageId>> handshakes_;
   Owned<ucp_context, ucp_cleanup> context_;
   Owned<ucp_worker, ucp_worker_destroy> worker_;

@@ -20,7 +20,8 @@ install(DIRECTORY ${PROJECT_SOURCE_DIR}/include DESTINATION hccl4py/sdk)
 install(FILES set_env.sh DESTINATION hccl4py/sdk)
 install(FILES setenv.bash DESTINATION hccl4py/sdk/bin)
 
-# A second root, on which torch_npu loads. It is apart, since much in it does nothing.
+# A second root, on which torch_npu loads. It is apart from the SDK, since many of its calls do
+# nothing.
 function(add_stand_in name)
   add_library(stand_in_${name} SHARED ${ARGN})
   target_include_directories(stand_in_${name} PRIVATE .)

@@ -1,5 +1,5 @@
 // The SDK's libraries define every call, so that programs link as they do against CANN, and pass
-// it on to the one engine, so that they share its state.
+// each call on to the one engine, so that the libraries share the engine's state.
 #pragma once
 
 #include <cstddef>

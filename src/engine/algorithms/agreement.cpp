@@ -1,5 +1,5 @@
 // The comparison of calls. Every message carries its sender's signature, and the receiver checks
-// that against its own call before it touches the data.
+// the signature against its own call before touching the data.
 #include <algorithm>
 
 #include "algorithms/call.h"
@@ -10,7 +10,7 @@ namespace {
 
 size_t bytes_of(uint32_t type) { return element_bytes(static_cast<HcclDataType>(type)); }
 
-// As a set.
+// The call's send and receive types, as a bit set.
 uint32_t types_in(const Signature& call) { return 1U << call.type | 1U << call.recv_type; }
 
 std::string list_counts(const std::vector<Block>& blocks, uint32_t type) {
@@ -22,7 +22,7 @@ std::string list_counts(const std::vector<Block>& blocks, uint32_t type) {
   return text + (blocks.size() > kShown ? ", ...]" : "]");
 }
 
-// The lower rank first, so that both ranks tell it in the same words.
+// The lower rank first, so that both ranks report the disagreement in the same words.
 std::string both_calls(const Topology& topology, const Signature& ours, Rank peer,
                        const Signature& theirs) {
   const Rank self = topology.rank();
@@ -82,7 +82,8 @@ void Collective::check_closely(const Topology& topology, Rank peer, const Signat
           "run in the same order");
   }
   std::string counts;
-  // These are in HCCL's units, which the program may not know.
+  // With a method or a registered element, the counts are in HCCL's units, which the program may
+  // not know.
   const bool shows_counts = signature.method == 0 && signature.element == 0;
   if (shows_counts && !send_blocks.empty())
     counts += concat("; rank ", topology.job_rank(self), " has send counts ",

@@ -103,8 +103,8 @@ struct Collective {
   size_t block_bytes = 0;
   std::vector<Block> send_blocks;
   std::vector<Block> recv_blocks;
-  // The caller gave the blocks' addresses. What lies between them is then not the call's, and the
-  // sizes above are sums.
+  // The caller gave the blocks' addresses. The memory between the blocks is then not the call's,
+  // and the sizes above are sums.
   bool is_scattered = false;
   // In a twin there are no buffers, and the sizes are only compared.
   bool has_buffers = true;

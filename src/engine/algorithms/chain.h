@@ -1,8 +1,8 @@
 // Reducing across machines that hold consecutive ranks.
 //
 // Rank order forbids summing each machine apart. So a running sum passes from machine to machine,
-// and each adds its own ranks to it. A machine's first few ranks each work one *rail* of this
-// chain. A result for everyone continues round the ring. Either way, a slice crosses each link
+// and each machine adds its own ranks' data. A machine's first few ranks each work one *rail* of
+// this chain. A result for everyone continues round the ring. Either way, a slice crosses each link
 // once.
 #pragma once
 
@@ -15,7 +15,7 @@ namespace hccl4py::engine {
 struct ChainedSlice {
   Block block;        // In the send buffer.
   Rank destination;   // kNoRank for everyone.
-  std::byte* output;  // Where this rank puts it, if it is a destination.
+  std::byte* output;  // Where this rank puts the result, if the rank is a destination.
 };
 
 bool is_chained(const Topology& topology);

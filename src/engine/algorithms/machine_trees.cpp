@@ -77,7 +77,8 @@ class MachineTree {
   size_t machines() const { return topology_.machine_count(); }
   bool is_relay() const { return relay_ == topology_.rank(); }
 
-  // Between a place, and how many machines after the root's it is. The mapping is its own inverse.
+  // Maps a place to its machine's distance after the root's machine. The mapping is its own
+  // inverse.
   size_t reorder(size_t number) const {
     return index_ == 0 || number == 0 ? number : machines() - number;
   }

@@ -1,8 +1,8 @@
 // Large calls on many machines, at the speed of one link and in a logarithmic number of hops.
 //
 // The machines other than the root's form two binary trees, and each tree carries half of the data.
-// A machine has children in only one of them, so it sends no more than it receives. In each tree,
-// one rank of a machine is its *relay*.
+// A machine has children in only one of the trees, so it sends no more than it receives. In each
+// tree, one rank of a machine is its *relay*.
 #pragma once
 
 #include "algorithms/plan.h"

@@ -12,7 +12,7 @@ namespace {
 template <class Name>
 class Names {
  public:
-  // Returns the name that has the number, which is an earlier one if there is any.
+  // Returns the name that holds the number. An earlier name keeps its number.
   Name add(uint32_t number, const Name& name) {
     const std::lock_guard lock(mutex_);
     return by_number_.try_emplace(number, name).first->second;

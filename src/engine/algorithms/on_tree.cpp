@@ -6,7 +6,7 @@
 namespace hccl4py::engine {
 namespace {
 
-// Of a block for each rank, packed in the tree's order: the offset of the one at a position.
+// Maps a position in the tree to its block's offset, where blocks are packed in the tree's order.
 using Offsets = std::function<size_t(size_t position)>;
 
 // The steps of one rank, which are added to the opening in the order of these calls.
@@ -152,7 +152,7 @@ class TreePlanner {
   const Branch& own_;
 };
 
-// Of every rank's `vector`, gives each rank the reduction of one block.
+// Reduces all the ranks' vectors, and gives each rank its own block of the result.
 void reduce_blocks(TreePlanner& planner, const std::byte* vector, size_t bytes,
                    const Offsets& offsets, std::byte* output) {
   const std::byte* const vectors = planner.gather(vector, TreePlanner::equal(bytes));

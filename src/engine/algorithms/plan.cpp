@@ -48,7 +48,7 @@ std::span<const Rank> Plan::find_peers() {
   return keep(std::move(peers));
 }
 
-// A copy that goes on where the last one ended joins it, so packed blocks are one step.
+// A copy that continues the previous copy is merged with it, so packed blocks are one step.
 void Plan::add_to_opening(const Step& step) {
   const auto is_copy = [&](const Step& each) {
     return each.sources[0] == topology_->rank() && each.targets.empty() && !each.reduces;

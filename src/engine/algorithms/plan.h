@@ -2,8 +2,9 @@
 //
 // A *step* takes data from its sources, reducing if it is told to, and gives the result to its
 // targets and its output. It does so a *chunk* at a time, one chunk in each *round*, beginning in
-// round `lag`. So steps with successive lags form a pipeline. A link's *delay* is the rounds that
-// a chunk may take on it before anyone waits: one on a machine, and more on a long network link.
+// round `lag`. So steps with successive lags form a pipeline. A link's *delay* is the rounds that a
+// chunk may take on the link before anyone waits: one on a machine, and more on a long network
+// link.
 //
 // Every plan keeps three rules, which make it deadlock-free and let plain queues match its
 // messages:
@@ -13,8 +14,8 @@
 //      disagree find that out. In a small job, round 0 sends something to every peer.
 //
 // A larger job has a tree, and keeps rule 3 with an *opening*: steps that run whole, one after
-// another, before round 0. It goes up the tree and down again, and for a small call it is the whole
-// plan; see algorithms/on_tree.h.
+// another, before round 0. The opening goes up the tree and down again, and for a small call is the
+// whole plan; see algorithms/on_tree.h.
 #pragma once
 
 #include <memory>
@@ -40,7 +41,7 @@ struct Step {
   // Whether the first source, and the result, are FP32 running sums of 16-bit floats.
   bool takes_wide = false;
   bool gives_wide = false;
-  // If not empty, a reduction takes these in place of its sources' data.
+  // If not empty, a reduction takes these inputs in place of its sources' data.
   std::span<const std::byte* const> gathered{};
 };
 
@@ -48,14 +49,14 @@ class Plan {
  public:
   explicit Plan(const Topology& topology) : topology_(&topology) {}
 
-  // Makes the plan for a call, unless it is the last call again. The buffers may overlap only in
-  // the standard in-place forms. Returns whether the plan is new.
+  // Makes the plan for a call, unless the call repeats the last call. The buffers may overlap only
+  // in the standard in-place forms. Returns whether the plan is new.
   bool make(const Collective& call);
 
   std::span<const Step> steps() const { return steps_; }
   std::span<const Step> opening() const { return opening_; }
   size_t opening_chunk_bytes() const { return topology_->chunk_bytes(1); }
-  // All that it sends to or receives from.
+  // Every rank that the plan sends to or receives from.
   std::span<const Rank> peers() const { return peers_; }
   size_t rounds() const { return rounds_; }
   size_t chunk_bytes() const { return chunk_bytes_; }
@@ -67,11 +68,11 @@ class Plan {
 
   // For the planners.
   const Topology& topology() const { return *topology_; }
-  // Comes first. `staged` is the most chunks that any rank stages in a round; a chunk that `widens`
-  // doubles on its way.
+  // A planner calls this before it adds steps. `staged` is the most chunks that any rank stages in
+  // a round; a chunk that `widens` doubles on its way.
   void size_chunks(size_t staged, bool widens = false, size_t most_bytes = SIZE_MAX);
   // The same, for blocks that are only copied. Returns whether they go by cross-memory reads, which
-  // every rank can tell only if they are all of one size.
+  // every rank can tell only if all the blocks have one size.
   bool size_chunks_to_copy(size_t block_bytes, size_t staged);
   // These two are valid after size_chunks. network_delay is the longest delay of any link.
   size_t network_delay() const { return network_delay_; }
@@ -97,7 +98,7 @@ class Plan {
          .targets = targets,
          .output = output});
   }
-  // Of what `source` has sent in round 0.
+  // Receives what `source` has sent in round 0.
   void receive_first(Rank source, std::byte* output, size_t bytes) {
     receive(delay_to(source), source, output, bytes);
   }
@@ -105,7 +106,7 @@ class Plan {
     if (input != output) add({.bytes = bytes, .sources = self(), .input = input, .output = output});
   }
   void add_to_opening(const Step& step);
-  // Comes last: adds what rule 3 still needs in a small job.
+  // A planner calls this last. It adds the empty messages that rule 3 still needs in a small job.
   void add_empty_messages();
   // Keeps a list, or scratch memory, for as long as the plan.
   template <class T>

@@ -13,7 +13,7 @@ namespace hccl4py::engine::selection {
 // All ranks must choose alike.
 
 // Whether a call's data travels on the tree, if the ranks give `total_bytes` between them. The top
-// then copies all of that, and in return no rank has a message for every other.
+// then copies all those bytes, and in return no rank has a message for every other.
 inline bool fits_tree(const Topology& topology, size_t total_bytes) {
   const size_t worth_a_message = topology.machine_count() > 1 ? 32 * kKiB : 2 * kKiB;
   return topology.tree() != nullptr &&
@@ -58,16 +58,17 @@ inline bool reduces_on_machine_trees(const Topology& topology, bool is_order_fre
          topology.machine_count() > (is_for_all ? 4U : 2U);
 }
 
-// Each hop of a pipeline holds back a chunk. This keeps their sum to a few percent of the data,
-// down to the size at which the cost of a message would matter more.
+// Each hop of a pipeline holds back a chunk. This size keeps the held chunks to a few percent of
+// the data, down to the size at which the cost of a message would matter more.
 inline size_t pipeline_chunk_bytes(size_t bytes, size_t hops) {
   return std::max(round_up(bytes / (32 * hops), 4 * kKiB), 24 * kKiB);
 }
 
 // Whether a scatter's blocks are copied straight out of the root's memory, which spares the root
-// all that copying. It leaves the input's cache lines with the peers, and the root pays to rewrite
-// them, so it is for blocks that would not stay in the cache anyway. Where every rank sends, as in
-// an all-gather, it is no faster on fresh data, and much slower on small pages.
+// all that copying. Such reads leave the input's cache lines with the peers, and the root pays to
+// rewrite the lines, so the reads suit blocks that would not stay in the cache anyway. Where every
+// rank sends, as in an all-gather, they are no faster on fresh data, and much slower on small
+// pages.
 inline bool reads_cross_memory(const Topology& topology, size_t block_bytes) {
   return topology.has_cross_memory() &&
          block_bytes * topology.size() >= topology.caches().shared_bytes / 4;
@@ -101,7 +102,7 @@ inline ZeroCopy zero_copy(size_t bytes, bool is_cross_memory = false) {
 }
 
 // Whether a call's output is written past the caches, where it would only push out the input. A
-// plain copy gains by that only once little of its output could stay for the program to read.
+// plain copy gains by streaming only once little of its output could stay for the program to read.
 inline bool streams(const Topology& topology, size_t touched_bytes, bool reduces) {
   return touched_bytes * topology.ranks_here().size() >=
          topology.caches().shared_bytes * (reduces ? 1 : 4);

@@ -19,7 +19,7 @@ inline bool is_skipped(const Topology& topology, Block slice) {
   return slice.bytes == 0 && topology.tree() != nullptr;
 }
 
-// Sends each owner its slice, and reduces this rank's into `output` and `targets`. That
+// Sends each owner its slice, and reduces this rank's into `output` and `targets`. The reducing
 // step's lag is the network's delay.
 template <class SliceOf>
 void reduce_slices(Plan& plan, const Collective& call, const SliceOf& slice_of_rank,

@@ -64,7 +64,7 @@ aclError aclrtMallocAlign32(void** devPtr, size_t size, aclrtMemMallocPolicy /*p
   return acl_call([&] { allocate(devPtr, size, MemoryKind::kDevice); });
 }
 
-// The host engine can reach all of the host's memory as it lies.
+// The host engine can reach all of the host's memory in place.
 aclError aclrtHostRegister(void* ptr, uint64_t size, aclrtHostRegisterType /*type*/,
                            void** devPtr) {
   return acl_call([&] {

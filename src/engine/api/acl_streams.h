@@ -6,7 +6,8 @@
 
 namespace hccl4py::engine {
 
-// The stream to queue on: null means the default one. In rehearsal it must be this device's.
+// The stream to queue on: null means the default stream. In rehearsal the stream must belong to
+// this thread's device.
 Ref<Stream> own_stream_at(aclrtStream stream);
 
 }  // namespace hccl4py::engine

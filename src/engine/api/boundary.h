@@ -34,10 +34,10 @@ aclError acl_call(const Body& body, const char* call = __builtin_FUNCTION()) noe
   }
 }
 
-// For `call`: programs ask this in order to find out, so a failure is not worth printing.
+// Passed as `call` by a query whose failure is an ordinary answer, and so is not printed.
 inline constexpr const char* kProbe = nullptr;
 
-// PTR, or ACL's 100000, if it is null.
+// PTR, or ACL's 100000, if `pointer` is null.
 template <class T>
 T* required(T* pointer, const char* name) {
   if (pointer == nullptr) fail(HCCL_E_PTR, name, " is null");

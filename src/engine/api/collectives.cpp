@@ -33,8 +33,8 @@ constexpr auto kEach = Uniform::kBlockPerRank;
 
 [[gnu::always_inline]] inline void queue_uniform(const Uniform& given, HcclComm comm,
                                                  aclrtStream stream) {
-  // Huawei's library looks at nothing else in an empty call. Here it is still compared with the
-  // other ranks' calls, where there is a communicator to compare on.
+  // Huawei's library looks at nothing else in an empty call. Here an empty call is still compared
+  // with the other ranks' calls, where there is a communicator to compare on.
   const bool needs_comm = given.kind == Operator::kScatter && comm == nullptr;
   if (given.count == 0 && (comm == nullptr || stream == nullptr) && !needs_comm) return;
   Submission submission(given.kind, comm, stream);

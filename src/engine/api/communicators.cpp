@@ -22,7 +22,8 @@ namespace {
 
 thread_local InitOptions init_options;
 
-// A rendezvous cannot miss a rank that has never come, but the parent can.
+// A rendezvous cannot notice the death of a rank that has not joined it, but the parent
+// communicator can.
 class ParentWatch {
  public:
   ParentWatch(HcclComm parent, std::span<const Rank> members)
@@ -129,7 +130,7 @@ HcclResult HcclCommInitRootInfoConfig(uint32_t nRanks, const HcclRootInfo* rootI
 
 HcclResult HcclGetRootInfoScalable(HcclRootInfo* rootInfo) { return HcclGetRootInfo(rootInfo); }
 
-// One root serves as many ranks as the engine takes, so all meet at the first.
+// One root serves as many ranks as the engine takes, so all ranks meet at the first root.
 HcclResult HcclCommInitRootInfoScalable(uint32_t nRanks, uint32_t nRoot,
                                         const HcclRootInfo* rootInfoList, uint32_t rank,
                                         uint32_t nExtRoot, const HcclCommConfig* config,
@@ -142,7 +143,7 @@ HcclResult HcclCommInitRootInfoScalable(uint32_t nRanks, uint32_t nRoot,
     }
     const std::span roots(required(rootInfoList, "root_infos"), nRoot);
     required(config, "config");
-    // The other roots' servers would go on waiting, so each is used up.
+    // The other roots' servers would go on waiting, so a one-rank init uses each of them up.
     if (rank != 0 && rank < nRoot)
       destroy(create_from_root_info(roots[rank], 1, 0, Config::read(nullptr), {}));
     init_from_root_info(nRanks, roots.data(), rank, config, comm);

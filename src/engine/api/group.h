@@ -14,7 +14,7 @@ class Group {
   Group& operator=(const Group&) = delete;
   ~Group();
 
-  // This thread's, or null.
+  // This thread's open group, or null.
   static Group* open() { return open_; }
   static void start();
   static void end(const std::function<void()>& watch);
@@ -26,22 +26,23 @@ class Group {
       open_->refuse_wait_for(stream);
   }
 
-  // Each of these has passed its checks.
+  // The caller has checked each call that it adds.
   void add(Operator kind, const Ref<Stream>& stream, TaskGroup::Line line,
            std::unique_ptr<Task> task, std::span<const Use> uses);
   void add(Init init, HcclComm* result);
-  // A transfer between a rank and itself. Returns the earliest that goes the other way, or else
-  // keeps this one for a later call to take.
+  // A transfer between a rank and itself. Returns the earliest unmatched transfer in the other
+  // direction, or else keeps `transfer` for a later call to take.
   std::optional<Transfer> match(const Transfer& transfer, uint64_t communicator,
                                 const Ref<Stream>& stream, std::span<const Use> uses);
   // A destroy waits for nobody, so it is done at once.
   void note_destroy();
 
-  // Atlas A2 and A3 read a call's count arrays only at the end. Rehearsal then checks that they are
-  // still there.
+  // Atlas A2 and A3 read a call's count arrays only at the end. Rehearsal then checks that the
+  // arrays are unchanged.
   void note_array(const char* name, const void* address, size_t bytes);
 
-  // In rehearsal, the memory of the calls is on record under this until they are queued.
+  // In rehearsal, the race checker files the calls' memory under this number until the calls are
+  // queued.
   uint64_t number() const { return reinterpret_cast<uintptr_t>(this); }
 
  private:
@@ -74,7 +75,7 @@ class Group {
   size_t depth_ = 0;
   std::optional<Kind> kind_;
   std::vector<Queued> queued_;
-  std::vector<Task*> calls_;  // All of those, in the order in which they were made.
+  std::vector<Task*> calls_;  // The tasks of queued_, in the order of the calls.
   std::map<uint64_t, uint64_t> transfer_streams_;  // In rehearsal, by communicator.
   std::vector<Unmatched> unmatched_;
   std::vector<Init> inits_;

@@ -66,7 +66,8 @@ void pair_own_transfers(std::vector<Transfer>& transfers, const Topology& layout
 
 void queue_single(Operator kind, const Names& names, void* buffer, uint64_t count,
                   HcclDataType type, Rank peer, HcclComm comm, aclrtStream stream) {
-  // Huawei's library accepts any empty transfer. Here one that can be matched must be.
+  // Huawei's library accepts any empty transfer. Here an empty transfer with a valid peer must
+  // still be matched.
   if (count == 0 && (comm == nullptr || stream == nullptr)) return;
   Submission submission(kind, comm, stream);
   const bool may_match =

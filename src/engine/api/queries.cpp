@@ -17,8 +17,8 @@ namespace {
 
 std::atomic<int32_t> deterministic_setting{0};  // Any thread; relaxed. It changes no result.
 
-// The plain engine lets ranks share a device, and a thread have none. So it looks at the others
-// too.
+// The plain engine lets ranks share a device, and a thread have none. So outside rehearsal the
+// search falls back to the other devices.
 Ref<Communicator> communicator_named(const char* name) {
   const int32_t device = current_device();
   const std::string_view wanted = required(name, "commName");

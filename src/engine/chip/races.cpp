@@ -54,7 +54,8 @@ void RaceChecker::check(std::span<const Use> uses, uint64_t stream, uint64_t gro
   forget_reused(uses, own);
 }
 
-// Otherwise the memory's next owner could write it, but not read what it wrote.
+// A write to reusable memory clears the earlier uses, so that the memory's new owner can read what
+// it wrote.
 void RaceChecker::forget_reused(std::span<const Use> uses, const Timeline& own) {
   for (const uint64_t other : unsettled_) {
     const Timeline& theirs = timelines_.at(other);
@@ -106,7 +107,8 @@ uint64_t RaceChecker::record(std::span<const Use> uses, uint64_t stream, Holder 
     });
   }
   own.room -= uses.size();
-  // Whatever races with an earlier use of the same kind also races with this one.
+  // Whatever races with an earlier use of the same kind also races with the new use, which replaces
+  // it.
   for (const auto& [region, access, call, argument] : uses) {
     own.entries.replace(region, {own.last, access, call, argument},
                         [kind = access](const Entry& entry) { return entry.access == kind; });

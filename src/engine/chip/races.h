@@ -1,9 +1,10 @@
 // Rehearsal's race checker.
 //
 // Each stream numbers its operations, and has a *vector clock*: for every other stream, the last
-// operation that is sure to end before its own next one begins. The host has such a clock too. An
-// event records a stream's clock, a stream's wait merges that, and a synchronise merges it into the
-// host's. Two uses of the same memory *race* if one writes and no clock orders them.
+// operation that is sure to end before this stream's next operation begins. The host has such a
+// clock too. An event records a stream's clock, a stream's wait merges the event's clock into the
+// stream's, and a synchronise merges it into the host's. Two uses of the same memory *race* if one
+// writes and no clock orders them.
 //
 // Clocks advance when calls are made, and not when they run. So a race that a chip would usually
 // win is found every time, at the call that makes the second operation.
@@ -36,7 +37,8 @@ class RaceChecker {
  public:
   // The "stream" of what the calling thread does at once.
   static constexpr uint64_t kHost = 0;
-  // What an identity stands for. Any number will do that no stream has.
+  // What an identity stands for. A holder other than a stream may use any number that no stream
+  // has.
   enum class Holder : uint8_t { kStream, kOpenGroup, kAbortedCommunicator };
 
   RaceChecker();
@@ -46,9 +48,9 @@ class RaceChecker {
   // Fails, or warns, if the next operation on `stream` would race. Operations of its own `group` do
   // not count.
   void check(std::span<const Use> uses, uint64_t stream, uint64_t group = kHost);
-  // Adds that operation, and returns its number.
+  // Adds the next operation on `stream`, and returns its number.
   uint64_t record(std::span<const Use> uses, uint64_t stream, Holder holder = Holder::kStream);
-  // How many have been recorded.
+  // How many operations have been recorded.
   uint64_t operations();
 
   VectorClock clock_of(uint64_t stream);
@@ -59,14 +61,14 @@ class RaceChecker {
   // write no longer races with them. A read still does, since the program has waited for nothing.
   void allow_reuse(const VectorClock& clock);
 
-  // A stream may wait for an event that has yet to be recorded. Until then nothing is known of its
-  // order, and its operations are left out.
+  // A stream may wait for an event that has yet to be recorded. Until then nothing is known of the
+  // stream's order, and its operations are left out.
   void begin_blind_wait(uint64_t stream);
   void end_blind_wait(uint64_t stream, const VectorClock& clock);
 
   // These operations will never run.
   void drop(uint64_t stream, const std::set<uint64_t>& numbers);
-  // Nothing of it runs any more, and the identity may be used again.
+  // Nothing of the stream runs any more, and the identity may be used again.
   void remove(uint64_t stream);
 
  private:
@@ -86,7 +88,7 @@ class RaceChecker {
     uint64_t reusable = 0;       // As allow_reuse was told.
     VectorClock clock;
     RegionSet<Entry> entries;
-    size_t room = 0;  // How many more may be added before those that the host knows of are erased.
+    size_t room = 0;  // Entries to add before the next purge of those that the host knows are over.
     size_t blind_waits = 0;
   };
 
@@ -97,7 +99,7 @@ class RaceChecker {
   std::mutex mutex_;  // Guards the rest.
   uint64_t operations_ = 0;
   std::map<uint64_t, Timeline> timelines_;
-  std::set<uint64_t> unsettled_;  // Those with operations that the host does not know to be over.
+  std::set<uint64_t> unsettled_;  // Streams with operations not known to the host to be over.
   std::set<std::pair<const char*, const char*>> warned_;
 };
 

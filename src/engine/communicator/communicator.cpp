@@ -215,8 +215,8 @@ void Communicator::close() {
   Ancestry ancestry;
   {
     const std::lock_guard lock(lock_);
-    // Leaving is no failure, so nothing is announced. It ends the peers' access to this rank's
-    // buffers, and so comes before any waiter can return.
+    // Leaving is no failure, so nothing is announced. Dropping the mesh ends the peers' access to
+    // this rank's buffers, and so comes before any waiter can return.
     for (Sequence& sequence : sequences_) sequence.schedule.reset();
     mesh_.reset();
     connector = std::move(connector_);

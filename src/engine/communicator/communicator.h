@@ -54,7 +54,7 @@ class Communicator {
   const Identity& identity() const { return identity_; }
   Rank rank() const { return identity_.rank; }
   Rank size() const { return identity_.size; }
-  // No other live communicator or stream of the process has it.
+  // No other live communicator or stream of the process has this number.
   uint64_t number() const { return reinterpret_cast<uintptr_t>(this); }
   const Topology& layout() const { return layout_; }
   uint32_t job_rank() const { return layout_.job_rank(rank()); }
@@ -78,7 +78,8 @@ class Communicator {
   // As in Hccl4pyCommMatchLayout.
   bool match_layout(uint32_t layout);
 
-  // A failure surfaces at a synchronise. Only after that do calls refuse to be queued.
+  // A failure surfaces at a synchronise. New calls are refused only once the failure has been
+  // reported.
   void check_usable() {
     if (has_failed()) [[unlikely]]
       throw_if_reported();
@@ -94,9 +95,9 @@ class Communicator {
   void expire(Stream& stream, const std::string& setting);
   // Fails with UNAVAIL, and drops its calls on `stream`. Other work there goes on.
   void abort(Stream& stream);
-  // Fails it, unless it has failed already.
+  // Fails the communicator, unless it has failed already.
   void give_up(const Error& reason);
-  // For shrinking it.
+  // For shrinking the communicator.
   Ancestry ancestry();
   std::vector<Rank> departed();
   // As in find_culprits, if this rank has timed out.
@@ -118,7 +119,8 @@ class Communicator {
   };
 
   void throw_if_reported();
-  // Tells the chain to those on other machines who have asked its first rank, in any communicator.
+  // Sends the chain to the ranks on other machines that have asked the chain's first rank what it
+  // waits for, in any communicator.
   static void pass_on(const WaitChain& chain);
   // The rest need lock_.
   // Throws the failure, if there is one. False until the mesh is there.
@@ -154,7 +156,7 @@ class Communicator {
   Ancestry ancestry_;
   std::optional<Membership> membership_;  // Until closed.
   std::unique_ptr<Mesh> mesh_;
-  uint32_t collectives_begun_ = 0;  // The program's.
+  uint32_t collectives_begun_ = 0;  // The program's, and not the callbacks'.
   uint64_t moves_ = 0;
   Operation* reporter_ = nullptr;  // The stalled call that this rank's status tells of.
   std::map<Digest, uint64_t> subs_made_;

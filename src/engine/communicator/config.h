@@ -15,7 +15,7 @@ struct Config {
   uint64_t buffer_ceiling_bytes = 0;
   Limit exec_limit;
   StallWarning warning;
-  std::string algorithm;  // Only kept for the asking, like the next.
+  std::string algorithm;  // Kept only for HcclConfigGetInfo, as is `udi`.
   std::string udi;
 
   // `given` may be null, or of any release's size. Fails with PARA, naming a bad field or variable.

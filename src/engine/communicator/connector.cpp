@@ -6,13 +6,14 @@
 namespace hccl4py::engine {
 namespace {
 
-// The rendezvous cannot miss a rank that has never come, but the parent knew its process.
+// The rendezvous cannot notice the death of a rank that has not joined it, but the parent's roster
+// names that rank's process.
 class LivenessCheck {
  public:
   void check(const std::vector<Member>& roster, const Member& self) {
     if (Clock::now() < next_check_) return;
     next_check_ = Clock::now() + kInterval;
-    // One that left an instant ago may have finished its part, so it is given one more interval.
+    // A rank that left an instant ago may have finished its part, so it is given one more interval.
     if (gone_ != kNoRank)
       blame({gone_}, HCCL_E_REMOTE, "rank ", roster[gone_].job_rank,
             " exited or died before it joined the sub-communicator");

@@ -1,5 +1,6 @@
-// Connects a sub-communicator on a thread of its own, since neither making one nor queuing on it
-// may wait for a peer. It starts at once: two members can then talk though a third makes no call.
+// Connects a sub-communicator on a thread of its own, since neither making a sub-communicator nor
+// queuing a call may wait for a peer. The thread starts at once: two members can then talk though a
+// third makes no call.
 #pragma once
 
 #include <memory>
@@ -20,7 +21,8 @@ class Connector {
 
   // Null until the ranks have met. The first call starts the clock for `limit`.
   std::unique_ptr<Mesh> take(const Limit& limit);
-  // It still meets the others, but only to leave, announcing the failure if there is one.
+  // The connector still meets the other ranks, but only to leave, announcing the failure if there
+  // is one.
   void give_up(const std::optional<Error>& announcement);
   bool is_over();
 
@@ -40,7 +42,7 @@ class Connector {
 };
 
 // Keeps the connectors of sub-communicators that were destroyed early, so that a late peer learns
-// of that. A communicator and its sub-communicators share one.
+// that this rank has left. A communicator and its sub-communicators share one such list.
 class AbandonedConnectors {
  public:
   void keep(std::unique_ptr<Connector> connector);

@@ -37,7 +37,7 @@ RankTable await_table(const std::string& path, const InitDeadline& deadline) {
     try {
       if (auto table = read_rank_table(path, rehearsed_chip())) return *table;
     } catch (const Error& error) {
-      // Its writer may be half-way through; a lasting fault shows when it is read again.
+      // The table may be half-written; a lasting fault shows at the second reading.
       if (!was_initialising || error.result() != HCCL_E_INTERNAL) throw;
       for (int i = 0; i < 10; ++i) deadline.pause();
       if (auto table = read_rank_table(path, rehearsed_chip())) return *table;

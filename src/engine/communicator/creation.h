@@ -11,7 +11,7 @@ namespace hccl4py::engine {
 // What HCCL's init calls cannot say.
 struct InitOptions {
   std::function<void()> watch;     // See InitDeadline.
-  bool has_parent = false;         // Which `watch` watches.
+  bool has_parent = false;         // Whether `watch` watches a parent communicator.
   std::optional<Rank> job_rank{};  // If it differs from the rank.
   uint64_t job = 0;
   std::vector<uint32_t> job_ranks{};  // Every member's, if known.
@@ -36,7 +36,8 @@ struct Init {
   int32_t device;
   std::function<Ref<Communicator>(const InitOptions&)> create;
 };
-// Runs each in a thread of its own, while this one polls `watch`, if any. All succeed, or none.
+// Runs each init in a thread of its own, while the calling thread polls `watch`, if any. All
+// succeed, or none.
 std::vector<Ref<Communicator>> create_together(std::span<const Init> inits,
                                                const std::function<void()>& watch);
 

@@ -33,8 +33,9 @@ void Operation::rehearse(std::span<const Use> uses) {
       !communicator_->has_launched_.exchange(true, std::memory_order_relaxed), uses);
 }
 
-// A rank has one status for its peers to read. Of several stalled calls, one that the program waits
-// for says the most, unless that is a receive, which may stand for as long as the job.
+// A rank has one status for its peers to read. Of several stalled calls, a call that the program
+// waits for says the most. An awaited receive comes second, since it may stay open for the whole
+// job.
 void Operation::report(Mesh& mesh, const Stall& stall, Duration waited) {
   Operation*& reporter = communicator_->reporter_;
   if (stall.awaited == kNoRank) return;
@@ -74,7 +75,8 @@ void Operation::begin(Mesh& mesh) {
   mesh.publish_core();
 }
 
-// A twin's call may yet be withdrawn, so it is numbered when it begins. It has one stream.
+// A twin's call may yet be withdrawn, so it is numbered when it begins. The order holds, because a
+// twin has one stream.
 void Operation::on_queued(uint64_t position) noexcept {
   position_ = position;
   if (!original_) number();
@@ -104,8 +106,9 @@ Progress Operation::advance(size_t& budget_bytes) {
     if (progress == Progress::kStalled) {
       // A waiter blocks for one peer's message, and this pass may have got past that peer.
       if (std::exchange(last_awaited_, awaited()) != awaited()) mesh.wake_waiters();
-      // A call that has all it needs may finish; one that has to wait shares the first failure.
-      // In a tree, that may be of a later call, while this one's result is still on its way down.
+      // A call that has all it needs may finish; a call that has to wait shares the first failure.
+      // In a tree, the failure may be of a later call, while this call's result is still on its way
+      // down.
       if (is_watched_ || !is_on_tree()) mesh.throw_announcement();
       if (!departed_.empty()) [[unlikely]]
         confirm_departure(mesh);
@@ -140,7 +143,7 @@ void Operation::watchdog(Instant now, bool is_awaited) {
 // A rank that has just timed out and exited explains less than what it was doing until then.
 const WaitChain& Operation::renew_chain(Mesh& mesh, const Stall& stall, Duration waited) {
   if (stall.awaited == kNoRank) return chain_;
-  JournalSlot wait = communicator_->journal_.slot();  // Which may tell of another call.
+  JournalSlot wait = communicator_->journal_.slot();  // The slot may tell of another call.
   note_wait(mesh, stall, waited, wait);
   WaitChain chain = follow_waits(wait);
   const Activity& last = chain.activities().back();
@@ -149,8 +152,8 @@ const WaitChain& Operation::renew_chain(Mesh& mesh, const Stall& stall, Duration
   return chain_;
 }
 
-// The journals are read one after another, so a cycle counts only once it has lasted. Its lowest
-// rank reports it. Another thread could yet break it, so the call goes on waiting.
+// The journals are read one after another, so a cycle counts only once it has lasted a second. The
+// cycle's lowest rank warns. Another thread could yet break the cycle, so the call goes on waiting.
 void Operation::note_cycle(const WaitChain& chain) {
   const std::vector<Activity> cycle = chain.cycle();
   const auto is_self = [&](const Activity& each) {
@@ -259,7 +262,7 @@ bool Operation::waits_for_core(int core) {
                              [&](Rank peer) { return mesh->last_ran_on(peer, core); });
 }
 
-// The call has its number, so without it the ranks are out of step for good.
+// The call has its number, so dropping the call puts the ranks out of step for good.
 void Operation::cancel(const Error& reason) {
   const std::lock_guard lock(communicator_->lock_);
   stop_reporting(nullptr);
@@ -301,7 +304,8 @@ Stall CollectiveOperation::inspect(Mesh& mesh) {
   });
 }
 
-// A receive claims its send when it is queued, so that no later receive from any source takes that.
+// A receive claims its send when it is queued, so that no later receive from any source takes that
+// send.
 TransferOperation::TransferOperation(Ref<Communicator> communicator,
                                      std::span<const Transfer> transfers)
     : Operation(std::move(communicator)), transfers_(transfers) {

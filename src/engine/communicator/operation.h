@@ -25,13 +25,13 @@ class Operation : public Task {
   }
   // The caller's own limit has passed. Needs the communicator's lock.
   [[noreturn]] void expire(Mesh& mesh, const std::string& setting);
-  // In rehearsal, before it is queued.
+  // Called in rehearsal, before the operation is queued.
   void rehearse(std::span<const Use> uses);
-  // In a twin, before it is queued.
+  // Called in a twin, before the operation is queued.
   std::shared_ptr<Original> make_original() { return original_ = std::make_shared<Original>(); }
 
  protected:
-  // Gives it its place among the communicator's calls.
+  // Gives the call its place among the communicator's calls.
   virtual void number() noexcept = 0;
   virtual const Signature& signature() const = 0;
   virtual size_t bytes() const = 0;
@@ -76,7 +76,7 @@ class Operation : public Task {
   Instant stalled_since_;
   WaitChain chain_;
   Instant next_chain_at_;
-  Instant in_cycle_since_;  // Zero if it is in none.
+  Instant in_cycle_since_;  // Zero if this rank is in no cycle of waits.
   bool has_warned_of_cycle_ = false;
   std::optional<StallWarning> warning_;
 };

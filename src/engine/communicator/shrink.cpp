@@ -11,7 +11,8 @@
 namespace hccl4py::engine {
 namespace {
 
-// Time in which this process ran. One that was stopped must not find the others late.
+// Time in which this process ran. A process that was stopped must not count the pause against its
+// peers.
 class Stopwatch {
  public:
   Duration read() {
@@ -55,7 +56,7 @@ class Shrinking {
  private:
   // How far the members of view_ have come.
   struct Tally {
-    std::vector<Rank> absent;  // They have not acknowledged the view.
+    std::vector<Rank> absent;  // Members that have not acknowledged the view.
     View next;                 // The view without the ranks that are dead or too late.
     bool has_cut = false;      // Some member's machine is cut off.
   };
@@ -67,7 +68,8 @@ class Shrinking {
   // Returns whether the view has changed.
   bool refresh_view() {
     if (watch_) watch_();
-    // Read first: a rank that has come, and gone on, has said so before it left.
+    // Departures are read before the views. A rank that entered the shrink acknowledged a view
+    // before it left the failed communicator, and so is not taken for absent.
     departed_.reset();
     for (const Rank rank : failed_.departed()) departed_.set(ancestry_.ranks[rank]);
     const View before = std::exchange(view_, survivors_.exchange());
@@ -112,7 +114,8 @@ class Shrinking {
       if (has_changed) view_changed_at = waited;
       const Tally tally = tally_acknowledgements(waited, waited - view_changed_at);
       // A minority must exclude nobody: its exclusions would spread once the network healed. Unless
-      // it is cut off it waits, since the others may yet come, or prove to have ended.
+      // a machine is cut off the minority waits, since the other ranks may yet come, or prove to
+      // have ended.
       if (!survivors_.is_quorum(tally.next)) {
         if (tally.has_cut || is_past_limit(waited - view_changed_at))
           fail_without_quorum(tally.next);
@@ -145,7 +148,7 @@ class Shrinking {
            is_past_limit(stopwatch_.read() - round_began_);
   }
 
-  // Null if the ranks must agree anew. view_ is then still the one that was tried.
+  // Null if the ranks must agree anew. view_ is then still the view that was tried.
   Ref<Communicator> try_to_connect() {
     const View agreed = view_;
     round_began_ = stopwatch_.read();
@@ -216,7 +219,7 @@ class Shrinking {
   StallWarning warning_;
   View view_;
   std::bitset<kMaxRanks> culprits_;
-  std::bitset<kMaxRanks> departed_;  // They have left the failed communicator.
+  std::bitset<kMaxRanks> departed_;  // Ranks that have left the failed communicator.
   Stopwatch stopwatch_;
   Duration round_began_{};
 };

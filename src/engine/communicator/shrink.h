@@ -1,5 +1,5 @@
-// A communicator of those who are left: they agree on a view, connect, and confirm that with a
-// barrier. If that fails, they go round again.
+// A communicator of the ranks that are left. They agree on a view, connect, and confirm the
+// connection with a barrier. If a peer fails meanwhile, they begin another round.
 #pragma once
 
 #include "communicator/communicator.h"

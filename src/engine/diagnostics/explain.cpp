@@ -32,7 +32,7 @@ std::vector<LastCall> last_calls(Mesh& mesh, const Stall& stall) {
   return calls;
 }
 
-// Who waits for whom, starting here, until a rank that waits for nobody or one seen already.
+// Who waits for whom, starting here, until a rank that waits for nobody or a rank seen already.
 std::vector<Rank> waits_within(const std::vector<LastCall>& calls, Rank self) {
   std::vector<Rank> path{self};
   for (Rank next = calls[self].awaited; next != kNoRank; next = calls[next].awaited) {
@@ -69,7 +69,7 @@ std::string list_last_calls(const Topology& topology, const std::vector<LastCall
     if (group == groups.end()) group = groups.insert(group, {call, {}});
     group->second.push_back(topology.job_rank(rank));
   }
-  // The odd ones out are the ones of interest.
+  // The smallest groups come first, since the ranks that differ matter most.
   std::ranges::stable_sort(groups, {}, [](const auto& group) { return group.second.size(); });
   std::string text = "Last calls:";
   for (size_t i = 0; i < std::min(groups.size(), kShown); ++i) {
@@ -125,7 +125,7 @@ Explanation explain(Mesh& mesh, const Stall& stall, const WaitChain& chain) {
   const Topology& topology = mesh.topology();
   const std::vector<LastCall> calls = last_calls(mesh, stall);
   const std::vector<Rank> path = waits_within(calls, topology.rank());
-  // If all have begun, then one has stopped half-way: the one at the end of the waits.
+  // If every rank has begun the call, the rank at the end of the waits has stopped half-way.
   const bool ends = calls[path.back()].awaited == kNoRank;
   const bool is_followed = topology.machine_count() == 1 || topology.tree() == nullptr;
   std::vector<Rank> missing = stall.unheard;

@@ -9,7 +9,7 @@
 
 namespace hccl4py::engine {
 
-// Tells the journal, for a stall that has an awaited rank.
+// Writes the stall into `slot`. The stall must have an awaited rank.
 void note_wait(Mesh& mesh, const Stall& stall, Duration waited, JournalSlot& slot);
 
 struct Explanation {
@@ -32,7 +32,7 @@ std::vector<Rank> find_culprits(const Topology& topology, const Stall& stall,
 // Whether no lower rank of this machine is waiting too, so that a warning is printed once there.
 bool is_first_waiter(Mesh& mesh);
 
-// The rank at the end of the waits, as far as the awaited one has said.
+// The rank at the end of the waits, as far as the awaited rank has said.
 Rank culprit_of(Mesh& mesh, const Stall& stall);
 
 }  // namespace hccl4py::engine

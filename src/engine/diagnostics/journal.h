@@ -1,7 +1,8 @@
 // What a process says of itself: its communicators, its recent calls, and whom it waits for.
 //
-// It is a memory file, which the user's other processes copy through /proc. So reading it needs
-// nothing of this process, which may be stopped. A copy may be torn, and is for explanations only.
+// The journal is a memory file, which the user's other processes copy through /proc. So a reader
+// needs nothing of this process, which may be stopped. A copy may be torn, and is for explanations
+// only.
 #pragma once
 
 #include <time.h>
@@ -42,7 +43,7 @@ struct alignas(64) CallRing {
 
 // One communicator. Written under its lock.
 struct alignas(4096) JournalSlot {
-  uint64_t serial;  // From 1. It stays once the communicator is closed, for the ring's sake.
+  uint64_t serial;  // From 1. Kept after closing, since the rings' entries refer to it.
   uint32_t is_open;
   uint32_t has_failed;
   uint32_t is_shrinking;
@@ -55,13 +56,14 @@ struct alignas(4096) JournalSlot {
   Instant wait_seen_at;  // Renewed by the watchdog; zero if there is no wait.
   RankSet missing;
   RankIdentity awaited;
-  // The chain from there on, if that rank is on another machine and has told it.
+  // If the awaited rank is on another machine: the length of the chain that it has sent, and that
+  // chain.
   uint32_t told;
   std::array<Activity, WaitChain::kMostSent> onward;
 };
 static_assert(sizeof(JournalSlot) == 4096);
 
-// The slots follow it.
+// The start of the journal. The slots follow.
 struct alignas(JournalSlot) JournalHead {
   uint64_t protocol;
   Digest process;
@@ -69,7 +71,7 @@ struct alignas(JournalSlot) JournalHead {
   std::array<CallRing, 16> rings;
 };
 
-// A communicator's slot in the journal, which lasts as long as any has one.
+// A communicator's slot in the journal. The journal lasts as long as any communicator has a slot.
 class JournalEntry {
  public:
   JournalEntry(const std::string& name, const Digest& identity, const Topology& topology);

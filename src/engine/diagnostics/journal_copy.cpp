@@ -32,7 +32,7 @@ std::optional<JournalCopy> JournalCopy::of(int32_t pid) {
   std::error_code gone;
   for (fs::directory_iterator entry(descriptors, gone), end; entry != end; entry.increment(gone)) {
     if (fs::read_symlink(entry->path(), gone) != wanted) continue;
-    // One that it cannot write is another's, which it is reading.
+    // A read-only descriptor is of another process's journal, which `pid` is copying.
     if ((fs::symlink_status(entry->path(), gone).permissions() & fs::perms::owner_write) ==
         fs::perms::none)
       continue;
@@ -57,7 +57,8 @@ bool JournalCopy::renew() {
 }
 
 const JournalSlot* JournalCopy::wait_of(const RankIdentity& who) const {
-  // A process that has been stopped since may have all that it waited for.
+  // A wait that the watchdog has not renewed is ignored: the process may be stopped, and may
+  // already have what it waited for.
   const Instant oldest = Clock::now() - 1s - process_crowding().ranks_per_core * 4ms;
   const JournalSlot* found = nullptr;
   for (const JournalSlot& slot : slots_) {

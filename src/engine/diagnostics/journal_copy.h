@@ -11,7 +11,7 @@ class JournalCopy {
  public:
   // None if the process has no journal, is another user's, or has another version of the engine.
   static std::optional<JournalCopy> of(int32_t pid);
-  // Copies it again. False if it has gone.
+  // Copies the journal again. False if the journal has gone.
   bool renew();
 
   int32_t pid() const { return pid_; }
@@ -19,7 +19,7 @@ class JournalCopy {
   std::span<const JournalSlot> slots() const { return slots_; }
 
   // These are of one rank, since a process may have several.
-  // The communicator in which it waits, or null.
+  // The communicator in which the rank waits, or null.
   const JournalSlot* wait_of(const RankIdentity& who) const;
   bool is_in_call(const RankIdentity& who) const;
   // The latest first.

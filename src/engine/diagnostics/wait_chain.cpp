@@ -18,7 +18,7 @@ bool serves(const Activity& awaited, const Activity& waiter) {
   return is_point_to_point(theirs.kind) && theirs.kind != ours.kind && theirs.detail == waiter.rank;
 }
 
-// `first` is the number by which the wait before them knows the first waiter.
+// `first` is the first waiter's number, as the rank that waits for it knows it.
 std::string list_waits(std::span<const Activity> waiters, uint32_t first,
                        bool names_communicators) {
   constexpr size_t kShown = 8;

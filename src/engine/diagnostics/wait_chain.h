@@ -8,13 +8,14 @@
 
 namespace hccl4py::engine {
 
-// A rank as a process. Its number is that in one communicator's job; another may give it another.
+// A rank as a process. `job_rank` is its number in one communicator's job; another communicator may
+// number the same rank differently.
 struct RankIdentity {
   Digest process;
   int32_t pid = 0;
   uint32_t job_rank = kNoRank;
   uint32_t is_thread = 0;  // Its process has other ranks too.
-  uint32_t is_local = 0;   // To whoever waits for it.
+  uint32_t is_local = 0;   // On the same machine as the rank that waits for it.
 
   bool is(const RankIdentity& other) const {
     return process == other.process &&
@@ -26,7 +27,7 @@ struct RankIdentity {
 struct Activity {
   enum State : uint32_t {
     kBlocked,  // In a call that is stalled, and that the program waits for.
-    kQueued,   // It has such a call, but the program is not waiting for it.
+    kQueued,   // Has a stalled call, which the program is not waiting for.
     kMoving,
     kIdle,
     kStopped,
@@ -37,7 +38,7 @@ struct Activity {
   RankIdentity who;
   State state = kUnknown;
   uint32_t milliseconds = 0;  // Since the call stalled, or else since it began.
-  Header call{};              // Or its last.
+  Header call{};              // The current call, or else the last.
   uint64_t communicator = 0;
   std::array<char, COMM_NAME_MAX_LENGTH> communicator_name{};
   Rank rank = kNoRank;  // In that communicator.
@@ -47,8 +48,8 @@ struct Activity {
 };
 static_assert(std::has_unique_object_representations_v<Activity>);
 
-// Each activity waits for the next. It ends at a rank that waits for nobody, or at one that is in
-// it already.
+// Each activity waits for the next. The chain ends at a rank that waits for nobody, or at a rank
+// that is in the chain already.
 class WaitChain {
  public:
   static constexpr size_t kMostSent = 16;
@@ -59,12 +60,12 @@ class WaitChain {
 
   // The ranks that are deadlocked, from the lowest; none if there is no such cycle.
   std::vector<Activity> cycle() const;
-  // The rank at its end, as the one that waits for that rank numbers it.
+  // The chain's last rank, as its waiter numbers it.
   uint32_t last_awaited() const;
   // The cycle or the root cause, in whole sentences; "" if it has nothing to tell.
   std::string conclusion() const;
 
-  // Its beginning and its end, if it is long.
+  // A long chain is cut to its first activities and its last.
   std::string encode() const;
   static std::vector<Activity> decode(std::string_view bytes);
 

@@ -96,7 +96,7 @@ bool Schedule::run_opening(size_t& budget_bytes, Progress& progress) {
       progress = Progress::kMoved;
     } while (opened_bytes_ < step.bytes);
   }
-  // Every rank has begun this call, and so is done with the last one's messages.
+  // Every rank has begun this call, and so is done with the last call's messages.
   if (!plan_.steps().empty()) sender_.rewind();
   return true;
 }
@@ -146,7 +146,7 @@ bool Schedule::run(const Step& step, Chunk chunk) {
   return true;
 }
 
-// A result needs no second copy if the links take theirs from the output, while that is cached.
+// A result needs no second copy if the links copy it from the output, while the output is cached.
 const std::byte* Schedule::output_to_send(const Step& step, const std::byte* output) const {
   return !plan_.is_streaming() && sender_.copies_at_once(step.targets) ? output : nullptr;
 }
@@ -225,8 +225,8 @@ Stall Schedule::inspect(const IsLate& is_late) {
   return stall;
 }
 
-// The awaited rank may itself be waiting, so those who have not begun are found by their status:
-// all on this machine, and the neighbours on others.
+// The awaited rank may itself be waiting, so the ranks that have not begun are found by their
+// status: every rank on this machine, and the neighbours on other machines.
 void Schedule::inspect_opening(Stall& stall, const IsLate& is_late) {
   for (const Rank peer : topology_.ranks_here()) {
     if (peer != self_ && is_late(peer)) stall.unheard.push_back(peer);

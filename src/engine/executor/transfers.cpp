@@ -8,7 +8,7 @@
 
 namespace hccl4py::engine {
 
-// Each method takes an item as far as it can go, and says whether that is the end.
+// Each method takes an item as far as it can go, and says whether the item has finished.
 class Transfers::Pass {
  public:
   Pass(Mesh& mesh, TransferOrder& order, size_t& budget_bytes)
@@ -115,8 +115,8 @@ class Transfers::Pass {
     if (!item.is_started && transfer.bytes == 0) return false;  // Even an empty send has one chunk.
     Link& ready = mesh_.link(transfer.peer(), LinkKind::kMatching);
     for (; const Message* const message = ready.peek(); ready.pop()) {
-      // Skips the ready messages of earlier sends that ended unmatched; their receiver checks
-      // those.
+      // Skips the ready messages of earlier sends that ended unmatched; the receiver checks those
+      // sends.
       const uint32_t number = Signature::from(message->header).number;
       if (static_cast<int32_t>(number - transfer.signature.number) < 0) continue;
       transfer.check_against(mesh_.topology(), message->header);

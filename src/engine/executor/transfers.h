@@ -1,14 +1,15 @@
 // Sends and receives.
 //
 // A receive begins by telling its sender that it is ready, and a send ends only once it has been
-// matched with that. On one machine the sender streams chunks only after the match, so that no
-// unmatched send can fill the staging ring. What needs no room in that ring goes ahead of the
-// match: a cache line, the pair's ping-pong buffers, and the first part of any payload for another
-// machine.
+// matched with a ready receive. On one machine the sender streams chunks only after the match, so
+// that no unmatched send can fill the staging ring. What needs no room in that ring goes ahead of
+// the match: a cache line, the pair's ping-pong buffers, and the first part of any payload for
+// another machine.
 //
 // A *run* is the sends to one peer, with no receive from that peer and no collective between them.
 // Between machines, each wait for a match costs a round trip. So there, a small send need not wait
-// if it is not the first of its run. The first still shows a deadlock or a disagreement at once.
+// if it is not the first of its run. The run's first send still shows a deadlock or a disagreement
+// at once.
 //
 // The transfers of a pair of ranks match in order, unless tags select (tag_matcher.h). Then several
 // may be under way at once, and each chunk carries the number of the receive that it is for.

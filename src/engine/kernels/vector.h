@@ -133,7 +133,7 @@ struct VectorKernels {
       }
     }
 
-    bool multiplies;  // For a power of two, that gives the same bits in far less time.
+    bool multiplies;  // For a power of two, multiplying gives the same bits in far less time.
     Real operand;
   };
 

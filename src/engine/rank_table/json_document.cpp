@@ -11,7 +11,7 @@ using Json = nlohmann::json;
 
 constexpr size_t kMostDepth = 64;
 
-// It also refuses what the parser would let through: deep nesting, and a key given twice.
+// The builder also refuses what the parser would let through: deep nesting, and a key given twice.
 class JsonDocument::Builder final : public nlohmann::json_sax<Json> {
  public:
   explicit Builder(JsonDocument& document) : nodes_(document.nodes_), texts_(document.texts_) {}

@@ -17,7 +17,7 @@ class JsonField {
   struct Rules {
     std::string file;
     HcclResult missing;  // The code for a field that is not there.
-    // The one spelling of a number that is taken, if only one is.
+    // If set, the only JSON type that a number may have.
     std::optional<Type> numbers;
   };
 

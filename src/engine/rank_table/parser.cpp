@@ -182,7 +182,7 @@ class Parser {
     }
   }
 
-  // It may be a list, with commas.
+  // The field may list several addresses, with commas.
   void check_address(const JsonField& field, bool is_needed) {
     if (exact_text(field).empty() && !is_needed) return;
     std::istringstream items(field.text() + ",");

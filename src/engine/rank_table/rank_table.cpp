@@ -87,7 +87,8 @@ Endpoint RankTable::endpoint(const std::string& name, const std::string& job) co
 std::string job_identity(uint64_t configured) {
   if (configured != 0) return std::to_string(configured);
   if (const auto job = environment_text("HCCL4PY_JOB_ID")) return *job;
-  // Launchers nest, so all count. A script may set MASTER_PORT alone, and not on every machine.
+  // Launchers nest, so every launcher's job name counts. A script may set MASTER_PORT alone, and
+  // not on every machine.
   std::string job;
   for (const Launcher& launcher : kLaunchers) {
     if (const auto first = environment_text(launcher.job[0]))

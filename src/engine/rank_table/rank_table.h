@@ -28,8 +28,8 @@ struct RankTable {
   Endpoint endpoint(const std::string& name, const std::string& job) const;
 };
 
-// These return nothing for a table that is marked as still initialising. They accept more than any
-// chip, unless one is named. An error gives the file, the field and the fix.
+// These return nothing for a table that is marked as still initialising. With Chip::kNone they
+// accept more than any chip does. An error gives the file, the field and the fix.
 std::optional<RankTable> parse_rank_table(std::string_view text, const std::string& path,
                                           Chip chip);
 std::optional<RankTable> read_rank_table(const std::string& path, Chip chip);

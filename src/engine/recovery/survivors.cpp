@@ -3,7 +3,7 @@
 namespace hccl4py::engine {
 namespace {
 
-// A machine's views only grow, so this tells them apart.
+// A machine's views only grow, so the round and the count of exclusions tell them apart.
 uint64_t summary_of(const View& view) { return view.round << 32 | view.excluded.count(); }
 
 }  // namespace
@@ -58,7 +58,7 @@ View Survivors::exchange() {
     if (remote == channel_->remotes.end() || remote->second.note.size() != sizeof(View)) continue;
     View theirs;
     remote->second.note.copy(reinterpret_cast<char*>(&theirs), sizeof theirs);
-    // An excluded rank has no say, and one that has withdrawn speaks only for itself.
+    // An excluded rank has no say, and a rank that has withdrawn speaks only for itself.
     if (std::exchange(heard_[rank], theirs) == theirs || view.excluded[rank]) continue;
     enter(theirs.round);
     exclude(theirs.excluded[rank] ? std::bitset<kMaxRanks>().set(rank) : theirs.excluded);
@@ -122,7 +122,7 @@ bool Survivors::is_quorum(const View& view) const {
   for (const Rank rank : topology_.everyone()) {
     if (!machines[topology_.machine_of(rank)]) outside.push_back(rank);
   }
-  // Of two halves, the one with the first machine.
+  // In a tie, the half with the first machine is the quorum.
   if (2 * outside.size() < topology_.size() + (machines[0] ? 1 : 0)) return true;
   return std::ranges::all_of(outside, [&](Rank rank) {
     if (topology_.is_local(rank)) return false;

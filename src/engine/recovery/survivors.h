@@ -1,13 +1,15 @@
 // How the ranks of a failed communicator agree on who goes on.
 //
-// A *view* is a round and a set of excluded ranks. Each machine has one in shared memory, which
-// only ever grows, and its ranks send it to the other machines, which add it to theirs. A view is
-// agreed once all the ranks that it keeps have acknowledged it, if they are a quorum: on machines
-// that had most of the ranks, or else the only ones still alive. Two quorums share a machine, so of
-// two agreed views one contains the other, and two jobs never run at once.
+// A *view* is a round and a set of excluded ranks. Each machine keeps a view in shared memory,
+// which only ever grows. The machine's ranks send that view to the other machines, which merge it
+// into their own. A view is agreed once all the ranks that it keeps have acknowledged it, if they
+// are a quorum: on machines that had most of the ranks, or else the only ones still alive. Two
+// quorums share a machine, so of two agreed views one contains the other, and two jobs never run at
+// once.
 //
-// The communicators that come of shrinking share the first one's Survivors, and ranks here are that
-// one's. So a death at any moment leaves the others a place to try again.
+// The communicators that come of shrinking share the original communicator's Survivors, and ranks
+// here are numbered as in the original. So a death at any moment leaves the others a place to try
+// again.
 #pragma once
 
 #include <bitset>
@@ -35,13 +37,13 @@ class Survivors {
   const Topology& topology() const { return topology_; }
 
   void enter(uint64_t round);
-  // Takes in what the other machines have sent, and returns this one's view.
+  // Takes in what the other machines have sent, and returns this machine's view.
   View exchange();
   void acknowledge(const View& view);
   // The round in which a rank was last heard.
   uint64_t round_of(Rank rank) const;
   bool has_acknowledged(Rank rank, const View& view) const;
-  // Or, on another machine, has lost its connection.
+  // Also true of a rank on another machine whose connection is lost.
   bool is_dead(Rank rank) const;
   // Whether its machine has answered nothing for this long, nor any of several probes.
   bool is_cut_off(Rank rank, Duration silence) const;

@@ -62,7 +62,7 @@ void check_devices_differ(std::span<const Member> roster) {
   }
 }
 
-// Huawei's docs allow a null one off the root.
+// Huawei's docs allow a null send buffer on ranks other than the root.
 void check_scatter_input(const void* send) {
   if (send == nullptr && rehearsed_chip() == Chip::k950) {
     fail(HCCL_E_PTR,
@@ -114,8 +114,8 @@ void check_exchanged_types(HcclDataType send_type, HcclDataType recv_type) {
   }
 }
 
-// Huawei's docs forbid it on every chip. Ascend 950 sorts a peer's items by size, but A2 and A3
-// keep their order, and torch's pipelines rely on that.
+// Huawei's docs forbid two items for one peer and direction, on every chip. Ascend 950 sorts a
+// peer's items by size, but A2 and A3 keep their order, and torch's pipelines rely on that order.
 void check_batch(std::span<const Transfer> transfers, Rank size) {
   if (!rehearsing()) return;
   std::vector<bool> seen(size_t{2} * size);

@@ -19,7 +19,7 @@ struct Member;
 namespace hccl4py::engine::rehearsal {
 
 // Making and destroying communicators.
-// This one also holds outside rehearsal: HCCL4PY_CHIP must not have come too late.
+// This rule also holds outside rehearsal: HCCL4PY_CHIP must not have come too late.
 void check_settings();
 void check_deterministic_mode(int32_t mode);
 void check_table_path(Chip chip, const std::string& path);

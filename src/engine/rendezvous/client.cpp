@@ -118,7 +118,8 @@ bool RendezvousClient::shake_hands(const Endpoint& endpoint) {
     if (opening->kind != Frame::kChallenge || opening->body.size() != sizeof challenge)
       fail_foreign(endpoint);
     challenge = from_bytes<Digest>(opening->body);
-    if (challenge == kNoChallenge) fail_foreign(endpoint);  // It would turn the signatures off.
+    // That value would turn the signatures off.
+    if (challenge == kNoChallenge) fail_foreign(endpoint);
   }
   const Hello hello = Hello::make(endpoint, challenge, size_, rank_);
   const auto answer = send_all(socket_, to_bytes(hello)) ? unproven_frame(endpoint) : std::nullopt;

@@ -30,7 +30,7 @@ struct InitDeadline {
 
 class RendezvousClient {
  public:
-  // Returns once the server has admitted it.
+  // Returns once the server has admitted this rank.
   RendezvousClient(const Endpoint& endpoint, uint32_t size, uint32_t rank,
                    const InitDeadline& deadline);
 
@@ -74,7 +74,7 @@ class RendezvousClient {
   std::string buffer_;
   Signer outgoing_;
   Signer incoming_;
-  std::string absence_;  // Why it has not been admitted, unless simply nobody listens.
+  std::string absence_;  // Why this rank is not admitted yet; empty if nobody listens.
   Descriptor file_;
 };
 

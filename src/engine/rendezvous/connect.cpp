@@ -85,7 +85,8 @@ void await_hellos(NetworkTransport& remote, const Topology& topology,
   }
 }
 
-// Ranks of different jobs, or threads of one rank, count as a job of their own.
+// If the members are of different jobs, or share a job rank as threads do, their job ranks become
+// their ranks in this communicator.
 void settle_job_ranks(std::vector<Member>& members) {
   std::set<uint32_t> claimed;
   for (const Member& member : members) {

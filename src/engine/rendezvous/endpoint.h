@@ -1,4 +1,4 @@
-// Where a rendezvous is, and the token that lets one in.
+// Where a rendezvous is, and the token that admits a client.
 #pragma once
 
 #include <hccl/hccl_types.h>
@@ -28,7 +28,7 @@ struct Endpoint {
   Serving serving = Serving::kFirstClient;
 
   // The rest is for failures. The clients' ranks in the communicator, and the numbers by which
-  // messages call them; each list is empty if that is 0, 1, ...
+  // messages call them; each list is empty if it would be 0, 1, ...
   std::vector<uint32_t> ranks{};
   std::vector<uint32_t> labels{};
   std::string source_of_ranks{};

@@ -1,8 +1,8 @@
 // What is said at a rendezvous, where ranks find one another.
 //
 // After the handshake, round after round, each client sends one kShare and gets back everyone's in
-// a kGathered, until the last. Either side may end it with kFailure. Over a local socket the first
-// kGathered also carries a fresh memory file.
+// a kGathered, until the last round. Either side may end the rendezvous with kFailure. Over a local
+// socket the first kGathered also carries a fresh memory file.
 #pragma once
 
 #include <cstring>
@@ -29,7 +29,7 @@ struct Frame {
     kGathered,
     kFailure,
     kGiveUp,
-    kLabels,  // From a client, since a server that a root info has started knows none.
+    kLabels,  // From a client, since a server that a root info has started has no labels.
   };
 
   Kind kind;

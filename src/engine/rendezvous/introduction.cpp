@@ -35,7 +35,7 @@ Endpoint endpoint_for(const Hccl4pyIntroduction& given) {
   return endpoint;
 }
 
-// Afterwards the endpoint is the one by which rank 0 reaches its own server.
+// Changes `endpoint` to the local address at which rank 0 reaches its own server.
 ServerLease serve(Endpoint& endpoint) {
   std::vector<Descriptor> listeners(1);
   // The server of a try that was interrupted takes a moment to end.

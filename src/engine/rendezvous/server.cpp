@@ -159,7 +159,7 @@ class Server {
   void admit(const Hello& hello, Connection client) {
     ++arrivals_;
     most_expected_ = std::max(most_expected_, hello.size);
-    // The place must be free for the next rendezvous before anyone can leave this one.
+    // The place must be free for the next rendezvous before anyone can leave this rendezvous.
     if (arrivals_ >= most_expected_) listeners_.clear();
     if (size_ == 0) {
       size_ = hello.size;
@@ -219,7 +219,7 @@ class Server {
       is_last |= share.kind == Frame::kLastShare;
       shares.push_back(share.body);
     }
-    // Closed again before the next round, and so before a rank in this process locks it.
+    // Closed again before the next round, and so before a rank in this process locks the file.
     const Descriptor file = std::exchange(is_first_round_, false) && !is_introduction()
                                 ? create_memory_file("hccl4py-segment")
                                 : Descriptor();

@@ -44,7 +44,8 @@ Connection join(const Inheritance& parent, std::span<const Rank> ranks, Descript
 
 }  // namespace
 
-// A failure here needs no words: the caller goes on by a root info, which explains its own.
+// A failure here needs no explanation: the caller falls back to a root info, and that init explains
+// its own failures.
 std::optional<Connection> connect_split(const Inheritance& parent, std::span<const Rank> ranks,
                                         const WordExchange& exchange) {
   const auto word_after = [](const auto& step) -> uint64_t {

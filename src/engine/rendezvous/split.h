@@ -1,6 +1,6 @@
-// A communicator of some of another's ranks, made with no rendezvous. The parent has the members'
-// descriptions and the network. All that is new is a memory file on each machine, which the first
-// member there makes, and which the others open through /proc.
+// A communicator of some of its parent's ranks, made with no rendezvous. The parent has the
+// members' descriptions and the network. All that is new is a memory file on each machine, which
+// the first member there makes, and which the others open through /proc.
 #pragma once
 
 #include "rendezvous/connect.h"

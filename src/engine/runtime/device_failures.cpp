@@ -11,7 +11,7 @@ namespace {
 
 struct Stops {
   std::mutex mutex;
-  // The devices that stop on a failure, and the one that each has stopped on.
+  // The devices that stop on a failure, and the failure, if any, that has stopped each.
   std::map<int32_t, std::optional<Error>> devices;
 };
 

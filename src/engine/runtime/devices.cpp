@@ -33,7 +33,7 @@ struct Binding {
 };
 thread_local constinit Binding binding;
 
-// Their physical ids.
+// The physical ids of the visible devices.
 std::vector<int32_t> visible_devices() {
   const auto present = static_cast<int32_t>(
       environment_number("HCCL4PY_HOST_DEVICES", 1, kMaxDevices).value_or(chip_profile().devices));

@@ -23,15 +23,15 @@ void bind_device(int32_t device);
 
 aclrtContext current_context();
 void bind_context(aclrtContext context);
-// A context is one more name for its device. Making one binds this thread.
+// A context is one more name for its device. Making a context binds this thread.
 aclrtContext create_context(int32_t device);
 void destroy_context(aclrtContext context);
 
-// Fails if this thread is bound to none.
+// Fails if this thread is bound to no device.
 int32_t require_device();
-// As above in rehearsal; device 0 otherwise.
+// This thread's device. With none bound, it fails in rehearsal, and is 0 otherwise.
 int32_t current_device();
-// The same, but 0 in rehearsal too.
+// This thread's device, or 0 if none is bound. It never fails.
 int32_t bound_device();
 
 Ref<Stream> default_stream();

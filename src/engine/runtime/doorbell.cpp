@@ -46,7 +46,7 @@ Doorbell::~Doorbell() {
   if (--shared.users == 0) shared.socket = {};
 }
 
-// A failure means that the bell is ringing already, or that nobody is there to hear it.
+// A failure means that the process has unread rings already, or has no doorbell.
 void Doorbell::ring(const Digest& process) const {
   const SocketAddress address = local_address("bell", process);
   sendto(descriptor_, "", 1, MSG_NOSIGNAL, address.get(), address.length);

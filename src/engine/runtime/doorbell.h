@@ -4,9 +4,9 @@
 
 namespace hccl4py::engine {
 
-// This process's datagram socket, through which any process on the machine can wake its
-// progress thread. It is open for as long as a Doorbell exists. A ring carries no information,
-// so one from any other process is harmless.
+// This process's datagram socket, through which any process on the machine can wake its progress
+// thread. It is open for as long as a Doorbell exists. A ring carries no information, so a ring
+// from any other process is harmless.
 class Doorbell {
  public:
   Doorbell();

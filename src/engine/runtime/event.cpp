@@ -157,7 +157,8 @@ bool Event::query() {
 }
 
 // A chip may always be slower, so "not yet" is never wrong. The lag lets an allocator reuse a block
-// that lacked record_stream before its polls for other blocks have covered that.
+// that lacked record_stream before the allocator's polls for other blocks have marked that block
+// reusable too, which would hide the race.
 bool Event::query_for_library() {
   constexpr uint64_t kLagOperations = 16;
   constexpr Duration kLag = 100ms;

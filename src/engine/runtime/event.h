@@ -48,7 +48,7 @@ class Event {
  private:
   // Shared with queued tasks, which may outlive the event.
   struct State {
-    std::atomic<size_t> waits{0};  // Queued ones. Any thread; release/acquire.
+    std::atomic<size_t> waits{0};  // Queued waits. Any thread; release/acquire.
     std::mutex mutex;              // Guards the rest.
     std::shared_ptr<Mark> latest;
     std::shared_ptr<Mark> latched;  // The last record to have run, until a reset runs.

@@ -22,7 +22,7 @@ thread_local std::vector<std::pair<std::byte*, std::vector<std::byte>>> copies_f
 
 }  // namespace
 
-// This handler is registered after that of ForkHook, so it runs before that one takes its lock.
+// This handler is registered after ForkHook's handler, and so runs before the fork lock is taken.
 Heap::Heap() {
   [[maybe_unused]] static const int registered = [] {
     fork_depth();

@@ -1,10 +1,10 @@
 // The memory behind aclrtMalloc and aclrtMallocHost.
 //
-// It is one sparse file per process, mapped in arenas that double in size. A peer can map the same
-// arenas, and then reads a buffer where it lies. Arenas are never unmapped, so a late read of a
-// freed buffer is harmless. In rehearsal, device addresses point into an unreadable shadow of the
-// arena, so host code that touches them crashes as it would on a chip. There a device has
-// a chip's worth of memory, so its pages are *committed* only as they are first used.
+// The heap is one sparse file per process, mapped in arenas that double in size. A peer can map the
+// same arenas, and then reads a buffer where it lies. Arenas are never unmapped, so a late read of
+// a freed buffer is harmless. In rehearsal, device addresses point into an unreadable shadow of the
+// arena, so host code that touches them crashes as it would on a chip. A rehearsed device has a
+// chip's worth of memory, so its pages are *committed* only as they are first used.
 #pragma once
 
 #include <array>

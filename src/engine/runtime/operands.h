@@ -1,4 +1,4 @@
-// The one door through which a program's pointers enter the engine.
+// Every buffer that a program passes is checked here before the engine uses it.
 #pragma once
 
 #include <cstddef>

@@ -107,14 +107,16 @@ void ProgressThread::run(const Doorbell& doorbell) {
 
     const bool parks = now - last_activity > kParkAfter;
     if (!parks && !found.unpolled) {
-      // With many ranks on a core, their ticks would be much of its work.
+      // With many ranks on a core, their progress threads' ticks would take much of the core's
+      // time.
       sleep_on(doorbell, {}, std::min(kTickMs * ranks_per_core, kLongestTickMs));
       continue;
     }
     if (parks) state_.store(found.unpolled ? State::kParkedOnWork : State::kParked);
     Sleep sleep;
     for_each_unpolled([&](Stream& stream) { stream.before_sleep(sleep); });
-    // Whatever happened before the others could see that we sleep shows in this last look.
+    // Whatever happened before other threads and peers could see this sleep shows in this last
+    // look.
     const Sweep last = sweep();
     if (last.moved) last_move = last_activity = now;
     if (!last.moved && !last.polled && last.queued == queued && !sleep.forbidden) {

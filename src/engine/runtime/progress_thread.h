@@ -1,9 +1,9 @@
 // The thread that drives streams which nobody polls, and the only one that sleeps on
 // descriptors. It exists while any stream does.
 //
-// While a program is busy it looks every millisecond, so queuing need not wake it. After a quiet
-// spell it parks: with stalled work it wakes only for the watchdog, and with none it does not wake
-// at all.
+// While a program is busy the thread looks every millisecond, so queuing need not wake it. After a
+// quiet spell it parks: with stalled work it wakes only for the watchdog, and with none it does not
+// wake at all.
 #pragma once
 
 #include <atomic>

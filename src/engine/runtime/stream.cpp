@@ -76,7 +76,7 @@ void Stream::enqueue(std::unique_ptr<Task> task, std::span<const Use> uses, bool
 Progress Stream::advance() { return advance(kPassBytes); }
 
 void Stream::poke(uint64_t position) {
-  // On a chip, that is how a program waits.
+  // On a chip, polling is how a program waits.
   if (rehearsing()) note_awaited(position);
   advance(kPassBytes / 4);
 }
@@ -145,7 +145,7 @@ bool Stream::waits_for_this_core() {
 // Whoever else drives the task afterwards wakes this thread, so the last check is under the lock.
 std::optional<WakeSource> Stream::prepare_to_block(uint64_t position) {
   const std::lock_guard driver(driver_lock_);
-  // There is none while another thread is half-way through queuing the first.
+  // The head is null while another thread is half-way through queuing the first task.
   Task* const task = head_.load(std::memory_order_acquire);
   if (has_reached(position) || task == nullptr) return std::nullopt;
   WakeSource source;
@@ -178,7 +178,7 @@ void Stream::drop_if_stopped(Task& task) {
   throw_if(first);
 }
 
-// Only those who queued the dropped work, or are waiting now, need to hear of this.
+// Only the threads that queued the dropped work, or are waiting now, need to hear of the drop.
 void Stream::drop_all(const Error& reason) {
   while (Task* const task = head_.load(std::memory_order_acquire)) {
     note_head_failure(reason, false);

@@ -46,7 +46,7 @@ class Stream {
   // Changes whenever a task moves data or ends.
   uint64_t moves() const { return moves_.load(std::memory_order_relaxed); }
 
-  // In rehearsal, `uses` go on record. The caller has checked them.
+  // In rehearsal, `uses` go on record. The caller has checked them for races.
   void enqueue(std::unique_ptr<Task> task, std::span<const Use> uses = {}, bool advances = true);
 
   // Each of these does nothing if another thread is driving the stream.
@@ -57,7 +57,7 @@ class Stream {
 
   // The program wants the stream to reach `position`.
   void note_awaited(uint64_t position) { awaited_.store(position, std::memory_order_relaxed); }
-  // The same, where it leaves the work to the progress thread.
+  // The same, where the program leaves the work to the progress thread.
   void await_passively(uint64_t position);
   // Drives or sleeps until the stream reaches `position`. False if the time ran out.
   bool wait(uint64_t position, Timeout timeout);
@@ -85,7 +85,8 @@ class Stream {
   Progress drive(size_t budget_bytes);
   template <class Action>
   void drive_head(const Action& action);
-  // In rehearsal: all that is queued, and the host's learning that this is over.
+  // In rehearsal, clock() covers all the queued work, and learn() tells the race checker that the
+  // host has seen that work end.
   VectorClock clock() const;
   static void learn(const VectorClock& clock);
   void finish_head();

@@ -25,7 +25,7 @@ struct WakeSource {
   uint32_t value = 0;
   int descriptor = -1;
   bool is_forbidden = false;   // Something is ready already.
-  bool needs_polling = false;  // Some events that matter to the task do not signal it.
+  bool needs_polling = false;  // Some events that matter to the task do not signal the source.
 };
 
 // One piece of work on a stream: a state machine that never blocks. Any thread may drive it, one
@@ -40,7 +40,8 @@ class Task {
   // Called once, in the order of the stream, before the task can run.
   virtual void on_queued(uint64_t /*position*/) noexcept {}
 
-  // Does what can be done now, moving no more than about `budget_bytes`, and deducts that.
+  // Does what can be done now, moving no more than about `budget_bytes`, and deducts the bytes
+  // moved.
   virtual Progress advance(size_t& budget_bytes) = 0;
 
   // The checks too slow for advance: deadlines and dead peers. Called a few times a second.
@@ -50,13 +51,14 @@ class Task {
   // Arranges that whatever the task waits for will wake the progress thread.
   virtual void before_sleep(Sleep& /*sleep*/) {}
 
-  // The same for a waiting thread, which is about to block. A task may offer it no source.
+  // The same for a waiting thread, which is about to block. A task may leave `source` empty.
   virtual void before_blocking(WakeSource& /*source*/) noexcept {}
 
   // The task is being dropped unfinished.
   virtual void cancel(const Error& /*reason*/) {}
 
-  // Whether the awaited rank last ran on `core`, so that spinning there would keep it from running.
+  // Whether the awaited rank last ran on `core`, so that spinning there would keep that rank from
+  // running.
   virtual bool waits_for_core(int /*core*/) { return false; }
 
  protected:

@@ -21,7 +21,7 @@ void TaskGroup::for_each(const Action& action) {
 
 Progress TaskGroup::advance(size_t& budget_bytes) {
   bool has_moved = false;
-  // Each gets a budget of its own, so that a large one does not starve the rest.
+  // Each task gets a budget of its own, so that a large task does not starve the rest.
   const size_t budget_each = budget_bytes;
   for_each([&](Task& task) {
     size_t left = budget_each;

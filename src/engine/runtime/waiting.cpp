@@ -15,7 +15,7 @@ namespace {
 
 // Before the clock is read: a few cache line round trips.
 constexpr int kSpins = 32;
-// After so many, it looks whether the awaited rank needs this very core.
+// After this many spins, the thread looks whether the awaited rank needs this very core.
 constexpr int kSpinsBeforeLook = 3;
 constexpr Duration kSpinTime = 200us;
 // Long enough that the 100 us which a sleep and a wake-up cost are a small part of the wait.
@@ -68,7 +68,8 @@ bool block_on(const WakeSource& source, Duration longest) {
   return source.futex != nullptr || source.descriptor >= 0;
 }
 
-// One thread may drive several ranks, so the stream it waits for may depend on its others.
+// One thread may drive several ranks, so the awaited stream may depend on the thread's other
+// streams.
 bool help_unpolled_streams() {
   if (!uses_several_streams()) return false;
   bool moved = false;
@@ -118,7 +119,7 @@ void Stream::await_passively(uint64_t position) {
 bool Stream::wait(uint64_t position, Timeout timeout) {
   Deadline deadline(timeout);
   while (!has_reached(position)) {
-    // A caller that waits in slices does not start spinning again with each one.
+    // A caller that waits in slices does not start spinning again with each slice.
     if (is_dormant_.load(std::memory_order_relaxed)) {
       sleep(position, deadline);
     } else {

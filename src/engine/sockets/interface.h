@@ -20,7 +20,7 @@ std::string ip_text(SocketAddress address);
 std::string describe(const SocketAddress& address);
 SocketAddress with_port(SocketAddress address, uint16_t port);
 
-// The one that HCCL takes if no variable chooses.
+// The interface that HCCL takes if no variable chooses.
 Interface first_interface();
 // None unless the network has been asked for.
 std::optional<Interface> chosen_interface();

@@ -22,7 +22,7 @@ Descriptor start_connection(const SocketAddress& address);
 int finish_connection(const Descriptor& socket);
 Descriptor accept_connection(const Descriptor& listener);
 
-// The shortest so far on a TCP connection, as the kernel has measured it; zero on a local one.
+// The shortest round trip that the kernel has measured on a TCP connection; zero on a local socket.
 Duration round_trip_of(const Descriptor& socket);
 // The time since the other end of a TCP connection last acknowledged anything.
 Duration silence_on(const Descriptor& socket);
@@ -42,7 +42,7 @@ bool send_all(const Descriptor& socket, std::string_view bytes,
               const Descriptor* attachment = nullptr);
 
 // Appends what has arrived, up to `most_bytes`; false at the end of the stream. A descriptor that
-// came with it is stored in `attachment`, or dropped if that is null.
+// came with the bytes is stored in `attachment`, or dropped if `attachment` is null.
 bool receive_some(const Descriptor& socket, std::string& buffer, size_t most_bytes,
                   Descriptor* attachment = nullptr);
 

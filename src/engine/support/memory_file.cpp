@@ -35,11 +35,11 @@ FileStatus status_of(const Descriptor& file) {
 
 void reserve_pages(const Descriptor& file, uint64_t offset, uint64_t bytes) {
   const auto action = [&] { return concat("reserve ", bytes, " bytes of shared memory"); };
-  // The kernel answers this with a signal, not an error.
+  // The kernel enforces the file size limit with a signal, so the limit is checked first.
   rlimit file_limit{};
   getrlimit(RLIMIT_FSIZE, &file_limit);
   if (offset + bytes > file_limit.rlim_cur) fail_system(EFBIG, action());
-  // A signal undoes the whole of one fallocate, so a fast timer would starve a long one.
+  // A signal undoes the whole of one fallocate, so a fast timer would starve a long call.
   constexpr uint64_t kStride = 2 * kMiB;
   for (uint64_t done = 0; done < bytes;) {
     const uint64_t stride = std::min(kStride, bytes - done);

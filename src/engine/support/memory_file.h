@@ -18,7 +18,8 @@ constexpr size_t round_down(size_t value, size_t unit) { return value / unit * u
 
 size_t page_bytes();
 
-// Fails with MEMORY. The kernel would not refuse, but kill some process later.
+// Fails with MEMORY unless `bytes` are available. The kernel would not refuse, but kill some
+// process later.
 void check_available(uint64_t bytes);
 
 Descriptor create_memory_file(const char* name);

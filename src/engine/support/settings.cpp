@@ -17,7 +17,7 @@ Limit read_limit(const char* variable, uint64_t least, uint64_t most, uint64_t f
   return make_limit(variable, seconds.value_or(fallback), !seconds);
 }
 
-// Unlike the others, it may have two decimals.
+// Unlike the other limits, HCCL_EXEC_TIMEOUT may have two decimals.
 Limit read_exec_limit() {
   constexpr const char* kName = "HCCL_EXEC_TIMEOUT";
   const std::string text = environment_text(kName).value_or("");

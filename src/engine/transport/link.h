@@ -43,7 +43,7 @@ struct Payload {
 // A payload that has no address in this process.
 class CrossMemorySource {
  public:
-  // False if the kernel forbids it. The link then offers the message again, with its data.
+  // False if the kernel forbids the read. The link then offers the message again, with its data.
   virtual bool read(std::byte* to) = 0;
 
  protected:

@@ -80,7 +80,7 @@ class Mesh {
   SharedMemoryTransport local_;
   std::unique_ptr<NetworkTransport> remote_;
   std::array<Links, kLinkKinds> links_;
-  std::array<Sender, kLinkKinds - 1> senders_;  // kMatching has no payloads.
+  std::array<Sender, kLinkKinds - 1> senders_;  // kMatching sends only inline.
 };
 
 }  // namespace hccl4py::engine

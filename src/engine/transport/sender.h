@@ -17,7 +17,7 @@ namespace hccl4py::engine {
 // Whether peers may read a payload where it lies, to save staging it.
 enum class ZeroCopy : uint8_t {
   kNever,
-  kMapped,         // If they can address it.
+  kMapped,         // If the peers can map the payload.
   kOrCrossMemory,  // Always; needs Topology::has_cross_memory.
 };
 
@@ -32,7 +32,7 @@ class Sender {
   Sender(Links& links, StagingRing ring) : links_(links), ring_(std::move(ring)) {}
 
   // `data` is null for a payload that has yet to be made, or will not outlive its source's pop.
-  // If there is no room yet, `awaited` names who is holding it.
+  // If there is no room yet, `awaited` names the peer that holds the space.
   std::optional<Reservation> reserve(std::span<const Rank> targets, const std::byte* data,
                                      size_t bytes, ZeroCopy zero_copy, Rank& awaited) {
     for (const Rank target : targets) {

@@ -19,7 +19,7 @@ class StagingRing {
   StagingRing(std::span<std::byte> memory, std::function<void(std::span<std::byte>)> back)
       : memory_(memory), back_(std::move(back)) {}
 
-  // Null if there is no room yet; `awaited` then names who is holding it.
+  // Null if there is no room yet; `awaited` then names the peer that holds the space.
   std::byte* reserve(size_t bytes, Rank& awaited) {
     bytes = round_up(bytes, kCacheLine);
     if (holds_.size() >= kReclaimAt || !fits(bytes)) {

@@ -17,9 +17,10 @@
 namespace hccl4py::engine {
 
 inline constexpr Rank kMaxRanks = 1024;
-// How many each rank of a pair starts with: a reduction has up to this many messages under way.
+// How many buffers each rank of a pair starts with: a reduction has up to this many messages under
+// way.
 inline constexpr size_t kPingPongBuffers = 4;
-// A rank tells one on another machine each time it has finished with this many of its messages.
+// A rank acknowledges the messages of a peer on another machine in batches of this many.
 inline constexpr size_t kMessagesPerAck = 8;
 
 // Sent between ranks as it is, so it has no padding.
@@ -80,7 +81,7 @@ class Topology {
 
   // Null in a job so small that every rank had best hear from every other.
   const Tree* tree() const { return tree_ ? &*tree_ : nullptr; }
-  // Those with whom this rank compares every call.
+  // The ranks with which this rank compares every call.
   std::span<const Rank> neighbours() const { return tree_ ? tree_->neighbours() : others(); }
 
   Crowding crowding() const { return crowding_; }
@@ -98,15 +99,15 @@ class Topology {
   size_t queue_depth() const;
   // How many of the largest chunks a rank must have under way to keep its network link busy.
   size_t chunks_in_flight() const { return chunks_in_flight_; }
-  // Messages per queue between machines. A plan has up to three on a queue in each round, and needs
-  // room for the rounds that are in flight, for two more, and for what is consumed but not yet
-  // acknowledged.
+  // Messages per queue between machines. A plan has up to three messages on a queue in each round,
+  // and needs room for the rounds that are in flight, for two more, and for what is consumed but
+  // not yet acknowledged.
   size_t window() const { return 3 * (chunks_in_flight_ + 2) + kMessagesPerAck - 1; }
   // Zero if there are to be none.
   size_t ping_pong_bytes() const { return ping_pong_bytes_; }
   // The largest message that is staged; a power of two.
   size_t chunk_bytes() const { return chunk_bytes_; }
-  // The same, in a collective where some rank stages this many in each round.
+  // The same, in a collective where some rank stages `staged` chunks in each round.
   size_t chunk_bytes(size_t staged) const;
 
  private:

@@ -16,8 +16,9 @@ struct Status {
   Header last_call{};
   Rank waiting_for = kNoRank;
   bool is_blocked = false;   // The program waits for that call, and has not merely queued it.
-  uint32_t collectives = 0;  // The number of the last that it has begun.
-  // Where its waits end. Ranks pass this on, since across machines none sees all the others.
+  uint32_t collectives = 0;  // The number of the last collective that the rank has begun.
+  // The rank at the end of this rank's waits. Ranks pass the culprit on, since across machines no
+  // rank sees all the others.
   Rank culprit = kNoRank;
 };
 

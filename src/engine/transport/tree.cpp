@@ -6,7 +6,7 @@ namespace hccl4py::engine {
 namespace {
 
 constexpr size_t kRadix = 8;
-// Their exchange takes a message for each pair, which a network makes dear.
+// The top leaders exchange a message for each pair, which is costly on a network.
 constexpr size_t kMostTopMachines = 4;
 
 }  // namespace
@@ -43,7 +43,7 @@ Tree::Tree(std::span<const std::vector<Rank>> machines, Rank self) {
   for (const Branch& child : children_) neighbours_.push_back(child.leader);
 }
 
-// Into even runs of machines, or if there is only one, of its ranks.
+// Splits a branch into even runs of machines, or a single machine into even runs of its ranks.
 std::vector<Branch> Tree::split(const Branch& whole, bool is_top) const {
   const auto first = std::ranges::lower_bound(machine_starts_, whole.begin);
   const auto machines =

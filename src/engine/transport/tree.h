@@ -36,7 +36,7 @@ class Tree {
   std::span<const Branch> children() const { return children_; }
   // The other top branches; none unless this rank leads one.
   std::span<const Branch> other_tops() const { return other_tops_; }
-  // The leaders of all three kinds.
+  // The parent, and the leaders of the children and of the other top branches.
   std::span<const Rank> neighbours() const { return neighbours_; }
 
  private:

@@ -1,6 +1,6 @@
 // libopapi.so for torch_npu: the three operators that its C++ calls below torch's dispatcher. All
 // are copies, which Python computes. An operator is two calls: the first makes an executor, and the
-// second runs and frees that.
+// second runs and frees the executor.
 #include <hccl4py/host.h>
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-// libascendcl.so for torch_npu: what that asks of the runtime beyond the SDK's libacl_rt.so.
+// libascendcl.so for torch_npu: what torch_npu asks of the runtime beyond the SDK's libacl_rt.so.
 #include <hccl4py/host.h>
 
 #include <array>
@@ -72,7 +72,7 @@ HCCL4PY_API aclError aclrtDeviceCanAccessPeer(int32_t* can, int32_t /*device*/, 
 }
 HCCL4PY_API aclError aclrtDeviceEnablePeerAccess() { return ACL_SUCCESS; }
 
-// Options for kernels and their compiler, which mean nothing to the CPU's.
+// Options for kernels and their compiler, which mean nothing to the CPU's kernels.
 HCCL4PY_API aclError aclSetCompileopt() { return ACL_SUCCESS; }
 HCCL4PY_API size_t aclGetCompileoptSize() { return kJitCompile.size() + 1; }
 HCCL4PY_API aclError aclGetCompileopt(int32_t /*option*/, char* value, size_t room) {

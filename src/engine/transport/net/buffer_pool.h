@@ -11,7 +11,8 @@ namespace hccl4py::engine {
 
 inline constexpr size_t kLargestMessageBytes = size_t{512} * 1024;
 
-// Reuses large buffers, newest first, so that they stay in the cache. It must outlive them.
+// Reuses large buffers, newest first, so that they stay in the cache. The pool must outlive its
+// buffers.
 class BufferPool {
  public:
   class Buffer {

@@ -55,8 +55,8 @@ struct Remote {
   Status status;
   bool has_left = false;
   bool has_said_hello = false;
-  // Beside the links, each node has one note, which its next replaces, and may ask for the
-  // other's.
+  // Beside the links, each node has one note, which its next note replaces, and may ask for the
+  // other node's note.
   std::string note;
   Instant note_came_at;
   bool has_asked = false;
@@ -64,7 +64,7 @@ struct Remote {
 };
 
 struct Channel {
-  std::map<Node, Remote> remotes;  // Those that have been in contact.
+  std::map<Node, Remote> remotes;  // The nodes that have been in contact.
   std::optional<Error> failure;
 
   // Throws if the packet is malformed.

@@ -13,7 +13,7 @@
 namespace hccl4py::engine {
 namespace {
 
-// A process that exits may take with it what its kernel has not transmitted yet. Less than TCP's
+// A process that exits may lose the bytes that its kernel has not transmitted yet. Less than TCP's
 // first window leaves at once; with more under way, a message needs a receipt.
 constexpr size_t kMostBytesWithoutReceipt = size_t{12} * 1024;
 

@@ -19,7 +19,7 @@
 
 namespace hccl4py::engine {
 
-// Once it has the addresses, every call needs mutex(), and so does every Channel.
+// After learn_addresses, every call needs mutex(), and so does every Channel.
 class Network final : Wire::Listener {
  public:
   // Loads the network module, or fails with NOT_SUPPORT.
@@ -75,7 +75,7 @@ class Network final : Wire::Listener {
   // to.
   bool has_ended(Node node) const { return lifelines_.is_refused(node); }
   Duration silence_of(Node node) const { return lifelines_.silence_of(node); }
-  // Those in whose name a message came that failed authentication.
+  // The nodes in whose name a message came that failed authentication.
   std::span<const Node> impersonated() const { return impersonated_; }
 
  private:
@@ -99,7 +99,7 @@ class Network final : Wire::Listener {
   void take_turns(int most_turns);
   void note_caller();
   ServiceThread::Pause serve() noexcept;
-  uint64_t awaited_bytes() const;  // Whose receipts the destructor waits for.
+  uint64_t awaited_bytes() const;  // The bytes whose receipts the destructor waits for.
   void await_last_receipts();
 
   std::mutex mutex_;

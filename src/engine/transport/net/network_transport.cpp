@@ -125,7 +125,8 @@ NetworkTransport::~NetworkTransport() {
   }
 }
 
-// Their senders may have gone on without waiting, so nobody else can tell.
+// A sender may have gone on without waiting, so only this rank can tell that a send was never
+// received.
 void NetworkTransport::warn_of_unreceived() const {
   for (const Rank peer : topology_.others()) {
     const auto remote = channel_->remotes.find(nodes_[peer]);
@@ -154,7 +155,7 @@ void NetworkTransport::tell_contacts(Packet packet, std::span<const std::byte> p
 }
 
 // All remote ranks if no rank has many, so that each hears of a failure directly. Otherwise the
-// neighbours in the tree. Each waits for the others' hellos, so all ranks must choose alike.
+// neighbours in the tree. Each rank waits for these peers' hellos, so all ranks must choose alike.
 std::vector<Rank> NetworkTransport::eager_peers() const {
   const bool is_cheap = std::ranges::all_of(topology_.everyone(), [&](Rank rank) {
     return topology_.size() - topology_.ranks_on(topology_.machine_of(rank)).size() <=
@@ -261,8 +262,8 @@ void NetworkTransport::before_blocking(Rank /*awaited*/, WakeSource& source) {
 void NetworkTransport::announce(const Error& error) {
   const std::lock_guard lock(network_->mutex());
   if (std::exchange(has_announced_, true)) return;
-  // Passed on even if it came from a peer: not all ranks are connected, and this rank's goodbye
-  // must not overtake the cause.
+  // Passed on even if the failure came from a peer: not all ranks are connected, and this rank's
+  // goodbye must not overtake the cause.
   const std::string encoded = error.encode();
   tell_contacts({.kind = Packet::kFailure, .detail = error.result()},
                 std::as_bytes(std::span(encoded)));

@@ -17,16 +17,16 @@ class NetworkTransport final : public Transport {
   ~NetworkTransport() override;
 
   // A link begins with a hello, which makes the connection, and so lets a death show as its end.
-  // This makes the first links, so that init finds a blocked path.
+  // This call makes the first links, so that init finds a blocked path.
   void connect_eagerly();
   std::vector<Rank> unreached();
   // Set if one of those connections has failed.
   std::optional<Error> refusal();
 
-  // A stalled rank asks the one that it waits for whom that waits for in turn. Returns its latest
-  // answer, if that came after `since`. Only one question is ever under way.
+  // A stalled rank asks the awaited peer for the peer's own chain of waits. Returns the peer's
+  // latest answer, if the answer came after `since`. Only one question is ever under way.
   std::string ask(Rank peer, Instant since);
-  // To all who have asked.
+  // Sends `bytes` to every peer that has asked.
   void answer(std::string_view bytes);
 
   Link& link(Rank peer, LinkKind kind) override;

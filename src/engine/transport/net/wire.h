@@ -21,7 +21,8 @@ class Wire {
  public:
   using Prefix = std::array<std::byte, 64>;
 
-  // Called from inside progress, and on_broken from inside send too. It must not call the wire.
+  // Called from inside progress, and on_broken from inside send too. A listener must not call the
+  // wire.
   class Listener {
    public:
     virtual void on_message(Node from, const Prefix& prefix, Buffer payload) = 0;

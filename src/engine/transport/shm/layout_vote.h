@@ -14,7 +14,8 @@ class LayoutVote {
  public:
   enum class Verdict : uint8_t { kOpen, kAlike, kUnlike };
 
-  // `call` is the collective's number. No rank can vote on a later one before this one has ended.
+  // `call` is the collective's number. No rank can vote on a later collective before this
+  // collective has ended.
   void cast(uint32_t call, uint32_t layout, uint32_t ranks) {
     change([&](State state) -> State {
       if (state.call != (call & kCallMask) || state.votes == ranks)

@@ -1,6 +1,6 @@
-// Read-only access to the memory of another rank on this machine. Both ways are optional:
-// containers and ptrace rules may forbid either, so each is tried while the ranks meet. A rank that
-// drops its privileges later loses both.
+// Read-only access to the memory of another rank on this machine. Mapping its heap and cross-memory
+// reads are both optional: containers and ptrace rules may forbid either, so each is tried while
+// the ranks meet. A rank that drops its privileges later loses both.
 #pragma once
 
 #include <array>

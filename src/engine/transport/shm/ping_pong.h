@@ -13,7 +13,7 @@ namespace hccl4py::engine {
 // Whoever reads a ping-pong buffer keeps it, and sends its next payload in it. The cache lines have
 // just come to that core, so they cross once for each payload, where a ring's must also be fetched
 // back before they are rewritten. That halves the cost of an exchange between dies. When traffic
-// runs one way the sender soon holds none, and uses its staging ring.
+// runs one way the sender soon holds no buffer, and uses its staging ring.
 class PingPong {
  public:
   PingPong(const Segment& segment, size_t local_rank, size_t peer_local_rank, size_t bytes)
@@ -28,7 +28,7 @@ class PingPong {
   }
 
   bool has(size_t bytes) const { return count_ != 0 && bytes <= bytes_; }
-  // The one that arrived last, which is the likeliest to be in the cache.
+  // Takes the buffer that arrived last, which is the likeliest to be in the cache.
   std::byte* take(size_t bytes) {
     if (!has(bytes)) return nullptr;
     const size_t number = held_[count_ - 1];

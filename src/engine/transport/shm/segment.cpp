@@ -21,7 +21,7 @@ flock lock_on(size_t local_rank) {
 }  // namespace
 
 // One per process, for all its ranks. Closing any descriptor of a file drops all of the process's
-// locks on it, so every duplicate stays open until the last rank has left.
+// locks on that file, so every duplicate stays open until the last rank has left.
 struct Segment::SharedFile {
   Descriptor file;
   std::vector<Descriptor> duplicates;

@@ -6,8 +6,8 @@
 // Each part but the header and the records gets its pages only when it is first used.
 //
 // Only the local rank writes to its area, except that a ping-pong buffer is written by whoever
-// holds it, that peers wake its sleepers and ask it for copies, and that a peer which it has asked
-// writes its fetch buffer. All of it starts as zeros.
+// holds it, that peers wake the rank's sleepers and ask the rank for copies, and that a peer writes
+// the fetch buffer when asked. The whole segment starts as zeros.
 #pragma once
 
 #include <atomic>
@@ -40,8 +40,9 @@ static_assert(sizeof(Cell) == kCacheLine);
 // What a local rank says about the queue that comes to it from a peer.
 struct alignas(kApart) Receipt {
   std::atomic<uint64_t> consumed;  // Release: the reads of these messages are over.
-  // Message numbers, from 1; release. The first is one that this rank may not read in place, and
-  // asks to have copied into its fetch buffer. The second is one of its own that it has so copied.
+  // Message numbers, from 1; release. `asked` is a message of the peer's that this rank may not
+  // read in place, and wants copied into its fetch buffer. `copied` is a message of this rank's
+  // that it has copied into the peer's fetch buffer.
   std::atomic<uint64_t> asked;
   std::atomic<uint64_t> copied;
 };
@@ -54,22 +55,23 @@ struct Record {
   std::atomic<uint32_t> sleeps;  // Counts its progress thread's sleeps; ordered by fences.
   Sleepers sleepers;
   std::atomic<uint32_t> asks;  // Peers add to it after they set Receipt::asked; release.
-  std::atomic<int32_t> core;   // Where it began its last call; relaxed.
+  std::atomic<int32_t> core;   // The core that the rank last ran on; relaxed.
   // Relaxed: written before the first message that refers to the heap.
   std::atomic<int32_t> heap_descriptor;
   std::atomic<uint64_t> heap_inode;
-  // Written before the ranks' last handshake: by local rank, whose heaps this one can map.
+  // Written before the ranks' last handshake: by local rank, whose heaps this rank can map.
   std::bitset<kMaxRanks> maps_heap_of;
 
   // Written on every call, and read only to explain a stall. Relaxed, so possibly torn.
   alignas(kApart) std::array<std::atomic<uint64_t>, 3> last_call;
   std::atomic<uint32_t> waiting_for_plus_one;
   std::atomic<bool> is_blocked;
-  std::atomic<Instant> waiting_at;  // When it last said whom it waits for.
+  std::atomic<Instant> waiting_at;  // When the rank last said whom it waits for.
   std::atomic<uint32_t> collectives;
   std::atomic<uint32_t> culprit_plus_one;
 
-  // The last view that it has acknowledged; see recovery/survivors.h. Sequentially consistent.
+  // The last view that the rank has acknowledged; see recovery/survivors.h. Sequentially
+  // consistent.
   std::atomic<uint64_t> view;
 
   // Written once, before this local rank competes for SegmentHeader::first_failed_plus_one.
@@ -92,7 +94,8 @@ class Segment {
   // Maps the file, and backs the header and this rank's record.
   Segment(Descriptor file, const Topology& topology);
 
-  // Fails now if large calls could not get their memory, which is better than failing in one.
+  // Fails now if large calls could not get their memory, which is better than failing during a
+  // call.
   void check_affordable() const;
 
   // Comes before the first use of any other part, so that a lack of memory is not a bus error.
@@ -113,8 +116,8 @@ class Segment {
   const Descriptor& file() const;
 
   // A local rank is occupied by holding a lock on one byte of the file. The kernel drops the lock
-  // however the process ends, and no forked child inherits it. It says nothing about this process's
-  // local ranks.
+  // however the process ends, and no forked child inherits it. is_occupied says nothing about this
+  // process's local ranks.
   void occupy(size_t local_rank) const;
   bool is_occupied(size_t local_rank) const;
 

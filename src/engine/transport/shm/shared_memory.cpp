@@ -111,8 +111,8 @@ class SharedMemoryTransport::Queue final : public Link, CrossMemorySource {
 
   void pop() override {
     if (is_zero_copy(protocol_)) {
-      // The owner changes its state before it returns to its caller. If it has not yet, then all
-      // that was read above was read while its call still held the buffer.
+      // A sender that gives up changes its state before returning to its caller. So if the state is
+      // still kWorking, the payload was read while the sender's call still held the buffer.
       std::atomic_thread_fence(std::memory_order_acquire);
       if (peer_.record.state.load() != Record::kWorking) transport_.fail_withdrawn(peer_);
     }
@@ -168,7 +168,7 @@ class SharedMemoryTransport::Queue final : public Link, CrossMemorySource {
     if (transport_.fetching_.size() == 1) ask_for_copy();
   }
 
-  // Whichever rank the peer is waiting for.
+  // Wakes the peer, whichever rank it is waiting for.
   void wake_peer() {
     std::atomic_thread_fence(std::memory_order_seq_cst);
     peer_.record.sleepers.wake(Sleepers::kAnybody);
@@ -203,8 +203,8 @@ class SharedMemoryTransport::Queue final : public Link, CrossMemorySource {
     cell.header = header;
     cell.payload = payload;
     cell.number.store(static_cast<uint32_t>(++sent_), std::memory_order_release);
-    // The peer read the next cell a lap ago. Taking it back now keeps that off the next call's
-    // path.
+    // The peer read the next cell a lap ago. Fetching that cache line now keeps the miss off the
+    // next call's path.
     prefetch_to_write(&outgoing_[sent_ & (depth_ - 1)]);
     // An answer usually follows, and with many peers the misses on their cells should overlap.
     __builtin_prefetch(&incoming_[consumed_ & (depth_ - 1)]);
@@ -275,7 +275,8 @@ SharedMemoryTransport::SharedMemoryTransport(std::shared_ptr<const Segment> segm
   record_.maps_heap_of = access.maps;
 }
 
-// The fence keeps the program's next writes to a zero-copy buffer behind the news that it has left.
+// The fence keeps the program's next writes to a zero-copy buffer behind the news that this rank
+// has left.
 SharedMemoryTransport::~SharedMemoryTransport() {
   record_.state.store(Record::kLeft);
   std::atomic_thread_fence(std::memory_order_seq_cst);
@@ -406,8 +407,8 @@ Status SharedMemoryTransport::status(Rank peer) {
     status.last_call[i] = record.last_call[i].load(std::memory_order_relaxed);
   }
   status.waiting_for = record.waiting_for_plus_one.load(std::memory_order_relaxed) - 1;
-  // A waiting rank says so at each visit of its watchdog. One that has been stopped since may have
-  // all that it waited for.
+  // A waiting rank says so at each visit of its watchdog. A silent rank may be stopped, and may
+  // already have what it waited for, so it counts as not waiting.
   const Duration silence = Clock::now() - record.waiting_at.load(std::memory_order_relaxed);
   if (silence > 600ms + process_crowding().ranks_per_core * 4ms) status.waiting_for = kNoRank;
   status.is_blocked = record.is_blocked.load(std::memory_order_relaxed);

@@ -35,7 +35,7 @@ class SharedMemoryTransport final : public Transport {
   }
   void before_sleep(Sleep& sleep) override;
   void before_blocking(Rank awaited, WakeSource& source) override;
-  // For a change that no peer made.
+  // Wakes this rank's waiting threads, after a change that no peer made.
   void wake_waiters() { record_.sleepers.wake(Sleepers::kAnybody); }
 
   void publish_core() {
@@ -86,8 +86,8 @@ class SharedMemoryTransport final : public Transport {
   Doorbell doorbell_;
   const PeerAccess access_;
   std::vector<std::unique_ptr<Peer>> peers_;  // By local rank; null until first needed.
-  std::vector<Peer*> touched_;                // Those with news since the last flush.
-  std::deque<Queue*> fetching_;  // Those that wait for a copy. The first has the fetch buffer.
+  std::vector<Peer*> touched_;                // The peers with news since the last flush.
+  std::deque<Queue*> fetching_;  // Queues that wait for a copy. The first has the fetch buffer.
   uint32_t asks_served_ = 0;
 };
 

@@ -9,9 +9,9 @@ namespace hccl4py::engine {
 
 // The futex on which a rank's waiting threads sleep. It lies in shared memory, and starts as zero.
 //
-// The rank sets it, under its communicator's lock, and any rank clears it. Both are relaxed. A full
-// fence lies between prepare and the sleeper's last look, and another between a peer's news and its
-// wake, so one side sees the other.
+// The rank sets kAsleep, under its communicator's lock, and any rank clears it. Both writes are
+// relaxed. A full fence lies between prepare and the sleeper's last look, and another between a
+// peer's news and its wake, so one side sees the other.
 class Sleepers {
  public:
   static constexpr uint32_t kAnybody = 0x7FF;
