@@ -1,7 +1,7 @@
-"""Has HCCL4PY_AS_GLOO and HCCL4PY_REHEARSE reach a program that never imports hccl4py.
+"""Applies HCCL4PY_AS_GLOO and HCCL4PY_REHEARSE to a program that never imports hccl4py.
 
-Python runs hccl4py_startup.pth as it starts, which imports this module only if one of them is set.
-The module is outside the package, so that a process that uses no torch loads nothing else.
+Python runs hccl4py_startup.pth at start-up, which imports this module only if either variable is
+on. The module is outside the package, so that a process that uses no torch loads nothing else.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ Load = Callable[[], None]
 
 
 def is_on(variable: str) -> bool:
-    """Return whether the variable is 1. Raises ValueError unless it is that, 0 or unset."""
+    """Return whether the variable is 1. Raises ValueError unless it is 1, 0 or unset."""
     value = os.environ.get(variable, "").strip()
     if value not in ("", "0", "1"):
         raise ValueError(f"{variable} is {value!r}, but must be 0 or 1")
@@ -42,7 +42,7 @@ _LOADERS = {"torch": _load_torch, "torch_npu": _load_torch_npu}
 
 
 class _Finder:
-    """Lets the other finders find those modules, and wraps the running of their code."""
+    """Lets the other finders locate the modules in _LOADERS, and wraps each module's execution."""
 
     def __init__(self) -> None:
         self._sought: set[str] = set()
@@ -67,6 +67,6 @@ class _Finder:
 
 
 def watch_imports() -> None:
-    """It may be repeated."""
+    """Install the import hook, unless it is installed already."""
     if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
         sys.meta_path.insert(0, _Finder())

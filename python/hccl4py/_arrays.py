@@ -1,4 +1,4 @@
-"""Making arrays: those in device memory, and outputs of the same kind as an input."""
+"""Making arrays: DeviceArrays, and outputs of the same kind as an input."""
 
 from __future__ import annotations
 
@@ -41,9 +41,9 @@ class DeviceArray(_core.DeviceMemory):
         super().__init__(comm, math.prod(self.shape), self.dtype, ITEM_SIZES[self.dtype])
 
     def copy_from(self, source: object) -> None:
-        """Fill it from a host array of the same type and number of elements.
+        """Fill this array from a host array of the same type and number of elements.
 
-        It does not wait for queued work. Raises TypeError or ValueError for any other array.
+        The copy does not wait for queued work. Raises TypeError or ValueError for any other source.
         """
         self._copy(source, to_device=True)
 
@@ -84,7 +84,7 @@ class DeviceArray(_core.DeviceMemory):
 
 
 def numpy_dtype(name: str) -> str:
-    """Return the name of an element type, once NumPy knows that name."""
+    """Return `name`, having imported ml_dtypes if NumPy needs that package for the type."""
     if name.startswith(("bfloat", "float8")):
         import ml_dtypes  # noqa: F401  (It teaches NumPy these names.)
     return name
@@ -101,7 +101,7 @@ def _name_of(dtype: Any) -> str:
 
 
 def shape_of(x: Any) -> tuple[int, ...]:
-    """Return the shape of an array whose kind `allocate` can make, or refuse it."""
+    """Return the shape of an array whose kind `allocate` can make, or raise TypeError."""
     if isinstance(x, memoryview):
         return (x.nbytes // x.itemsize,)
     if isinstance(x, bytes | bytearray) or hasattr(x, "typecode"):
@@ -116,7 +116,7 @@ def shape_of(x: Any) -> tuple[int, ...]:
 
 
 def allocate(comm: _core.Communicator, x: Any, shape: tuple[int, ...]) -> object:
-    """Return a new array of x's kind and type. JAX's cannot be written, so they get NumPy's."""
+    """Return a new array of x's kind and type; a NumPy array for JAX's immutable arrays."""
     if isinstance(x, DeviceArray):
         return DeviceArray(comm, shape, x.dtype)
     if hasattr(x, "new_empty"):

@@ -1,4 +1,4 @@
-"""Choosing the back end and opening its libraries. The first call does it, once."""
+"""Choosing the back end and opening its libraries. Both happen once, on first use."""
 
 from __future__ import annotations
 
@@ -42,8 +42,8 @@ class Loaded:
 
 
 _loaded: Loaded | None = None
-# Held while the back end, or a module that is slow to import, is being loaded. A fork waits for it,
-# since the child would wait for ever for the thread that was loading.
+# Held while the back end, or a module that is slow to import, is being loaded. A fork waits for the
+# lock, since the child would otherwise wait for ever for the thread that was loading.
 loading = threading.RLock()
 os.register_at_fork(
     before=loading.acquire, after_in_parent=loading.release, after_in_child=loading.release
@@ -53,7 +53,7 @@ os.register_at_fork(
 def backend() -> Literal["cann", "host"]:
     """Return "cann" or "host", choosing and loading the back end if no call has yet.
 
-    Raises HcclError (UNAVAIL) if it does not load. It never falls back from CANN to the CPU.
+    Raises HcclError (UNAVAIL) if the back end does not load. CANN never falls back to the CPU.
     """
     return load().name
 
@@ -91,7 +91,7 @@ def choose() -> tuple[Literal["cann", "host"], str]:
 
 
 def check_unchanged() -> None:
-    """Refuse a choice of back end that has come too late."""
+    """Raise HcclError if HCCL4PY_BACKEND names another back end than the loaded one."""
     forced = os.environ.get("HCCL4PY_BACKEND", "").strip().lower()
     if forced in ("cann", "host") and forced != (loaded := load()).name:
         raise _unavailable(
@@ -151,7 +151,7 @@ def _by_loader_path() -> tuple[Literal["cann", "host"], str] | None:
 
 
 def _is_installed(name: str) -> bool:
-    """Tell a library that is there, and broken, from one that is absent."""
+    """Return whether the library's file exists, to tell a broken library from an absent one."""
     directories = [*os.environ.get("LD_LIBRARY_PATH", "").split(":"), "/usr/lib64", "/usr/lib"]
     if any(os.path.exists(os.path.join(each, name)) for each in directories if each):
         return True
@@ -185,7 +185,7 @@ def _open_cann(reason: str) -> list[CDLL]:
 def _open_first(names: tuple[str, ...], directory: str) -> CDLL:
     import ctypes
 
-    # A second copy beside torch_npu's or pyACL's would have devices and streams of its own.
+    # Reuse the copy that torch_npu or pyACL has loaded: a second would not share its streams.
     if path := mapped_path(names):
         return ctypes.CDLL(path)
     complaints = []

@@ -33,13 +33,13 @@ class Communicator(_core.Communicator):
     Every rank passes the same `root_info`, from `get_root_info()` on one of them. `device` defaults
     to this thread's, or else to the rank. `timeout` is the most seconds to wait with no progress.
 
-    It may be used from any thread. Collectives run in the order in which they are made, and so do
-    the sends to one peer, the receives from one peer, and calls that use the same memory. In a
-    `with` block it is closed at the end, or aborted by an exception. Raises HcclError.
+    Any thread may use a Communicator. Collectives run in the order in which they are made, and so
+    do the sends to one peer, the receives from one peer, and calls that use the same memory. A
+    `with` block closes the communicator at its end, or aborts it on an exception. Raises HcclError.
     """
 
     __module__ = "hccl4py"
-    # What tells this process's job from others, and its rank there, once init() has found them.
+    # The identity of this process's job, and the process's rank in that job. init() sets both.
     _job, _job_rank = 0, -1
 
     def __init__(
@@ -72,9 +72,9 @@ class Communicator(_core.Communicator):
         parent: _core.HcclComm | None = None,
         parent_ranks: Sequence[int] = (),
     ) -> Self:
-        """Return one whose members have these `ranks` in the job, from an invitation or a table.
+        """Return a communicator of these `ranks` of the job, from an invitation or a rank table.
 
-        With a `parent`, the init fails as soon as one of `parent_ranks` has left that.
+        With a `parent`, the init fails as soon as any of `parent_ranks` has left the parent.
         """
         self, timeout = cls.__new__(cls), check_timeout(timeout)
         job_rank = ranks[rank] if rank < len(ranks) else -1
@@ -93,7 +93,7 @@ class Communicator(_core.Communicator):
     def _adopt(self, ranks: Sequence[int] | None, config: _core.HcclCommConfig | None) -> Self:
         self._ranks = tuple(ranks or self._job_ranks or range(self.size))
         self._job_ranks = list(self._ranks)
-        # A copy, since the caller may go on to change it.
+        # A copy, since the caller may go on to change the config.
         self._config_fields = {} if config is None else config.__getstate__()[0]
         self._turns = _objects.Turns()
         _exit.track(self)
@@ -105,8 +105,8 @@ class Communicator(_core.Communicator):
     ) -> Self:
         """Return a Communicator on an HcclComm that someone else made, such as torch_npu.
 
-        Closing it leaves the handle alive, and the handle must outlive it. On a chip, this thread's
-        device must be the handle's. Raises HcclError.
+        Closing the Communicator does not destroy the handle, which must outlive the Communicator.
+        On a chip, this thread's device must be the handle's. Raises HcclError.
         """
         self = cls.__new__(cls)
         _core.Communicator.__init__(self, handle, check_timeout(timeout), False)
@@ -140,36 +140,36 @@ class Communicator(_core.Communicator):
     def empty(self, shape: SupportsIndex | Sequence[SupportsIndex], dtype: object) -> DeviceArray:
         """Return an uninitialised array in device memory, which no method has to stage.
 
-        `dtype` is NumPy's, torch's, or a name. Raises TypeError for one that HCCL cannot move, and
-        AclError if memory runs out.
+        `dtype` is NumPy's, torch's, or a name. Raises TypeError for a type that HCCL cannot move,
+        and AclError if memory runs out.
         """
         return DeviceArray(self, shape, dtype)
 
     def broadcast_object(self, obj: Any, *, root: int = 0) -> Any:
         """Return the root's `obj`, of any size, on every rank. It travels as a pickle.
 
-        If it does not pickle, every rank raises. Raises HcclError if the operation fails.
+        If `obj` does not pickle, every rank raises. Raises HcclError if the operation fails.
         """
         return _objects.broadcast(self, obj, root)
 
     def all_gather_object(self, obj: Any) -> list[Any]:
         """Return a list of every rank's `obj`, of any size, in rank order. They travel as pickles.
 
-        If one does not pickle, every rank raises. Raises HcclError if the operation fails.
+        If any object does not pickle, every rank raises. Raises HcclError if the operation fails.
         """
         return _objects.all_gather(self, obj)
 
     def gather_object(self, obj: Any, *, root: int = 0) -> list[Any] | None:
         """Return on `root` a list of every rank's `obj`, in rank order; None on the other ranks.
 
-        If one does not pickle, every rank raises. Raises HcclError if the operation fails.
+        If any object does not pickle, every rank raises. Raises HcclError if the operation fails.
         """
         return _objects.gather(self, obj, root)
 
     def scatter_object(self, objs: Sequence[Any] | None, *, root: int = 0) -> Any:
         """Return this rank's entry of the root's `objs`, which may be None on the other ranks.
 
-        If one does not pickle, every rank raises. Raises HcclError if the operation fails.
+        If any object does not pickle, every rank raises. Raises HcclError if the operation fails.
         """
         return _objects.scatter(self, objs, root)
 
@@ -182,7 +182,7 @@ class Communicator(_core.Communicator):
     @overload
     def recv_object(self, peer: int, *, async_op: bool = False) -> Any: ...
     def recv_object(self, peer: int, *, async_op: bool = False) -> Any:
-        """Return what `peer` gives to send_object, or with async_op=True a Work for that.
+        """Return what `peer` gives to send_object, or with async_op=True a Work for that object.
 
         Raises HcclError.
         """
@@ -200,8 +200,8 @@ class Communicator(_core.Communicator):
 
         The root passes a mapping, or pairs (name, array) that are read once, and gets None. The
         others pass None, and get a dict of new arrays of the same kinds, on their own device.
-        With `on_bucket` they get None, and it is called with each bucket's pairs while the next
-        bucket arrives. A bucket has up to the root's `bucket_bytes`, or else one larger array.
+        With `on_bucket` they get None, and `on_bucket` is called with each bucket's pairs while the
+        next bucket arrives. A bucket has up to the root's `bucket_bytes`, or else one larger array.
 
         If any rank fails, for a bad item, for memory or in `on_bucket`, every rank raises, and the
         communicator stays usable. Raises HcclError if the operation fails.
@@ -212,9 +212,9 @@ class Communicator(_core.Communicator):
         return exchange.broadcast(self, items, self._to_root(root), on_bucket, bucket_bytes)
 
     def subgroup(self, ranks: Iterable[SupportsIndex], *, name: str | None = None) -> Communicator:
-        """Return a new communicator of these ranks, in this order. Only they call it.
+        """Return a new communicator of these ranks, in this order. Only the members call it.
 
-        The first of them exchanges a few transfers with each other one. The device, the time-out
+        The first member exchanges a few transfers with each other member. The device, the time-out
         and the config carry over, except for the name. Raises ValueError, and HcclError.
         """
         members = [*map(operator.index, ranks)]
@@ -264,7 +264,7 @@ class Communicator(_core.Communicator):
         )
 
     def _child(self, handle: _core.HcclComm, config_fields: dict[str, int | str]) -> Communicator:
-        """Return the owner of a communicator that the engine has made from this one."""
+        """Return a Communicator that owns `handle`, which the engine made by split or shrink."""
         child = Communicator.__new__(Communicator)
         _core.Communicator.__init__(child, handle, self.timeout, True)
         child._adopt(None, None)._config_fields = config_fields
@@ -273,11 +273,11 @@ class Communicator(_core.Communicator):
     def shrink(self) -> Communicator:
         """Return a new communicator of the ranks that are left, in their order, and close this one.
 
-        Each survivor calls it, usually after an HcclError. Ranks that have died are left out, and
-        so is the root cause of a time-out, unless it comes soon. Any other rank gets
-        this communicator's `timeout`, or else HCCL_CONNECT_TIMEOUT, to come. The name, device,
-        time-out and config carry over, and `ranks` says who is left. If it raises, on Ctrl-C too,
-        this rank has left the job.
+        Each survivor calls shrink(), usually after an HcclError. Dead ranks are left out, and so is
+        the rank that caused a time-out, unless that rank soon calls shrink() too. Any other rank is
+        awaited for this communicator's `timeout`, or else HCCL_CONNECT_TIMEOUT. The name, device,
+        time-out and config carry over, and `ranks` lists the survivors. If shrink() raises, on
+        Ctrl-C too, this rank has left the job.
 
         Raises HcclError: UNAVAIL in a rank that has been left out, NETWORK on the smaller side of a
         cut network, and NOT_SUPPORT on a chip or in rehearsal.
@@ -286,7 +286,7 @@ class Communicator(_core.Communicator):
 
 
 def check_timeout(timeout: float | None) -> float | None:
-    """Return it as a float, or refuse it."""
+    """Return the time-out as a float, or None. Raises TypeError or ValueError."""
     if timeout is None:
         return None
     if isinstance(timeout, str) or not hasattr(timeout, "__float__"):

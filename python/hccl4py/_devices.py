@@ -44,7 +44,7 @@ def physical_devices() -> list[int]:
 
 
 def thread_device(local_rank: int, source: str) -> int:
-    """Return the device that this thread has chosen, or else set the one for a local rank."""
+    """Return the device that this thread has chosen, or else set and return the local rank's."""
     device = _core.current_device()
     if device is None:
         _core.set_device(device := device_for(local_rank, source))
@@ -63,7 +63,7 @@ def index_of(device: Any) -> int | None:
 
 @contextlib.contextmanager
 def using(device: int) -> Iterator[None]:
-    """Make it this thread's device. A thread that has chosen one gets that back."""
+    """Set this thread's device for the block, and then restore the earlier device, if any."""
     chosen = _core.current_device()
     _core.set_device(device)
     try:

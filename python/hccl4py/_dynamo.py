@@ -1,4 +1,4 @@
-"""Keeping torch.compile out of functions that torch calls back. It imports torch."""
+"""Keeping torch.compile out of functions that torch calls back. This module imports torch."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def not_compiled(function: _Function) -> _Function:
-    """As torch.compiler.disable, which would import Dynamo and add a microsecond to each call."""
+    """Like torch.compiler.disable, but without importing Dynamo or adding a microsecond a call."""
     skip = eval_frame._FrameAction.SKIP
     eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
     function.__dict__["_torchdynamo_disable"] = True

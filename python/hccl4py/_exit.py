@@ -14,10 +14,11 @@ _precedes_runtime = False
 
 
 def track(comm: _core.Communicator) -> None:
-    """Have the communicator left at exit, after the handlers that the program registers later."""
+    """Leave the communicator at exit, after any exit handlers that the program registers later."""
     global _precedes_runtime
     _communicators.add(comm)
-    # Whoever started CANN's runtime may finalise it in a handler, which must come after ours.
+    # Whoever started CANN's runtime may finalise it at exit. Handlers run in reverse order, so
+    # registering _leave_all again makes it run before the runtime is finalised.
     if not _precedes_runtime and not _backend.load().is_engine:
         _precedes_runtime = True
         atexit.register(_leave_all)

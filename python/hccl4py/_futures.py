@@ -27,7 +27,7 @@ class WorkFuture(Future[Any]):
             work._watch(self._resolve)
 
     def add_done_callback(self, fn: Callable[[Future[Any]], object]) -> None:
-        """Have `fn(self)` called once it is done, after the callbacks of the calls before it."""
+        """Have `fn(self)` called once the future is done, after the callbacks of earlier calls."""
         self._work._add_callback(functools.partial(self._call, fn))
 
     def result(self, timeout: float | None = None) -> Any:
@@ -69,7 +69,7 @@ class WorkFuture(Future[Any]):
 
 
 async def completion(work: _core.Work[Any]) -> Any:
-    """Wait for the work without blocking the event loop. Cancelling this leaves the work queued."""
+    """Await the work without blocking the event loop. A cancelled wait leaves the work queued."""
     if not work._succeeds_soon():
         import asyncio
 

@@ -29,7 +29,7 @@ def numberings(
 ) -> list[tuple[list[Item], dict[Process, int]]]:
     """Return the groups of communicators that number their processes alike.
 
-    Each communicator gives its processes' ranks, and each group is returned with its own.
+    `communicators` has each communicator's ranks by process. Each group comes with merged ranks.
     """
     groups: list[tuple[list[Item], dict[Process, int]]] = []
     for key in sorted(communicators, key=lambda each: -len(communicators[each])):

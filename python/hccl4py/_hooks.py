@@ -1,4 +1,4 @@
-"""What the C++ binding may call. Importing this module hands it over; see src/binding/hooks.h."""
+"""The hooks that the C++ binding calls, installed on import; see src/binding/hooks.h."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def _in_order(arrays: Mapping[Any, Any]) -> tuple[list[Any], int]:
 
 @functools.cache
 def _futures() -> Any:
-    """Imported late, since concurrent.futures is slow to import and few programs need it."""
+    """Import _futures on first use: concurrent.futures is slow to import and seldom needed."""
     with _backend.loading:
         return importlib.import_module("._futures", __package__)
 

@@ -1,6 +1,6 @@
 """The package's methods that are made of other calls. The ranks compare them, and errors show them.
 
-They are all named here, so that a process can name one that only its peers have called.
+All are registered here, so that a process can name a method that only its peers have called.
 """
 
 from __future__ import annotations

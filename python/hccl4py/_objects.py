@@ -23,8 +23,8 @@ from ._core import (
 )
 
 _SIZES_BYTES = 16
-_SIZES = struct.Struct(f"<qq{FRAME_BYTES - _SIZES_BYTES}x")  # Of a frame's table and pickle.
-# In place of a pickle's size. A failure is raised only after the other ranks have been told.
+_SIZES = struct.Struct(f"<qq{FRAME_BYTES - _SIZES_BYTES}x")  # The table's and the pickle's size.
+# Codes sent in place of a pickle's size. A rank raises only after telling the other ranks.
 _UNPICKLABLE = -1
 _NOT_ONE_FOR_EACH = -2
 _SOME_HAVE_PARTS = -3
@@ -154,7 +154,7 @@ def _has_one_for_each(objs: Any, size: int) -> bool:
 
 
 def scatter(comm: Communicator, objs: Any, root: int) -> Any:
-    """Return this rank's object of the root's."""
+    """Return this rank's entry of the root's `objs`."""
     method, is_root = _methods.SCATTER_OBJECT, comm.rank == root
     frames = sent = failure = None
     if is_root and not _has_one_for_each(objs, comm.size):
@@ -184,7 +184,7 @@ def scatter(comm: Communicator, objs: Any, root: int) -> Any:
 
 
 class Turns(dict[tuple[str, int], Any]):
-    """A lock for each direction and peer, since no other thread's transfer may part an object's."""
+    """A lock for each direction and peer, so that two threads' objects do not interleave."""
 
     def __missing__(self, key: tuple[str, int]) -> Any:
         return self.setdefault(key, threading.RLock())

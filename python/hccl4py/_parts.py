@@ -1,7 +1,7 @@
-"""split and subgroup: communicators of some of another's ranks.
+"""split and subgroup: communicators of some of a parent communicator's ranks.
 
-The host engine makes one from its parent, if the members exchange a word twice. On a chip, and
-wherever the engine declines, they meet through a root info.
+The host engine makes the new communicator from its parent, for which the members twice exchange a
+64-bit word. On a chip, and wherever the engine declines, the members meet through a root info.
 """
 
 from __future__ import annotations
@@ -48,7 +48,7 @@ def split(
 def subgroup(comm: Communicator, members: list[int], config: _core.HcclCommConfig) -> Communicator:
     """Return the communicator of the members, who talk only through the first of them."""
     first, *others = members
-    # The engine compares tags, and so the lists.
+    # The engine compares tags, so a tag made from `members` catches ranks whose lists differ.
     tag, method = zlib.crc32(str(members).encode()), _methods.SUBGROUP
 
     def ask_first(question: Any, answer: Any) -> Any:
@@ -76,7 +76,7 @@ def subgroup(comm: Communicator, members: list[int], config: _core.HcclCommConfi
     if comm.rank != first:
         blank = bytearray(_monitor.invitation_bytes())
         return comm._part(members, config, bytes(ask_first(_words(1), blank)))
-    collect(0)  # A root info lasts for a limited time, so it is made when all have come.
+    collect(0)  # A root info expires, so wait for all the members before making it.
     invitation = comm._invite()
     with _discarded_on_failure(invitation, comm):
         answer_others(invitation)

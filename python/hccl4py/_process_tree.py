@@ -12,5 +12,5 @@ def lineage(pid: int) -> Iterator[int]:
     with contextlib.suppress(FileNotFoundError, PermissionError, ProcessLookupError):
         while pid:
             yield pid
-            # The command's name comes before the parent, in brackets, and may hold anything.
+            # The command's name, in brackets, precedes the parent's pid and may hold any character.
             pid = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])

@@ -1,4 +1,4 @@
-"""What the binding needs to know of torch and torch_npu. It never imports them."""
+"""What the binding needs to know of torch and torch_npu. This module imports neither."""
 
 from __future__ import annotations
 
@@ -7,14 +7,14 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-# NCHW, NHWC, ND and NCDHW. The others are tiled and padded, which the shape does not show.
+# NCHW, NHWC, ND and NCDHW. Other formats are tiled and padded, which the shape does not show.
 _PLAIN_NPU_FORMATS = (0, 1, 2, 30)
 
 
 def describe(tensor: Any, name: str) -> tuple[object, ...]:
-    """Refuse a tensor, or return what arrays/tensor.cpp reads of it.
+    """Return what arrays/tensor.cpp reads of a tensor. Raises TypeError or ValueError.
 
-    That is its address, type, element size, shape, strides, NPU, storage and offset in bytes.
+    The fields are address, type, element size, shape, strides, NPU, storage and offset in bytes.
     """
     kind = tensor.device.type
     if kind not in ("cpu", "npu"):
@@ -98,11 +98,11 @@ def active_tracer() -> str:
 
 
 def _memory_of(tensor: Any, name: str, begin: int, end: int) -> tuple[int, object]:
-    """A tensor with no memory has an address all the same: its offset."""
+    """Return the address and the storage. With no memory, tensor.data_ptr() is just the offset."""
     try:
         storage = tensor.untyped_storage()
         base = 0 if storage.device.type == "meta" else storage.data_ptr()
-    except RuntimeError:  # torch's answer for the storage of a wrapper.
+    except RuntimeError:  # torch raises for the storage of a wrapper tensor.
         base = 0
     if not base:
         raise ValueError(
@@ -119,7 +119,8 @@ def _memory_of(tensor: Any, name: str, begin: int, end: int) -> tuple[int, objec
 def are_views(storage: object, count: int, known: list[Any]) -> bool:
     """Return whether the storage has `count` ordinary views, besides the `known` tensors.
 
-    torch counts a storage's tensors, but does not list them. New ones are found soonest.
+    torch counts a storage's tensors, but does not list them. So the garbage collector's objects are
+    searched, youngest generation first.
     """
     torch, known_ids = sys.modules["torch"], set(map(id, known))
     views = {}
@@ -188,9 +189,10 @@ def _parts_of(flat: Any, tensors: list[Any]) -> Iterator[tuple[Any, Any]]:
 
 
 def stream_address(stream: Any, device: int) -> object:
-    """Return the handle of a stream, or with None of torch's current one.
+    """Return the handle of a stream, or of torch's current stream if `stream` is None.
 
-    Reading `npu_stream` makes torch_npu submit its own queued work first, so it is never cached.
+    Reading `npu_stream` makes torch_npu submit its own queued work first, so the handle is never
+    cached.
     """
     if stream is None:
         stream = sys.modules["torch"].npu.current_stream(device)
@@ -204,6 +206,6 @@ def drain_torch_npu(device: int) -> None:
         return
     try:
         stream = npu.current_stream(device)
-    except RuntimeError:  # Its answer for a device that it has never used.
+    except RuntimeError:  # torch_npu raises for a device that it has never used.
         return
     stream_address(stream, device)

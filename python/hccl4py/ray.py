@@ -27,8 +27,8 @@ _OPERATIONS: dict[str, Any] = {"SUM": "sum", "PRODUCT": "prod", "MIN": "min", "M
 def register() -> None:
     """Make "HCCL4PY" a back end of ray.util.collective and, if torch is installed, a transport.
 
-    Call it in the driver before the actors are made, and in each actor. It may be repeated, and
-    raises nothing.
+    Call register() in the driver before the actors are made, and in each actor. The call may be
+    repeated, and raises nothing.
     """
     if not collective.is_backend_available(_NAME):
         register_collective_backend(_NAME, _Group)
@@ -56,14 +56,14 @@ class _Keys:
 
 
 class _Group(BaseGroup):
-    """Ray passes each tensor in a list of one. Its calls block, as on its Gloo back end."""
+    """Ray passes each tensor in a list of one. The methods block, as on Ray's Gloo back end."""
 
     def __init__(self, world_size: int, rank: int, group_name: str) -> None:
         super().__init__(world_size, rank, group_name)
         context = ray.get_runtime_context()
         keys = _Keys(f"hccl4py/{[context.namespace, group_name]!r}/")
         host = context.gcs_address.rpartition(":")[0].strip("[]")
-        # Whoever reaches Ray's store can run code in the cluster anyway.
+        # The store is trusted, since whoever reaches it can run code in the cluster anyway.
         member = Member(rank, world_size, group_name, None, None, None)
         self.comm: Communicator = member.join_in(VersionedStore(keys), host, True, keys.clear)
 
@@ -129,7 +129,7 @@ class _Transport(CollectiveTensorTransport):
         import torch
 
         comm = collective.get_group_handle(route.communicator_name).comm
-        # This is a thread of Ray's, whose current NPU is not the actor's.
+        # Ray calls this method on its own thread, whose current NPU is not the actor's.
         device = f"npu:{comm.device}" if metadata.tensor_device == "npu" else "cpu"
         tensors = target_buffers or [
             torch.empty(shape, dtype=dtype, device=device) for shape, dtype in metadata.tensor_meta

@@ -1,4 +1,4 @@
-"""init() and connect(): their signatures, apart from their machinery, which is slow to import."""
+"""init() and connect(). Their implementations are slow to import, so are imported on first use."""
 
 from __future__ import annotations
 
@@ -9,10 +9,11 @@ from .._communicator import Communicator, Device, check_timeout
 def init(
     *, timeout: float | None = None, config: _core.HcclCommConfig | None = None
 ) -> Communicator:
-    """Return a Communicator of all the ranks that the launcher started; with none, of this one.
+    """Return a Communicator of all the launcher's ranks; with no launcher, of this process alone.
 
-    It knows `hccl4py run`, torchrun, rank tables, mpirun, srun and several more. It uses this
-    thread's device, or else sets one by the local rank. It may be called again, by all ranks.
+    The launcher may be `hccl4py run`, torchrun, a rank table, mpirun, srun or one of several more.
+    init() uses this thread's device, or else sets a device by the local rank. All ranks together
+    may call init() again.
     `timeout` is the longest wait with no progress, in seconds.
 
     Raises HcclError: PARA for a wrong variable or secret, TIMEOUT if a rank does not come.
@@ -36,9 +37,9 @@ def connect(
 ) -> Communicator:
     """Return a Communicator of `size` processes that no common launcher has started.
 
-    `where` is "host:port", where rank 0 listens, or a torch store. All give the same `name`.
+    `where` is "host:port", where rank 0 listens, or a torch store. All ranks give the same `name`.
     `device` defaults to this thread's, or else to this rank's place among the members on its
-    machine. It may be called again, by all ranks, so that a new process takes a dead one's rank.
+    machine. All ranks together may connect again, so that a new process can replace a dead rank.
 
     Raises TypeError or ValueError for a bad argument, and HcclError: PARA for a wrong secret, or
     TIMEOUT if a rank does not come.

@@ -1,4 +1,4 @@
-"""Rank 0's address as the user wrote it, and this machine's own address on the way there."""
+"""Rank 0's address as the user wrote it, and this machine's address on the route to rank 0."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def literal(host: str) -> IpAddress | None:
 
 
 def is_loopback(host: str) -> bool:
-    """Return whether `host` means the machine that uses it."""
+    """Return whether `host` is a loopback address or "localhost"."""
     ip = literal(host)
     return ip.is_loopback if ip else host.lower() == "localhost"
 
@@ -51,7 +51,7 @@ def master_host(variable: str) -> str:
 
 
 def init_port(variable: str) -> int:
-    """Return the port on which rank 0 listens in init(). `variable` has torch's."""
+    """Return the port on which rank 0 listens in init(). `variable` holds torch's port."""
     if port := number("HCCL4PY_PORT", 1, 65535):
         return port
     if port := number(variable, 1, 65535):
@@ -60,7 +60,7 @@ def init_port(variable: str) -> int:
 
 
 def to_try(host: str, listens: bool, keeps_to_loopback: bool) -> tuple[list[str], str]:
-    """Return where to listen for a meeting at `host`, or where to look for it; or else why not."""
+    """Return the addresses to listen on or connect to for `host`, or else why there are none."""
     if not host or (listens and towards(host) == host):
         return [host], ""
     if listens and keeps_to_loopback and is_loopback(host):

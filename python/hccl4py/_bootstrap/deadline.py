@@ -15,7 +15,7 @@ class Deadline:
     """The deadline of one init. `source` says in its warnings where the rank came from."""
 
     def __init__(self, timeout: float | None, source: str = "") -> None:
-        # The shorter of the two fires, but the variable's default does not cut an argument short.
+        # The shorter limit applies. The default of 120 s applies only if neither limit is given.
         limits = {
             "timeout": timeout,
             "HCCL_CONNECT_TIMEOUT": number("HCCL_CONNECT_TIMEOUT", 1, 7200),

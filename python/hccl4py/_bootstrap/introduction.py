@@ -19,7 +19,7 @@ _NONCE_BYTES = 16
 
 
 class Meeting(NamedTuple):
-    """Where the ranks meet, and who this one is. With no `host`, all are on this machine."""
+    """Where the ranks meet, and which rank this is. With no `host`, all are on this machine."""
 
     host: str
     port: int
@@ -27,14 +27,14 @@ class Meeting(NamedTuple):
     rank: int
     size: int
     source: str
-    """This and the next two are for messages: what gave the rank, the job and the port."""
+    """For messages: `source` gave the rank, `job_setting` the job and `port_setting` the port."""
     job_setting: str
     port_setting: str
     keeps_to_loopback: bool = False
 
 
 def meet(place: Meeting, deadline: Deadline) -> Outcome:
-    """Rank 0 may not be there yet, may still be in its last init, or may be trying again."""
+    """Retry until the deadline, since rank 0 may be absent, in its previous init, or retrying."""
     host, port = place.host, place.port
     where, told, latest = f" at {host} port {port}" if host else "", "", ""
     while True:

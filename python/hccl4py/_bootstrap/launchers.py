@@ -1,4 +1,4 @@
-"""Where this rank stands, according to the launchers' variables in src/common/launchers.h."""
+"""This process's rank and placement, from the launchers' variables in src/common/launchers.h."""
 
 from __future__ import annotations
 
@@ -34,17 +34,17 @@ class Placement:
     source: str = "no launcher's variables are set"
     """Where the rank and the size came from, for messages."""
     device_variable: str = ""
-    """Has this rank's device, or else its place on its machine."""
+    """The variable that holds this rank's device, or else its local rank."""
     spans_machines: bool = False
     is_span_guessed: bool = False
-    """No variable says how the ranks are placed, so rank 0's address has decided."""
+    """No variable says how the ranks are placed, so rank 0's address decided `spans_machines`."""
     master_variables: tuple[str, str] = ("MASTER_ADDR", "MASTER_PORT")
     job: str = ""
     """Tells this job from others, and is the same on all its machines."""
 
 
 class _Launcher(NamedTuple):
-    """A row of the table: the names of variables."""
+    """A row of the table in launchers.h: the names of one launcher's variables."""
 
     rank: str
     sizes: list[str]
@@ -96,7 +96,7 @@ def detect() -> Placement:
     if inner.size == _TABLE and "RANK" in complete and complete["RANK"].agrees_with(inner):
         inner = complete["RANK"]
     place = _placement(inner)
-    # A real launcher of one rank says how it is placed. A script's defaults do not.
+    # A real launcher gives the placement even of a single rank. A script's defaults do not.
     if place.size == 1 and not inner.knows_placement():
         for row in complete.values():
             if _exceeds(row.size, 1):
@@ -106,8 +106,8 @@ def detect() -> Placement:
 
 
 def _innermost(launchers: list[_Launcher]) -> _Launcher:
-    # Going up the process tree, the inner launcher's variables are the first to go. That counts
-    # even if the launchers agree, which they may do by chance, and on this rank alone.
+    # Going up the process tree, the inner launcher's variables disappear first. The tree decides
+    # even if the launchers agree, since they may agree by chance, and on this rank alone.
     for environment in _inherited_environments() if len(launchers) > 1 else ():
         if newer := [each for each in launchers if not _is_in(environment, each)]:
             launchers = newer
@@ -125,7 +125,7 @@ def _innermost(launchers: list[_Launcher]) -> _Launcher:
 
 
 def _inherited_environments() -> Iterator[list[bytes]]:
-    """Yield what this process was started with, then its parent, and so on while they are ours."""
+    """Yield the initial environment of this process, then of each ancestor, while readable."""
     with contextlib.suppress(FileNotFoundError, PermissionError, ProcessLookupError):
         for pid in lineage(int(os.readlink("/proc/self"))):
             yield Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")
@@ -166,12 +166,12 @@ def _placement(chosen: _Launcher) -> Placement:
 
 
 def _device_variable(launcher: _Launcher) -> str:
-    """Paddle's launcher hides no NPU, and names each rank's."""
+    """Paddle's launcher leaves every NPU visible, and names each rank's NPU in a variable."""
     return "FLAGS_selected_npus" if launcher.rank == "PADDLE_TRAINER_ID" else ""
 
 
 def _check_halves(rows: list[_Launcher]) -> None:
-    """With half of a launcher's pair, this process may be one of several, and must not go on."""
+    """For a rank with no size, or the reverse: raise if other ranks must exist, or else warn."""
     doubts = []
     for row in rows:
         if text(row.rank).isdecimal():

@@ -1,4 +1,4 @@
-"""What the ranks tell one another of their machines when they meet, and what follows from it."""
+"""What the ranks tell one another of their machines on meeting, and the choices that follow."""
 
 from __future__ import annotations
 
@@ -19,20 +19,20 @@ class Outcome(NamedTuple):
     """What a rank learns from meeting the others."""
 
     invitation: bytes
-    """See _monitor.py."""
+    """HCCL's root info, followed on a chip by the monitor's; see _monitor.py."""
     local_rank: int
 
 
 class Entry(NamedTuple):
-    """What one rank says."""
+    """What one rank tells the others of its machine."""
 
     machine: str
     address: str
-    """Its own on the way to the meeting; "" if that is on this machine, or unknown."""
+    """The rank's address on its route to the meeting's host; "" for loopback, or if unknown."""
 
     @classmethod
     def own(cls, host: str) -> Entry:
-        """Ranks share memory on one kernel and in one network namespace."""
+        """Return this rank's entry. Ranks of one kernel and network namespace share a machine."""
         kernel = Path("/proc/sys/kernel/random/boot_id").read_text()
         machine = hashlib.sha256(f"{kernel}{os.stat('/proc/self/ns/net').st_ino}".encode())
         return cls(machine.hexdigest()[:16], addresses.towards(host))
@@ -56,7 +56,11 @@ def peer_of_first(entries: list[Entry]) -> str | None:
 
 
 def choose_address(own: Entry, peer: str | None, interface: str = "") -> None:
-    """Tell the host engine. A machine's own name may mean loopback there, but `peer` does not."""
+    """Give the host engine this rank's address, if the job spans machines.
+
+    On the meeting's own machine the host's name may resolve to loopback, so the route to `peer`,
+    an address on another machine, is the fallback.
+    """
     backend = _backend.load()
     if peer is None or not (backend.is_engine or backend.monitors):
         return

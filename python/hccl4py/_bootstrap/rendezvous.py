@@ -1,15 +1,15 @@
 """Getting a root info from the first rank to the others, through a key-value store.
 
-The store is torchrun's, a torch process group's, the program's or Ray's. It may outlive the ranks,
-and they may have tried before, so each try of the first rank is a round with a random name:
+The store is torchrun's, a torch process group's, the program's or Ray's. It may hold keys from
+earlier attempts, so each attempt of the first rank is a round with a random name:
 
     "state"            the round; in the end also its root info, or its failure
-    "ROUND/RANK"       there while that rank waits in the round
-    "ROUND/objection"  why a rank cannot join. It counts once the first rank has seen it.
+    "ROUND/RANK"       present while that rank waits in the round
+    "ROUND/objection"  why a rank cannot join. The first rank fails the round on seeing this key.
 
-A rank joins whichever round is open. The root info is made only when all have, since an init on a
-chip can neither be cancelled nor say who is missing. A round ends by one compare-and-set, so all
-its ranks see the same end.
+A rank joins whichever round is open. The root info is made only when all ranks have joined, since
+an init on a chip can neither be cancelled nor say who is missing. A round ends by one
+compare-and-set, so all its ranks see the same end.
 
 Anyone who can reach the store can read it. So if the root info can be used from other machines, and
 any rank distrusts the store, the root info is encrypted and authenticated with the secret. The
@@ -52,7 +52,7 @@ class Secret(NamedTuple):
     advice: str
 
     def proof(self, message: str) -> str:
-        """Return what only those who have the secret can say of the message."""
+        """Return the message's HMAC under the secret."""
         return hmac.digest(self.value, message.encode(), "sha256").hex()
 
     def mask(self, data: bytes, nonce: str) -> bytes:
@@ -67,22 +67,23 @@ def own_secret() -> Secret:
 
 
 class _Member(NamedTuple):
-    """What a rank tells the first."""
+    """What a rank tells the first rank."""
 
     entry: Entry
     nonce: str
-    """Rank 0 signs it with the round's end, so that an old end cannot be replayed."""
+    """Rank 0 signs the nonce with the round's end, so that an old end cannot be replayed."""
     is_wary: bool
-    """It distrusts the store."""
+    """Whether the rank distrusts the store."""
     proof: str = ""
-    """Of its secret, if it can tell that the round will need that."""
+    """Shows that the rank has the secret; "" unless the rank expects an encrypted root info."""
 
 
 class Rendezvous:
-    """One rank's part. `ranks` are the members' ranks in the job, and `host` has the store.
+    """One rank's side of the rendezvous. `ranks` are the members' ranks in the job.
 
-    `interface` names the network's, if the ranks span machines and the route is not to choose it.
-    A store `is_trusted` if access to it stands for the key file.
+    `host` serves the store. `interface`, if given, is the network interface to use between
+    machines, in place of the route's. If the store `is_trusted`, access to the store is enough,
+    and the key file is not needed.
     """
 
     def __init__(
@@ -106,7 +107,7 @@ class Rendezvous:
         self._own = Entry.own(host)
         self._nonce = os.urandom(8).hex()
         self._key = ""
-        """The one that this rank has made in its round."""
+        """The key that this rank has made in its round, and deletes on leaving."""
 
     def lead(self) -> Outcome:
         """Do the first rank's part."""
@@ -190,7 +191,8 @@ class Rendezvous:
                     place, *trust = json.loads(entry)
                     entries[rank] = _Member(Entry(*place), *trust)
                     self._deadline.note_progress()
-            # A rank that gives up ends the round before it leaves, so this is looked at first.
+            # A rank that times out ends the round and then deletes its key. So the keys are checked
+            # before the state, or that rank's time-out could be reported as its death.
             have_stayed = self._store.check([keys[rank] for rank in entries if rank])
             if (state := self._read(_STATE)) != opened:
                 raise error_in(json.loads(state or "{}"))
@@ -247,14 +249,14 @@ class Rendezvous:
             if state.get("blames_secret"):
                 error.explanation += f". {self._secret().advice}"
             raise error
-        if self._key.endswith("/objection"):  # It came too late.
+        if self._key.endswith("/objection"):  # The objection came too late to fail the round.
             raise _repeated(self._rank)
         root_info = self._unseal(state)
         choose_address(self._own, state["peer"], self._interface)
         return Outcome(root_info, state["local_ranks"][self._rank])
 
     def _read(self, key: str) -> str:
-        # Unlike get, this does not wait for a key that is absent, and gives back what it expected.
+        # Unlike get, compare_set does not wait for an absent key: it returns the expected value.
         value = self._store.compare_set(key, "-", "-").decode()
         return "" if value == "-" else value
 
@@ -275,7 +277,7 @@ def _signed_part(state: dict[str, Any]) -> str:
 
 
 def _is_exposed(root_info: bytes) -> bool:
-    """Return whether other machines may be able to use it."""
+    """Return whether other machines may be able to use the root info."""
     return not _backend.load().is_engine or _core.opens_port(_core.HcclRootInfo(root_info))
 
 

@@ -22,7 +22,7 @@ from .rendezvous import Rendezvous, Store
 
 @dataclass
 class Member:
-    """connect()'s arguments, but for the place. Raises TypeError or ValueError."""
+    """connect()'s arguments, except for `where`. Raises TypeError or ValueError."""
 
     rank: int
     size: int

@@ -22,7 +22,7 @@ def is_private(store: Any) -> bool:
 
 
 def with_all_calls(store: Any) -> Store:
-    """A store that a program has written may have only the calls that Gloo needs."""
+    """Return a full Store. A program's own store class may have only the calls that Gloo needs."""
     is_torchs = isinstance(_innermost(store), TCPStore | FileStore | HashStore)
     return store if is_torchs else VersionedStore(_SetOnce(store))
 
@@ -34,7 +34,7 @@ def _innermost(store: Any) -> Any:
 
 
 class _SetOnce:
-    """Made of set, get and add."""
+    """A SetOnce that needs only a store's set, get and add."""
 
     def __init__(self, store: Any) -> None:
         self._store = store
@@ -42,7 +42,7 @@ class _SetOnce:
     def read(self, key: str) -> str | None:
         if not self._store.add(f"{key}/writers", 0):
             return None
-        return str(self._store.get(key).decode()[1:])  # It waits, if the writer has yet to set it.
+        return str(self._store.get(key).decode()[1:])  # get waits for the writer's set.
 
     def create(self, key: str, value: str) -> bool:
         is_first: bool = self._store.add(f"{key}/writers", 1) == 1

@@ -19,7 +19,7 @@ def text(variable: str) -> str:
 
 
 def first_set(*variables: str) -> str:
-    """Return the name of the first that is set, "" if none is."""
+    """Return the name of the first variable that is set, "" if none is."""
     return next(filter(text, variables), "")
 
 

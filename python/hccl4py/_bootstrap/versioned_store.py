@@ -13,18 +13,18 @@ class SetOnce(Protocol):
 
 
 class VersionedStore:
-    """A key's values are numbered from 1, and an empty one means none."""
+    """Keeps a key's values as "key/1", "key/2" and so on. An empty value means absent."""
 
     def __init__(self, keys: SetOnce) -> None:
         self._keys = keys
         self._versions: dict[str, int] = {}
 
     def check(self, keys: list[str]) -> bool:
-        """Return whether all have values."""
+        """Return whether all the keys have values."""
         return all(self._latest(key)[1] for key in keys)
 
     def compare_set(self, key: str, expected: str, value: str) -> bytes:
-        """As torch's."""
+        """Behave as torch.distributed.Store.compare_set does."""
         while True:
             version, current = self._latest(key)
             if current != expected:
@@ -33,7 +33,7 @@ class VersionedStore:
                 return value.encode()
 
     def delete_key(self, key: str) -> None:
-        """Give it an empty value."""
+        """Mark the key as absent, by adding an empty value."""
         while not self._keys.create(f"{key}/{self._latest(key)[0] + 1}", ""):
             pass
 

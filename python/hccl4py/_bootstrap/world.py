@@ -51,7 +51,7 @@ def _identity(shared: bytes) -> int:
 def _join_by_root_info(
     place: Placement, deadline: Deadline, timeout: float | None, config: _core.HcclCommConfig | None
 ) -> tuple[Communicator, bytes]:
-    """Also return what all the job's ranks have, and another job's do not."""
+    """Return the communicator and the invitation, whose bytes tell this job from others."""
     # A root info needs a device. Where no variable has the local rank, the rendezvous finds it.
     if place.device_variable:
         _devices.thread_device(number(place.device_variable) or 0, place.device_variable)
@@ -118,7 +118,7 @@ def _join_by_table(
 ) -> tuple[Communicator, bytes]:
     global _from_table
     if (first := _from_table) is not None and first.handle:
-        # A chip allows one communicator from a table at a time, so that one introduces the next.
+        # A chip allows one communicator from a table at a time, so later ones use an invitation.
         invitation = first.broadcast_object(first._invite() if first.rank == 0 else None)
         comm = Communicator._of_job(
             first.ranks, first.rank, first.device, timeout, config, invitation=invitation
@@ -136,7 +136,7 @@ def _join_by_table(
 
 
 def _await_table(place: Placement, deadline: Deadline) -> tuple[int, int, int, int]:
-    """Return its numbers of ranks and servers, and this rank's device and place on its server."""
+    """Return the table's numbers of ranks and servers, and this rank's device and local rank."""
     while True:
         try:
             return _core.read_rank_table(place.table, "", place.rank)

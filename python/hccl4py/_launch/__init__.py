@@ -1,4 +1,4 @@
-"""spawn(): its signature, apart from its machinery, which is slow to import."""
+"""spawn(). Its implementation is slow to import, so is imported on first use."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ def spawn(
     """Run `fn(comm, *args)` in `nranks` fresh processes, and return their results in rank order.
 
     `fn`, `args` and the results must pickle, so `fn` is defined at the top level of a module, and
-    a script calls this under `if __name__ == "__main__"`. A lambda, an inner function or a
+    a script calls spawn under `if __name__ == "__main__"`. A lambda, an inner function or a
     notebook's function needs cloudpickle.
 
     Raises the exception of the rank that failed first, with that rank's traceback as its cause.

@@ -1,7 +1,7 @@
-"""Which rank's failure caused the others': the one rule of `hccl4py run` and spawn().
+"""Finding the rank whose failure caused the other failures, for `hccl4py run` and spawn().
 
-A rank whose error is REMOTE has only noticed another's. Under `hccl4py run`, a rank says so in a
-report to the launcher as it exits.
+A rank whose error is REMOTE has only noticed another rank's failure. Under `hccl4py run`, each rank
+reports its error to the launcher on exit.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from typing import TypeVar
 from .. import _errors
 from .._enums import HcclResult
 
-# How long the real cause may take to show after a rank that only noticed it.
+# How long to wait for the real cause, after the failure of a rank that only noticed another's.
 CAUSE_SECONDS = 3.0
 
 _MOST_REPORT_BYTES = 1 << 16
@@ -38,7 +38,7 @@ class Report:
 
     @classmethod
     def of(cls, error: BaseException) -> Report:
-        """Judge an exception, and those that led to it."""
+        """Return an exception's report. A REMOTE error in its chain sets `only_noticed`."""
         summary = f"{type(error).__name__}: {error}".removesuffix(": ").splitlines()[0][:4000]
         seen: list[BaseException] = []
         cause: BaseException | None = error
@@ -51,12 +51,12 @@ class Report:
 
 
 def is_known(reports: Iterable[Report]) -> bool:
-    """Return whether a real cause is among these, so that there is no need to wait for one."""
+    """Return whether any report is of a real cause, so that the launcher need wait no longer."""
     return any(not report.only_noticed for report in reports)
 
 
 def choose(failures: list[tuple[Rank, Report]]) -> tuple[Rank, Report]:
-    """Return the first cause among failures in the order in which they happened."""
+    """Return the earliest real cause, or else the earliest failure. `failures` is in time order."""
     return min(failures, key=lambda failure: failure[1].only_noticed)
 
 
@@ -85,7 +85,7 @@ class Inbox(socket.socket):
         return f"{rank}@{self.getsockname()[1:].decode()}"
 
     def take(self) -> dict[int, Report]:
-        """Return the waiting reports, by rank. Those of other users are dropped."""
+        """Return the waiting reports, by rank. Reports from other users are dropped."""
         reports = {}
         with contextlib.suppress(BlockingIOError):
             while True:

@@ -26,7 +26,7 @@ class _NotingPickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self.modules: dict[str, str] = {}
-        """Each with the name of something in it."""
+        """For each module, the name of one function or class that was pickled from it."""
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, type | types.FunctionType):
@@ -35,7 +35,7 @@ class _NotingPickler(pickle.Pickler):
 
 
 class _Locations:
-    """The last finder of modules in a rank. pytest may have imported them from off sys.path."""
+    """A rank's last module finder, for modules that the parent (pytest, say) found off sys.path."""
 
     def __init__(self, names: Iterable[str]) -> None:
         self._by_name: dict[str, _Location] = {}
@@ -103,7 +103,7 @@ def unpickle_call(pickled: bytes) -> tuple[Callable[..., Any], tuple[Any, ...], 
 
 @contextlib.contextmanager
 def main_hidden_unless_importable() -> Iterator[None]:
-    """multiprocessing would have the ranks run a file such as "<stdin>"."""
+    """Hide a `__main__.__file__` such as "<stdin>", which each rank would try to run."""
     variables = vars(sys.modules["__main__"])
     hidden = {}
     if "__file__" in variables and not _is_main_importable():

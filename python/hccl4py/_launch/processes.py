@@ -72,9 +72,9 @@ def enter_group(group: int) -> None:
 
 
 class ProcessFamily(contextlib.AbstractContextManager["ProcessFamily"]):
-    """A process group that dies with this process, even if this one is killed outright.
+    """A process group that dies with this process, even if this process gets SIGKILL.
 
-    Its leader is a shell that waits for a pipe from here to close, and then kills the group.
+    The group's leader is a shell, which kills the group when a pipe from this process closes.
     """
 
     def __init__(self) -> None:

@@ -15,7 +15,7 @@ _LONGEST_LINE_BYTES = 16 << 20
 
 
 class Target:
-    """One of the launcher's streams. After a failure it drops all, so that no rank blocks."""
+    """One of the launcher's streams. After a write fails, output is dropped, so no rank blocks."""
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
@@ -24,7 +24,7 @@ class Target:
         self._mid_line: object = None
 
     def write(self, writer: object, tag: bytes, text: bytes) -> None:
-        """Write with `tag` before each line, and never on another writer's unfinished one."""
+        """Write with `tag` before each line, and never on another writer's unfinished line."""
         data = b"".join(tag + line for line in text.splitlines(keepends=True))
         if self._mid_line is writer:
             data = data.removeprefix(tag)
@@ -55,7 +55,7 @@ class Lines:
         self._is_mid_line = False
 
     def feed(self, data: bytes) -> None:
-        """Take more output; none means its end."""
+        """Take more output. Empty `data` means that the pipe has ended."""
         self._fed_at = time.monotonic()
         # A progress bar ends its lines with a carriage return alone.
         end = max(data.rfind(b"\n"), data.rfind(b"\r", 0, len(data) - 1)) + 1
@@ -69,7 +69,7 @@ class Lines:
             self._flush()
 
     def show_prompt(self) -> None:
-        """Take a line that has long been unfinished for a question to the user."""
+        """Show a line that has stayed unfinished, since it may be a prompt."""
         if self._may_prompt and time.monotonic() - self._fed_at > _PROMPT_SECONDS:
             self._flush()
 
@@ -97,11 +97,11 @@ class Relay:
         self._thread.start()
 
     def say(self, message: Callable[[], str]) -> None:
-        """Print the launcher's own words, made after all that the ranks have written so far."""
+        """Print the launcher's `message()`, which is called after the ranks' output so far."""
         self._messages.put(message)
 
     def finish(self, seconds: float) -> bool:
-        """Have what is left written, and return whether that took no longer than this."""
+        """Have the remaining output written, and return whether the writing ended in `seconds`."""
         self._is_finishing.set()
         self._thread.join(seconds)
         return not self._thread.is_alive()

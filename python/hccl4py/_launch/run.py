@@ -17,7 +17,7 @@ from . import first_cause, processes
 from .relay import Lines, Relay, Target
 from .terminal import Keyboard
 
-# How long the others get to end by themselves after a failure.
+# How long the other ranks get to end by themselves after a failure.
 _NOTICE_SECONDS = 0.5
 # How long a short step may take before the launcher reports it, or stops waiting for it.
 _DELAY_SECONDS = 2.0
@@ -46,7 +46,8 @@ class _Rank:
     output: Lines
     errors: Lines
     report: first_cause.Report = field(default_factory=first_cause.Report)
-    # When its report came, or else its exit was seen. An exit can take longer than a peer's abort.
+    # When the rank's report came, or else when its exit was seen. Exits alone would misorder the
+    # failures, since the rank that failed first may take longer to exit than its peers.
     ended_at: float = math.inf
 
 
@@ -94,14 +95,14 @@ class _Job:
             self.failed += [rank for rank in exited if rank.process.returncode]
 
     def knows_first_cause(self) -> bool:
-        """Return whether a real cause has been seen, and no earlier one is still exiting."""
+        """Return whether a real cause has been seen, and no earlier cause is still exiting."""
         causes = [rank.ended_at for rank in self.failed if not rank.report.only_noticed]
         return bool(causes) and all(
             rank.report.only_noticed or rank.ended_at > min(causes) for rank in self.running()
         )
 
     def supervise(self) -> bool:
-        """Wait for the end, a signal, or too many failures. Return whether it was the last."""
+        """Wait for the end, a signal or an output error. Return True once too many ranks fail."""
         allowed, told = min(self._options.max_failures, len(self.ranks) - 1), 0
 
         def has_news() -> bool:
@@ -117,7 +118,7 @@ class _Job:
             told = len(self.failed)
             if has_news() or not (running := self.running()):
                 return False
-            # Stopped ranks that the others have finished without would keep the job for ever.
+            # Once the other ranks have finished, stopped ranks would keep the job alive for ever.
             has_finished = any(rank.process.returncode == 0 for rank in self.ranks)
             are_stopped = all(processes.is_stopped(rank.process.pid) for rank in running)
             if has_finished and are_stopped and told + len(running) <= allowed:
@@ -141,7 +142,7 @@ class _Job:
             when = "before Ctrl-C" if is_hurried() else f"within {grace:g} s (--grace)"
             self._say(f"killed {_name(stayed)}, which {number.name} had not ended {when}")
         self._group.send(signal.SIGKILL)
-        for rank in stayed:  # It may have left the group.
+        for rank in stayed:  # A rank may have left the process group.
             rank.process.kill()
         self.wait_until(lambda: False, _DELAY_SECONDS)
 
@@ -166,7 +167,7 @@ class _Job:
         self._group.send(signal.SIGCONT)
 
     def _start(self, environment: dict[str, str]) -> None:
-        """Rank 0 gets our standard input."""
+        """Start the next rank. Only rank 0 gets the launcher's standard input."""
         number = len(self.ranks)
         may_prompt = number == 0 and self._keyboard is not None
         stdin = self._keyboard.rank_end if self._keyboard else None

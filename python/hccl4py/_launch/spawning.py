@@ -53,7 +53,7 @@ class _Rank:
         self.stack = ""
 
     def hear(self) -> None:
-        """Take its next message, or note its death."""
+        """Take the rank's next message, or note its death."""
         try:
             if not self.pipe.poll():
                 raise EOFError
@@ -118,7 +118,7 @@ def run_ranks(
 
 @contextlib.contextmanager
 def _inherited(variable: str, environment: dict[str, str]) -> Iterator[None]:
-    """Let a rank start with the variable: it imports the main script before it is told the rest."""
+    """Have a rank inherit the variable, since the main script is imported before _be_rank runs."""
     was_set = variable in os.environ
     os.environ.setdefault(variable, environment[variable])
     try:
@@ -179,7 +179,7 @@ def _time_out(running: list[_Rank], timeout: float | None) -> HcclError:
 def _be_rank(group: int, environment: dict[str, str], pipe: Connection) -> None:
     processes.enter_group(group)
     os.environ.update(environment)
-    os.environ.pop("HCCL4PY_REPORT_SOCKET", None)  # That of an outer job's rank.
+    os.environ.pop("HCCL4PY_REPORT_SOCKET", None)  # Inherited from an outer `hccl4py run`.
     lock = threading.Lock()
 
     def tell(kind: str, payload: bytes = b"", text: str = "") -> None:
@@ -215,12 +215,12 @@ def _answer_where(pipe: Connection, tell: Callable[..., None]) -> None:
 
 
 def _pickle_error(error: BaseException, rank: str, dumps: pickling.Dumps) -> bytes:
-    if isinstance(error, SystemExit):  # Raised again, it would end the parent in silence.
+    if isinstance(error, SystemExit):  # SystemExit would end the parent silently.
         error = RuntimeError(f"rank {rank} called sys.exit({error.code!r}) before it had returned")
     try:
         payload = dumps(error)
         pickle.loads(payload)
     except Exception:
-        # pytest's own outcomes are among those that do not survive the trip.
+        # Some exceptions, such as pytest's outcomes, do not survive pickling.
         return pickle.dumps(RuntimeError(f"{type(error).__name__}: {error}"))
     return payload

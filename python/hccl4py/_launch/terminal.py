@@ -1,7 +1,7 @@
 """Passing what the user types to rank 0.
 
 Rank 0 reads a pseudo-terminal, so it can prompt and ask for a password. The launcher reads the real
-terminal only while it is the foreground job, and gives it the modes that rank 0 has set.
+terminal only while in the foreground, and copies to that terminal the modes that rank 0 has set.
 """
 
 from __future__ import annotations

@@ -1,6 +1,7 @@
 """The memory of buckets, and their broadcasts.
 
-A bucket travels as a list of *spans* of bytes: its packed arrays together, and each other one.
+A bucket travels as a list of *spans* of bytes: one for all its packed arrays, and one for each
+unpacked array.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from .description import Entry
 
 
 def check_available(nbytes: int) -> None:
-    """Linux grants more memory than it has, and kills the process that then uses it."""
+    """Raise MemoryError early: Linux overcommits, and kills the process that uses the memory."""
     if nbytes >= 1 << 20 and nbytes > (available := _core.available_memory()):
         raise MemoryError(f"the arrays need {nbytes:,} bytes, but only {available:,} are available")
 
@@ -56,7 +57,7 @@ class Buffers:
         return torch.frombuffer(buffer, dtype=dtype, count=count, offset=offset).view(entry.shape)
 
     def apart(self, buffer: Any, offset: int, entry: Entry) -> tuple[Any, Any]:
-        """Return a new array that is not packed, and its span. On the host it is in the buffer."""
+        """Return a new unpacked array and its span. Only a host array lies in `buffer`."""
         if entry.kind == "device":
             return (array := DeviceArray(self._comm, entry.shape, entry.dtype)), array
         if entry.kind == "npu":
@@ -64,11 +65,11 @@ class Buffers:
         return self.view(buffer, offset, entry), buffer[offset : offset + entry.nbytes]
 
     def broadcast(self, x: Any) -> None:
-        """Move an array or a list, and wait for that."""
+        """Broadcast an array or a list of arrays, and wait for the broadcast to end."""
         self._comm.broadcast(x, root=self._root, _as=_methods.BROADCAST_NAMED)
 
     def start(self, spans: list[Any]) -> None:
-        """On an NPU it has a stream of its own, so that the program's kernels go on beside it."""
+        """Queue a broadcast; on an NPU, on its own stream, to overlap the program's kernels."""
         options: dict[str, Any] = {"root": self._root, "_as": _methods.BROADCAST_NAMED}
         if spans and hasattr(spans[0], "is_npu"):
             npu = _torch_with_npu().npu
@@ -77,7 +78,7 @@ class Buffers:
         self._work = self._comm.broadcast(spans, async_op=True, **options)
 
     def advance(self) -> None:
-        """The host engine moves a call soonest in the thread that asks about the call."""
+        """Poll the queued broadcast, since the host engine makes progress in the polling thread."""
         if self._work is not None:
             self._work._is_over()
 

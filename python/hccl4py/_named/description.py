@@ -1,4 +1,4 @@
-"""What the root says of a bucket before it sends the bucket. It is JSON, so it can run no code."""
+"""What the root says of a bucket before it sends the bucket. JSON, so decoding runs no code."""
 
 from __future__ import annotations
 
@@ -22,13 +22,13 @@ class Entry(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     tied_to: str | None = None
-    """The name of an earlier array that is this very one. Then it has no bytes in the bucket."""
+    """The name of an earlier entry with the same memory. A tied entry takes no room in a bucket."""
     is_packed: bool = True
-    """Or else the root sends it from where it lies."""
+    """If false, the root sends the array from the program's own memory, with no copy."""
 
     @property
     def nbytes(self) -> int:
-        """Its length in the bucket."""
+        """The array's length in the bucket, without padding."""
         return 0 if self.tied_to is not None else math.prod(self.shape) * ITEM_SIZES[self.dtype]
 
 
@@ -38,7 +38,7 @@ def padded(nbytes: int) -> int:
 
 
 def encode(entries: list[Entry], host_bytes: int) -> bytes:
-    """No entries mean the end. `host_bytes` are those of all the buckets, as far as is known."""
+    """An empty `entries` ends the call. `host_bytes` is the host memory for all buckets, or 0."""
     return json.dumps([entries, host_bytes]).encode()
 
 

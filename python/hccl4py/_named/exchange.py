@@ -1,8 +1,9 @@
 """The calls of broadcast_named.
 
 For each bucket the root broadcasts a description, the ranks agree that none has failed, and the
-bucket is broadcast. Meanwhile the root packs the next bucket, and the others hand over the last.
-A failure waits for the next agreement, so that every rank raises after the same call.
+bucket is broadcast. Meanwhile the root packs the next bucket, and the other ranks deliver the
+previous bucket. A failure is kept until the next agreement, so that every rank raises after the
+same call.
 """
 
 from __future__ import annotations
@@ -22,14 +23,14 @@ from .packing import Bucket, Item, Packer
 Pairs = list[tuple[str, Any]]
 
 _MOST_DESCRIPTION_BYTES = 1 << 28
-# A rank's flags; its failure's place in _KINDS, from 1; and that failure's text.
+# A rank's flags; its failure's place in _KINDS, from 1, or 0 for none; and that failure's text.
 _VOTE = struct.Struct("BB254s")
 _STREAMS, _IS_FAR = 1, 2
 _KINDS = MemoryError, TypeError, ValueError, RuntimeError
 
 
 class _Exchange:
-    """As a context, it keeps an exception for the next agreement."""
+    """One rank's state. `with exchange` catches and keeps an exception for the next agreement."""
 
     def __init__(self, comm: _core.Communicator, root: int) -> None:
         self.comm = comm
@@ -58,7 +59,7 @@ class _Exchange:
         return bytes(shared)
 
     def agree(self, flags: int = 0) -> int:
-        """Raise if any rank has failed, or else return the flags that any has given."""
+        """Raise if any rank has failed, or else return the union of the ranks' flags."""
         own = _VOTE.pack(flags, 0, b"") if self.failure is None else _vote_for(self.failure)
         method = _methods.BROADCAST_NAMED.with_root(self.root)
         try:
@@ -167,7 +168,7 @@ def _allocate(
 ) -> tuple[list[Any], list[Item]]:
     """Return the spans that receive a bucket, and the arrays that lie in them."""
     place = next((PLACES[entry.kind] for entry in entries if entry.tied_to is None), "host")
-    # Where the next packed array goes, and the next of the others.
+    # The offsets of the next packed array and of the next unpacked array.
     packed, apart = 0, sum(padded(entry.nbytes) for entry in entries if entry.is_packed)
     nbytes = sum(padded(entry.nbytes) for entry in entries) if place == "host" else apart
     buffer = buffers.allocate(place, nbytes) if entries else None

@@ -14,14 +14,14 @@ from .description import PLACES, Entry, padded
 
 Item = tuple[Entry, Any]
 
-# From here on, one more call costs less than a copy.
+# From this size, a separate broadcast costs less than a copy into the bucket.
 _LEAST_UNPACKED_BYTES = 256 << 10
 _MOST_RESERVED_BYTES = 1 << 30  # For items whose sizes are yet to be seen.
 
 
 @dataclass
 class Bucket:
-    """`unpacked` has the program's own memory."""
+    """Arrays that travel together. The spans in `unpacked` are the program's own memory."""
 
     entries: list[Entry] = field(default_factory=list)
     place: str = ""
@@ -36,7 +36,7 @@ class Bucket:
 
 
 class Packer:
-    """If a receiver `is_streaming`, it keeps no earlier bucket to which an array could be tied."""
+    """Packs items. If `is_streaming`, a receiver keeps no bucket, so tied arrays must share one."""
 
     def __init__(
         self, comm: _core.Communicator, buffers: Buffers, bucket_bytes: int, is_streaming: bool
@@ -46,7 +46,7 @@ class Packer:
         self._bucket_bytes = bucket_bytes
         self._is_streaming = is_streaming
         self.host_bytes = 0
-        """Of all the items, if they are known at once."""
+        """The host memory that all the items need; 0 if the items come one at a time."""
 
     def buckets(self, items: Any) -> Iterator[Bucket]:
         """An item is copied or sent before the next is asked for, so its memory may be reused."""
@@ -54,7 +54,7 @@ class Packer:
         if not isinstance(pairs, Iterable):
             raise TypeError(f"items is a {type(items).__name__}; for a model, pass state_dict()")
         if not isinstance(pairs, list | tuple | type({}.items())):
-            # It may refill one buffer, so equal addresses are no tie.
+            # An iterator may refill one buffer, so equal addresses do not mean equal arrays.
             capacity = min(self._bucket_bytes, _MOST_RESERVED_BYTES)
             yield from self._pack(_described(pairs), capacity, is_lazy=True)
             return
@@ -168,7 +168,7 @@ def _describe(name: str, array: Any) -> Item:
 
 
 def _tie_equal_views(items: list[Item]) -> list[Item]:
-    """All are alive at once, so equal addresses mean the same memory."""
+    """Tie identical views. All the arrays are alive, so equal addresses mean the same memory."""
     first: dict[Hashable, str] = {}
     for place, (entry, array) in enumerate(items):
         if entry.kind == "device":

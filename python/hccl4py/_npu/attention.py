@@ -1,7 +1,8 @@
 """npu_fusion_attention and its gradient, into which torch_npu turns scaled_dot_product_attention.
 
-In its masks, true means hidden. It keeps each row's softmax maximum and sum, repeated 8 times, and
-the gradient is computed from those that are passed in, since ring attention merges several.
+In a mask, true means hidden. The forward pass returns each row's softmax maximum and sum, repeated
+8 times. The gradient uses the maxima and sums that the caller passes, since ring attention merges
+the statistics of several calls.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ Lengths: TypeAlias = Sequence[int] | Tensor | None
 
 @dataclass
 class _Attention:
-    """The arguments that the two directions share. Inside, tensors are float32 and BNSD."""
+    """The arguments of both the forward and backward pass. Both compute in float32 and BNSD."""
 
     query: Tensor
     key: Tensor
@@ -71,7 +72,7 @@ class _Attention:
         self.generator = randomness.generator_at(*self.state) if self.keep_prob < 1 else None
 
     def to_bnsd(self, x: Tensor, heads: int) -> Tensor:
-        """Return a view."""
+        """Return a view of `x` as batch, head, sequence, width (BNSD)."""
         if self.layout == "BNSD":
             return x
         if self.layout == "TND":
@@ -150,7 +151,7 @@ class _Attention:
 
 
 def _exp_(x: Tensor) -> Tensor:
-    """torch's exp_ is ten times slower, on scores of which many are minus infinity."""
+    """Compute exp in place. torch's exp_ is ten times slower if many scores are minus infinity."""
     return x.mul_(math.log2(math.e)).exp2_()
 
 
@@ -254,7 +255,7 @@ def _attend(
 
 @reference("npu::npu_fusion_attention_v3")
 def _attend_v3(*arguments: Any, **keywords: Any) -> tuple[Any, ...]:
-    """Its seed and offset are tensors."""
+    """Like _attend, but return the seed and the offset as tensors."""
     *results, seed, offset, _ = _attend(*arguments, **keywords)
     return *results, *torch.tensor([[seed], [offset]], device="cpu")
 

@@ -41,7 +41,7 @@ _Tensor = ctypes.POINTER(_HostTensor)
 
 
 def _copy(out: Any, x: Any, padding: Any, count: int) -> bool:
-    # Even no padding makes a copy, which `out` cannot overlap.
+    # constant_pad_nd copies even with no padding, so `out` may overlap `x`.
     out.contents.view().copy_(torch.constant_pad_nd(x.contents.view(), padding[:count]))
     return True
 
@@ -50,9 +50,9 @@ _COPY = ctypes.CFUNCTYPE(ctypes.c_bool, _Tensor, _Tensor, _Integers, ctypes.c_ui
 
 
 def install(runtime: ctypes.CDLL, operators: ctypes.CDLL) -> None:
-    """Compute its own copies, and tell the race checker which polls are the program's."""
+    """Serve torch_npu's direct copies, and tell the race checker which polls are the program's."""
     operators.Hccl4pySetCopyFunction(_COPY)
-    # torch_npu's watchdog is no thread of Python's.
+    # torch_npu's watchdog thread has no Python thread state, unlike the program's threads.
     runtime.Hccl4pySetThreadTest(ctypes.pythonapi.PyGILState_GetThisThreadState)
     # Compiled operators would go round our kernels.
     torch.npu.set_compile_mode = torch_npu.npu.set_compile_mode = lambda jit_compile=False: None

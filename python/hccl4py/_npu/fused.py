@@ -110,7 +110,7 @@ def _permute(
 
 
 def _rows_at(rows: Tensor, places: Tensor) -> Tensor:
-    """A place past the end is that of a dropped token, and gives zeros."""
+    """Return the rows at `places`. A place past the end marks a dropped token, and gives zeros."""
     return functional.pad(rows.float(), (0, 0, 0, 1))[places.long().clamp(max=len(rows))]
 
 

@@ -1,4 +1,4 @@
-"""Each operator's kernel: that of src/binding/npu/kernel.cpp, and what some need around it."""
+"""Each operator's kernel: the generic kernel of src/binding/npu/kernel.cpp, with any wrappers."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _ON_HOST |= {"batch_sizes", "input_lengths", "target_lengths"}
 _NO_FLOAT64 = re.compile(r"aten::(b?mm|addb?mm_?|baddbmm_?|(add)?mv_?|_?convolution(_backward)?)")
 _UPDATES_STATISTICS = re.compile(r"aten::(native_batch_norm|batch_norm_(gather|update)_stats\w*)")
 _INDEXES = re.compile(r"aten::_?(unsafe_)?index(_put)?(_impl)?_?")
-# In place, but with no use for what was there.
+# In-place operators for which `self` counts as written but not as read.
 _OVERWRITES = re.compile(
     r"aten::_?(foreach_)?(copy|fill|zero|(masked_|index_)?(fill|scatter|copy|put(_impl)?))_"
 )
@@ -150,7 +150,11 @@ def _refusing_float64(name: str, function: Function) -> Function:
 
 
 def _on_private_outputs(function: Function, names: list[str]) -> Function:
-    """A view cannot grow. So this returns, for each `out=`, its result if that has a new shape."""
+    """Run `function` on copies of the `out=` views, since a view cannot grow.
+
+    For each output, the wrapper returns the result if its shape has changed. Otherwise the wrapper
+    copies the result into the view, and returns None for that output.
+    """
 
     def compute(*arguments: Any, **keywords: Any) -> list[Tensor | None]:
         views = [keywords[name] for name in names]
@@ -177,7 +181,11 @@ def _resizing(run: Run, names: list[str], returns: int) -> Run:
 
 
 def copy_around(own_copy: Any) -> Function:
-    """Return the kernel of copy_. torch_npu's own serves the host, and refuses partial overlaps."""
+    """Return the kernel of copy_, given torch_npu's own kernel.
+
+    `own_copy` still serves copies to and from the host, and copies within one storage, where it
+    refuses partial overlaps.
+    """
     on_one_device = functools.cache(lambda: kernel_for("aten::copy_"))
 
     @not_compiled
@@ -186,7 +194,8 @@ def copy_around(own_copy: Any) -> Function:
             if not torch._C._is_alias_of(out, x):
                 return on_one_device()((out, x), {})
         elif out.is_npu and x.is_npu:
-            # torch_npu's own would run compiled operators. It too orders both devices' streams.
+            # Between NPUs, torch_npu's copy would run compiled operators. A blocking copy through
+            # the host orders both devices' streams, as torch_npu's copy does.
             x, non_blocking = x.cpu(), False
         return own_copy.call_boxed(keys, out, x.resolve_conj().resolve_neg(), non_blocking)
 

@@ -16,7 +16,7 @@ _LIBRARIES = "acl_rt ascendcl hccl hcomm acl_op_compiler acl_tdt_channel ge_runn
 
 
 def environment(chip: str) -> dict[str, str]:
-    """Return the variables that make a process, and those that it starts, rehearse a chip."""
+    """Return the variables that make a process and its children rehearse a chip."""
     inherited = os.environ.get("LD_LIBRARY_PATH", "").split(":")
     return {
         "HCCL4PY_REHEARSE": "1",
@@ -33,9 +33,9 @@ def environment(chip: str) -> dict[str, str]:
 
 
 def load_torch_npu(load: Callable[[], None]) -> None:
-    """Run torch_npu's own code, which is `load`, and then give it kernels."""
-    # A launch script may have sourced CANN's set_env.sh since. A library that is loaded already
-    # wins over any path.
+    """Import torch_npu by calling `load`, and then replace its kernels."""
+    # A launch script may have sourced CANN's set_env.sh after the variables were set. So they are
+    # set again, and the stand-ins are loaded first: a loaded library wins over any search path.
     os.environ.update(environment(os.environ.get("HCCL4PY_CHIP") or "a2"))
     _check_torch()
     libraries = {name: ctypes.CDLL(f"{NPU_ROOT}/lib64/lib{name}.so") for name in _LIBRARIES.split()}
@@ -48,7 +48,7 @@ def load_torch_npu(load: Callable[[], None]) -> None:
 
 
 def _check_torch() -> None:
-    """SystemExit passes through torch's loader of plug-ins, and prints no traceback."""
+    """Exit unless torch suits torch_npu. SystemExit passes torch's autoloader with no traceback."""
     # Otherwise torch would load torch_npu, which is being imported already.
     autoload, os.environ[_AUTOLOAD] = os.environ.get(_AUTOLOAD, "1"), "0"
     import torch

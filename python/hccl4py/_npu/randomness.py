@@ -1,4 +1,4 @@
-"""Random operators. An NPU's generator is a seed and an offset, and each draw seeds the CPU's.
+"""Random operators. An NPU's generator is a seed and an offset, and they seed a CPU generator.
 
 The numbers are not a chip's, but they repeat with the generator's state, as checkpointing needs.
 """
@@ -36,7 +36,7 @@ def next_state(device: torch.device, generator: Any = None) -> tuple[int, int]:
 
 
 def generator_at(seed: int, offset: int) -> torch.Generator:
-    """Return a CPU generator for that state."""
+    """Return a CPU generator for an NPU generator's seed and offset."""
     return torch.Generator().manual_seed(hash((seed % 2**64, offset)) % 2**63)
 
 
@@ -46,7 +46,7 @@ def cpu_generator() -> torch.Generator:
 
 
 def with_npu_generator(run: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap a kernel, on the NPU's side."""
+    """Wrap a kernel so that each run takes the NPU generator's next state, for cpu_generator."""
 
     def run_with_state(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         given = tree_leaves((arguments, keywords))
@@ -60,7 +60,7 @@ def with_npu_generator(run: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def with_cpu_generator(function: Callable[..., Any], place: int) -> Callable[..., Any]:
-    """Wrap its function, on the CPU's side. `place` is that of its parameter `generator`."""
+    """Wrap a CPU function so that it gets cpu_generator() as `generator`, its parameter `place`."""
 
     def compute(*arguments: Any, **keywords: Any) -> Any:
         if place < len(arguments):

@@ -14,7 +14,7 @@ import torch
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 REFERENCES: dict[str, Callable[..., Any]] = {}
-# As some operators take them. torch_npu numbers its own types from 256.
+# Some operators take a dtype by its number. torch_npu numbers its own types from 256.
 NUMBERED_TYPES: dict[Any, torch.dtype] = {
     **{0: torch.uint8, 1: torch.int8, 2: torch.int16, 3: torch.int32, 4: torch.int64},
     **{5: torch.float16, 6: torch.float32, 7: torch.float64, 15: torch.bfloat16},

@@ -15,7 +15,7 @@ from .._dynamo import not_compiled
 from . import kernels, supplied
 from .references import REFERENCES
 
-# These move no data themselves, or reach a kernel through the dispatcher.
+# Operators left to torch_npu: each moves no data itself, or reaches a kernel by the dispatcher.
 _KEPT = re.compile(
     r"aten::(_?empty\w*|new_empty\w*|set_|resize_|resize_as_|_to_copy|to|contiguous|clone|view|as_strided_?|"
     r"_reshape_alias|unfold|view_as_(real|complex)|squeeze|unsqueeze|_local_scalar_dense|is_set_to|"
@@ -24,7 +24,7 @@ _KEPT = re.compile(
     r"(aten|npu)::(get_npu_format|get_storage_size|get_storage_base_nbytes|\w*empty_with\w+|"
     r"npu_change_data_ptr|npu_moe_token_unpermute)"
 )
-# Their results need not be on the device of their arguments.
+# Operators left to torch's decomposition, since a result may not be on the arguments' device.
 _DECOMPOSED = "aten::ones_like", "aten::_pack_padded_sequence"
 _libraries: dict[str, Any] = {}
 
@@ -51,7 +51,7 @@ def install() -> None:
         elif name in on_device and name != "aten::copy_":
             serve(name)
         if is_torchs and name in with_derivatives:
-            # Its own derivatives call operators that only a chip has.
+            # torch_npu's derivatives call operators that only a chip has.
             _register(name, "AutogradPrivateUse1", _lazily(_derivative, name), with_keyset=True)
     _register("aten::copy_", "PrivateUse1", kernels.copy_around(own_copy), with_keyset=True)
     for name in (REFERENCES.keys() - on_device) | supplied.keys():
@@ -59,7 +59,7 @@ def install() -> None:
 
 
 def serve(name: str) -> None:
-    """Give an operator our kernel. It need not have been defined yet."""
+    """Give an operator our kernel. The operator need not have been defined yet."""
     _register(name, "PrivateUse1", _lazily(kernels.kernel_for, name))
 
 
@@ -75,7 +75,7 @@ def _register(name: str, key: str, kernel: Callable[..., Any], with_keyset: bool
 
 
 def _lazily(make: Callable[[str], kernels.Run], name: str) -> Callable[..., Any]:
-    """A program uses few of the two thousand."""
+    """Return a kernel that is made on its first call. A program uses few of the 2,000 operators."""
     run: kernels.Run | None = None
 
     @not_compiled

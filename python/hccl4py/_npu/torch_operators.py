@@ -40,13 +40,13 @@ def _format_cast_in_place(x: Tensor, *format_and_types: object, **keywords: obje
 
 @reference("aten::div_.Tensor", "aten::div_.Scalar")
 def _divide(x: Tensor, divisor: Any) -> Tensor:
-    """On a chip it takes integers too, which torch_npu's AVG relies on."""
+    """On a chip div_ takes integers too, which torch_npu's AVG relies on."""
     if x.is_floating_point() or x.is_complex():
         return x.div_(divisor)
     return x.copy_(x.div(divisor, rounding_mode="trunc"))
 
 
-# These two have no parameter for a generator.
+# native_dropout and randperm have no parameter for a generator, so they call cpu_generator().
 
 
 @reference("aten::native_dropout")
@@ -141,7 +141,7 @@ def _input_gradient(
     return ((grad - _per_channel(total / count, x) - along) * factor).to(x.dtype)
 
 
-# Off the CPU, torch's LSTM and GRU call these cells. Their last result is for their gradient.
+# Off the CPU, torch's LSTM and GRU call these cells. A cell's last result is for its backward pass.
 
 
 def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from .._graphs import connected
 
 SUFFIX = ".hccl4py-trace"
-# Perfetto opens this many in seconds.
+# Perfetto opens a timeline of this many calls within seconds.
 MOST_CALLS = 200_000
 
 _MAGIC = b"hccl4py-trace\0\0\0"
@@ -24,7 +24,7 @@ _OUTCOMES = ("unfinished", "done", "failed")
 
 
 class Kind(enum.IntEnum):
-    """The first two are the host engine's, and the others what the binding sees of a chip."""
+    """The engine records COLLECTIVE and TRANSFER. On a chip, the binding records the rest."""
 
     COLLECTIVE = 1
     TRANSFER = 2
@@ -36,7 +36,7 @@ _BINDINGS = (Kind.LAUNCH, Kind.SYNCHRONISE)
 
 
 class Communicator(NamedTuple):
-    """Its identity is the same on all its ranks."""
+    """A traced communicator. `identity` is the same on all its ranks."""
 
     name: str
     identity: str
@@ -65,12 +65,12 @@ class TracedCall:
 
     @property
     def waiting(self) -> int:
-        """The time for which it was held up."""
+        """The time for which the call waited and moved no data."""
         return 0 if self.kind == Kind.LAUNCH else max(self.end - self.begin - self.moving, 0)
 
 
 class Trace:
-    """One process's file. Raises ValueError for one that cannot be read."""
+    """One process's file. Raises ValueError for a file that is not a readable trace."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -139,7 +139,7 @@ class Trace:
 
 
 def read_all(directory: Path) -> tuple[list[Trace], list[str]]:
-    """Return the folder's traces, and a note on each file that is none. Raises OSError."""
+    """Return the folder's traces, and a note on each file left out. Raises OSError."""
     traces, notes = [], []
     for path in sorted(directory.iterdir()):
         if path.name.endswith(SUFFIX):
@@ -154,12 +154,12 @@ def read_all(directory: Path) -> tuple[list[Trace], list[str]]:
 
 
 def _pair_up(traces: list[Trace]) -> None:
-    """On a chip, a process has one file from the binding and one from the monitor."""
+    """Give one `process` to the two files, the binding's and the monitor's, of a rank on a chip."""
     for first, second in itertools.combinations(traces, 2):
         if first.pid != second.pid:
             continue
         calls = sorted(first.calls(first.kept) + second.calls(second.kept), key=lambda c: c.begin)
-        # Their records alternate, and only the binding's are launches.
+        # The records of one process's two files alternate, and only the binding's are launches.
         turns = sum(
             a.file != b.file and a.rank == b.rank and (a.kind in _BINDINGS) != (b.kind in _BINDINGS)
             for a, b in itertools.pairwise(calls)
@@ -169,7 +169,7 @@ def _pair_up(traces: list[Trace]) -> None:
 
 
 def latest_job(traces: list[Trace]) -> list[Trace]:
-    """Return the traces that share communicators with the one that has the latest call."""
+    """Return the traces that share communicators with the trace that has the latest call."""
     identities, ends = {}, {}
     for trace in traces:
         calls = trace.calls(trace.kept)
@@ -181,7 +181,7 @@ def latest_job(traces: list[Trace]) -> list[Trace]:
 
 
 def latest_calls(traces: list[Trace]) -> list[TracedCall]:
-    """Return the calls of all, in the order of their beginnings."""
+    """Return the last calls of every trace, up to MOST_CALLS in all, ordered by start time."""
     most = MOST_CALLS
     if sum(trace.kept for trace in traces) > most:
         most //= len(traces)

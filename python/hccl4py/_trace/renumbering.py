@@ -1,4 +1,4 @@
-"""One number for each process, where side communicators give it several."""
+"""Giving each process one rank, where side communicators number the process differently."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from .._graphs import numberings
 from .._words import quoted
 from .files import Communicator, TracedCall
 
-# A trace file, and which of its ranks if those are threads.
+# A trace file, and a rank if that file's process runs several ranks as threads.
 Process = tuple[int, int | None]
 
 
@@ -39,7 +39,7 @@ def renumber(calls: list[TracedCall]) -> list[str]:
         new: dict[int | None, int] = {}
         for each in communicators:
             for rank in sorted({*each.ranks, *members[each].values()} - new.keys()):
-                process = processes.get(rank) or object()  # It may have left no file.
+                process = processes.get(rank) or object()  # The rank may have left no file.
                 if process not in numbers:
                     numbers[process], unused = unused, unused + 1
                     notes.append(f"Rank {unused - 1} is rank {rank} of {quoted(each.name)}.")

@@ -12,7 +12,7 @@ _ROWS = 5
 
 
 def summarise(calls: list[TracedCall]) -> list[str]:
-    """Return the lines. The calls are in the order of their beginnings."""
+    """Return the summary's lines. `calls` must be ordered by start time."""
     return [*_endings(calls), *_straggler(calls), *_costliest(calls)] if calls else []
 
 
@@ -95,8 +95,8 @@ def _matched(calls: list[TracedCall]) -> list[list[TracedCall]]:
 def _delays(calls: list[TracedCall]) -> Counter[int]:
     """Return how long each rank kept the others waiting.
 
-    The last to come to a call is the one that waits least, which needs no common clock. If it was
-    late for having waited itself, the delay goes to whoever caused that.
+    The last rank to reach a call is the rank that waits least, so no common clock is needed. If
+    that rank was late because it had been waiting itself, the rank that delayed it is charged.
     """
     delays: Counter[int] = Counter()
     recent: defaultdict[int, deque[tuple[int, int, int]]] = defaultdict(lambda: deque(maxlen=8))

@@ -27,7 +27,7 @@ def _events(calls: list[TracedCall]) -> Iterator[Event]:
     for call in calls:
         tracks = ends[call.rank]
         track = next((i for i, end in enumerate(tracks) if end <= call.begin), len(tracks))
-        # Perfetto takes 0 for the kernel, and a thread's number to be unique.
+        # Perfetto takes pid 0 for the kernel, and needs each tid to be unique across processes.
         place: Event = {"pid": call.rank + 1, "tid": (call.rank + 1) * 10_000 + track}
         if not tracks:
             yield {
@@ -45,7 +45,7 @@ def _events(calls: list[TracedCall]) -> Iterator[Event]:
 
 
 def _slices(call: TracedCall, origin: int) -> Iterator[Event]:
-    """A call's waiting and moving take turns; each is drawn as one sum."""
+    """Yield a call's slices. Waiting and moving alternate, but each is drawn as one total."""
 
     def during(name: str, category: str, begin: int, end: int) -> Event:
         times = {"ts": (begin - origin) / 1000, "dur": (end - begin) / 1000}

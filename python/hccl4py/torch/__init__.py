@@ -1,6 +1,6 @@
-"""The torch.distributed back end "hccl4py", for CPU tensors. Importing this registers it.
+"""The torch.distributed back end "hccl4py", for CPU tensors. Importing the module registers it.
 
-torch 2.14 and later find it by its entry point, with no import.
+torch 2.14 and later find the back end by its entry point, with no import.
 """
 
 from __future__ import annotations

@@ -7,7 +7,7 @@ import operator
 from typing import Any
 
 from torch import Tensor
-from torch._C import _increment_version  # Gloo's all-gathers tell autograd, and its others do not.
+from torch._C import _increment_version  # On Gloo, only all-gathers bump a tensor's version.
 
 from .._core import _Joined
 from . import _reductions, _sparse
@@ -179,7 +179,7 @@ def barrier(call: Translation, opts: Any) -> None:
 
 
 def one_tensor(given: Tensors | Tensor) -> Tensor:
-    """torch wraps it in a list, from when a process had several devices. A program may not."""
+    """Return the call's one tensor. torch passes it in a list, but a program may pass it bare."""
     if isinstance(given, Tensor):
         return given
     if len(given) != 1:
@@ -203,7 +203,7 @@ def _output(call: Translation, given: Tensors) -> Tensor:
 def _blocks(
     call: Translation, tensors: Tensors, like: Any, name: str, has_own: bool = False
 ) -> Tensors:
-    """Check a list of one tensor for each rank. If `has_own`, this rank's is `like`'s size."""
+    """Check a list of one tensor for each rank. If `has_own`, this rank's has `like`'s size."""
     size, rank = call.group.size, call.group.rank
     if len(tensors) != size:
         raise ValueError(f"{name} has {len(tensors)} tensors, but the group has {size} ranks")
@@ -222,14 +222,14 @@ def _counts(blocks: Tensors) -> list[int]:
 
 
 def _apart(x: Tensor, out: Tensor, in_place_offset: int | None = None) -> Tensor | _Joined:
-    """Return `x`, to be staged if it overlaps `out` but does not begin that many bytes after it."""
+    """Return `x`, to be staged if it overlaps `out` other than at `in_place_offset` bytes."""
     offset = x.data_ptr() - out.data_ptr()
     overlaps = -x.nbytes < offset < out.nbytes and offset != in_place_offset
     return _Joined([x]) if overlaps else x
 
 
 def _split_counts(call: Translation, tensor: Tensor, rows: list[int], name: str) -> list[int]:
-    """torch's split sizes are rows, and none means equal parts."""
+    """torch's split sizes are rows, and an empty list means equal parts."""
     size, (length, *rest) = call.group.size, tensor.shape or (1,)
     rows = list(map(operator.index, rows if rows is not None else ()))
     if not rows and length % size:

@@ -1,10 +1,11 @@
 """torch's futures.
 
-A future's callbacks may make collectives, as PowerSGD's do, and those must match across the ranks.
-So the communicator's queue has to run each callback. torch would run it in the thread that
-completes the future, or in the program's own if the future is complete already, and tells a back
-end of neither. Nor can a subclass of its Future hold an error that C++ sees. So the functions that
-add a callback are wrapped. For any future that is not ours, they do what they did.
+A future's callbacks may make collectives, as PowerSGD's do, and those collectives must match across
+the ranks. So the communicator's queue has to run each callback. torch would run a callback in the
+thread that completes the future, or in the program's thread if the future is complete already, and
+does not tell the back end. A subclass of torch's Future would not do, since it cannot hold an error
+that C++ sees. So torch's functions that add a callback are wrapped. The wrappers leave the
+behaviour of other back ends' futures unchanged.
 """
 
 from __future__ import annotations
@@ -21,10 +22,10 @@ from ._translation import Translation, this_thread
 
 Callback = Callable[[Any], Any]
 
-# The latest call that each future follows, whose callbacks its own are. The list holds that call or
-# none, and a future shares it with those that `then` makes of it.
+# For each future, the latest call that it follows. The future's callbacks count as that call's.
+# The list holds one call or none, and is shared with the futures that `then` derives.
 _calls: WeakKeyDictionary[Any, list[Translation]] = WeakKeyDictionary()
-# Of the futures that were made before their calls had ended.
+# For each future that was made before its call had ended, the inner future that completes it.
 _promises: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 _MOST_NESTED = 32  # A callback that adds itself again must not recurse without end.
 
@@ -43,7 +44,7 @@ def future_of(call: Translation) -> Any:
         call.work._watch(functools.partial(_resolve, call, promise))
         _promises[future] = promise
         if torch._C._current_graph_task_id() != -1:
-            # Ahead of DDP's own wait, through which the error would become a plain RuntimeError.
+            # Wait before DDP does, since DDP's wait would turn the error into a plain RuntimeError.
             torch.autograd.Variable._execution_engine.queue_callback(call.wait)
     _calls[future] = [call]
     return future
@@ -111,7 +112,7 @@ def _adding_in_turn(add: Callable[[Any, Callback], Any]) -> Callable[[Any, Callb
         if call is None or call.work is None:
             chained = add(future, callback)
         elif _is_own_collective(call) and this_thread.depth < _MOST_NESTED:
-            # The running callback may wait for the new one, which therefore cannot queue behind it.
+            # The running callback may wait for the new callback, so the new one runs at once.
             turn = torch.futures.Future()
             chained = add(turn, lambda _: _run(callback, future, depth=this_thread.depth + 1))
             turn.set_result(None)

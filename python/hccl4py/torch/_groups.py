@@ -1,4 +1,4 @@
-"""The ways in which a program comes by a group of ours."""
+"""Making hccl4py's process groups: by the back end's name, from a store, or in place of Gloo."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _backend_name = ContextVar("backend_name", default="hccl4py")
 
 
 def register() -> None:
-    """Make "hccl4py" a back end of torch.distributed. It may be repeated."""
+    """Make "hccl4py" a back end of torch.distributed. The call may be repeated."""
     if "hccl4py" in dist.Backend.backend_list:
         return
     dist.Backend.register_backend("hccl4py", _create, extended_api=True, devices=["cpu"])
@@ -40,8 +40,9 @@ def process_group(
 ) -> dist.ProcessGroup:
     """Return a group of the `size` processes that meet through `store`, outside torch's world.
 
-    It needs no init_process_group. Pass it as `group=`, naming peers by `group_src=` and
-    `group_dst=`, or call its methods. Its `shutdown()` frees it. Raises DistBackendError.
+    The group needs no init_process_group. Pass it as `group=`, naming peers by `group_src=` and
+    `group_dst=`, or call its methods. `shutdown()` frees the group. Raises TypeError or ValueError
+    for a bad argument, and DistBackendError if the init fails.
     """
     if not isinstance(timeout, timedelta):
         raise TypeError(f"timeout must be a timedelta, not {type(timeout).__name__}")
@@ -68,7 +69,7 @@ def _create(options: Any, backend_options: object) -> Any:
 
 @functools.cache
 def answer_to_gloo() -> None:
-    """Serve the CPU in each group that asks for Gloo there, and keep the name that it asked for."""
+    """Replace Gloo for CPU tensors in each new group. The backend name stays as requested."""
     make_group = distributed_c10d._new_process_group_helper
     distributed_c10d._new_process_group_helper = _with_ours_for_gloo(make_group)
 
@@ -99,7 +100,7 @@ def _with_ours_for_gloo(make_group: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _in_place_of(backends: dict[str, str]) -> str | None:
-    """Return the back end's string with ours for the CPU; None to leave the group to torch."""
+    """Return a backend string with hccl4py for the CPU; None to leave the group to torch."""
     if backends.get("cpu") != "gloo":
         return None
     # Gloo also claims the devices that this machine does not have.

@@ -46,7 +46,7 @@ class Membership:
         """Returns torch's description of the group, which is set after the group is made."""
         self.calls = 0
         self.sparse_sums: set[Any] = set()
-        """The Translations of those that are under way."""
+        """The Translations of the sparse all-reduces that are under way."""
         self.batch: Any = None
         """The Transfers between start_coalescing and end_coalescing."""
         try:
@@ -57,7 +57,7 @@ class Membership:
         """As in HCCL4PY_CHIP: "" on the plain engine, None for an unknown chip."""
 
     def _open(self, timeout: float | None, is_world: bool) -> Communicator:
-        # Programs also set it to -1, for none.
+        # Programs also set LOCAL_RANK to -1, to mean no local rank.
         if (local_rank := variables.text("LOCAL_RANK")).isdecimal():
             device = _devices.thread_device(int(local_rank), "LOCAL_RANK")
         else:
@@ -88,12 +88,12 @@ class Membership:
     def _config(self, is_world: bool) -> _core.HcclCommConfig:
         config = _core.config_init()
         if _core.needs_device_memory():
-            return config  # With no name, since a chip refuses one that a device has already.
+            return config  # Unnamed, since a chip refuses a name that is in use on the device.
         config.hcclCommName = f"process group {self.name}".encode()[:64].decode(errors="ignore")
         # A job has one world, but may have dozens of other groups.
         if not (is_world or variables.text("HCCL_BUFFSIZE")):
             config.hcclBufferSize = max(2, self.size // 4)
-        # The group's own time-out bounds every wait, and the program may raise that later.
+        # The group's own time-out bounds every wait, and the program may lengthen it later.
         if not variables.text("HCCL_EXEC_TIMEOUT"):
             config.hcclExecTimeOut = 0
         return config
@@ -107,7 +107,7 @@ class Membership:
     def split(
         self, store: Any, members: list[int], name: str, timeout: timedelta
     ) -> Membership | None:
-        """Return a group of some of the members; None on any other."""
+        """Return a group of some of the members; None on a rank that is not among `members`."""
         if len(set(members) & set(range(self.size))) != len(members):
             raise ValueError(f"{members} are not distinct ranks of a group of {self.size}")
         if self.rank not in members:
@@ -132,17 +132,17 @@ class Membership:
         return error
 
     def explain(self, error: HcclError, call: str) -> Exception:
-        """Return torch's error for one of ours."""
+        """Return the DistBackendError for an HcclError."""
         if error.result == HcclResult.HCCL_E_PTR and self.comm._is_closed:
             return self.error(
                 call, "the group has been destroyed; destroy it only after its last use"
             )
-        error._can_shrink = False  # A process group cannot.
+        error._can_shrink = False  # A process group cannot shrink, so do not suggest it.
         return self.error(call, str(error))
 
     def leave(self) -> None:
-        """Free the communicator. A call that nobody answers does not keep it."""
-        while self.sparse_sums:  # Each has yet to queue its last calls.
+        """Free the communicator. A call that no peer answers is dropped after a short wait."""
+        while self.sparse_sums:  # A sparse sum may have yet to queue its transfers.
             with contextlib.suppress(DistBackendError):
                 self.sparse_sums.pop().wait(2)
         _core.leave([self.comm], is_clean=False)

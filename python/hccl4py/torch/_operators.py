@@ -37,7 +37,7 @@ def _event(name: str, inputs: Any) -> Any:
 
 
 def _collective(operator: Callable[..., None], name: str, options_type: type) -> Any:
-    """Return the method for one of _collectives. `name` is torch.distributed's."""
+    """Return the method for a function of _collectives, which torch.distributed calls `name`."""
     operands = len(inspect.signature(operator).parameters) - 2
 
     def run(self: Operators, arguments: tuple[Any, ...]) -> Work:
@@ -162,14 +162,14 @@ class Operators:
         return self._hand_out(Work(call, None if is_send else [peer]))
 
     def _check_dispatch_modes(self, name: str) -> None:
-        """Refuse a call that an active mode has not seen, where that would matter."""
+        """Refuse a call that an active tracer or CommDebugMode would miss. Only 2.13 needs this."""
 
     def _hand_out(self, work: Work) -> Work:
-        """Return an asynchronous call's Work, having done with it what the dispatcher has not."""
+        """Return an asynchronous call's Work. On 2.13, also register it as the dispatcher would."""
         return work
 
     def _monitored_barrier(self, timeout: timedelta | None) -> None:
-        """Any barrier of ours names the missing ranks. As on Gloo, only rank 0 keeps the time."""
+        """A plain barrier names the missing ranks. As on Gloo, only rank 0 applies `timeout`."""
         opts = c10d.BarrierOptions()
         opts.asyncOp = False
         if timeout is not None and self._group.rank == 0:

@@ -27,7 +27,7 @@ _WIDENED_ON_CHIPS = (torch.bool, torch.uint8)
 
 
 def direct_name(call: Translation, op: Any, dtype: torch.dtype) -> _Name | None:
-    """Return Communicator's name for the reduction, if that does all of it."""
+    """Return Communicator's name for the reduction, or None if torch's op needs other handling."""
     name = _NAMES.get(op.op.value)
     if dtype.is_floating_point or dtype.is_complex:
         return name
@@ -72,14 +72,14 @@ def _reduce_scaled(
 def _average_integers(
     call: Translation, method: str, x: Any, out: Tensor, root: dict[str, int]
 ) -> None:
-    """Truncated. The sum may not fit any type, so int64 is summed as quotients and remainders."""
+    """Average, truncating. A 64-bit sum may overflow, so quotients and remainders are summed."""
     chip, size = call.group.chip, call.group.size
     if out.dtype is torch.bool or chip not in ("", "950"):
         raise call.refusal(f"AVG does not take {out.dtype}{' on this chip' if chip != '' else ''}")
     if chip != "" and out.dtype in _WIDENED_ON_CHIPS and method == "reduce_scatter":
         raise call.refusal(f"a chip cannot reduce and scatter {out.dtype}")
     is_split, is_unsigned = out.dtype.itemsize == 8, out.dtype is torch.uint64
-    lowest = torch.iinfo(torch.int64).min  # torch computes little in uint64, so that is shifted.
+    lowest = torch.iinfo(torch.int64).min  # torch has few uint64 kernels, so shift to int64.
 
     def widen(copy: Tensor) -> Tensor:
         copy = copy.view(torch.int64) ^ lowest if is_unsigned else copy
@@ -103,7 +103,7 @@ def _average_integers(
 def _reduce_as_int32(
     call: Translation, method: str, x: Any, out: Tensor, kind: Any, root: dict[str, int]
 ) -> None:
-    """For a type that a chip does not reduce."""
+    """Reduce in int32 a type that a chip does not reduce."""
     if kind.value not in _NAMES:
         raise call.refusal(f"{kind.name} is not a reduction")
     if method == "reduce_scatter":

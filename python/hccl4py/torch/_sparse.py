@@ -1,8 +1,8 @@
 """all_reduce of a sparse tensor, which is how DDP sums the gradients of a sparse embedding.
 
-The ranks first gather one another's sizes, as a collective in the program's order. Its epilogue
-then sends every rank the entries. That may come at any point of the program, so the transfers have
-a tag of their own, above those that torch allows.
+The ranks first gather one another's sizes, as a collective in the program's order. The gather's
+epilogue then sends the entries to every rank. The epilogue may run at any point of the program, so
+the transfers have a tag of their own, above the tags that torch allows.
 """
 
 from __future__ import annotations
@@ -80,7 +80,7 @@ def _exchange(
     sends = [(each, peer, tag) for peer in peers for each in parts[rank]]
     recvs = [(each, peer, tag) for peer in peers for each in parts[peer]]
     transfers = comm.batch_send_recv(sends, recvs, async_op=True)
-    # A copy to oneself carries the epilogue, which follows all that uses the parts.
+    # A copy to oneself carries the epilogue, which runs after every call that uses the parts.
     epilogue = (
         functools.partial(_add_up, call, tensor, parts),
         [each for part in parts for each in part],
@@ -91,7 +91,7 @@ def _exchange(
 
 
 def _add_up(call: Translation, tensor: Tensor, parts: list[tuple[Tensor, Tensor]]) -> None:
-    """In rank order, as Gloo does, so that the bits are the same."""
+    """Add the parts in rank order, as Gloo does, so that the result has the same bits as Gloo's."""
     with torch.inference_mode(tensor.is_inference()), torch.no_grad():
         terms = [
             torch.sparse_coo_tensor(*part, tensor.shape, device="cpu", check_invariants=False)

@@ -23,7 +23,7 @@ _CPU = torch.device("cpu")
 
 
 class ProcessGroup(Operators, dist.ProcessGroup):
-    """A group, and its own back end."""
+    """A process group that is also its own back end."""
 
     _is_told_of_batches = False
 
@@ -139,7 +139,7 @@ def _described(group: Membership, description: str | None) -> ProcessGroup:
 
 
 class _Holding(dist.ProcessGroup):
-    """torch wraps what a group returns to C++ in a holder, which owns both halves of a Work."""
+    """Passes a Work through C++, which wraps the Work in a holder that owns the Python object."""
 
     def __init__(self, work: Work) -> None:
         super().__init__(0, 1)
@@ -150,14 +150,14 @@ class _Holding(dist.ProcessGroup):
 
 
 def _held(work: Any) -> Any:
-    """For C++ to keep. Otherwise it keeps only the C++ half, whose own wait never returns."""
+    """Return a holder of the Work. C++ would keep only a bare Work's C++ base, whose wait hangs."""
     return dist.ProcessGroup.barrier(_Holding(work)) if isinstance(work, Work) else work
 
 
 def _all_gather_out(
     tensor: torch.Tensor, group_size: int, group: Any, *, out: torch.Tensor
 ) -> torch.Tensor:
-    """torch's own kernel cannot reach a ProcessGroup in Python. This one serves any group."""
+    """torch's own kernel cannot reach a ProcessGroup in Python. This kernel serves any group."""
     if isinstance(group, str):
         group = c10d._resolve_process_group(group)
     c10d._register_work(out, group.all_gather_single(out, tensor.contiguous()))

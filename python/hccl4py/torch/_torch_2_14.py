@@ -20,7 +20,7 @@ from ._work import Work, find_inside
 
 SHARES_GROUPS = True
 _CPU = torch.device("cpu")
-# The wrapper that TORCH_DISTRIBUTED_DEBUG=DETAIL adds keeps only a Backend's C++ half.
+# Keeps Backends alive, since TORCH_DISTRIBUTED_DEBUG=DETAIL's wrapper holds only their C++ base.
 _wrapped: set[Backend] = set()
 
 
@@ -30,7 +30,7 @@ class Backend(Operators, c10d.Backend):
     def __init__(self, group: Membership) -> None:
         c10d.Backend.__init__(self, group.rank, group.size)
         self._group = group
-        # Otherwise, as on Gloo, batch_isend_irecv returns a Work for each transfer.
+        # On the plain engine, as on Gloo, batch_isend_irecv returns a Work for each transfer.
         self._is_told_of_batches = group.chip != ""
         if dist.get_debug_level() == dist.DebugLevel.DETAIL:
             _wrapped.add(self)
@@ -67,13 +67,13 @@ def whole_group(group: Membership) -> Any:
 
 
 def install() -> None:
-    """Pass on to our classes what torch does not."""
+    """Patch torch to forward the methods that it does not pass on to our Work and Backend."""
     _reach_works()
     _reach_backends()
 
 
 def _reach_works() -> None:
-    """The program gets a holder, which passes on only `wait` and the C++ half of a future."""
+    """Forward Work's methods. torch's holder forwards only `wait` and the C++ half of a future."""
     get_future = dist.Work.get_future
     known: weakref.WeakKeyDictionary[Any, Work | None] = weakref.WeakKeyDictionary()
 
@@ -145,6 +145,6 @@ def _reach_backends() -> None:
         return split_group(whole, ranks, *arguments, **keywords)
 
     group_type.name = group_type._get_backend_name = name
-    # There, gather_single is not passed on, and a split that returns None crashes.
+    # Before torch 2.16, gather_single is not passed on, and a split that returns None crashes.
     if torch.__version__ < "2.16":
         group_type.gather_single, group_type.split_group = gather, split

@@ -22,7 +22,7 @@ def start(group: Membership, tensor: Tensor, peer: int, tag: int, is_send: bool)
 
 
 def recv_from_any(group: Membership, tensor: Tensor, tag: int) -> tuple[Translation, array[int]]:
-    """Queue a receive. Return it, and an array in which its sender's rank will be."""
+    """Queue a receive. Return the call, and an array that will hold the sender's rank."""
     if group.chip != "":
         raise group.error("recv", "a chip cannot receive from any source; give src")
     if group.size == 1:
@@ -56,12 +56,12 @@ class Transfers(Translation):
         self._recvs: list[tuple[Tensor, int, int]] = []
 
     def add(self, tensor: Tensor, peer: int, tag: int, is_send: bool) -> None:
-        """Add one, which `start` will queue."""
+        """Add a send or a receive, which `start` will queue."""
         (self._sends if is_send else self._recvs).append((self.take(tensor), peer, tag))
         self.outputs.append(tensor)
 
     def follow(self, collective: Translation) -> None:
-        """Have the batch end only once a collective that was made within it has."""
+        """Make the batch's end wait for a collective that was made within the batch."""
         if collective.work is not None:
             self._collectives.append(collective.work)
 
@@ -100,7 +100,7 @@ _lock = threading.RLock()
 
 
 def defer(group: Membership, tensor: Tensor, peer: int, tag: int, is_send: bool) -> Transfers:
-    """Add a transfer to the group's next batch, and return that."""
+    """Add a transfer to the group's next batch, and return the batch."""
     with _lock:
         batch = deferred.setdefault(group, Transfers(group, "batch_isend_irecv"))
         batch.add(tensor, peer, tag, is_send)
@@ -109,7 +109,7 @@ def defer(group: Membership, tensor: Tensor, peer: int, tag: int, is_send: bool)
 
 @atexit.register
 def start_deferred() -> None:
-    """Queue every group's batch, since a peer may need it before it can answer this rank."""
+    """Queue every group's batch, since a peer may need the transfers before it can answer."""
     while deferred:
         with _lock:  # Not held during a start, which on a chip waits for callbacks.
             batch = deferred.pop(next(iter(deferred))) if deferred else None

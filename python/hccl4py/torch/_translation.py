@@ -20,18 +20,18 @@ _ticks = itertools.count()
 
 class _ThreadState(threading.local):
     call: Translation | None = None
-    """That whose callback the queue is running."""
+    """The call whose callback the queue is running in this thread."""
     token: object = None
-    """Stands for that one callback."""
+    """Identifies the running callback."""
     depth = 0
-    """How many more run inside it."""
+    """How many callbacks are nested inside the one that the queue is running."""
 
 
 this_thread = _ThreadState()
 
 
 class Translation:
-    """An operator fills it in. If it is not asynchronous, every step runs at once."""
+    """One torch call, whose steps are Communicator calls. Unless `is_async`, each step blocks."""
 
     __slots__ = (
         "comm",
@@ -54,16 +54,16 @@ class Translation:
         self.maker = this_thread.token
         self.outputs: list[Tensor] = []
         self.work: _core.Work[Any] | None = None
-        """That of the last step, which includes the earlier ones."""
+        """The Work of the last step, joined with the Works of the earlier steps."""
         self.sequel: _core.Work[Any] | None = None
-        """Steps that depend on that one's results. Its epilogue queues them."""
+        """The Work of the steps that need the results of `work`, whose epilogue queues them."""
         self.failure: Exception | None = None
         """A refusal that came after the caller had its Work."""
         self.tick = 0
-        """When the last step was made, among those of all groups."""
+        """The last step's place in the order of the steps of all groups."""
 
     def take(self, tensor: Tensor) -> Tensor:
-        """Return an alias that autograd does not watch, as torch's own back ends use them."""
+        """Return an alias that autograd does not watch, as in torch's own back ends."""
         if type(tensor) is not Tensor and hasattr(tensor, "trigger_wait"):
             tensor = tensor.trigger_wait()  # The result of a functional collective.
         if not tensor.is_cpu:
@@ -84,19 +84,19 @@ class Translation:
             method(*arguments, **options)
 
     def add_step(self, work: _core.Work[Any]) -> None:
-        """Have it end only once this has too."""
+        """Make the call's end wait for `work` too."""
         self.work = work if self.work is None else work._joined(self.work)
         self.tick = next(_ticks)
 
     def results(self) -> list[Tensor]:
-        """Return the value of its future. Gloo has all_gather_single's in a part for each rank."""
+        """Return the future's value. As on Gloo, all_gather_single gives a chunk for each rank."""
         if self.name == "all_gather_single":
             return list(self.outputs[0].chunk(self.group.size))
         return self.outputs
 
     def has_ended(self) -> bool:
         """Return whether `wait` would return or raise at once."""
-        # A receive may stand for as long as the job, so asking after one is no waiting.
+        # A receive may stay posted for the whole job, so polls do not count towards its time-out.
         ask = _core.Work._is_over if self.name == "recv" else _core.Work.is_completed
         if self.work is not None and not ask(self.work):
             return False
@@ -114,7 +114,7 @@ class Translation:
             raise self.group.explain(error, self.name) from error
         except TimeoutError as error:
             if deadline is None or time.monotonic() < deadline:
-                raise  # A signal handler's.
+                raise  # A signal handler raised this TimeoutError.
             raise self.refusal(f"it timed out after {seconds:g} s, and is still queued") from error
         if self.failure is not None:
             raise self.failure

@@ -39,7 +39,7 @@ def find_inside(holder: Any, get_future: Callable[[Any], Any]) -> tuple[Work | N
 
 
 class Work(dist.Work):
-    """A call. `source` has, or will have, the rank that a receive is from."""
+    """The Work of one call. For a receive, `source[0]` is or will be the sender's rank."""
 
     def __init__(self, call: Translation, source: Sequence[int] | None = None) -> None:
         dist.Work.__init__(self)
