@@ -84,9 +84,15 @@ Call recv_listed(Communicator& self, const Item& item, const nb::list& parts, si
     operands.emplace_back();  // Marks the end of the operands.
   };
   const auto launch = [item](const Operand* at, HcclComm comm, aclrtStream on) {
-    for (Item sized = item; at->array; ++at) {
-      sized.how.count = at->array.count;
-      sized(at, comm, on);
+    Item sized = item;
+    for (const Operand* part = at; part->array; ++part) {
+      sized.how.count = part->array.count;
+      try {
+        sized(part, comm, on);
+      } catch (const Failure& refusal) {
+        if (part == at) throw;
+        throw PartialRefusal(refusal);
+      }
     }
   };
   return {item.lane(self), {}, launch, prepare};
