@@ -198,8 +198,8 @@ class Rendezvous:
                 raise error_in(json.loads(state or "{}"))
             if objection := self._read(f"{self._nonce}/objection"):
                 raise bad_environment(objection)
-            if not have_stayed:
-                gone = [rank for rank in self._missing(self._nonce) if rank in entries]
+            gone = [] if have_stayed else [r for r in self._missing(self._nonce) if r in entries]
+            if gone:
                 raise HcclError(
                     HcclResult.HCCL_E_REMOTE,
                     explanation=f"rank {self._ranks[gone[0]]} died or gave up during init",
