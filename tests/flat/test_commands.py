@@ -56,6 +56,18 @@ def test_selftest_tries_the_launchers_table(tmp_path):
     assert in_threads(2, rank)[0].count("ok, ") == 28
 
 
+def test_selftest_refuses_a_table_of_another_size(tmp_path):
+    table = tables.save(tmp_path, json.dumps(tables.version_1([3])))
+    result = run(*COMMAND, "selftest", "-n", 2, "--rank-table", table)
+    assert (result.returncode, result.stderr.count("has 3 ranks, but 2 were started")) == (2, 1)
+
+
+def test_bench_takes_hccl_tests_step_and_check():
+    flags = "-b", 8, "-e", 24, "-i", 8, "-c", 0, "--json"
+    rows = json.loads(output_of(*COMMAND, "bench", *flags))["results"]
+    assert [(row["bytes"], row["correct"]) for row in rows] == [(8, None), (16, None), (24, None)]
+
+
 def test_selftest_takes_every_npu():
     text = output_of(*COMMAND, "selftest", HCCL4PY_CHIP="a2", HCCL4PY_HOST_DEVICES="3")
     assert "ranks     3\n" in text
@@ -122,11 +134,10 @@ def test_info_gives_the_version_the_interface_and_the_ports(hosts, tmp_path):
     (tmp_path / "share/info/hccl").mkdir(parents=True)
     (tmp_path / "share/info/hccl/version.info").write_text("Version=9.1.0\nversion_dir=cann\n")
 
-    def info(**more):
-        text = output_of(
-            *hosts.prefix(0), sys.executable, "-m", "hccl4py", "info", **variables | more
-        )
-        return {line[:16].strip(): line[16:] for line in text.splitlines()}
+    def info(status=0, **more):
+        done = run(*hosts.prefix(0), sys.executable, "-m", "hccl4py", "info", **variables | more)
+        assert done.returncode == status
+        return {line[:16].strip(): line[16:] for line in done.stdout.splitlines()}
 
     lines = info()
     assert lines["CANN"].startswith("9.1.0, ")
@@ -136,7 +147,7 @@ def test_info_gives_the_version_the_interface_and_the_ports(hosts, tmp_path):
     assert lines["interface"] == "lo (127.0.0.1), chosen by HCCL_SOCKET_IFNAME"
     assert lines["host ports"].startswith("5000 to 5031")
     assert lines["monitor"].startswith("off")
-    assert "matches no interface" in info(HCCL_SOCKET_IFNAME="eth9")["interface"]
+    assert "matches no interface" in info(1, HCCL_SOCKET_IFNAME="eth9")["interface"]
 
 
 def test_check_table_says_which_chips_would_refuse(tmp_path):

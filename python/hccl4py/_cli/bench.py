@@ -20,6 +20,8 @@ from .._communicator import Communicator
 from . import call_cost, exercise, info, pairs, ranks
 from .arguments import rank_count, size, whole
 
+_CHECKS = {True: "ok", False: "WRONG", None: "-"}
+
 
 @dataclasses.dataclass(frozen=True)
 class _Row:
@@ -27,7 +29,7 @@ class _Row:
     time_us: float
     algorithm_gb_per_s: float
     bus_gb_per_s: float
-    correct: bool
+    correct: bool | None  # None if unchecked.
 
 
 def _bus_factor(operator: str, count: int) -> float:
@@ -53,21 +55,22 @@ def _measure(comm: Communicator, stream: int, options: argparse.Namespace, total
                 step()
             _core.synchronize_stream(stream, comm.handle)
             seconds = time.perf_counter() - start
-        is_right = trial.is_right()
+        is_right = not options.check or trial.is_right()
     seconds = comm.all_reduce(seconds, op="max") / iterations
     rate = count * unit / seconds / 1e9
-    correct = bool(comm.all_reduce(is_right, op="min"))
+    correct = bool(comm.all_reduce(is_right, op="min")) if options.check else None
     return _Row(
         count * unit, seconds * 1e6, rate, rate * _bus_factor(options.operator, comm.size), correct
     )
 
 
 def _sizes(options: argparse.Namespace) -> Iterator[int]:
-    current = options.minbytes or 8
+    current = options.minbytes or min(8, options.maxbytes or 8)
     largest = options.maxbytes or max(current, 64 << 20)
     while current <= largest:
         yield current
-        current = max(current + 1, round(current * options.stepfactor))
+        step = options.stepbytes or round(current * options.stepfactor) - current
+        current += max(step, 1)
 
 
 class _Report:
@@ -103,9 +106,9 @@ def _time_sizes(comm: Communicator, stream: int, options: argparse.Namespace, **
     for total in _sizes(options):
         rows.append(row := _measure(comm, stream, options, total))
         figures = f"{row.time_us:12.2f} {row.algorithm_gb_per_s:12.3f} {row.bus_gb_per_s:12.3f}"
-        report.show([f"{row.bytes:12} {figures}  {'ok' if row.correct else 'WRONG'}"])
+        report.show([f"{row.bytes:12} {figures}  {_CHECKS[row.correct]}"])
     report.end(results=[dataclasses.asdict(row) for row in rows])
-    return 0 if all(row.correct for row in rows) else 1
+    return 1 if any(row.correct is False for row in rows) else 0
 
 
 def _be_rank(comm: Communicator, options: argparse.Namespace) -> int:
@@ -162,6 +165,9 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "-f", "--stepfactor", type=float, default=2, help="the factor between sizes (2)"
     )
+    command.add_argument(
+        "-i", "--stepbytes", type=size, help="the bytes between sizes, in place of -f"
+    )
     command.add_argument("-n", "--iters", type=whole(1), help="timed calls (20; for --pairs, 3)")
     command.add_argument(
         "-w", "--warmup_iters", type=whole(0), default=10, help="untimed calls (10)"
@@ -178,6 +184,9 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
         "-o", "--op", choices=exercise.OPS, default="sum", help="the reduce operation (sum)"
     )
     command.add_argument("-r", "--root", type=whole(0), default=0, help="the root (0)")
+    command.add_argument(
+        "-c", "--check", type=whole(0, 1), default=1, help="0 leaves the results unchecked (1)"
+    )
     command.add_argument("--json", action="store_true", help="print JSON in place of a table")
     other = command.add_mutually_exclusive_group()
     other.add_argument(
@@ -194,9 +203,10 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     """Print the results, and return the status to exit with."""
-    if arguments.maxbytes and (arguments.minbytes or 8) > arguments.maxbytes:
+    if arguments.maxbytes and (arguments.minbytes or 0) > arguments.maxbytes:
         arguments.parser.error("-b is larger than -e")
-    if not 1.01 <= arguments.stepfactor < math.inf:
+    has_one_size = arguments.minbytes and arguments.minbytes == arguments.maxbytes
+    if not (1 if has_one_size else 1.01) <= arguments.stepfactor < math.inf:
         arguments.parser.error("-f must be at least 1.01")
     count = arguments.ranks or (ranks.every_npu() if arguments.pairs else None)
     del arguments.parser, arguments.action  # The rest goes to other processes.

@@ -10,8 +10,9 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from .. import _backend, _core
+from .. import _core
 from .._communicator import Communicator
+from .._enums import HcclResult
 from .._errors import HcclError
 from . import exercise
 
@@ -31,7 +32,8 @@ def measure(
             try:
                 rounds = [_time(comm, stream, trial.steps * calls) for _ in range(1 + _ROUNDS)][1:]
             except HcclError as error:
-                if error.function not in _backend.load().missing_symbols:
+                # The release lacks the operator, or the chip this type for it, on all ranks alike.
+                if error.result != HcclResult.HCCL_E_NOT_SUPPORT:
                     raise
                 continue
         added = [total - inside for total, inside in rounds]

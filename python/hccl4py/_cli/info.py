@@ -95,13 +95,15 @@ def _monitor(has_network: bool) -> str:
 
 
 def show() -> int:
-    """Print all that can be found out, and return 1 if the back end does not load."""
+    """Print all that can be found out, and return 1 if a job could not start."""
+    failures = []
 
     def line(label: str, value: Callable[[], object]) -> bool:
         try:
             print(f"{label:16}{value()}")
         except HcclError as error:
             print(f"{label:16}unavailable: {error.explanation or error}")
+            failures.append(label)
             return False
         return True
 
@@ -136,4 +138,4 @@ def show() -> int:
     else:
         line("NPU ports", lambda: _ports("HCCL_NPU_SOCKET_PORT_RANGE", "16666"))
         line("monitor", lambda: _monitor(has_network))
-    return 0
+    return 1 if set(failures) - {"capability"} else 0  # Old releases lack that call.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import json
 import os
+import sys
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -163,6 +164,10 @@ def _be_rank(world: Communicator, table: str | None) -> int:
         if world.rank == 0:
             print(*lines, sep="\n", flush=True)
 
+    if table and (listed := _core.read_rank_table(table, "", 0)[0]) != world.size:
+        problem = f"hccl4py selftest: {table} has {listed} ranks, but {world.size} were started\n"
+        print(problem * (world.rank == 0), end="", file=sys.stderr)
+        return 2
     machines = len(ranks.machines_of(world))
     show(f"back end  {info.describe_backend()}", f"chip      {info.describe_chip()}")
     if (chip := _devices.chip_of(_core.soc_name())) is None:

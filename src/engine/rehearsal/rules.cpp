@@ -43,10 +43,15 @@ void check_table_path(Chip chip, const std::string& path) {
 }
 
 void check_table_device(const std::string& path, Rank rank, uint32_t listed_device) {
-  if (rehearsing() && static_cast<int32_t>(listed_device) != physical_device(require_device())) {
-    fail(HCCL_E_UNAVAIL, "rank table ", in_quotes(path), " gives rank ", rank, " the device_id ",
-         listed_device, ", but this thread's device is ", physical_device(require_device()));
-  }
+  const auto listed = static_cast<int32_t>(listed_device);
+  if (!rehearsing() || listed == physical_device(require_device())) return;
+  bool is_visible = false;
+  for (int32_t device = 0; device < device_count(); ++device)
+    is_visible |= physical_device(device) == listed;
+  fail(HCCL_E_UNAVAIL, "rank table ", in_quotes(path), " gives rank ", rank, " the device_id ",
+       listed_device,
+       is_visible ? concat(", but this thread's device is ", physical_device(require_device()))
+                  : concat(", which is not among this process's ", device_count(), " devices"));
 }
 
 void check_devices_differ(std::span<const Member> roster) {
