@@ -84,7 +84,15 @@ def draw(timeline: Path, picture: Path) -> None:
         if end - begin > 15:
             axes.barh(3, end - begin, 0.6, begin, fill=False, edgecolor="#c7254e", linestyle="--")
         if end - begin > 15 and 0 < begin < end < 100:
-            axes.text((begin + end) / 2, 3, "late: in no call", ha="center", va="center", size=8, color="#c7254e")
+            axes.text(
+                (begin + end) / 2,
+                3,
+                "late: in no call",
+                ha="center",
+                va="center",
+                size=8,
+                color="#c7254e",
+            )
     axes.set(xlim=(0, 100), ylim=(3.5, -0.5), xlabel="milliseconds")
     axes.set_yticks(range(4), [f"rank {rank}" for rank in range(4)])
     keys = [Patch(color=colour, label=name) for name, colour in COLOURS.items()]

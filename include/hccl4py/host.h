@@ -121,9 +121,11 @@ HCCL4PY_API HcclResult Hccl4pyTwinSettle(const Hccl4pyTwin* twin, bool isLaunche
 /* Waits until the other ranks have made the call too. Returns the twin's failure, if any. */
 HCCL4PY_API HcclResult Hccl4pyTwinWait(const Hccl4pyTwin* twin, uint64_t position,
                                        uint32_t timeoutMs, bool* isMatched);
-/* For a call that the chip has not finished: returns the twin's failure, or HCCL_E_REMOTE if a rank
- * has died since it made that call. */
+/* For a call that the chip has not finished: returns the twin's failure if that concerns the call,
+ * or HCCL_E_REMOTE if a rank has died since it made the call. */
 HCCL4PY_API HcclResult Hccl4pyTwinCheck(const Hccl4pyTwin* twin, uint64_t position, bool isAwaited);
+/* For a call that the chip has finished. The peers then do not blame this rank's end for it. */
+HCCL4PY_API HcclResult Hccl4pyTwinFinish(const Hccl4pyTwin* twin, uint64_t position);
 /* As Hccl4pyCommExpire, but it returns the failure. */
 HCCL4PY_API HcclResult Hccl4pyTwinExpire(const Hccl4pyTwin* twin, uint64_t position,
                                          const char* setting);

@@ -155,7 +155,7 @@ class HcclError(Exception):
     def _advice(self) -> str:
         if self.peers and self.rank not in self.peers:
             if self.result == HcclResult.HCCL_E_TIMEOUT:
-                return "find out what keeps the missing ranks; if they are just slow, wait longer"
+                return "find out what keeps the missing ranks"
             if self.result == HcclResult.HCCL_E_REMOTE:
                 shrink = "; survivors can go on with shrink()" * self._can_shrink
                 return f"look at that rank's own output{shrink}"

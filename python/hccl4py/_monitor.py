@@ -7,10 +7,14 @@ So HCCL is given no call but the program's own.
 
 from __future__ import annotations
 
+import os
+import resource
 import sys
 from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
 
 from . import _backend, _core
+from ._enums import HcclResult
 from ._errors import HcclError
 
 if TYPE_CHECKING:
@@ -23,6 +27,8 @@ _SECONDS_TO_MEET, _SECONDS_TO_MEET_BY_TABLE = 10, 30
 
 # Later communicators do not spend time on another try.
 _has_failed = False
+# How many file descriptors each communicator's twin has taken.
+_descriptors: WeakKeyDictionary[Communicator, int] = WeakKeyDictionary()
 
 
 def invitation_bytes() -> int:
@@ -35,6 +41,7 @@ def invite(root_info: _core.HcclRootInfo) -> bytes:
     twins = b""
     if _backend.load().monitors and not _has_failed:
         try:
+            _check_descriptors()
             twins = bytes(_core.twin_root_info())
         except HcclError as error:
             _give_up(error, tells=True)
@@ -58,12 +65,34 @@ def start(comm: Communicator, invitation: bytes = b"", table: str | None = None)
     try:
         if table and _core.read_rank_table(table, "", 0)[1] > 1:
             _core.set_default_address("")
+        before = _open_descriptors()
         comm._start_monitor(root_info, table, seconds_to_meet)
+        # The inviter's listening socket has closed meanwhile, and would hide one.
+        _descriptors[comm] = max(_open_descriptors() - before, 1)
     except HcclError as error:
         error.explanation = error.explanation.replace(
             "the timeout argument", f"{seconds_to_meet:g} s"
         )
         _give_up(error, tells=comm.rank == 0)
+
+
+def _open_descriptors() -> int:
+    try:
+        return len(os.listdir("/proc/self/fd"))
+    except OSError:  # The listing takes a descriptor too.
+        return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
+def _check_descriptors() -> None:
+    """Leave most file descriptors to the program and to HCCL."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    taken = sum(count for comm, count in list(_descriptors.items()) if comm.handle)
+    if taken > limit // 8:
+        raise HcclError(
+            HcclResult.HCCL_E_SYSCALL,
+            explanation=f"the twins of the open communicators have {taken} of this process's "
+            f"{limit} file descriptors (ulimit -n)",
+        )
 
 
 def _give_up(error: HcclError, tells: bool) -> None:

@@ -50,7 +50,7 @@
   X(Hccl4pyCommSelectByTag, 1) X(Hccl4pyRootInfoOpensPort, 2) X(Hccl4pyBeginKernel, 5) \
   X(Hccl4pyPollEvent, 3) X(Hccl4pyGetAvailableMemory, 1) X(Hccl4pyGetInterface, 1) \
   X(Hccl4pyTwinSettle, 3) X(Hccl4pyTwinWait, 4) X(Hccl4pyTwinCheck, 3) X(Hccl4pyTwinExpire, 3) \
-  X(Hccl4pyTwinStop, 3)
+  X(Hccl4pyTwinFinish, 2) X(Hccl4pyTwinStop, 3)
 
 // The rest, which only C programs use.
 #define HCCL4PY_OTHER_ACL_CALLS(X) \

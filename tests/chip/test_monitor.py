@@ -3,8 +3,10 @@
 import ctypes
 import json
 import os
+import resource
 import signal
 import socket
+import threading
 import time
 
 import numpy as np
@@ -310,6 +312,86 @@ def others_go_on_after_rank_0():
 def test_a_rank_that_has_done_its_part_may_leave(three):
     with three(others_go_on_after_rank_0) as ranks:
         assert [rank.result() for rank in ranks[1:]] == [None, 1]
+
+
+def rank_0_gives_up_on_its_receive():
+    comm = hccl4py.init()
+    if comm.rank == 0:
+        comm.recv(floats(1), 1, async_op=True)
+        return comm.abort()
+    time.sleep(0.5 if comm.rank == 2 else 3)
+    x = comm.recv(floats(1) * 0, 1) if comm.rank == 2 else comm.send(floats(1), 2)
+    return listen() if comm.rank == 1 else (tell(x[0]), failure_of(comm.recv, x, 1))[1]
+
+
+def test_after_a_failure_other_ranks_transfers_wait_only_for_their_own_peers(chip):
+    with job(3, rank_0_gives_up_on_its_receive, **chip) as ranks:
+        assert ranks[2].hear() == 1
+        time.sleep(0.3)
+        ranks[1].signal(signal.SIGKILL)
+        assert_error(ranks[2].result(), REMOTE, "rank 0 gave up")
+
+
+def keep_the_device_busy(seconds):
+    busy = blind_chip.number("is_busy")
+    busy.value = 1
+    threading.Timer(seconds, setattr, (busy, "value", 0)).start()
+
+
+def stream_is_busy_after_rank_0_ends(is_synchronised):
+    comm = hccl4py.init()
+    stream, buffer = acl.create_stream(), acl.malloc(64)
+    kind, op = types.HCCL_DATA_TYPE_FP32, types.HCCL_REDUCE_SUM
+    hccl4py.all_reduce(comm.handle, buffer, buffer, 4, kind, op, stream)
+    if comm.rank == 0:
+        acl.synchronize_stream(stream, comm.handle if not is_synchronised else None)
+        time.sleep(0.1)
+        os._exit(0)
+    acl.synchronize_stream(stream, comm.handle if is_synchronised else None)
+    keep_the_device_busy(2.7)
+    pointers = ctypes.c_void_p(buffer), 4, ctypes.c_void_p(buffer + 8), 4
+    library = ctypes.CDLL(os.environ["HCCL4PY_LIB_PATH"])
+    library.aclrtMemcpyAsync(*pointers, 3, ctypes.c_void_p(stream))
+    return acl.synchronize_stream(stream, comm.handle)
+
+
+@pytest.mark.parametrize("is_synchronised", [False, True], ids=["by the peer", "by this rank"])
+def test_a_call_that_is_known_to_be_finished_is_not_blamed_on_a_dead_peer(chip, is_synchronised):
+    with job(2, stream_is_busy_after_rank_0_ends, is_synchronised, **chip) as ranks:
+        assert ranks[1].result() is None
+
+
+def root_runs_ahead():
+    comm = hccl4py.init()
+    if comm.rank:
+        listen()
+    for _ in range(3):
+        comm.broadcast(floats(4))
+        time.sleep(0.15 * comm.rank)
+    return failure_of(comm.all_reduce, floats(4)) if comm.rank else (tell(), os._exit(0))
+
+
+def test_a_root_may_finish_its_broadcasts_and_end_before_the_others_begin(chip):
+    with job(2, root_runs_ahead, **chip, BLIND_CHIP_INSTANT="1") as ranks:
+        ranks[0].hear()
+        time.sleep(0.2)
+        ranks[1].say()
+        assert_error(ranks[1].result(), REMOTE, "rank 0 exited")
+
+
+def many_splits():
+    resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+    with hccl4py.init() as comm:
+        parts = [comm.split(0) for _ in range(60)]
+        return all(map(sum_is_right, parts)), len(os.listdir("/proc/self/fd"))
+
+
+def test_twins_leave_most_file_descriptors_to_the_program(chip, capfd):
+    for is_right, descriptors in outcomes(job(2, many_splits, **chip)):
+        assert is_right
+        assert descriptors < 32
+    (line,) = capfd.readouterr().err.splitlines()
+    assert "ulimit -n" in line
 
 
 def one_side_by_ctypes():

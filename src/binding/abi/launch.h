@@ -15,7 +15,8 @@ void launch(const Function<Prototype>& function, HcclComm comm, aclrtStream stre
   if (!the_library.is_chip) return run();
   follow_device();
   const TracedLaunch traced(function.name, comm, bytes_in(arguments...));
-  if (const auto monitor = Monitor::of(comm)) return monitor->launch(function, run, arguments...);
+  if (const auto monitor = Monitor::of(comm))
+    return monitor->launch(function, stream, run, arguments...);
   run();
 }
 

@@ -15,6 +15,11 @@ using namespace std::chrono_literals;
 // How long a call that the chip has finished waits for its comparison. After that, a disagreement
 // is raised by a later call.
 constexpr Clock::duration kComparisonTime = 50ms;
+// Such waits would turn every broadcast into a barrier, which on a chip it is not. So they may take
+// a twentieth of the time, after a first 0.2 s. A wait that is this short is always allowed.
+constexpr Clock::duration kShortWait = 2ms;
+constexpr int kWaitShare = 20;
+constexpr Clock::duration kFirstWaits = 200ms;
 // How long the chip has to disprove a verdict. A peer may have ended just after doing its part.
 constexpr Clock::duration kDisproofTime = 2s;
 // A twin that is further behind the chip has lost its connections.
@@ -69,7 +74,7 @@ Monitor::Monitor(HcclComm comm) {
 
 Monitor::~Monitor() {
   // A twin that is behind may have lost its connections, and must not wait to say goodbye.
-  if (is_far_behind()) the_engine.Hccl4pyTwinStop(&twin_, nullptr, "a rank has left");
+  if (is_behind_by(kComparisonTime)) the_engine.Hccl4pyTwinStop(&twin_, nullptr, "a rank has left");
   the_engine.HcclCommDestroy(twin_.comm);
   if (twin_.stream != nullptr) the_engine.aclrtDestroyStreamForce(twin_.stream);
   recent_explanation(the_engine);
@@ -139,6 +144,7 @@ void Monitor::start(HcclComm comm, int32_t device, const Meeting& meeting) {
     the_engine.Hccl4pyTwinStop(&twin, nullptr, "the twins did not meet");
     throw;
   }
+  monitor->note_finished(monitor->position());
   monitor->is_on_ = true;
 }
 
@@ -227,30 +233,47 @@ void Monitor::withdraw(Failure& refusal) {
   if (!look(0).verdict) stop("HCCL refused a call that the other ranks had been told of");
 }
 
-bool Monitor::is_far_behind() const {
-  return overdue_ != 0 && Clock::now() - overdue_since_ > kComparisonTime;
+Clock::duration Monitor::comparison_time() const {
+  const bool is_spent = waits_repaid_at_ - Clock::now() > kFirstWaits * kWaitShare;
+  return is_spent ? kShortWait : kComparisonTime;
 }
 
-bool Monitor::sleep_on(uint64_t call, int32_t milliseconds) {
-  if (is_far_behind() || look(call).is_matched) return false;
+bool Monitor::is_behind_by(Clock::duration lag) const {
+  return overdue_ != 0 && Clock::now() - overdue_since_ > lag;
+}
+
+// Briefly, since the chip may finish the call before the twin does.
+bool Monitor::sleep_on(uint64_t call) {
+  if (is_behind_by(comparison_time()) || look(call).is_matched) return false;
   const WithoutGil released;
-  look(call, milliseconds);
+  look(call, 1);
   return true;
 }
 
 bool Monitor::has_compared(uint64_t call) {
   stuck_since_.reset();
-  if (overdue_ != 0 && look(overdue_).is_matched) overdue_ = 0;
+  if (overdue_ != 0 && look(overdue_).is_matched) {
+    const Clock::time_point now = Clock::now();
+    const Clock::duration waited = std::min(now - overdue_since_, comparison_time());
+    if (waited > kShortWait)
+      waits_repaid_at_ = std::max(waits_repaid_at_, now) + waited * kWaitShare;
+    overdue_ = 0;
+  }
   if (look(call).is_matched) return true;
   if (overdue_ == 0) std::tie(overdue_, overdue_since_) = std::pair(call, Clock::now());
-  if (Clock::now() - overdue_since_ > kLongestLag)
-    stop("its messages have fallen far behind the calls");
-  return is_far_behind();
+  if (is_behind_by(kLongestLag)) stop("its messages have fallen far behind the calls");
+  return is_behind_by(comparison_time());
+}
+
+void Monitor::note_finished(uint64_t call) {
+  if (call <= finished_) return;
+  finished_ = call;
+  the_engine.Hccl4pyTwinFinish(&twin_, call);
 }
 
 std::optional<Failure> Monitor::await_comparisons() {
   const uint64_t newest = position();
-  while (!has_compared(newest)) sleep_on(newest, kSliceMs);
+  while (!has_compared(newest)) sleep_on(newest);
   return has_raised_.load(std::memory_order_relaxed) ? std::nullopt : disagreement();
 }
 
@@ -267,6 +290,7 @@ std::optional<Failure> Monitor::verdict_on(uint64_t call, bool is_awaited) {
   if (!verdict) [[likely]]
     return std::nullopt;
   if (verdict->result == HCCL_E_PARA) return disagreement();
+  if (call <= finished_) return std::nullopt;  // The stream is busy with other work.
   const Clock::time_point since = stuck_since_.value_or(Clock::now());
   stuck_since_ = since;
   return Clock::now() - since > kDisproofTime ? verdict : std::nullopt;

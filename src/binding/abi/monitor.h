@@ -41,7 +41,9 @@ class Monitor {
 
   // Tells the twin of an operator's call, and then has `on_chip` launch it.
   template <class Prototype, class Launch, class... Arguments>
-  void launch(const Function<Prototype>& function, const Launch& on_chip, Arguments... arguments) {
+  void launch(const Function<Prototype>& function, aclrtStream stream, const Launch& on_chip,
+              Arguments... arguments) {
+    stream_.store(stream, std::memory_order_relaxed);
     const HcclResult code = in_engine(function)(arguments..., twin_.comm, twin_.stream);
     if (code != HCCL_SUCCESS) [[unlikely]]
       return launch_untold(on_chip);
@@ -56,13 +58,16 @@ class Monitor {
 
   // A call is known by its position. This is the newest's.
   uint64_t position() const { return position_.load(std::memory_order_relaxed); }
+  // The chip's stream of the newest call.
+  aclrtStream stream() const { return stream_.load(std::memory_order_relaxed); }
 
   // The rest need the GIL.
   // Sleeps while the twin has not matched the call. Returns false if there is no need to.
-  bool sleep_on(uint64_t call, int32_t milliseconds);
+  bool sleep_on(uint64_t call);
   // For a call that the chip has finished: false while the twin's comparison is worth waiting for.
   bool has_compared(uint64_t call);
-  // Waits for that, for all calls, and returns a disagreement that has not been raised.
+  void note_finished(uint64_t call);
+  // Waits for the comparison of all calls, and returns a disagreement that has not been raised.
   std::optional<Failure> await_comparisons();
   std::optional<Failure> disagreement();
   // For a call that the chip has not finished: why it never will, if that is known.
@@ -89,19 +94,23 @@ class Monitor {
   // Takes the code of a call on the twin. A failure that is no verdict ends the monitoring.
   std::optional<Failure> verdict_in(HcclResult code);
   void stop(const std::string& reason);
-  bool is_far_behind() const;
+  Clock::duration comparison_time() const;
+  bool is_behind_by(Clock::duration lag) const;
 
   static inline std::atomic<size_t> count_{0};  // Written under the registry's mutex; relaxed.
 
   Hccl4pyTwin twin_{};
   Failure blank_{HCCL_SUCCESS, "", ""};  // With the rank and the communicator filled in.
-  std::atomic<bool> is_on_{true};        // Any thread; relaxed, like the next two.
+  std::atomic<bool> is_on_{true};        // Any thread; relaxed, like the next three.
   std::atomic<bool> has_raised_{false};
   std::atomic<uint64_t> position_{0};
+  std::atomic<aclrtStream> stream_{nullptr};
 
+  uint64_t finished_ = 0;  // The newest call that the chip is known to have finished.
   // The oldest call that the chip has finished before the twin, or 0.
   uint64_t overdue_ = 0;
   Clock::time_point overdue_since_;
+  Clock::time_point waits_repaid_at_;  // When the waits so far will be within their share.
   // Since when a verdict has stood with no call finishing.
   std::optional<Clock::time_point> stuck_since_;
 };

@@ -46,6 +46,7 @@ void synchronize_stream(Object stream, Object comm) {
   const WaitTarget target{to_address(stream, "stream")};
   const auto monitor = Monitor::of(to_comm(comm, library().aclrtSynchronizeStreamWithTimeout.name));
   const uint64_t newest = monitor ? monitor->position() : 0;
+  const bool has_newest = monitor && monitor->stream() == target.stream;
   check_not_held_back(target.stream);
   std::optional<Failure> verdict;
   try {
@@ -54,7 +55,10 @@ void synchronize_stream(Object stream, Object comm) {
       if (monitor) verdict = monitor->verdict_on(newest, /*is_awaited=*/true);
     }
     if (verdict) abort_stream(target.stream);
-    if (!verdict && monitor) verdict = monitor->await_comparisons();
+    if (!verdict && monitor) {
+      verdict = monitor->await_comparisons();
+      if (has_newest) monitor->note_finished(newest);
+    }
   } catch (Failure& failure) {
     if (monitor) monitor->explain(failure, newest);
     // Another thread may have destroyed the communicator meanwhile.

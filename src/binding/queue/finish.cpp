@@ -36,6 +36,7 @@ void RequestQueue::conclude(Request& request) {
     if (failure) {
       monitor->explain(*failure, request.twin_position);
     } else {
+      monitor->note_finished(request.twin_position);
       failure = monitor->disagreement();
     }
   }

@@ -14,8 +14,7 @@ void RequestQueue::sleep_on(Request& request, int32_t milliseconds) {
     return CompletionThread::instance().await_change(milliseconds);
   // A launched request's event passes after its obstacles' events, so one wait covers them all.
   Request& target = request.state == Request::State::kLaunched ? request : *obstacle;
-  if (const auto monitor = comm_.monitor();
-      monitor && monitor->sleep_on(obstacle->twin_position, milliseconds))
+  if (const auto monitor = comm_.monitor(); monitor && monitor->sleep_on(obstacle->twin_position))
     return;
   const SharedEvent event = target.event;
   try {

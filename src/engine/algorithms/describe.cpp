@@ -38,10 +38,6 @@ const char* spelling(Combine combine) {
   return combine <= Combine::kXor ? kNames[static_cast<size_t>(combine)] : "?";
 }
 
-bool has_root(Operator kind) {
-  return kind == Operator::kReduce || kind == Operator::kBroadcast || kind == Operator::kScatter;
-}
-
 void add_operator_arguments(const Signature& call, Arguments& arguments) {
   const std::string own = elements(call, call.count, call.type);
   switch (call.kind) {
@@ -113,6 +109,9 @@ std::string Signature::describe_numbered() const {
   if (kind == Operator::kNone) return "none yet";
   // A receive from any source is numbered among those from its sender.
   if (is_from_any() || number == 0) return describe();
+  // An all-to-all has counts only in the signature for one peer.
+  if (kind == Operator::kAllToAllV && method == 0 && count == 0 && detail == 0)
+    return name_by_number() + ", " + name();
   return name_by_number() + ", " + describe();
 }
 

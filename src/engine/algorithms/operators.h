@@ -38,6 +38,9 @@ enum class Operator : uint8_t {
 constexpr bool reduces(Operator kind) {
   return kind >= Operator::kAllReduce && kind <= Operator::kReduceScatterV;
 }
+constexpr bool has_root(Operator kind) {
+  return kind == Operator::kReduce || kind == Operator::kBroadcast || kind == Operator::kScatter;
+}
 constexpr bool is_point_to_point(Operator kind) { return kind >= Operator::kSend; }
 
 struct OperatorInfo {

@@ -69,25 +69,31 @@ void Submission::queue_in_twin(Collective&& call) {
                             kind_ == Operator::kAllToAllVC;
   if (!always_meets && call.send_bytes + call.recv_bytes + call.block_bytes == 0) return;
   call.has_buffers = false;
-  if (communicator_->twin()->admit(call.signature))
-    queue_in_twin(std::make_unique<CollectiveOperation>(communicator_, std::move(call)));
+  auto original = std::make_shared<Original>(std::vector<Rank>());
+  communicator_->twin()->admit(call.signature, *original);
+  queue_in_twin(std::make_unique<CollectiveOperation>(communicator_, std::move(call)),
+                std::move(original));
 }
 
 void Submission::queue_in_twin(std::span<const Transfer> transfers) {
   std::vector<Transfer> described;
-  bool is_admitted = true;
+  std::vector<Rank> peers;
   for (const Transfer& transfer : transfers) {
     if (transfer.bytes == 0 || transfer.peer() == rank()) continue;
-    is_admitted &= communicator_->twin()->admit(transfer.signature);
     described.push_back({transfer.signature});
+    peers.push_back(transfer.peer());
   }
-  if (is_admitted && !described.empty())
-    queue_in_twin(std::make_unique<TransferOperation>(communicator_, described));
+  if (described.empty()) return;
+  auto original = std::make_shared<Original>(std::move(peers));
+  communicator_->twin()->admit(described.front().signature, *original);
+  queue_in_twin(std::make_unique<TransferOperation>(communicator_, described), std::move(original));
 }
 
-void Submission::queue_in_twin(std::unique_ptr<Operation> operation) {
-  unsettled_original = operation->make_original();
+void Submission::queue_in_twin(std::unique_ptr<Operation> operation,
+                               std::shared_ptr<Original> original) {
+  operation->set_original(original);
   stream_->enqueue(std::move(operation), {}, /*advances=*/false);
+  unsettled_original = std::move(original);
 }
 
 size_t Submission::read_blocks(std::vector<Block>& blocks, const char* name, const void* counts,

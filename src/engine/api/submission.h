@@ -120,7 +120,7 @@ class Submission {
   void scatter(Collective& call, const Hccl4pyCallDescription& description);
   void queue_in_twin(Collective&& call);
   void queue_in_twin(std::span<const Transfer> transfers);
-  void queue_in_twin(std::unique_ptr<Operation> operation);
+  void queue_in_twin(std::unique_ptr<Operation> operation, std::shared_ptr<Original> original);
 
   void check_races() const {
     if (operands_.uses().empty()) [[likely]]

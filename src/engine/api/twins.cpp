@@ -56,8 +56,12 @@ HcclResult Hccl4pyTwinCheck(const Hccl4pyTwin* twin, uint64_t position, bool isA
   return hccl_call([&] {
     const TwinAndStream given(twin);
     if (isAwaited) given.stream->note_awaited(position);
-    given.communicator->twin()->check_matched(position);
+    given.communicator->twin()->check_unfinished(position);
   });
+}
+
+HcclResult Hccl4pyTwinFinish(const Hccl4pyTwin* twin, uint64_t position) {
+  return hccl_call([&] { TwinAndStream(twin).communicator->twin()->note_finished(position); });
 }
 
 HcclResult Hccl4pyTwinExpire(const Hccl4pyTwin* twin, uint64_t position, const char* setting) {

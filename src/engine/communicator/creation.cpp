@@ -95,7 +95,7 @@ Ref<Communicator> create_from_table(const std::string& path, Rank rank, Config c
   check_rank_count(size, rank);
   rehearsal::check_table_device(path, rank, table.ranks[rank].device);
   if (config.name.empty()) config.name = "hccl_world_group";
-  const Endpoint endpoint = table.endpoint(config.name, job_identity(config.job));
+  const Endpoint endpoint = table.endpoint(config.name, job_identity(config.job), options.is_twin);
   return join(endpoint, {rank, size, device, Origin::kRankTable, std::move(config)}, options,
               deadline);
 }

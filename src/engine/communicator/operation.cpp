@@ -20,6 +20,7 @@ Progress Operation::guarded(const Action& action) {
     return communicator.is_ready() ? action(*communicator.mesh_) : Progress::kStalled;
   } catch (const std::exception&) {
     stop_reporting(nullptr);
+    if (original_) communicator.twin_->note_over(position_, signature(), original_, false);
     // A call that the program has given up on is dropped, and does not fail.
     if (!communicator.failure_)
       rehearsal::note_failed_task(communicator.identity().device, current_error());
@@ -119,7 +120,7 @@ Progress Operation::advance(size_t& budget_bytes) {
     if (progress == Progress::kDone) {
       communicator_->journal_.note_ended();
       if (original_) [[unlikely]]
-        communicator_->twin_->note_matched(position_, signature());
+        communicator_->twin_->note_over(position_, signature(), original_, true);
     }
     stop_reporting(&mesh);
     // Another thread may be waiting for this call, or for its turn after it.

@@ -28,7 +28,7 @@ class Operation : public Task {
   // Called in rehearsal, before the operation is queued.
   void rehearse(std::span<const Use> uses);
   // Called in a twin, before the operation is queued.
-  std::shared_ptr<Original> make_original() { return original_ = std::make_shared<Original>(); }
+  void set_original(std::shared_ptr<Original> original) { original_ = std::move(original); }
 
  protected:
   // Gives the call its place among the communicator's calls.

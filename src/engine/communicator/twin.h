@@ -19,10 +19,14 @@ class Original {
  public:
   enum class State : uint8_t { kLaunching, kBlocked, kLaunched, kRefused };
 
+  explicit Original(std::vector<Rank> its_peers) : peers(std::move(its_peers)) {}
+
   // For whoever drives the twin's call.
   State state();
   // For the launching thread. Returns false if it is too late to withdraw a refused call.
   bool settle(bool is_launched);
+
+  const std::vector<Rank> peers;  // Of a transfer or a batch. A collective needs every rank.
 
  private:
   const Instant began_ = coarse_now();
@@ -34,16 +38,19 @@ class Twin {
  public:
   explicit Twin(Communicator& communicator) : communicator_(communicator) {}
 
-  // Throws if the call cannot succeed on the chip either. Returns false if the twin has failed for
-  // a reason that need not stop this call.
-  bool admit(const Signature& call);
-  // Throws if a rank that a matched call needs has ended without closing its communicator.
-  void check_matched(uint64_t position);
+  // Throws if the call cannot succeed on the chip either.
+  void admit(const Signature& call, const Original& original);
+  // For a call that the chip has not finished. Throws if a rank that the call needs has failed or
+  // ended.
+  void check_unfinished(uint64_t position);
+  // The chip has finished the call, so this rank's end is no reason why a peer's chip has not.
+  void note_finished(uint64_t position);
   // Fails with TIMEOUT, for a matched call that the chip has not finished.
   [[noreturn]] void fail_unfinished(uint64_t position, const std::string& setting);
-  // Needs the communicator's lock.
-  void note_matched(uint64_t position, const Signature& call) {
-    matched_[position % matched_.size()] = {position, call};
+  // The twin's own part of the call is over. Needs the communicator's lock.
+  void note_over(uint64_t position, const Signature& call, std::shared_ptr<const Original> original,
+                 bool is_matched) {
+    past_[position % past_.size()] = {position, call, std::move(original), is_matched};
   }
 
   // Whether a twin's failure says something of the job, and not only of the twin.
@@ -53,9 +60,21 @@ class Twin {
   }
 
  private:
+  struct Past {
+    uint64_t position = 0;  // On the twin's stream.
+    Signature call;
+    std::shared_ptr<const Original> original;
+    bool is_matched = false;
+
+    // Collectives in callbacks, and transfers, are numbered apart.
+    bool is_matched_collective() const {
+      return is_matched && original->peers.empty() && call.origin == 0;
+    }
+  };
+
   // Renews ended_, if that is due. Returns whether there is any bad news.
   bool look_at_peers();
-  const Signature* find_matched(uint64_t position) const;
+  const Past* find(uint64_t position) const;
 
   Communicator& communicator_;
   std::atomic<Instant> next_look_{};        // Any thread; relaxed.
@@ -63,11 +82,7 @@ class Twin {
 
   // Guarded by the communicator's lock.
   std::vector<Rank> ended_;
-  struct Matched {
-    uint64_t position = 0;  // On the twin's stream.
-    Signature call;
-  };
-  std::array<Matched, 64> matched_;
+  std::array<Past, 64> past_;
 };
 
 }  // namespace hccl4py::engine

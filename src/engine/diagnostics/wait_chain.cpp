@@ -45,12 +45,9 @@ std::string name_cycle(std::span<const Activity> cycle) {
       has_callback ? "A collective that one rank makes in a callback matches only those that the "
                      "others make in a callback"
       : !is_within_one ? "All ranks must use their communicators in the same order"
-      : rehearsing()
-          ? "A send completes only once its receive has started, and on a chip HCCL runs a "
-            "communicator's calls one after another, even asynchronous ones; use batch_send_recv "
-            "to exchange in both directions"
-          : "A send completes only once its receive has started; make one of them asynchronous, or "
-            "use batch_send_recv to exchange in both directions";
+                       : "A send completes only once its receive has started; use batch_send_recv "
+                         "to exchange in "
+                         "both directions. On a chip even asynchronous calls run one after another";
   return concat("Deadlock, a cycle of ", cycle.size(),
                 " ranks: ", list_waits(cycle, cycle.back().awaited_job_rank, !is_within_one), ". ",
                 advice, ".");

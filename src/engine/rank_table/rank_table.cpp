@@ -19,6 +19,8 @@ namespace {
 
 constexpr size_t kMostTableBytes = 64 * kMiB;
 constexpr uint16_t kDefaultPort = 60000;
+// HCCL may listen on this many ports from its first, so twins meet on the next.
+constexpr uint16_t kPortsOfHccl = 32;
 
 }  // namespace
 
@@ -49,7 +51,7 @@ size_t RankTable::server_count() const {
   return servers.size();
 }
 
-Endpoint RankTable::endpoint(const std::string& name, const std::string& job) const {
+Endpoint RankTable::endpoint(const std::string& name, const std::string& job, bool is_twin) const {
   Endpoint endpoint;
   endpoint.token = endpoint.job = Digest(digest).add(name).add(job);
   endpoint.place = Digest(endpoint.job).add(geteuid()).add(hydra_proxy());
@@ -69,6 +71,7 @@ Endpoint RankTable::endpoint(const std::string& name, const std::string& job) co
   const Entry& first = ranks.front();
   uint16_t port = first.host_port != 0 ? first.host_port : allowed_ports().front();
   if (port == 0) port = kDefaultPort;
+  if (is_twin) port += kPortsOfHccl;
   // Tables often use a server's address as its name.
   endpoint.remote = parse_ip(first.host_ip.empty() ? first.server : first.host_ip, port);
   if (!endpoint.remote) {

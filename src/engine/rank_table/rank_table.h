@@ -25,7 +25,7 @@ struct RankTable {
 
   size_t server_count() const;
   // Where the ranks meet. `job` tells apart two launches from one table.
-  Endpoint endpoint(const std::string& name, const std::string& job) const;
+  Endpoint endpoint(const std::string& name, const std::string& job, bool is_twin) const;
 };
 
 // These return nothing for a table that is marked as still initialising. With Chip::kNone they

@@ -30,6 +30,14 @@ class Mesh {
   bool last_ran_on(Rank peer, int core) const {
     return topology_->is_local(peer) && local_.core_of(peer) == core;
   }
+  // For twins. Other machines are not told, since that would cost a message for each call.
+  void publish_finished_on_chip(uint32_t collective) {
+    local_.publish_finished_on_chip(collective);
+  }
+  bool has_finished_on_chip(Rank peer, uint32_t collective) const {
+    return topology_->is_local(peer) &&
+           static_cast<int32_t>(local_.finished_on_chip(peer) - collective) >= 0;
+  }
 
   // These are Transport's calls, for all peers at once.
   void poll() {

@@ -69,6 +69,7 @@ struct Record {
   std::atomic<Instant> waiting_at;  // When the rank last said whom it waits for.
   std::atomic<uint32_t> collectives;
   std::atomic<uint32_t> culprit_plus_one;
+  std::atomic<uint32_t> finished_on_chip;  // Of a twin: the last collective that its chip finished.
 
   // The last view that the rank has acknowledged; see recovery/survivors.h. Sequentially
   // consistent.

@@ -46,6 +46,13 @@ class SharedMemoryTransport final : public Transport {
   int core_of(Rank peer) const {
     return segment_->record(topology_.local_rank_of(peer)).core.load(std::memory_order_relaxed);
   }
+  void publish_finished_on_chip(uint32_t collective) {
+    record_.finished_on_chip.store(collective, std::memory_order_relaxed);
+  }
+  uint32_t finished_on_chip(Rank peer) const {
+    const Record& record = segment_->record(topology_.local_rank_of(peer));
+    return record.finished_on_chip.load(std::memory_order_relaxed);
+  }
 
   void announce(const Error& error) override;
   std::optional<Error> announcement() override {
