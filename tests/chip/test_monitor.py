@@ -78,6 +78,26 @@ def test_unequal_counts_raise_and_name_both_calls(three, garbage):
         assert 2 in error.peers
 
 
+def third_rank_comes_after_the_disagreement():
+    with hccl4py.init() as comm:
+        if comm.rank == 2:
+            listen()
+            return failure_of(comm.all_reduce, floats(4))
+        return (
+            failure_of(comm.recv, floats(5), 0)
+            if comm.rank
+            else failure_of(comm.send, floats(4), 1)
+        )
+
+
+def test_a_disagreement_that_refuses_a_call_is_not_raised_again_by_close(chip):
+    with job(3, third_rank_comes_after_the_disagreement, **chip) as ranks:
+        assert_error(ranks[1].result(), PARA, "recv(count=5")
+        time.sleep(0.2)
+        ranks[2].say()
+        assert_error(ranks[2].result(), PARA, "recv(count=5")
+
+
 def unequal_counts_unnoticed():
     with hccl4py.init() as comm:
         return comm.all_reduce(floats(4 + comm.rank)).tobytes()

@@ -310,7 +310,7 @@ def meet(store, rank, size=2, secret=b"ours", is_private=False):
         is_private,
         secret=lambda: Secret(secret, "Advice"),
     )
-    return (meeting.follow() if rank else meeting.lead()).root_info
+    return (meeting.follow() if rank else meeting.lead()).invitation
 
 
 def test_a_stranger_at_torchs_store_is_told_so_and_cannot_read_the_root_info(monkeypatch):

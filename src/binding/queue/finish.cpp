@@ -32,7 +32,7 @@ std::vector<nb::object> let_go_of(std::vector<Operand> operands) {
 void RequestQueue::conclude(Request& request) {
   std::optional<Failure> failure = backend().failure_of_call(
       comm_.pointer(), request.shares_stream(), request.stream_failure, comm_.failure);
-  if (const auto monitor = comm_.failure ? nullptr : comm_.monitor()) {
+  if (const auto monitor = comm_.failure || request.is_refused ? nullptr : comm_.monitor()) {
     if (failure) {
       monitor->explain(*failure, request.twin_position);
     } else {
