@@ -25,8 +25,10 @@ def track(comm: _core.Communicator) -> None:
 
 
 def _leave_all() -> None:
+    # At the interactive prompt, an uncaught exception does not end the program.
+    is_clean = hasattr(sys, "ps1") or not hasattr(sys, "last_value")
     try:
-        _core.leave(list(_communicators), is_clean=not hasattr(sys, "last_value"), is_exit=True)
+        _core.leave(list(_communicators), is_clean=is_clean, is_exit=True)
     finally:
         _core.stop_threads()
 

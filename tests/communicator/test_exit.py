@@ -125,6 +125,24 @@ else:
     assert "rank 0 left its communicator without waiting for a call that is now" in done.stderr
 
 
+def test_an_earlier_error_at_the_prompt_does_not_cost_a_send(tmp_path):
+    done = run_ranks(
+        tmp_path,
+        """
+import os, subprocess
+if os.environ["RANK"] == "0":
+    keys = "import hccl4py; comm = hccl4py.init()\\ntypo\\n_ = comm.send(b'x', 1, async_op=True)\\n"
+    subprocess.run([sys.executable, "-i"], input=keys, text=True)
+else:
+    comm = hccl4py.init()
+    time.sleep(3)
+    print(comm.recv(bytearray(1), 0))
+""",
+    )
+    assert "NameError" in done.stderr
+    assert (done.returncode, done.stdout) == (0, "bytearray(b'x')\n")
+
+
 def test_ranks_that_leave_do_not_wait_for_one_another_for_ever(tmp_path):
     done = run_ranks(
         tmp_path,
