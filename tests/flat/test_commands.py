@@ -123,8 +123,13 @@ def test_call_cost_has_every_operator():
     assert all(row["from_c_us"] > 0 and row["added_us"] > 0 <= row["spread"] for row in rows)
 
 
-def test_bench_refuses_what_does_not_suit_the_ranks():
-    for flags, words in (("-r 2", "there are 2 ranks"), ("--pairs -p 1", "at least 2 ranks")):
+def test_bench_refuses_what_does_not_suit_the_ranks_or_would_be_ignored():
+    for flags, words in (
+        ("-r 2", "there are 2 ranks"),
+        ("--pairs -p 1", "at least 2 ranks"),
+        ("broadcast --pairs", "take no operator"),
+        ("all_reduce --call-cost", "take no operator"),
+    ):
         done = run(*COMMAND, "bench", *flags.split())
         assert (done.returncode, done.stderr.count(words)) == (2, 1)
 

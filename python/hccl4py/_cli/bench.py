@@ -149,7 +149,6 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "operator",
         nargs="?",
-        default="all_reduce",
         choices=exercise.OPERATORS,
         metavar="operator",
         help="one of %(choices)s (all_reduce)",
@@ -208,6 +207,9 @@ def run(arguments: argparse.Namespace) -> int:
     has_one_size = arguments.minbytes and arguments.minbytes == arguments.maxbytes
     if not (1 if has_one_size else 1.01) <= arguments.stepfactor < math.inf:
         arguments.parser.error("-f must be at least 1.01")
+    if arguments.operator and (arguments.pairs or arguments.call_cost):
+        arguments.parser.error("--pairs and --call-cost take no operator")
+    arguments.operator = arguments.operator or "all_reduce"
     count = arguments.ranks or (ranks.every_npu() if arguments.pairs else None)
     del arguments.parser, arguments.action  # The rest goes to other processes.
     return ranks.run(_be_rank, count, arguments)
