@@ -172,6 +172,12 @@ void RequestQueue::start(const RequestPtr& request, bool blocks) {
     if (!may_still_run_ && !request->is_queued_in_part)
       std::ignore =
           std::pair(std::exchange(request->operands, {}), std::exchange(request->holds, {}));
+    // A refusal leaves the communicator usable, unless the ranks have disagreed.
+    if (const auto monitor = comm_.monitor()) {
+      if (const std::optional<Failure> disagreement = monitor->disagreement())
+        cancel(*disagreement);
+    }
+    if (comm_.failure) comm_.refuse_use();
     throw Failure(*refusal);
   }
 }
