@@ -120,7 +120,8 @@ class Player:
 
     def play(self, ways, abort_at):
         rank, waits = self.comm.rank, []
-        stream = acl.create_stream()
+        # Only if it is used: once a failure has stopped a chip, even destroying a stream raises.
+        stream = acl.create_stream() if "stream" in ways else None
         with ThreadPoolExecutor(2) as pool:
             try:
                 for index in range(len(self.program)):
@@ -139,7 +140,8 @@ class Player:
                 raise
             finally:
                 waits.clear()
-        acl.destroy_stream(stream)
+        if stream is not None:
+            acl.destroy_stream(stream)
 
     def reduce_in_callback(self, index, _):
         time.sleep(self.pause)
