@@ -42,7 +42,8 @@ class LayoutVote {
  private:
   static constexpr uint32_t kCallMask = (1U << 20) - 1;
 
-  struct State {
+  // With less alignment, Clang calls libatomic, whose locks are private to a process.
+  struct alignas(8) State {
     uint32_t layout;
     uint32_t call : 20;
     uint32_t votes : 11;
@@ -56,6 +57,7 @@ class LayoutVote {
   }
 
   std::atomic<State> state_;
+  static_assert(std::atomic<State>::is_always_lock_free);
 };
 
 }  // namespace hccl4py::engine
