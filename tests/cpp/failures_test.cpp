@@ -3,6 +3,7 @@
 #include <array>
 #include <latch>
 #include <random>
+#include <tuple>
 
 #include "ranks.h"
 

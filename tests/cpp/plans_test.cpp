@@ -3,6 +3,7 @@
 
 #include <iostream>
 #include <random>
+#include <tuple>
 
 #include "simulator.h"
 #include "support/memory_file.h"

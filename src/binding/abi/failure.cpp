@@ -1,6 +1,7 @@
 #include "abi/failure.h"
 
 #include <array>
+#include <tuple>
 
 namespace hccl4py {
 namespace {

@@ -1,6 +1,7 @@
 #include "comm/communicator.h"
 
 #include <cmath>
+#include <tuple>
 
 #include "flat/flat.h"
 #include "queue/leaving.h"

@@ -3,6 +3,8 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 
+#include <tuple>
+
 #include "abi/arguments.h"
 #include "abi/monitor.h"
 #include "arrays/element.h"

@@ -8,6 +8,7 @@
 #include <cstring>
 #include <map>
 #include <set>
+#include <tuple>
 
 #include "abi/waiting.h"
 #include "arrays/tensor.h"

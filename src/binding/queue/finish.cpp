@@ -2,6 +2,7 @@
 // that nobody waits for. Every request ends in finish.
 #include <algorithm>
 #include <set>
+#include <tuple>
 
 #include "queue/completion_thread.h"
 #include "queue/request_queue.h"

@@ -2,6 +2,7 @@
 #include "queue/leaving.h"
 
 #include <algorithm>
+#include <tuple>
 
 #include "flat/flat.h"
 #include "queue/completion_thread.h"

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <map>
+#include <tuple>
 
 #include "abi/method.h"
 #include "queue/callbacks.h"

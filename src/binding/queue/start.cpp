@@ -1,5 +1,6 @@
 // The start of a call: a request, which is launched now or deferred.
 #include <algorithm>
+#include <tuple>
 
 #include "hooks.h"
 #include "queue/completion_thread.h"

@@ -8,6 +8,7 @@
 #include <array>
 #include <cstring>
 #include <mutex>
+#include <tuple>
 
 #include "sockets/socket.h"
 #include "support/environment.h"
