@@ -304,3 +304,9 @@ def test_the_allocators_polls_let_it_reuse_memory_but_hide_no_read():
     assert len(addresses) < 20
     assert is_race(forgotten.sum)
     assert is_race(forgotten.neg_)
+    index, value = torch.tensor([0]).npu(), torch.ones(1, device="npu")
+    assert is_race(lambda: forgotten.index_put_((index,), value, accumulate=True))
+    assert is_race(lambda: forgotten.put_(index, value, accumulate=True))
+    assert is_race(lambda: forgotten.scatter_(0, index, 1.0, reduce="add"))
+    assert is_race(lambda: nn.functional.rrelu_(forgotten, training=True))
+    assert not is_race(lambda: forgotten.index_put_((index,), value))

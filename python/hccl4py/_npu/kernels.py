@@ -26,7 +26,7 @@ _ON_HOST |= {"batch_sizes", "input_lengths", "target_lengths"}
 _NO_FLOAT64 = re.compile(r"aten::(b?mm|addb?mm_?|baddbmm_?|(add)?mv_?|_?convolution(_backward)?)")
 _UPDATES_STATISTICS = re.compile(r"aten::(native_batch_norm|batch_norm_(gather|update)_stats\w*)")
 _INDEXES = re.compile(r"aten::_?(unsafe_)?index(_put)?(_impl)?_?")
-# In-place operators for which `self` counts as written but not as read.
+# In-place operators that write `self` without reading it, unless told to reduce or accumulate.
 _OVERWRITES = re.compile(
     r"aten::_?(foreach_)?(copy|fill|zero|(masked_|index_)?(fill|scatter|copy|put(_impl)?))_"
 )
@@ -59,7 +59,8 @@ def kernel_for(name: str) -> Run:
         function = randomness.with_cpu_generator(function, names.index("generator"))
     function = _as_on_chip(function, may_widen=not written)
 
-    unread = {*outputs, "self"} if is_random or _OVERWRITES.fullmatch(base) else set(outputs)
+    reads_self = "reduce" in names or not (is_random or _OVERWRITES.fullmatch(base))
+    unread = set(outputs) if reads_self or base == "aten::rrelu_with_noise_" else {*outputs, "self"}
     run = _generic_kernel(base, function, names, {each.name for each in written}, unread)
     if is_random or "generator" in names:
         run = randomness.with_npu_generator(run)
@@ -73,18 +74,27 @@ def _generic_kernel(
 ) -> Run:
     on_host = _ON_HOST | {"indices"} if _INDEXES.fullmatch(name) else _ON_HOST
 
-    def kernel(written: set[str]) -> Run:
+    def kernel(written: set[str], unread: set[str]) -> Run:
         parameters = [(n, n not in unread, n in written, n in on_host) for n in names]
         return _Kernel(name, function, parameters).run
 
+    plain = kernel(written, unread)
+    if "accumulate" in names:
+        return _by_flag(names.index("accumulate"), plain, kernel(written, unread - {"self"}))
     if not _UPDATES_STATISTICS.fullmatch(name):
-        return kernel(written)
+        return plain
     # Batch normalisation writes its running statistics in training, whatever its schema says.
-    kernels = kernel(written), kernel(written | {"running_mean", "running_var"})
-    if "training" not in names:
-        return kernels[True]
-    place = names.index("training")
-    return lambda arguments, keywords: kernels[bool(arguments[place])](arguments, keywords)
+    updating = kernel(written | {"running_mean", "running_var"}, unread)
+    return _by_flag(names.index("training"), plain, updating) if "training" in names else updating
+
+
+def _by_flag(place: int, if_false: Run, if_true: Run) -> Run:
+    def run(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        # The dispatcher leaves out trailing arguments that have their default, here False.
+        is_set = place < len(arguments) and arguments[place]
+        return (if_true if is_set else if_false)(arguments, keywords)
+
+    return run
 
 
 def _cpu_form(name: str, operator: Any) -> Function:
