@@ -20,9 +20,9 @@ SANITIZED_TESTS := $(addprefix tests/communicator/test_,arrays.py work.py orderi
 demo: $(VENV)/.demo
 	hccl4py run -n 4 examples/hello.py
 
-prepare: $(VENV)/.tested $(VENV)/.group-lint build/torch_npu
+prepare: $(VENV)/.tested $(VENV)/.group-lint $(VENV)/torch_npu
 
-test: $(VENV)/.tested build/torch_npu
+test: $(VENV)/.tested $(VENV)/torch_npu
 	$(BUILD)/tests/cpp/engine_tests --gtest_brief=1
 	pytest -q -n 2
 
@@ -51,10 +51,10 @@ sanitize: $(VENV)/.tested
 	tools/address-sanitizer $(SANITIZED_TESTS)
 	tools/engine-tests tsan -DHCCL4PY_SANITIZE=thread
 
-bench: $(VENV)/.tested $(VENV)/.group-bench build/torch_npu
+bench: $(VENV)/.tested $(VENV)/.group-bench $(VENV)/torch_npu
 	python benchmarks/report.py
 
-release-check: $(VENV)/.tested
+release-check: $(VENV)/.tested $(VENV)/torch_npu
 	tools/release-check
 
 clean:
@@ -72,8 +72,9 @@ $(VENV)/.group-%: pyproject.toml $(VENV)/.created
 
 # In a folder of its own, since it would load with every `import torch`. The tests that need it skip
 # where it does not install.
-build/torch_npu: $(VENV)/.created
-	pip install --quiet --no-deps --target $@ torch-npu==2.13.0 pyyaml $(if $(CI),,|| mkdir -p $@)
+$(VENV)/torch_npu: $(VENV)/.created
+	pip install --quiet --no-deps --target $@ "torch-npu==2.13.0; python_version < '3.15'" pyyaml \
+		$(if $(CI),,|| mkdir -p $@)
 	touch $@
 
 build/torch-2.14: $(VENV)/.created

@@ -85,7 +85,7 @@ def collectives() -> dict[str, list[float]]:
 
 
 def launch(case: str, ranks: int, *options: str) -> dict[str, list[float]]:
-    path = [str(peers.HERE.parent / "build/torch_npu")] * (case == "operators")
+    path = [os.path.join(sys.prefix, "torch_npu")] * (case == "operators")
     command = [sys.executable, "-m", "hccl4py", "run", "-n", str(ranks), *options, __file__, case]
     environment = {**os.environ, "PYTHONPATH": ":".join(path), "OMP_NUM_THREADS": "1"}
     return json.loads(subprocess.check_output(command, env=environment, timeout=900))

@@ -4,14 +4,16 @@ import functools
 import importlib
 import inspect
 import os
+import sys
 import traceback
+from pathlib import Path
 
 import pytest
 
 import harness
 from hccl4py._npu import loading
 
-PACKAGES = harness.ROOT / "build/torch_npu"
+PACKAGES = Path(sys.prefix, "torch_npu")
 
 
 def with_torch_npu():
