@@ -45,6 +45,25 @@ class WithGil {
   ~WithGil() { PyEval_SaveThread(); }
 };
 
+// Takes the GIL in any thread, which then counts as a daemon. From Python 3.15, the interpreter's
+// exit waits for every nb::gil_scoped_acquire, so a stuck callback would hang the process.
+class DaemonGil {
+ public:
+  DaemonGil() {
+    try {
+      state_ = PyGILState_Ensure();
+    } catch (...) {
+      for (;;) pause();  // As in take_gil.
+    }
+  }
+  DaemonGil(const DaemonGil&) = delete;
+  DaemonGil& operator=(const DaemonGil&) = delete;
+  ~DaemonGil() { PyGILState_Release(state_); }
+
+ private:
+  PyGILState_STATE state_ = PyGILState_UNLOCKED;
+};
+
 // For objects kept until the process ends.
 inline nb::handle immortal(nb::object object) { return object.release(); }
 

@@ -120,7 +120,7 @@ uint32_t comm_get_status(Object name) {
 
 HcclResult run_callback(HcclComm comm, HcclCommStatePhase phase, void* callback) {
   if (Py_IsInitialized() == 0) return HCCL_SUCCESS;
-  const nb::gil_scoped_acquire gil;
+  const DaemonGil gil;
   const nb::handle callable(static_cast<PyObject*>(callback));
   try {
     callable(reinterpret_cast<uintptr_t>(comm), static_cast<int32_t>(phase));

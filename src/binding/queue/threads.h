@@ -20,7 +20,7 @@ inline void start_python_thread(const char* name, std::function<void()> body) {
     const BlockedSignals inherited;
     std::thread([name, body = std::move(body)] {
       pthread_setname_np(pthread_self(), name);
-      const nb::gil_scoped_acquire gil;
+      const DaemonGil gil;
       body();
     }).detach();
   } catch (const std::system_error& error) {
