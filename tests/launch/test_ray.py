@@ -16,6 +16,8 @@ QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0
 
 @pytest.fixture(autouse=True)
 def _needs_ray():
+    if sys.version_info >= (3, 15):
+        pytest.skip("Ray has no build for Python 3.15")
     if importlib.util.find_spec("ray") is None or run(*LOOPBACK, "true").returncode != 0:
         assert not os.environ.get("CI")
         pytest.skip("it needs Ray, and the right to make a network namespace")
