@@ -10,11 +10,6 @@ C_FILES := $(shell find include src tests examples benchmarks -name '*.cpp' -o -
 INSTALL := pip install --quiet --no-build-isolation --no-deps -Cbuild-dir=$(BUILD) \
 	-Ccmake.define.HCCL4PY_WERROR=$(WERROR)
 
-# Those that give the binding and the network code the most to get wrong.
-SANITIZED_TESTS := $(addprefix tests/communicator/test_,arrays.py work.py ordering.py waiting.py \
-	lifetimes.py callbacks.py exit.py random_programs.py tensors.py several_arrays.py shrink.py) tests/network/test_machines.py \
-	-k 'not operator_suite and not torchrun and not launcher and not torch_compile'
-
 .PHONY: demo prepare test newest-ucx dispatching-torch lint format sanitize bench release-check clean
 
 demo: $(VENV)/.demo
@@ -30,10 +25,11 @@ newest-ucx: $(VENV)/.tested
 	tools/newest-ucx
 
 # From 2.14 the back end is behind torch's dispatcher. It is a large build, so it has its own folder.
-# The release check runs the rest of torch's tests, on the newest release.
+# The release check runs the tests of how ranks meet as well, on the newest release.
 dispatching-torch: $(VENV)/.tested build/torch-2.14
 	PYTHONPATH=$(CURDIR)/build/torch-2.14 python -c 'import torch; assert torch.__version__ >= "2.14"'
-	PYTHONPATH=$(CURDIR)/build/torch-2.14 pytest -q -n 2 tests/torch -k 'not four_ranks and not [4]'
+	PYTHONPATH=$(CURDIR)/build/torch-2.14 pytest -q -n 2 tests/torch \
+		--ignore tests/torch/test_process_groups.py -k 'not machines and not on_request'
 
 lint: $(VENV)/.tested $(VENV)/.group-lint
 	clang-format --dry-run --Werror $(C_FILES)
@@ -48,7 +44,7 @@ format: $(VENV)/.group-lint
 	ruff format .
 
 sanitize: $(VENV)/.tested
-	tools/address-sanitizer $(SANITIZED_TESTS)
+	CXXFLAGS='-O0 -g1' tools/engine-tests asan -DHCCL4PY_SANITIZE=address,undefined -DHCCL4PY_UCX=ON
 	tools/engine-tests tsan -DHCCL4PY_SANITIZE=thread
 
 bench: $(VENV)/.tested $(VENV)/.group-bench $(VENV)/torch_npu

@@ -71,7 +71,7 @@ def data_parallel(store):
     dist.destroy_process_group()
 
 
-@pytest.mark.parametrize("chip", ["a3", "950"])
+@pytest.mark.parametrize("chip", ["a3", pytest.param("950", marks=pytest.mark.slow)])
 def test_ddp_and_fsdp_follow_one_cpu_with_no_false_alarm(chip, tmp_path):
     harness.results(2, data_parallel, tmp_path / "store", **rehearsing(chip))
 

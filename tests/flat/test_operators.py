@@ -19,7 +19,7 @@ from hccl4py import acl, types
 from operator_suite import Case
 
 FP32, SUM = types.HCCL_DATA_TYPE_FP32, types.HCCL_REDUCE_SUM
-SIZES = [1, 2, 3, 5, 8]
+SIZES = [1, 2, 3, 5, pytest.param(8, marks=pytest.mark.slow)]
 
 
 def in_processes(make_cases, *args):
@@ -63,7 +63,7 @@ def test_large_messages_with_this_machines_thresholds(size):
     results(size, in_processes, large_cases)
 
 
-@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize("size", [1, 2, 3, 5, 8])
 def test_in_place(size):
     product = itertools.product(suite.IN_PLACE, (1, size + 1, 5000, 150_001), (False, True))
     check_in_threads(

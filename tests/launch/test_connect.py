@@ -305,6 +305,7 @@ def test_status_sees_more_than_a_thousand_communicators():
         eventually(lambda: re.search(pattern, output_of(*COMMAND, "status", child.process.pid)))
 
 
+@pytest.mark.slow
 def test_the_example_with_npu_tensors():
     example = sys.executable, ROOT / "examples/weight_sync.py"
     output = output_of(*COMMAND, "rehearse", "--chip", "a3", *example, **with_torch_npu())

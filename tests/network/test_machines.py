@@ -72,7 +72,11 @@ def operator_suite():
             assert half.all_gather_object(comm.rank) == list(range(comm.rank % 2, comm.size, 2))
 
 
-@pytest.mark.parametrize("placement", [(0, 0, 1, 1), (0, 1, 1, 2, 2, 2), (0, 1, 0, 1, 1)], ids=str)
+@pytest.mark.parametrize(
+    "placement",
+    [(0, 0, 1, 1), (0, 1, 1, 2, 2, 2), pytest.param((0, 1, 0, 1, 1), marks=pytest.mark.slow)],
+    ids=str,
+)
 def test_the_operator_suite(hosts, placement):
     spread_results(hosts, placement, operator_suite)
 

@@ -363,7 +363,7 @@ def compare(rank, size, first_seed, count):
     dist.barrier()
 
 
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("size", [pytest.param(2, marks=pytest.mark.slow), 3])
 def test_random_programs_agree_with_gloo(size):
     torch_jobs.run(size, compare, args=(1000 * size, 100), GLOO_SOCKET_IFNAME="lo")
 

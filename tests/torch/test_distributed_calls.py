@@ -416,7 +416,7 @@ EVERYWHERE = (
 )
 
 
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("size", [pytest.param(2, marks=pytest.mark.slow), 3])
 def test_every_call(size):
     torch_jobs.run(
         size,

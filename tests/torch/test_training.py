@@ -180,7 +180,7 @@ def checkpoint(rank, size, directory):
     close(whole(model), whole(train(network(), batches(4))))
 
 
-@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("size", [2, pytest.param(4, marks=pytest.mark.slow)])
 def test_parallel_training_equals_one_process(size):
     outcomes = torch_jobs.run(
         size, power_sgd, ddp, uneven_inputs, fsdp, two_dimensions, pipelines, functional
@@ -192,6 +192,7 @@ def test_training_on_a_rehearsed_chip():
     torch_jobs.run(2, ddp, fsdp, two_dimensions, pipelines, HCCL4PY_CHIP="a3")
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_four_ranks_loads_on_two(tmp_path):
     for size in (4, 2):
         torch_jobs.run(size, checkpoint, args=(tmp_path,))
