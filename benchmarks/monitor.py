@@ -24,6 +24,15 @@ from hosts import Hosts, spread_results
 CALLS, LAUNCHES = 200, 5
 
 
+def wait_for_peer(rank: int) -> None:
+    """Wait by a file, since the stand-in's operators let a rank finish long before its peer."""
+    folder = Path(os.environ["BLIND_CHIP_FOLDER"])
+    (folder / f"finished-{rank}").touch()
+    peers = folder / f"finished-{1 - rank}"
+    harness.eventually(peers.exists)
+    peers.unlink()
+
+
 def costs() -> tuple[float, float]:
     """Return the microseconds to submit a flat all-reduce, and for a blocking method."""
     with hccl4py.init() as comm:
@@ -36,11 +45,13 @@ def costs() -> tuple[float, float]:
             for _ in range(CALLS):
                 hccl4py.all_reduce(*flat)
             submitting.append(time.perf_counter() - start)
+            time.sleep(0.02)  # A chip would spend time on those calls, in which the twins catch up.
             comm.all_reduce(x)
             start = time.perf_counter()
             for _ in range(CALLS):
                 comm.all_reduce(x)
             blocking.append(time.perf_counter() - start)
+        wait_for_peer(comm.rank)
         return tuple(statistics.median(each) / CALLS * 1e6 for each in (submitting, blocking))
 
 
