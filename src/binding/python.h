@@ -14,13 +14,18 @@ namespace nb = nanobind;
 using namespace nb::literals;
 
 // During shutdown, Python ends a daemon thread that asks for the GIL by unwinding its stack, which
-// would abort the process. Such a thread stops here instead.
-inline void take_gil(PyThreadState* state) {
+// would abort the process. Such a thread stops here instead, unless it is inside a catch block.
+template <class Call>
+auto park_at_shutdown(const Call& call) {
   try {
-    PyEval_RestoreThread(state);
+    return call();
   } catch (...) {
     for (;;) pause();
   }
+}
+
+inline void take_gil(PyThreadState* state) {
+  park_at_shutdown([&] { PyEval_RestoreThread(state); });
 }
 
 class WithoutGil {
@@ -49,19 +54,13 @@ class WithGil {
 // exit waits for every nb::gil_scoped_acquire, so a stuck callback would hang the process.
 class DaemonGil {
  public:
-  DaemonGil() {
-    try {
-      state_ = PyGILState_Ensure();
-    } catch (...) {
-      for (;;) pause();  // As in take_gil.
-    }
-  }
+  DaemonGil() = default;
   DaemonGil(const DaemonGil&) = delete;
   DaemonGil& operator=(const DaemonGil&) = delete;
   ~DaemonGil() { PyGILState_Release(state_); }
 
  private:
-  PyGILState_STATE state_ = PyGILState_UNLOCKED;
+  PyGILState_STATE state_ = park_at_shutdown(PyGILState_Ensure);
 };
 
 // For objects kept until the process ends.
@@ -72,18 +71,12 @@ inline nb::object steal_or_raise(PyObject* object) {
   return nb::steal(object);
 }
 
-// Calls Python code. If the interpreter is finalised meanwhile, a daemon thread stops here, as in
-// take_gil. A thread cannot be stopped so while its caller is inside a catch block.
+// Calls Python code, during which the interpreter may be finalised.
 template <class... Arguments>
 nb::object call_or_park(nb::handle function, const Arguments&... arguments) {
   const nb::tuple tuple = nb::make_tuple(arguments...);
-  PyObject* result = nullptr;
-  try {
-    result = PyObject_Call(function.ptr(), tuple.ptr(), nullptr);
-  } catch (...) {
-    for (;;) pause();
-  }
-  return steal_or_raise(result);
+  return steal_or_raise(
+      park_at_shutdown([&] { return PyObject_Call(function.ptr(), tuple.ptr(), nullptr); }));
 }
 
 // Unlike nb::hasattr, this lets through what a signal handler raises meanwhile.
