@@ -5,12 +5,17 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import os
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from typing import Any
 
 from . import _core
+
+# Longer than it takes to wake a sleeping event loop. A rank that slept is late for its next call by
+# that time, so with less polling the ranks would go on putting each other to sleep.
+_POLLING_SECONDS = 500e-6
 
 
 class WorkFuture(Future[Any]):
@@ -70,19 +75,35 @@ class WorkFuture(Future[Any]):
 
 async def completion(work: _core.Work[Any]) -> Any:
     """Await the work without blocking the event loop. A cancelled wait leaves the work queued."""
-    if not work._succeeds_soon():
-        import asyncio
-
-        loop = asyncio.get_running_loop()
-        finished = asyncio.Event()
-
-        def notify() -> None:
-            with contextlib.suppress(RuntimeError):  # The loop has been closed.
-                loop.call_soon_threadsafe(finished.set)
-
-        watch = work._watch(notify)
-        try:
-            await finished.wait()
-        finally:
-            work._unwatch(watch)
+    if not work._succeeds_soon() and not await _ends_while_polled(work):
+        await _notice_of_end(work)
     return work.wait()
+
+
+async def _ends_while_polled(work: _core.Work[Any]) -> bool:
+    import asyncio
+
+    deadline = time.monotonic() + _POLLING_SECONDS
+    while time.monotonic() < deadline:
+        os.sched_yield()  # The awaited rank may need this core.
+        await asyncio.sleep(0)
+        if work._is_over():
+            return True
+    return False
+
+
+async def _notice_of_end(work: _core.Work[Any]) -> None:
+    import asyncio
+
+    loop = asyncio.get_running_loop()
+    finished = asyncio.Event()
+
+    def notify() -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has been closed.
+            loop.call_soon_threadsafe(finished.set)
+
+    watch = work._watch(notify)
+    try:
+        await finished.wait()
+    finally:
+        work._unwatch(watch)

@@ -1,9 +1,11 @@
 """Queued work: its order, what it keeps alive, and how it ends."""
 
 import asyncio
+import contextlib
 import ctypes
 import gc
 import math
+import selectors
 import sys
 import threading
 import time
@@ -105,6 +107,24 @@ def test_await_leaves_the_event_loop_running():
 
     with two_ranks() as comms:
         assert asyncio.run(main(*comms)) == [PARA, PARA]
+
+
+def test_a_long_await_lets_the_event_loop_sleep():
+    class CountingSelector(selectors.DefaultSelector):
+        turns = 0
+
+        def select(self, timeout=None):
+            self.turns += 1
+            return super().select(timeout)
+
+    async def main(first, second):
+        asyncio.get_running_loop().call_later(0.3, lambda: second.barrier(async_op=True))
+        await first.barrier(async_op=True)
+
+    selector = CountingSelector()
+    with two_ranks() as comms, contextlib.closing(asyncio.SelectorEventLoop(selector)) as loop:
+        loop.run_until_complete(main(*comms))
+    assert selector.turns < 1000
 
 
 @on_both_engines
